@@ -1,0 +1,1 @@
+"""Code mode: a model writes a Python program, and the program calls the tools."""
