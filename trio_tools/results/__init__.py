@@ -1,0 +1,29 @@
+"""Reporting a call: its result, and the text that a model reads."""
+
+from .clipping import TextLimit, clip
+from .errors import Denied, ToolError, ToolTimeoutError
+from .image import Image, images_in
+from .output import OutputBuffer
+from .rendering import Section, fit, render_value
+from .result import ErrorInfo, Reply, Result, Status
+from .text import compose_text, describe_calls
+
+__all__ = [
+    "Denied",
+    "ErrorInfo",
+    "Image",
+    "OutputBuffer",
+    "Reply",
+    "Result",
+    "Section",
+    "Status",
+    "TextLimit",
+    "ToolError",
+    "ToolTimeoutError",
+    "clip",
+    "compose_text",
+    "describe_calls",
+    "fit",
+    "images_in",
+    "render_value",
+]

@@ -1,0 +1,30 @@
+"""Time and cancellation, for any Trio code. This layer knows nothing of tools."""
+
+from .alarms import Alarms
+from .clock import ClockHold, frozen_time, is_virtual, real_time
+from .deadline import Deadline
+from .groups import open_plain_nursery
+from .seconds import check_seconds
+from .spin import SpinBreaker
+from .stall import StalledError, StallScope, fail_after_stall, move_on_after_stall
+from .tasks import parked_at, walk_tasks
+from .waiting import wait_forwarding_cancel
+
+__all__ = [
+    "Alarms",
+    "ClockHold",
+    "Deadline",
+    "SpinBreaker",
+    "StallScope",
+    "StalledError",
+    "check_seconds",
+    "fail_after_stall",
+    "frozen_time",
+    "is_virtual",
+    "move_on_after_stall",
+    "open_plain_nursery",
+    "parked_at",
+    "real_time",
+    "wait_forwarding_cancel",
+    "walk_tasks",
+]

@@ -1,0 +1,50 @@
+"""A cancel scope whose clock can be stopped."""
+
+import math
+from collections.abc import Callable
+
+import trio
+
+from .alarms import Alarms
+
+
+class Deadline:
+    """A `move_on_at` scope that can be paused, and that calls `on_expiry` from outside when it expires."""
+
+    __slots__ = ("_alarm", "_alarms", "_on_expiry", "at", "remaining", "scope")
+
+    def __init__(self, alarms: Alarms, at: float, on_expiry: Callable[[], None]) -> None:
+        self.scope = trio.move_on_at(at)
+        self.at = at
+        self.remaining: float | None = None  # set while paused
+        self._alarms = alarms
+        self._on_expiry: Callable[[], None] | None = on_expiry
+        self._alarm = alarms.set(at, on_expiry)
+
+    def pause(self, *, give_up_at: float = math.inf) -> None:
+        """Stop the clock, expiring at `give_up_at` instead. An expired deadline stays expired."""
+        now = trio.current_time()
+        if now < self.at:
+            if self.remaining is None:
+                self.remaining = self.at - now
+            self._move(give_up_at)
+
+    def resume(self) -> None:
+        if self.remaining is not None and (now := trio.current_time()) < self.at:
+            self._move(now + self.remaining)
+            self.remaining = None
+
+    def shorten(self, at: float) -> None:
+        if at < self.at:
+            self._move(at)
+
+    def disarm(self) -> None:
+        """Never call `on_expiry`, and never move again."""
+        self._alarms.clear(self._alarm)
+        self._on_expiry = None
+
+    def _move(self, at: float) -> None:
+        if self._on_expiry is not None and at != self.at:
+            self._alarms.clear(self._alarm)
+            self.scope.deadline = self.at = at
+            self._alarm = self._alarms.set(at, self._on_expiry)

@@ -1,0 +1,65 @@
+"""Autojump for a run in which a cancelled task never blocks."""
+
+import math
+import time
+
+import trio
+from trio.lowlevel import Task
+from trio.testing import MockClock
+
+_LEAST_STEPS = 10
+_STEPS_OF_KNOWN_SPINNER = 100
+
+
+class SpinBreaker(trio.abc.Instrument):
+    """Makes an autojump `MockClock` jump when only watched tasks have run for `patience` real seconds.
+
+    Code that swallows `Cancelled` in a loop is always runnable, so the clock would never see the run
+    idle, and the grace that should end the wait for that code would never pass.
+    """
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._watched: set[Task] = set()
+        self._steps = 0
+        self._since = 0.0
+        self._has_spun = False
+
+    def watch(self, task: Task) -> None:
+        if isinstance(trio.lowlevel.current_clock(), MockClock):
+            self._watched.add(task)
+            trio.lowlevel.add_instrument(self)
+
+    def forget(self, task: Task) -> None:
+        if task in self._watched:
+            self._watched.remove(task)
+            if not self._watched:
+                trio.lowlevel.remove_instrument(self)
+                self._steps, self._has_spun = 0, False
+
+    def after_task_step(self, task: Task) -> None:
+        if not self._is_watched(task):
+            self._steps = 0
+            return
+        if not self._steps:
+            self._since = time.perf_counter()
+        self._steps += 1
+        if (self._has_spun and self._steps >= _STEPS_OF_KNOWN_SPINNER) or (
+            self._steps >= _LEAST_STEPS and time.perf_counter() - self._since >= self._patience
+        ):
+            self._jump()
+
+    def _is_watched(self, task: Task) -> bool:
+        while task not in self._watched:
+            if task.parent_nursery is None:
+                return False
+            task = task.parent_nursery.parent_task
+        return True
+
+    def _jump(self) -> None:
+        clock = trio.lowlevel.current_clock()
+        assert isinstance(clock, MockClock)
+        gap = trio.lowlevel.current_statistics().seconds_to_next_deadline
+        if clock.autojump_threshold < math.inf and 0 < gap < math.inf:
+            clock.jump(gap)
+            self._steps, self._has_spun = 0, True

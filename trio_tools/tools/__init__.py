@@ -1,0 +1,26 @@
+"""Describing a tool, and gathering tools from toolsets."""
+
+from .arguments import InvalidArguments
+from .hosting import Hosted, close_all
+from .names import aliases, nearest
+from .signature import Injected
+from .tool import Offer, Tool, ToolOptions, tool
+from .toolsets import ToolList, ToolSource, Toolset, Toolsets, open_tools
+
+__all__ = [
+    "Hosted",
+    "Injected",
+    "InvalidArguments",
+    "Offer",
+    "Tool",
+    "ToolList",
+    "ToolOptions",
+    "ToolSource",
+    "Toolset",
+    "Toolsets",
+    "aliases",
+    "close_all",
+    "nearest",
+    "open_tools",
+    "tool",
+]

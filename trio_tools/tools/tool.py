@@ -1,0 +1,150 @@
+"""A tool: a function, what a model is told about it, and how it is to be run."""
+
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeAlias, overload
+
+from typing_extensions import ParamSpec, Self, TypedDict, TypeVar, Unpack
+
+from ..scopes import check_seconds
+from .arguments import Parameters
+from .raw_schema import SchemaParameters
+from .signature import SignatureParameters
+
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any)
+
+Offer: TypeAlias = "Callable[[Tool, Sequence[Tool], Mapping[str, Tool]], Sequence[Tool]]"
+"""Given its own tool, the list offered so far and all that a session may call: the list to offer."""
+
+
+class ToolOptions(TypedDict, total=False):
+    """The options of `tool` and `Tool.from_schema`. `Tool` explains each."""
+
+    description: str | None
+    timeout: float | None
+    stall_after: float | None
+    sequential: bool
+    isolation: Literal["process"] | None
+    metadata: Mapping[str, Any] | None
+    kind: Literal["tool", "task", "program"]
+    offer: "Offer | None"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Tool(Generic[P, R]):
+    """Made by `tool` or `Tool.from_schema`. Calling it calls the plain function, with no runtime."""
+
+    fn: Callable[P, R] = field(repr=False)
+    name: str
+    """A dot in it makes a namespace."""
+    parameters: Parameters = field(repr=False)
+    description: str = ""
+    output_schema: Mapping[str, Any] | None = field(default=None, repr=False)
+    timeout: float | None = None
+    """Seconds. `None` inherits; `0` or `math.inf` is no limit."""
+    stall_after: float | None = None
+    """The stall tracker's window. `None` inherits; `0` or `math.inf` turns it off."""
+    sequential: bool = False
+    """A barrier among its siblings, and never run twice at once in a session."""
+    isolation: Literal["process"] | None = None
+    """`"process"` runs it in a worker process that can be killed."""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """For the host's hooks. The model never sees it."""
+    kind: Literal["tool", "task", "program"] = "tool"
+    """`Timeouts.task` applies to a `"task"`. A `"program"` spends no inherited time on nested calls."""
+    offer: "Offer | None" = field(default=None, repr=False)
+    """Rewrites `session.tools`, for a tool that hides or describes others."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name.isprintable() and self.name.strip()):
+            raise ValueError(f"a tool's name must be printable text, not {self.name!r}")
+        for setting in ("timeout", "stall_after"):
+            vars(self)[setting] = check_seconds(f"{setting} of tool {self.name!r}", getattr(self, setting))
+        if self.isolation not in (None, "process"):
+            raise ValueError(f"isolation of tool {self.name!r} must be 'process' or None: {self.isolation!r}")
+        if self.kind not in ("tool", "task", "program"):
+            raise ValueError(f"kind of tool {self.name!r} must be 'tool', 'task' or 'program': {self.kind!r}")
+        if self.isolation and self.parameters.wants_context:
+            raise TypeError(f"tool {self.name!r} cannot take a Context: it runs in another process")
+        if inspect.isgeneratorfunction(self.fn) or inspect.isasyncgenfunction(self.fn):
+            raise TypeError(f"tool {self.name!r} is a generator: return a value, and stream with ctx.write()")
+        vars(self).update(__doc__=self.fn.__doc__, __name__=getattr(self.fn, "__name__", self.name))
+
+    @classmethod
+    def from_schema(
+        cls,
+        handler: Callable[..., Any],
+        *,
+        name: str,
+        input_schema: Mapping[str, Any],
+        output_schema: Mapping[str, Any] | None = None,
+        **options: Unpack[ToolOptions],
+    ) -> "Tool":
+        """A tool from a raw JSON Schema. `handler` takes `(arguments)` or `(arguments, ctx)`."""
+        parameters = SchemaParameters(handler, input_schema, name)
+        return Tool(
+            fn=handler, name=name, parameters=parameters, output_schema=output_schema, **_set(options)
+        )
+
+    @property
+    def input_schema(self) -> Mapping[str, Any]:
+        return self.parameters.schema
+
+    @functools.cached_property
+    def is_async(self) -> bool:
+        return any(map(inspect.iscoroutinefunction, (self.fn, type(self.fn).__call__)))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other options."""
+        return dataclasses.replace(self, **changes)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.fn(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> "Tool[..., R]":
+        """Lets `@tool` decorate a method."""
+        if instance is None or next(iter(self.input_schema.get("properties", ())), None) != "self":
+            return self
+        method = types.MethodType(self.fn, instance)
+        return self.replace(fn=method, parameters=SignatureParameters(method, self.name))
+
+
+@overload
+def tool(fn: Callable[P, R], /, *, name: str | None = None, **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
+@overload
+def tool(
+    *, name: str | None = None, **options: Unpack[ToolOptions]
+) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(
+    fn: Callable[..., Any] | None = None, /, *, name: str | None = None, **options: Unpack[ToolOptions]
+) -> object:
+    """Make an async or sync function a tool, described by its signature and docstring.
+
+    An async tool is cancelled at its deadline. A sync tool runs in a thread, which is abandoned there.
+    """
+    if fn is None:
+        return functools.partial(tool, name=name, **options)
+    if isinstance(fn, Tool):
+        return fn.replace(name=name or fn.name, **_set(options))
+    if not callable(fn):
+        raise TypeError(f"tool() takes a function, not {fn!r}; give a name as name=...")
+    if name is None:
+        name = getattr(fn.func if isinstance(fn, functools.partial) else fn, "__name__", None)
+        if name is None or name == "<lambda>":
+            raise TypeError(f"{fn!r} has no name of its own: use tool(fn, name=...)")
+    parameters = SignatureParameters(fn, name)
+    settings = {"description": parameters.description, **_set(options)}
+    return Tool(fn=fn, name=name, parameters=parameters, output_schema=parameters.output_schema(), **settings)
+
+
+def _set(options: ToolOptions) -> dict[str, Any]:
+    if unknown := options.keys() - ToolOptions.__annotations__.keys():
+        raise TypeError(
+            f"unknown tool option {min(unknown)!r}; there are: {', '.join(ToolOptions.__annotations__)}"
+        )
+    return {option: value for option, value in options.items() if value is not None}

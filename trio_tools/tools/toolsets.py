@@ -1,0 +1,132 @@
+"""Live lists of tools, and the toolsets that they come from."""
+
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from types import MappingProxyType
+from typing import Any, TypeAlias
+from weakref import WeakSet
+
+import trio
+
+from ..scopes import open_plain_nursery
+from .hosting import Hosted, close_all
+from .tool import Tool, tool
+
+Toolset: TypeAlias = AbstractAsyncContextManager[Iterable[Callable[..., Any]]]
+"""An async context manager that yields tools: a `ToolList` if they may change."""
+ToolSource: TypeAlias = Callable[..., Any] | Toolset
+
+_log = logging.getLogger("trio_tools")
+
+
+class ToolList:
+    """Tools with distinct names. A toolset yields one, and calls `replace` when its tools change."""
+
+    def __init__(self, tools: Iterable[Callable[..., Any]] = ()) -> None:
+        self._sources: Sequence[ToolList] = ()
+        self._keep: Callable[[Tool], bool] | None = None
+        self._dependents: WeakSet[ToolList] = WeakSet()
+        self.replace(tools)
+
+    @classmethod
+    def merged(cls, sources: Iterable["ToolList"], keep: Callable[[Tool], bool] | None = None) -> "ToolList":
+        """A list that follows `sources`, holding those of their tools that pass `keep`."""
+        merged = cls()
+        merged._sources, merged._keep = list(sources), keep
+        merged._by_name = merged._gather(strict=True)
+        for source in merged._sources:
+            source._dependents.add(merged)
+        return merged
+
+    def replace(self, tools: Iterable[Callable[..., Any]]) -> None:
+        """Swap the tools. Calls in flight go on with the old ones."""
+        by_name = _index((each if isinstance(each, Tool) else tool(each) for each in tools), strict=True)
+        self._invalidate()
+        self._by_name: Mapping[str, Tool] | None = by_name
+
+    @property
+    def by_name(self) -> Mapping[str, Tool]:
+        """A snapshot, which stays the same object until the tools change."""
+        if self._by_name is None:
+            self._by_name = self._gather(strict=False)
+        return self._by_name
+
+    @property
+    def offered(self) -> Sequence[Tool]:
+        """What a model is shown: the tools, after each one's `offer` has rewritten the list."""
+        if self._offered is None:
+            offered: Sequence[Tool] = tuple(self)
+            for each in self:
+                if each.offer is not None:
+                    offered = tuple(each.offer(each, offered, self.by_name))
+            self._offered: Sequence[Tool] | None = offered
+        return self._offered
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(self.by_name.values())
+
+    def __len__(self) -> int:
+        return len(self.by_name)
+
+    def _gather(self, *, strict: bool) -> Mapping[str, Tool]:
+        return _index(
+            filter(self._keep, (each for source in self._sources for each in source)), strict=strict
+        )
+
+    def _invalidate(self) -> None:
+        self._by_name = self._offered = None
+        for dependent in self._dependents:
+            dependent._invalidate()
+
+
+def _index(tools: Iterable[Tool], *, strict: bool) -> Mapping[str, Tool]:
+    by_name: dict[str, Tool] = {}
+    for each in tools:
+        first = by_name.setdefault(each.name, each)
+        if first is not each:
+            if strict:
+                raise ValueError(f"two tools are named {each.name!r}; rename one with tool(fn, name=...)")
+            _log.warning("two tools are now named %r; the one listed first is used", each.name)
+    return MappingProxyType(by_name)
+
+
+class Toolsets:
+    """The toolsets of one owner, who must call `aclose` whether or not `open` succeeded."""
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        self._hosted: list[Hosted[Any]] = []
+
+    async def open(self, sources: Iterable[ToolSource]) -> ToolList:
+        """Enter the toolsets among `sources` side by side; give all the tools, in the order of `sources`."""
+        if isinstance(sources, str) or not isinstance(sources, Iterable):
+            raise TypeError(f"tools must be a list of tools and toolsets, not {sources!r}")
+        parts = [self._begin(source) for source in sources]
+        lists = [await part.value() if isinstance(part, Hosted) else part for part in parts]
+        return ToolList.merged(each if isinstance(each, ToolList) else ToolList(each) for each in lists)
+
+    def _begin(self, source: ToolSource) -> Hosted[Any] | ToolList:
+        if isinstance(source, type) and issubclass(source, AbstractAsyncContextManager):
+            raise TypeError(f"{source.__name__} is a class: pass an instance, {source.__name__}()")
+        if isinstance(source, AbstractAsyncContextManager):
+            self._hosted.append(Hosted(self._nursery, source))
+            return self._hosted[-1]
+        if not callable(source):
+            raise TypeError(f"{source!r} is not a tool, a function or a toolset")
+        return ToolList([source])
+
+    async def aclose(self) -> None:
+        hosted, self._hosted = self._hosted, []
+        await close_all(hosted)
+
+
+@asynccontextmanager
+async def open_tools(sources: Iterable[ToolSource]) -> AsyncIterator[ToolList]:
+    """Enter tools and toolsets as one toolset, for a toolset that wraps others."""
+    async with open_plain_nursery() as nursery:
+        toolsets = Toolsets(nursery)
+        try:
+            yield await toolsets.open(sources)
+        finally:
+            await toolsets.aclose()
