@@ -1,0 +1,131 @@
+"""POSIX systems other than Linux: a tree is a process group."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+import psutil
+import trio
+
+from .launch import Ending, Launch, ProcessInfo
+
+assert sys.platform != "win32" or not TYPE_CHECKING
+
+_POLL_INTERVAL = 0.01
+_KILL_PATIENCE = 3.0
+
+
+class GroupLauncher:
+    async def start(self, launch: Launch) -> _GroupTree:
+        await trio.lowlevel.checkpoint()
+        return _GroupTree(launch)
+
+    async def aclose(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+
+class _GroupTree:
+    def __init__(self, launch: Launch) -> None:
+        stdin, stdout, stderr = launch.streams
+        self._process = subprocess.Popen(
+            launch.argv,
+            cwd=os.fsdecode(launch.cwd),
+            env=launch.env,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+        )
+        self.pid = self._process.pid
+        self._grace = launch.grace
+        self._known = {psutil.Process(self.pid)}  # These objects notice when their pid is reused.
+        self._returncode: int | None = None
+
+    def poll(self) -> int | None:
+        if self._returncode is None and self._process.poll() is not None:
+            self._returncode = self._process.returncode
+            # Once the group empties, its id may pass to a stranger: note its members now.
+            self._known |= self._group()
+        return self._returncode
+
+    async def wait(self) -> int:
+        await _in_thread(self._process.wait)
+        self.poll()
+        return self._process.wait()
+
+    async def wait_empty(self) -> None:
+        await self.wait()
+        while self._members():
+            # In a thread, because polling on Trio's clock would make a MockClock run away.
+            await _in_thread(partial(time.sleep, 10 * _POLL_INTERVAL))
+
+    async def end(self) -> Ending:
+        stopped = _name(self._members())
+        for number, patience in ((signal.SIGTERM, self._grace), (signal.SIGKILL, _KILL_PATIENCE)):
+            self._signal(number)
+            with trio.move_on_after(patience):
+                while any(map(_is_alive, self._known)) or self.poll() is None:  # noqa: ASYNC110
+                    await trio.sleep(_POLL_INTERVAL)
+        return Ending(stopped, _name(self._members()))
+
+    def _group(self) -> set[psutil.Process]:
+        members = set()
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                if os.getpgid(pid) == self.pid:
+                    members.add(psutil.Process(pid))
+        return members
+
+    def _members(self) -> list[psutil.Process]:
+        """The group, and whatever has left it but can still be traced to it."""
+        self.poll()
+        for process in list(filter(_is_alive, self._known)):
+            with suppress(psutil.Error):
+                self._known.update(process.children(recursive=True))
+        if any(map(self._in_group, self._known)):
+            self._known |= self._group()
+        return list(filter(_is_alive, self._known))
+
+    def _in_group(self, process: psutil.Process) -> bool:
+        try:
+            return process.is_running() and os.getpgid(process.pid) == self.pid
+        except OSError:
+            return False
+
+    def _signal(self, number: int) -> None:
+        members = self._members()
+        outside = [process for process in members if not self._in_group(process)]
+        if len(outside) < len(members):
+            with suppress(OSError):
+                os.killpg(self.pid, number)
+        for process in outside:
+            with suppress(psutil.Error):
+                process.send_signal(number)
+
+
+async def _in_thread(fn: Callable[[], object]) -> None:
+    await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1))
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _name(processes: list[psutil.Process]) -> tuple[ProcessInfo, ...]:
+    named = []
+    for process in sorted(processes, key=lambda process: process.pid):
+        with suppress(psutil.NoSuchProcess):
+            details = process.as_dict(["cmdline", "name"])
+            named.append(ProcessInfo(process.pid, " ".join(details["cmdline"] or [details["name"] or "?"])))
+    return tuple(named)

@@ -1,0 +1,104 @@
+"""Finding, naming and signalling descendants through /proc."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+from collections import namedtuple
+
+assert sys.platform == "linux"
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_libc_prctl = ctypes.CDLL(None, use_errno=True).prctl
+
+# Not typing.NamedTuple: importing typing would slow every start.
+Process = namedtuple("Process", ["pid", "parent", "born", "zombie"])
+
+
+def _prctl(option: int, value: object) -> None:
+    unused = ctypes.c_ulong(0)
+    if _libc_prctl(option, value, unused, unused, unused) != 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def signal_on_parent_death(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+
+
+def set_name(name: bytes) -> None:
+    _prctl(_PR_SET_NAME, name)
+
+
+def open_pidfd(pid: int) -> int | None:
+    """None if the process is gone, or the kernel or this build of Python has no pidfds."""
+    try:
+        return os.pidfd_open(pid)
+    except (AttributeError, OSError):
+        return None
+
+
+def _read(pid: int, file: str) -> bytes:
+    try:
+        fd = os.open(f"/proc/{pid}/{file}", os.O_RDONLY)
+        try:
+            return os.read(fd, 1024)
+        finally:
+            os.close(fd)
+    except OSError:
+        return b""
+
+
+def look_up(pid: int) -> Process | None:
+    fields = _read(pid, "stat").rpartition(b")")[2].split(None, 20)
+    return Process(pid, int(fields[1]), int(fields[19]), fields[0] == b"Z") if fields else None
+
+
+def describe(process: Process) -> tuple[int, str]:
+    command = _read(process.pid, "cmdline") or _read(process.pid, "comm")
+    return process.pid, command.replace(b"\0", b" ").decode(errors="replace")
+
+
+def send(process: Process, *signals: int) -> bool:
+    """Signal `process`, never another that has taken its pid. False if we may not."""
+    # Opened before the check, so that it is known to refer to the process that was checked.
+    pidfd = open_pidfd(process.pid)
+    try:
+        current = look_up(process.pid)
+        if current is not None and current.born == process.born:
+            for number in signals:
+                if pidfd is None:
+                    os.kill(process.pid, number)
+                else:
+                    signal.pidfd_send_signal(pidfd, number)
+    except ProcessLookupError:
+        pass
+    except PermissionError:
+        return False
+    finally:
+        if pidfd is not None:
+            os.close(pidfd)
+    return True
+
+
+class Snapshot:
+    """Who is whose child, from one pass over /proc."""
+
+    def __init__(self) -> None:
+        self.children: dict[int, list[Process]] = {}
+        for entry in os.listdir("/proc"):
+            if entry.isdigit() and (process := look_up(int(entry))):
+                self.children.setdefault(process.parent, []).append(process)
+
+    def descendants(self, pid: int, *, skip: set[int] | None = None) -> list[Process]:
+        """Parents first, without the branches under `skip`. `pid` must be ourselves or an unreaped child."""
+        found = [child for child in self.children.get(pid, ()) if not skip or child.pid not in skip]
+        for parent in found:
+            # The pass is not atomic: a "child" older than its parent belongs to the pid's last owner.
+            found.extend(child for child in self.children.get(parent.pid, ()) if child.born >= parent.born)
+        return found

@@ -1,0 +1,195 @@
+"""The one scope that starts and ends a process tree."""
+
+from __future__ import annotations
+
+import math
+import os
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from typing import TypeAlias
+
+import trio
+
+from ..scopes import real_time
+from .environment import INHERITED_VARIABLES, check_environment, inherit
+from .launch import Ending, Launch, Launcher, ProcessInfo, Running
+from .pipes import Pipe, open_pipe
+
+StrPath: TypeAlias = "str | os.PathLike[str]"
+
+
+class ProcessTree:
+    """A command and all its descendants. Made by `open_process_tree`.
+
+    Attributes:
+        pid: The command's process id.
+        leftovers: Once ended, the descendants that were still running and had to be signalled.
+        survivors: Once ended, the processes that could not be killed.
+    """
+
+    def __init__(self, running: Running, pipes: dict[str, Pipe]) -> None:
+        self.pid = running.pid
+        self.leftovers: tuple[ProcessInfo, ...] = ()
+        self.survivors: tuple[ProcessInfo, ...] = ()
+        self._running = running
+        self._pipes = pipes
+        self._ending: Ending | None = None
+        self._ending_lock = trio.Lock()
+
+    @property
+    def stdin(self) -> Pipe:
+        """A `trio.abc.SendStream`, if the tree was opened with `stdin=subprocess.PIPE`."""
+        return self._pipe("stdin")
+
+    @property
+    def stdout(self) -> Pipe:
+        """A `trio.abc.ReceiveStream`. Descendants may hold it open after the command has exited."""
+        return self._pipe("stdout")
+
+    @property
+    def stderr(self) -> Pipe:
+        """As `stdout`."""
+        return self._pipe("stderr")
+
+    def _pipe(self, name: str) -> Pipe:
+        if name not in self._pipes:
+            raise RuntimeError(f"this tree was not opened with {name}=subprocess.PIPE")
+        return self._pipes[name]
+
+    @property
+    def returncode(self) -> int | None:
+        """The command's exit code, minus the signal that killed it, or None while it runs."""
+        return self._running.poll()
+
+    async def wait(self) -> int:
+        """Wait for the command itself to exit, whatever its descendants do. Cancelling stops nothing."""
+        return await self._running.wait()
+
+    async def wait_empty(self) -> None:
+        """Wait until the command and all its descendants have exited. Cancelling stops nothing."""
+        await self._running.wait_empty()
+
+    async def end(self) -> None:
+        """End the tree now, leaving the pipes open to be read. Cannot be cancelled; may be repeated."""
+        if self._ending is not None:
+            return
+        with trio.CancelScope(shield=True), real_time():
+            async with self._ending_lock:
+                if self._ending is None:
+                    self._ending = stopped, self.survivors = await self._running.end()
+                    gone = {self.pid, *(process.pid for process in self.survivors)}
+                    self.leftovers = tuple(process for process in stopped if process.pid not in gone)
+
+
+def _platform_launcher() -> Launcher:
+    if sys.platform == "linux":
+        from .supervised import SupervisedLauncher
+
+        return SupervisedLauncher()
+    elif sys.platform == "win32":  # noqa: RET505 (mypy skips other platforms by branch)
+        raise NotImplementedError("trio_tools cannot run processes on Windows; use WSL")
+    else:
+        from .groups import GroupLauncher
+
+        return GroupLauncher()
+
+
+@asynccontextmanager
+async def open_launcher() -> AsyncIterator[Launcher]:
+    """Share helper processes among trees, which makes each much cheaper to start.
+
+    Nothing is started before the first tree. Leaving the block waits for the helpers to exit, even
+    when cancelled.
+    """
+    launcher = _platform_launcher()
+    try:
+        yield launcher
+    finally:
+        with trio.CancelScope(shield=True), real_time():
+            await launcher.aclose()
+
+
+@asynccontextmanager
+async def open_process_tree(
+    command: Sequence[StrPath],
+    *,
+    cwd: StrPath | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: int = subprocess.DEVNULL,
+    stdout: int = subprocess.PIPE,
+    stderr: int = subprocess.PIPE,
+    grace: float = 1.0,
+    launcher: Launcher | None = None,
+) -> AsyncIterator[ProcessTree]:
+    """Run `command` in a session of its own, for as long as the block lasts.
+
+    Leaving the block, cancelled or not, sends TERM to whatever still runs, waits up to `grace` real
+    seconds, sends KILL, reaps, and closes the pipes. On Linux that reaches every descendant, and also
+    happens if this process is killed.
+
+    Args:
+        command: The program and its arguments. No shell reads them.
+        cwd: The working directory; by default, the current one.
+        env: Added to the few variables that are inherited (`INHERITED_VARIABLES`).
+        stdin: `subprocess.DEVNULL`, `subprocess.PIPE` or a file descriptor.
+        stdout: Likewise.
+        stderr: Likewise, or `subprocess.STDOUT`.
+        grace: Seconds between TERM and KILL.
+        launcher: From `open_launcher`. Without one, the tree gets helper processes of its own.
+
+    Raises:
+        OSError: The command could not be started.
+    """
+    argv, variables = _encode_command(command), _encode_environment(env or {})
+    if isinstance(grace, bool) or not isinstance(grace, int | float) or not 0 <= grace < math.inf:
+        raise ValueError(f"grace must be a finite number of seconds, not {grace!r}")
+    directory = os.fsencode(os.path.abspath(os.curdir if cwd is None else cwd))  # noqa: ASYNC240
+    pipes: dict[str, Pipe] = {}
+    async with AsyncExitStack() as stack:
+        launcher = launcher or await stack.enter_async_context(open_launcher())
+        with ExitStack() as child_ends, real_time():
+
+            def connect(name: str, stream: int) -> int:
+                if stream != subprocess.PIPE:
+                    return _check_stream(name, stream)
+                pipes[name], child_end = open_pipe(sending=name == "stdin")
+                stack.callback(pipes[name].close)
+                child_ends.callback(os.close, child_end)
+                return child_end
+
+            streams = connect("stdin", stdin), connect("stdout", stdout), connect("stderr", stderr)
+            tree = ProcessTree(
+                await launcher.start(Launch(argv, directory, variables, streams, grace)), pipes
+            )
+        try:
+            yield tree
+        finally:
+            await tree.end()
+
+
+def _check_stream(name: str, stream: int) -> int:
+    special = (subprocess.DEVNULL, subprocess.STDOUT) if name == "stderr" else (subprocess.DEVNULL,)
+    if not isinstance(stream, int) or (stream < 0 and stream not in special):
+        raise ValueError(
+            f"{name} must be subprocess.PIPE, subprocess.DEVNULL or a descriptor, not {stream!r}"
+        )
+    return stream
+
+
+def _encode_command(command: Sequence[StrPath]) -> list[bytes]:
+    if isinstance(command, str | bytes | os.PathLike):
+        raise TypeError("command must be a list of arguments; for shell syntax use ['sh', '-c', text]")
+    argv = [os.fsencode(argument) for argument in command]
+    if not argv:
+        raise ValueError("command is empty")
+    if any(b"\0" in argument for argument in argv):
+        raise ValueError("command contains a NUL character")
+    return argv
+
+
+def _encode_environment(env: Mapping[str, str]) -> dict[bytes, bytes]:
+    check_environment(env)
+    variables = {**inherit(INHERITED_VARIABLES), **env}
+    return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
