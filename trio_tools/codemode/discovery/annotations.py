@@ -1,0 +1,199 @@
+"""JSON Schemas as Python annotations, with a `TypedDict` for each kind of object."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+
+from .names import is_identifier, to_class_name
+from .prose import one_line
+from .schemas import Schema, alternatives, flatten, mapping, sequence, string
+
+_SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
+_TYPING_NAMES = {"Any", "Literal", "NotRequired", "TypedDict"}
+_BOUNDS = {
+    "format": "{}",
+    "minimum": ">= {}",
+    "exclusiveMinimum": "> {}",
+    "maximum": "<= {}",
+    "exclusiveMaximum": "< {}",
+    "minLength": "length >= {}",
+    "maxLength": "length <= {}",
+    "minItems": "length >= {}",
+    "maxItems": "length <= {}",
+    "pattern": "matches {}",
+}
+_MAX_DEPTH = 24
+_MAX_NODES = 2000
+
+_Shape = tuple[Schema, object]  # properties, required
+_Field = tuple[str, str, str]  # key, annotation, comment
+
+
+@dataclass(frozen=True)
+class Detail:
+    """How much a stub says. Whatever is past a limit gets a wider type, never a wrong one."""
+
+    classes: int
+    fields: int
+    choices: int
+    remarks: bool
+
+
+FULL = Detail(classes=40, fields=200, choices=100, remarks=True)
+TYPED = Detail(classes=40, fields=200, choices=100, remarks=False)
+BRIEF = Detail(classes=4, fields=24, choices=12, remarks=False)
+
+
+def remark(schema: object, root: Schema) -> str:
+    """What an annotation cannot say of a field: its description, format and bounds."""
+    own = flatten(schema, root)
+    parts = [own, *map(mapping, alternatives(own))]
+    bounds = [
+        template.format(part[key])
+        for part in parts
+        for key, template in _BOUNDS.items()
+        if key in part and not isinstance(part[key], bool)
+    ]
+    suffix = f"({one_line(', '.join(bounds), 200)})" if bounds else ""
+    return f"{one_line(string(own.get('description')), 400)} {suffix}".strip()
+
+
+class Annotator:
+    """Annotates the schemas of one tool, collecting in `classes` the definitions that they mention."""
+
+    def __init__(self, detail: Detail, *, owner: str, taken: Container[str]) -> None:
+        self.classes: dict[str, str] = {}
+        self._detail = detail
+        self._owner = owner
+        self._taken = taken
+        self._seen: list[tuple[_Shape, Schema, str]] = []
+        self._fields: dict[str, list[_Field]] = {}
+        self._open_references: list[str] = []
+        self._depth = 0
+        self._nodes = 0
+
+    def annotate(self, schema: object, root: Schema, hint: str) -> str:
+        """The annotation for `schema`. `hint` names a class that the schema does not name itself."""
+        return _union(self._members(schema, root, hint))
+
+    def _members(self, schema: object, root: Schema, hint: str) -> list[str]:
+        reference = string(mapping(schema).get("$ref"))
+        flat = flatten(schema, root)
+        self._nodes += 1
+        loops = bool(reference) and reference in self._open_references and not flat.get("properties")
+        if loops or self._depth >= _MAX_DEPTH or self._nodes > _MAX_NODES:
+            return ["Any"]
+        self._depth += 1
+        self._open_references.append(reference)
+        members = self._flat_members(flat, root, reference.rpartition("/")[2].lstrip("#") or hint)
+        self._open_references.pop()
+        self._depth -= 1
+        return [*members, "None"] if flat.get("nullable") is True else members
+
+    def _flat_members(self, schema: Schema, root: Schema, hint: str) -> list[str]:
+        values = [schema["const"]] if "const" in schema else sequence(schema.get("enum"))
+        if values:
+            return self._literals(values)
+        if (choices := alternatives(schema)) and not schema.get("properties"):
+            inherited = {"type": schema["type"]} if "type" in schema else {}
+            choices = [{**inherited, **mapping(choice)} for choice in choices]
+            return [member for choice in choices for member in self._members(choice, root, hint)]
+        return [self._of_type(kind, schema, root, hint) for kind in _types(schema)]
+
+    def _literals(self, values: list[object]) -> list[str]:
+        exact = [value for value in values if isinstance(value, str | int)]
+        if len(exact) > self._detail.choices or any(len(str(value)) > 200 for value in exact):
+            exact = []
+        wider = [_type_of(value) for value in values if not (exact and isinstance(value, str | int))]
+        return [f"Literal[{', '.join(map(repr, exact))}]", *wider] if exact else wider
+
+    def _of_type(self, kind: str, schema: Schema, root: Schema, hint: str) -> str:
+        if kind == "array":
+            return self._array(schema, root, hint)
+        if kind == "object":
+            return self._object(schema, root, hint)
+        return _SCALARS.get(kind, "Any")
+
+    def _array(self, schema: Schema, root: Schema, hint: str) -> str:
+        fixed = sequence(schema.get("prefixItems")) or sequence(schema.get("items"))
+        rest = mapping(schema.get("items"))
+        if fixed and not rest:
+            return f"tuple[{', '.join(self.annotate(item, root, hint) for item in fixed)}]"
+        return f"list[{self.annotate({'anyOf': [*fixed, rest]}, root, f'{hint} item')}]"
+
+    def _object(self, schema: Schema, root: Schema, hint: str) -> str:
+        properties = mapping(schema.get("properties"))
+        if not properties:
+            values = [*mapping(schema.get("patternProperties")).values()]
+            values += filter(None, [schema.get("additionalProperties")])
+            return f"dict[str, {self.annotate({'anyOf': values}, root, f'{hint} value')}]"
+        shape = (properties, schema.get("required"))
+        for known, known_root, name in self._seen:
+            if known_root is root and known == shape:
+                return name
+        if len(self._fields) >= self._detail.classes or len(properties) > self._detail.fields:
+            return "dict[str, Any]"
+        return self._define(self._free_name(string(schema.get("title")) or hint), shape, root)
+
+    def _free_name(self, hint: str) -> str:
+        qualified = to_class_name(f"{self._owner} {hint}")
+        numbered = (f"{qualified}{n}" for n in itertools.count(2))
+        candidates = itertools.chain([to_class_name(hint), qualified], numbered)
+        used = _TYPING_NAMES.union(self._fields)
+        return next(name for name in candidates if name not in used and name not in self._taken)
+
+    def _define(self, name: str, shape: _Shape, root: Schema) -> str:
+        # The name is claimed first, because the fields may lead back to it.
+        self._fields[name] = []
+        position = len(self._seen)
+        self._seen.append((shape, root, name))
+        properties, required = shape
+        fields = [self._field(key, properties[key], key in sequence(required), root) for key in properties]
+        # A type that the input and the output share is found once in each.
+        twins = [other for other, known in self._fields.items() if known == fields]
+        if twin := next((other for other in twins if name.endswith(other)), None):
+            del self._fields[name]
+            self._seen[position] = (shape, root, twin)
+            return twin
+        self._fields[name] = fields
+        self.classes[name] = _typed_dict(name, fields)
+        return name
+
+    def _field(self, key: str, schema: object, required: bool, root: Schema) -> _Field:
+        annotation = self.annotate(schema, root, key)
+        comment = remark(schema, root) if self._detail.remarks else ""
+        return key, annotation if required else f"NotRequired[{annotation}]", comment and f"  # {comment}"
+
+
+def _typed_dict(name: str, fields: list[_Field]) -> str:
+    if all(is_identifier(key) for key, _, _ in fields):
+        lines = [f"    {key}: {annotation}{comment}" for key, annotation, comment in fields]
+        return "\n".join([f"class {name}(TypedDict):", *lines])
+    lines = [f"    {key!r}: {annotation},{comment}" for key, annotation, comment in fields]
+    return "\n".join([f"{name} = TypedDict({name!r}, {{", *lines, "})"])
+
+
+def _types(schema: Schema) -> list[str]:
+    declared = schema.get("type")
+    if kinds := [kind for kind in sequence(declared) or [declared] if isinstance(kind, str)]:
+        return kinds
+    if "properties" in schema or "additionalProperties" in schema:
+        return ["object"]
+    return ["array" if "items" in schema or "prefixItems" in schema else "any"]
+
+
+def _type_of(value: object) -> str:
+    if value is None:
+        return "None"
+    return type(value).__name__ if type(value) in (str, int, bool, float, list, dict) else "Any"
+
+
+def _union(members: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(members))
+    if "Any" in distinct:
+        return "Any"
+    literals = [member[len("Literal[") : -1] for member in distinct if member.startswith("Literal[")]
+    others = sorted((m for m in distinct if not m.startswith("Literal[")), key="None".__eq__)
+    return " | ".join([f"Literal[{', '.join(literals)}]", *others] if literals else others)

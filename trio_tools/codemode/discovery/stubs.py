@@ -1,0 +1,83 @@
+"""A tool as a typed Python stub."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+
+from ...tools import Tool, aliases
+from .annotations import Annotator, Detail, remark
+from .names import to_identifier
+from .prose import docstring, first_sentence, paragraphs
+from .schemas import Schema, arguments_of, mapping, sequence
+
+
+@dataclass(frozen=True)
+class Stub:
+    function: str
+    classes: Mapping[str, str]
+
+    def __str__(self) -> str:
+        return "\n".join([*self.classes.values(), self.function])
+
+
+def parameter_names(tool: Tool) -> dict[str, str]:
+    """Each parameter's name in the stub, mapped to its name in the schema, in positional order."""
+    names = list(mapping(arguments_of(tool.input_schema).get("properties")))
+    spelled = aliases(names, clean=to_identifier)
+    return {spelled[name]: name for name in names}
+
+
+def write_stub(path: str, tool: Tool, detail: Detail, taken: Container[str] = ()) -> Stub:
+    """The stub of the tool at `path`. Its classes have none of the names in `taken`."""
+    name = path.rpartition(".")[2]
+    annotator = Annotator(detail, owner=path, taken=taken)
+    parameters = ", ".join(_parameters(tool, annotator))
+    output = mapping(tool.output_schema)
+    signature = f"async def {name}({parameters}) -> {annotator.annotate(output, output, f'{name} result')}:"
+    lines = _documentation(tool) if detail.remarks else [first_sentence(tool.description, 160)]
+    body = f"\n{docstring(lines)}" if any(lines) else " ..."
+    return Stub(signature + body, annotator.classes)
+
+
+def _parameters(tool: Tool, annotator: Annotator) -> list[str]:
+    schema = arguments_of(tool.input_schema)
+    required = sequence(schema.get("required"))
+    names = parameter_names(tool)
+    parameters: list[str] = []
+    after_optional = False
+    for spelled, name in names.items():
+        field = schema["properties"][name]
+        parameter = f"{spelled}: {annotator.annotate(field, tool.input_schema, name)}"
+        if name not in required:
+            parameter += f" = {_default(mapping(field))}"
+            after_optional = True
+        elif after_optional and "*" not in parameters:
+            parameters.append("*")
+        parameters.append(parameter)
+    extra = schema.get("additionalProperties")
+    if extra or extra == {}:
+        rest = "kwargs"
+        while rest in names:
+            rest += "_"
+        parameters.append(f"**{rest}: {annotator.annotate(extra, tool.input_schema, 'extra')}")
+    return parameters
+
+
+def _default(field: Schema) -> str:
+    text = repr(field.get("default", ...))
+    try:
+        ast.literal_eval(text if len(text) <= 60 else "")
+    except (ValueError, SyntaxError):
+        return "..."
+    return text
+
+
+def _documentation(tool: Tool) -> list[str]:
+    properties = mapping(arguments_of(tool.input_schema).get("properties"))
+    remarks = {
+        spelled: remark(properties[name], tool.input_schema)
+        for spelled, name in parameter_names(tool).items()
+    }
+    return paragraphs(tool.description, 4000) + [f"{name}: {text}" for name, text in remarks.items() if text]
