@@ -1,0 +1,48 @@
+"""Tool calls and sandboxed programs for AI agents on Trio: one truthful result, on time, nothing left."""
+
+from .results import Denied, ErrorInfo, Image, Reply, Result, Status, TextLimit, ToolError, ToolTimeoutError
+from .runtime import (
+    Call,
+    Context,
+    Event,
+    RunningCall,
+    Runtime,
+    Session,
+    Statistics,
+    Timeouts,
+    Turn,
+    open_runtime,
+)
+from .scopes import StalledError, StallScope, fail_after_stall, move_on_after_stall
+from .tools import Tool, ToolList, Toolset, open_tools, tool
+
+__all__ = [
+    "Call",
+    "Context",
+    "Denied",
+    "ErrorInfo",
+    "Event",
+    "Image",
+    "Reply",
+    "Result",
+    "RunningCall",
+    "Runtime",
+    "Session",
+    "StallScope",
+    "StalledError",
+    "Statistics",
+    "Status",
+    "TextLimit",
+    "Timeouts",
+    "Tool",
+    "ToolError",
+    "ToolList",
+    "ToolTimeoutError",
+    "Toolset",
+    "Turn",
+    "fail_after_stall",
+    "move_on_after_stall",
+    "open_runtime",
+    "open_tools",
+    "tool",
+]

@@ -40,7 +40,7 @@ class Reply:
     """What a tool returns to say more than a value.
 
     `text` replaces the value in the model's text. `status` and `error` report a failure that still has
-    a value, such as a command's non-zero exit.
+    a value, such as a command's non-zero exit. `show_output=False` keeps what the call wrote out of the text.
     """
 
     value: Any = None
@@ -49,6 +49,7 @@ class Reply:
     images: Sequence[Image] = ()
     status: Status = Status.OK
     error: ErrorInfo | None = None
+    show_output: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "status", Status(self.status))
@@ -75,7 +76,7 @@ class Result:
     status: Status
     value: Any = None
     """What the tool returned, whole."""
-    text: str = _TextOnDemand()  # type: ignore[assignment]  # noqa: RUF009
+    text: str = _TextOnDemand()  # type: ignore[assignment]
     """What the model reads: never empty, valid UTF-8, within `text_limit`."""
     images: tuple[Image, ...] = ()
     output: str = ""

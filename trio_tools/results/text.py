@@ -21,23 +21,29 @@ _ADVICE = {
 
 
 def compose_text(
-    result: "Result", *, body: str | None = None, notes: Sequence[str] = (), calls: str | None = None
+    result: "Result",
+    *,
+    body: str | None = None,
+    notes: Sequence[str] = (),
+    calls: str | None = None,
+    show_output: bool = True,
 ) -> str:
     """The text for `result`. `body` stands in for its value, `calls` for the list of its nested calls."""
     if body is None:
         body = render_value(result.value)
+    output = result.output if show_output else ""
     remarks = "\n".join([*notes, *(f"Warning: {warning}" for warning in result.warnings), *_state(result)])
     if result.ok:
         sections = [
-            Section(result.output),
-            Section(body, "Result:" if result.output else ""),
+            Section(output),
+            Section(body, "Result:" if output else ""),
             Section(remarks),
         ]
         text = fit(sections, result.text_limit)
         return text if text.strip() else _nothing(result)
     sections = [
         Section((result.error and result.error.message.strip()) or f"{result.name}: {result.status}."),
-        Section(result.output, "Output:"),
+        Section(output, "Output:"),
         Section(body),
         Section(describe_calls(result.calls) if calls is None else calls, "Calls that it made:"),
         Section(remarks),

@@ -3,7 +3,7 @@
 from .alarms import Alarms
 from .clock import ClockHold, frozen_time, is_virtual, real_time
 from .deadline import Deadline
-from .groups import open_plain_nursery
+from .groups import is_keyboard_interrupt, leaves, open_plain_nursery
 from .seconds import check_seconds
 from .spin import SpinBreaker
 from .stall import StalledError, StallScope, fail_after_stall, move_on_after_stall
@@ -20,7 +20,9 @@ __all__ = [
     "check_seconds",
     "fail_after_stall",
     "frozen_time",
+    "is_keyboard_interrupt",
     "is_virtual",
+    "leaves",
     "move_on_after_stall",
     "open_plain_nursery",
     "parked_at",

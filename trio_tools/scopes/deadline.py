@@ -11,13 +11,14 @@ from .alarms import Alarms
 class Deadline:
     """A `move_on_at` scope that can be paused, and that calls `on_expiry` from outside when it expires."""
 
-    __slots__ = ("_alarm", "_alarms", "_on_expiry", "at", "remaining", "scope")
+    __slots__ = ("_alarm", "_alarms", "_latest", "_on_expiry", "at", "remaining", "scope")
 
     def __init__(self, alarms: Alarms, at: float, on_expiry: Callable[[], None]) -> None:
         self.scope = trio.move_on_at(at)
         self.at = at
         self.remaining: float | None = None  # set while paused
         self._alarms = alarms
+        self._latest = math.inf
         self._on_expiry: Callable[[], None] | None = on_expiry
         self._alarm = alarms.set(at, on_expiry)
 
@@ -34,9 +35,10 @@ class Deadline:
             self._move(now + self.remaining)
             self.remaining = None
 
-    def shorten(self, at: float) -> None:
-        if at < self.at:
-            self._move(at)
+    def cap(self, latest: float) -> None:
+        """Expire no later than `latest`, paused or not."""
+        self._latest = latest
+        self._move(self.at)
 
     def disarm(self) -> None:
         """Never call `on_expiry`, and never move again."""
@@ -44,6 +46,7 @@ class Deadline:
         self._on_expiry = None
 
     def _move(self, at: float) -> None:
+        at = min(at, self._latest)
         if self._on_expiry is not None and at != self.at:
             self._alarms.clear(self._alarm)
             self.scope.deadline = self.at = at

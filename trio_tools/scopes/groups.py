@@ -1,10 +1,21 @@
-"""Nurseries that add no exception group of their own."""
+"""Seeing through exception groups."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import trio
 from exceptiongroup import BaseExceptionGroup
+
+
+def leaves(error: BaseException) -> list[BaseException]:
+    """The errors in `error` that are not groups."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for member in error.exceptions for leaf in leaves(member)]
+    return [error]
+
+
+def is_keyboard_interrupt(error: BaseException) -> bool:
+    return any(isinstance(leaf, KeyboardInterrupt) for leaf in leaves(error))
 
 
 @asynccontextmanager

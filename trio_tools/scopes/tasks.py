@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import trio
 from trio.lowlevel import Task
 
-_PLUMBING = frozenset({"trio", "trio_tools", "contextlib"})
+_PLUMBING = ("trio.", "contextlib.", "trio_tools.scopes.", "trio_tools.runtime.")
 
 
 def walk_tasks(nurseries: Iterable[trio.Nursery]) -> Iterator[Task]:
@@ -18,14 +18,8 @@ def walk_tasks(nurseries: Iterable[trio.Nursery]) -> Iterator[Task]:
 
 
 def parked_at(task: Task) -> str:
-    """Where `task` waits: its innermost line of application code, as `file:line in function`."""
-    frames = list(task.iter_await_frames())
-    own = [
-        (frame, line)
-        for frame, line in frames
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _PLUMBING
-    ]
-    if not frames:
-        return task.name
-    frame, line = (own or frames)[-1]
-    return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+    """Where `task` waits: its innermost line outside Trio, as `file:line in function`."""
+    for frame, line in reversed(list(task.iter_await_frames())):
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING):
+            return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+    return task.name

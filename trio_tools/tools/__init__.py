@@ -5,7 +5,7 @@ from .hosting import Hosted, close_all
 from .names import aliases, nearest
 from .signature import Injected
 from .tool import Offer, Tool, ToolOptions, tool
-from .toolsets import ToolList, ToolSource, Toolset, Toolsets, open_tools
+from .toolsets import ToolList, Toolset, Toolsets, ToolSource, open_tools
 
 __all__ = [
     "Hosted",

@@ -57,6 +57,23 @@ class Parameters(ABC):
         except RecursionError:
             raise InvalidArguments("the arguments are nested too deeply") from None
 
+    def revise(
+        self, raw: object, validated: dict[str, Any], changed: object
+    ) -> tuple[object, dict[str, Any]]:
+        """The raw and validated arguments after a hook has turned `validated` into `changed`.
+
+        What it left alone keeps its value, since a validator may not take its own output, nor a default.
+        """
+        changed = _as_object(changed)
+        kept = {name for name, value in changed.items() if name in validated and validated[name] is value}
+        if len(kept) == len(changed) == len(validated):
+            return raw, validated
+        given = {
+            name: value for name, value in _as_object(raw).items() if name in kept or name not in validated
+        }
+        given.update({name: value for name, value in changed.items() if name not in kept})
+        return given, {**self.validate(given), **{name: validated[name] for name in kept}}
+
     def unknown_field(self, name: object) -> str:
         known = list(self.schema.get("properties", ()))
         if meant := nearest(str(name), known):

@@ -8,6 +8,8 @@ from typing import Any, Generic, TypeVar
 import trio
 from exceptiongroup import BaseExceptionGroup
 
+from ..scopes import is_keyboard_interrupt
+
 T = TypeVar("T")
 _log = logging.getLogger("trio_tools")
 
@@ -49,6 +51,8 @@ class Hosted(Generic[T]):
                     self._settled.set()
                     await self._closing.wait()
         except BaseException as error:
+            if is_keyboard_interrupt(error):
+                raise
             self._error = error
             if self._entered and not self._closing.is_set():
                 _log.exception("%s crashed; the error is raised again when its owner closes", self._name)

@@ -1,0 +1,80 @@
+"""The runtime's time limits, and reading them from opencode's configuration."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+from ..scopes import check_seconds
+
+_DEFAULTS = {"tool": 600.0, "approval": 3600.0, "grace": 1.0}
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """Limits in seconds. `None` inherits; `0` and `math.inf` are no limit, and `grace=0` is no grace."""
+
+    tool: float | None = _DEFAULTS["tool"]
+    """Any call."""
+    task: float | None = None
+    """A sub-agent call; falls back to `tool`."""
+    agents: Mapping[str, float | None] = field(default_factory=dict)
+    """Any call in a session of the named agent; beats `tool` and `task`."""
+    stall_after: float | None = None
+    """The stall tracker's window for tools that set none."""
+    approval: float = _DEFAULTS["approval"]
+    """A `Context.paused()` block."""
+    grace: float = _DEFAULTS["grace"]
+    """How long cancelled code may take to unwind before its result goes out without it."""
+
+    def __post_init__(self) -> None:
+        for name in ("tool", "task", "stall_after", "approval", "grace"):
+            zero = 0.0 if name == "grace" else math.inf
+            seconds = check_seconds(f"Timeouts.{name}", getattr(self, name), zero=zero)
+            object.__setattr__(self, name, _DEFAULTS.get(name) if seconds is None else seconds)
+        agents = {
+            agent: check_seconds(f"Timeouts.agents[{agent!r}]", seconds)
+            for agent, seconds in _table("Timeouts.agents", self.agents).items()
+        }
+        object.__setattr__(self, "agents", MappingProxyType(agents))
+
+    def inherited(self, agent: str | None, *, task: bool = False) -> float:
+        """The limit of a call that, like its tool, sets none."""
+        override = None if agent is None else self.agents.get(agent)
+        return override or (task and self.task) or self.tool or _DEFAULTS["tool"]
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Timeouts":
+        """Read opencode's settings, which are in milliseconds. Other keys are ignored.
+
+        They are `experimental.tool_timeout`, `experimental.task_timeout` and `agent.<name>.tool_timeout`,
+        each also with the suffix `_ms`.
+        """
+        config = _table("the configuration", config)
+        experimental = _table("experimental", config.get("experimental"))
+        agents = {
+            name: _milliseconds(_table(f"agent.{name}", settings), f"agent.{name}", "tool_timeout")
+            for name, settings in _table("agent", config.get("agent")).items()
+        }
+        return cls(
+            tool=_milliseconds(experimental, "experimental", "tool_timeout"),
+            task=_milliseconds(experimental, "experimental", "task_timeout"),
+            agents={name: seconds for name, seconds in agents.items() if seconds is not None},
+        )
+
+
+def _table(setting: str, value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"{setting} must be a mapping, not {type(value).__name__}")
+    return value or {}
+
+
+def _milliseconds(table: Mapping[str, Any], path: str, key: str) -> float | None:
+    plain, suffixed = (check_seconds(f"{path}.{name}", table.get(name)) for name in (key, f"{key}_ms"))
+    if plain and suffixed and plain != suffixed:
+        raise ValueError(
+            f"{path}.{key} is {table[key]} but {path}.{key}_ms is {table[f'{key}_ms']}; keep one of them"
+        )
+    milliseconds = plain or suffixed
+    return milliseconds and milliseconds / 1000

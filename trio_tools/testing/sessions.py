@@ -1,0 +1,18 @@
+"""A runtime and a session in one line."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from ..runtime import Session, open_runtime
+from ..tools import ToolSource
+
+_RUNTIME_OPTIONS = ("timeouts", "show_errors", "text_limit", "journal")
+
+
+@asynccontextmanager
+async def open_test_session(*tools: ToolSource, **options: Any) -> AsyncIterator[Session]:
+    """A session on a runtime of its own. It takes the options of `open_runtime` and of `open_session`."""
+    for_runtime = {name: options.pop(name) for name in _RUNTIME_OPTIONS if name in options}
+    async with open_runtime(tools, **for_runtime) as runtime, runtime.open_session(**options) as session:
+        yield session
