@@ -1,0 +1,127 @@
+"""`python -m trio_tools journal FILE`: a journal's sessions and call trees."""
+
+import argparse
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..journal import JournalError, JournalView, StoredCall, StoredSession, read_journal
+from ..results import render_value
+
+_OVERVIEW_SESSIONS, _OVERVIEW_CALLS = 5, 10
+_BRIEF = 200
+_STYLES = {"ok": "green", "running": "cyan", "queued": "cyan", "interrupted": "yellow"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="the journal; it may be in use, and is not changed")
+    parser.add_argument("session", metavar="SESSION", nargs="?", help="show all of this session's calls")
+    parser.add_argument(
+        "--last", type=_count, metavar="N", help="show only a session's last N top-level calls"
+    )
+    parser.add_argument("--full", action="store_true", help="show whole arguments and results")
+
+
+def main(args: argparse.Namespace) -> int:
+    try:
+        # Read first and print afterwards: a pager would otherwise keep the writer's log from being reused.
+        with read_journal(args.file) as view:
+            sessions = view.sessions()
+            trees = _read_trees(view, sessions, args.session, args.last)
+    except (JournalError, ValueError) as error:
+        Console(stderr=True, soft_wrap=True).print(_text(f"error: {error}"))
+        return 1
+    console = Console()
+    if args.session is None:
+        console.print(_table(sessions) if sessions else "The journal has no sessions.")
+    for heading, calls in trees.items():
+        console.print(Text("\n") + _text(heading, "bold"), soft_wrap=True)
+        for line in _tree(calls, "", full=args.full):
+            if console.is_terminal and not args.full:
+                line.truncate(console.width, overflow="ellipsis")
+            console.print(line, soft_wrap=True)
+    return 0
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _read_trees(
+    view: JournalView, sessions: list[StoredSession], only: str | None, last: int | None
+) -> dict[str, list[StoredCall]]:
+    if only is not None:
+        ids = [only]
+    else:
+        ids = [each.id for each in sessions if each.parent_id is None and each.calls][-_OVERVIEW_SESSIONS:]
+        last = last or _OVERVIEW_CALLS
+    trees = {}
+    for id in ids:
+        calls = view.calls(id, last=last and last + 1)
+        if last and len(calls) > last:
+            trees[f"{id} (its last {last} calls)"] = calls[1:]
+        else:
+            trees[id if calls else f"{id} (no calls)"] = calls
+    return trees
+
+
+def _table(sessions: Iterable[StoredSession]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in ("session", "agent", "parent", "created", "messages", "calls", "open in"):
+        table.add_column(heading, overflow="fold", justify="right" if heading.endswith("s") else "left")
+    for each in sessions:
+        holder = f"process {each.held_by}" if each.held_by else ""
+        created = f"{datetime.fromtimestamp(each.created):%Y-%m-%d %H:%M}"
+        cells = (each.id, each.agent or "", each.parent_id or "", created, each.messages, each.calls, holder)
+        table.add_row(*[_text(str(cell)) for cell in cells])
+    return table
+
+
+def _tree(calls: Sequence[StoredCall], indent: str, *, full: bool) -> Iterator[Text]:
+    for call in calls:
+        branch, below = ("`- ", "   ") if call is calls[-1] else ("|- ", "|  ")
+        line = Text(indent + branch) + _summary(call)
+        arguments, text = render_value(call.arguments), call.result.text if call.result else ""
+        if full:
+            yield line + _text(f" {arguments}")
+            for each in text.splitlines():
+                yield Text(f"{indent}{below}  ") + _text(each.expandtabs(), "dim")
+        else:
+            yield line + _text(f" {_brief(arguments)}") + _text(text and f" -> {_brief(text)}", "dim")
+        yield from _tree(call.calls, indent + below, full=full)
+
+
+def _summary(call: StoredCall) -> Text:
+    result = call.result
+    if result is None:
+        status, detail = "queued" if call.started is None else "running", ""
+    elif not result.started:
+        status, detail = result.status, " (never started)"
+    elif result.metadata.get("recovered"):
+        status, detail = result.status, " (outcome unknown)"
+    else:
+        status, detail = result.status, f" {result.elapsed:.2f}s"
+        detail += " (left running)" if result.still_running else ""
+    detail += "".join(f" [session {session}]" for session in call.sessions)
+    return Text.assemble(
+        _text(f"{datetime.fromtimestamp(call.queued):%H:%M:%S} ", "dim"),
+        _text(f"{_brief(call.name)} ", "bold"),
+        _text(status, _STYLES.get(status, "red")),
+        _text(detail),
+    )
+
+
+def _brief(text: str) -> str:
+    return " ".join(text[:_BRIEF].split()) + ("..." if len(text) > _BRIEF else "")
+
+
+def _text(stored: str, style: str = "") -> Text:
+    """Never markup, and with whatever could steer a terminal spelled out."""
+    if not stored.isprintable():
+        stored = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in stored)
+    return Text.assemble((str(stored), style))

@@ -1,0 +1,118 @@
+"""The object that a host passes to `open_runtime`."""
+
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+
+import trio
+
+from ..runtime import SessionLog
+from .errors import JournalError, SessionInUseError
+from .file import locate
+from .log import CallInFlight, JournalLog
+from .view import StoredSession
+from .writer import Writer
+
+logger = logging.getLogger("trio_tools.journal")
+
+
+class Journal:
+    """Keeps calls and messages in an SQLite file, so that a session outlives its process.
+
+    Pass it as `open_runtime(journal=...)`, which enters it. A call's start is on disk before the tool runs,
+    and its result before it is delivered. Several processes may share one file.
+
+    Entering raises `JournalError` for a file that is newer, damaged or not a journal, and leaves it as it
+    was. Leaving waits for the last commit even if cancelled, and raises `JournalError` if that fails.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = locate(path)
+        self._writer: Writer | None = None
+        self._open: set[str] = set()
+        self._in_flight: dict[int, CallInFlight] = {}
+
+    def __repr__(self) -> str:
+        return f"Journal({str(self.path)!r})"
+
+    async def __aenter__(self) -> "Journal":
+        if self._writer is not None:
+            raise JournalError(f"{self!r} is open already: give each runtime a Journal of its own")
+        self._writer = Writer(self.path)
+        try:
+            await self._writer.start()
+        except BaseException:
+            self._writer = None
+            raise
+        return self
+
+    async def __aexit__(self, exc_type: object, exc: BaseException | None, traceback: object) -> None:
+        try:
+            await self._running().stop()
+        except JournalError as error:
+            if exc is None:
+                raise
+            logger.error("The last records were not stored: %s", error)
+        finally:
+            self._writer = None
+            self._in_flight.clear()
+
+    async def sessions(self) -> list[StoredSession]:
+        """Every stored session, oldest first. Cancelling it changes nothing."""
+        return await self._running().submit(lambda store: store.view.sessions()).wait()
+
+    async def delete_session(self, id: str) -> bool:
+        """Remove a session and its child sessions, and say whether there was one.
+
+        Raises `SessionInUseError` if any of them is open. If cancelled, the removal still goes ahead.
+        """
+        return await self._running().submit(lambda store: store.delete(id)).wait()
+
+    @asynccontextmanager
+    async def open_session(
+        self,
+        id: str,
+        *,
+        agent: str | None = None,
+        parent_id: str | None = None,
+        parent_key: int | None = None,
+    ) -> AsyncIterator[SessionLog]:
+        """Hold a session, new or stored. The runtime calls this.
+
+        Leaving waits, even if cancelled, until its records are stored and other processes may open it.
+        """
+        writer = self._running()
+        if id in self._open:
+            raise SessionInUseError(f"session {id!r} is open in this process")
+        self._open.add(id)
+        try:
+            claim = await writer.submit(lambda store: store.claim(id, agent, parent_id)).wait()
+            self._note_child(writer, parent_key, id)
+            with closing(JournalLog(writer, claim, self._in_flight)) as log:
+                yield log
+        finally:
+            await self._release(writer, id)
+
+    def _note_child(self, writer: Writer, parent_key: int | None, id: str) -> None:
+        call = None if parent_key is None else self._in_flight.get(parent_key)
+        if call is not None and id not in call.sessions:
+            with writer.lock:
+                call.sessions += (id,)
+                writer.change_call(call.snapshot)
+
+    async def _release(self, writer: Writer, id: str) -> None:
+        # Jobs run in order, so a new claim may be made at once: it will come after the release.
+        self._open.discard(id)
+        try:
+            with trio.CancelScope(shield=True):
+                await writer.submit(lambda store: store.release(id)).wait()
+        except JournalError as error:
+            logger.warning("Session %r stays held by this process: %s", id, error)
+
+    def _running(self) -> Writer:
+        if self._writer is None:
+            raise JournalError(
+                f"{self!r} is not open: pass it to open_runtime, or enter it with `async with`"
+            )
+        return self._writer

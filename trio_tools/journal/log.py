@@ -1,0 +1,136 @@
+"""One open session's side of the journal."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, overload
+
+from ..results import OutputBuffer, Result
+from ..runtime import Event
+from .errors import JournalError
+from .rows import CallRow, encode, encode_call, encode_message, encode_result
+from .store import Claim
+from .trees import CallTrees
+from .writer import Writer
+
+_OUTPUT_KEPT = 48 * 1024
+
+
+class CallInFlight:
+    """A call's row while it can still change. Change it only under the writer's lock."""
+
+    def __init__(self, place: tuple[int, int, int | None, int | None], event: Event, messages: int) -> None:
+        self.place = place
+        self.messages = messages
+        self.queued = time.time()
+        self.call = encode_call(event.call_id, event.name, event.arguments)
+        self.started: float | None = None
+        self.status: str | None = None
+        self.result: str | None = None
+        self.output: OutputBuffer | None = None
+        self.notes: tuple[str, ...] = ()
+        self.sessions: tuple[str, ...] = ()
+
+    def snapshot(self) -> CallRow:
+        return CallRow(
+            *self.place,
+            self.messages,
+            self.queued,
+            self.started,
+            self.status,
+            self.call,
+            self._progress() if self.output or self.notes or self.sessions else None,
+            self.result,
+        )
+
+    def _progress(self) -> str:
+        output = self.output.getvalue() if self.output else ""
+        return encode({"output": output, "notes": self.notes, "sessions": self.sessions})
+
+
+class RecoveredResults(Sequence[Result]):
+    def __init__(self, trees: CallTrees) -> None:
+        self._trees = trees
+
+    def __len__(self) -> int:
+        return len(self._trees)
+
+    @overload
+    def __getitem__(self, index: int) -> Result: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Result]: ...
+    def __getitem__(self, index: int | slice) -> Result | list[Result]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        result = self._trees[index].result
+        assert result is not None
+        return result
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} recovered results>"
+
+
+class JournalLog:
+    """The `SessionLog` that a `Journal` gives a session."""
+
+    def __init__(self, writer: Writer, claim: Claim, in_flight: dict[int, CallInFlight]) -> None:
+        self._writer = writer
+        self._session = claim.key
+        self._next_call = claim.next_call
+        self._messages: list[Mapping[str, Any]] = list(claim.messages)
+        self._in_flight = in_flight  # Shared by all sessions, since a call's parent may be in another.
+        self._closed = False
+        self.recovered: Sequence[Result] = RecoveredResults(claim.recovered)
+
+    @property
+    def messages(self) -> Sequence[Mapping[str, Any]]:
+        return self._messages
+
+    def add_message(self, message: Mapping[str, Any]) -> None:
+        self._check_open()
+        self._writer.add_message((self._session, len(self._messages), encode_message(message)))
+        self._messages.append(message)
+
+    async def flush(self) -> None:
+        self._check_open()
+        await self._writer.flush()
+
+    def record(self, event: Event) -> None:
+        if event.kind == "finished":
+            call = self._in_flight.pop(event.key, None)
+        elif event.kind == "queued" and not self._closed:
+            call = self._in_flight[event.key] = self._new_call(event)
+        else:
+            call = self._in_flight.get(event.key)
+        # Once closed, the session may be another process's to write.
+        if call is not None and not self._closed and event.kind != "progress":
+            with self._writer.lock:
+                self._apply(event, call)
+                self._writer.change_call(call.snapshot)
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise JournalError("the session is closed")
+
+    def _new_call(self, event: Event) -> CallInFlight:
+        parent = None if event.parent_key is None else self._in_flight.get(event.parent_key)
+        parent_session, parent_number = parent.place[:2] if parent else (None, None)
+        place = (self._session, self._next_call, parent_session, parent_number)
+        self._next_call += 1
+        return CallInFlight(place, event, len(self._messages))
+
+    def _apply(self, event: Event, call: CallInFlight) -> None:
+        if event.kind == "started":
+            call.started = time.time()
+        elif event.kind == "finished" and event.result is not None:
+            call.result = encode_result(event.result)
+            call.status = event.result.status.value
+            call.messages = len(self._messages)
+            call.output, call.notes = None, ()  # The result has them.
+        elif event.kind == "output" and event.text:
+            call.output = call.output or OutputBuffer(keep=_OUTPUT_KEPT)
+            call.output.write(event.text)
+        elif event.kind == "note" and event.text:
+            call.notes += (event.text,)

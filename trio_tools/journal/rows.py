@@ -1,0 +1,127 @@
+"""How calls and results are written as JSON, and read back."""
+
+import base64
+import json
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import pydantic_core
+
+from ..results import ErrorInfo, Image, Result, render_value
+from .errors import DamageError
+
+# Far below SQLite's limit for a row: one that it refused would hold up every later commit.
+MAX_FIELD = 64 * 1024 * 1024
+_LEFT_OUT = json.dumps(f"<over {MAX_FIELD // 2**20} MiB: not stored>")
+
+MessageRow = tuple[int, int, str]
+
+
+class CallRow(NamedTuple):
+    """The columns of the table `calls`, in order."""
+
+    session: int
+    number: int
+    parent_session: int | None
+    parent_number: int | None
+    messages: int
+    queued: float
+    started: float | None
+    status: str | None
+    call: str
+    progress: str | None
+    result: str | None
+
+
+def encode_message(message: Mapping[str, Any]) -> str:
+    body = json.dumps({**message}, separators=(",", ":"))
+    if len(body) > 8 * MAX_FIELD:
+        raise ValueError(f"a journalled message may hold {8 * MAX_FIELD // 2**20} MiB of JSON at most")
+    return body
+
+
+def encode_call(id: str, name: str, arguments: object) -> str:
+    return f'{{"id":{encode(id)},"name":{encode(name)},"arguments":{encode(arguments)}}}'
+
+
+def encode_result(result: Result) -> str:
+    """What `result` holds, but for its nested calls, which have rows of their own."""
+    fields = {"text": encode(result.text), "value": encode(result.value), "elapsed": encode(result.elapsed)}
+    if result.output:
+        fields["output"] = encode(result.output)
+    if result.images:
+        fields["images"] = _encode_images(result.images)
+    if error := result.error:
+        fields["error"] = encode({"kind": error.kind, "message": error.message, "line": error.line})
+    if result.warnings:
+        fields["warnings"] = encode(result.warnings)
+    if not result.started:
+        fields["started"] = "false"
+    if result.still_running:
+        fields["still_running"] = "true"
+    if result.metadata:
+        fields["metadata"] = _join({encode(str(k))[1:-1]: encode(v) for k, v in result.metadata.items()})
+    return _join(fields)
+
+
+def decode_result(id: str, name: str, status: str, stored: str, calls: tuple[Result, ...]) -> Result:
+    fields = decode(stored)
+    return Result(
+        id,
+        name,
+        status,
+        value=fields["value"],
+        text=fields["text"],
+        images=tuple(Image(base64.b64decode(i["data"]), i["media_type"]) for i in fields.get("images", ())),
+        output=fields.get("output", ""),
+        error=ErrorInfo(**fields["error"]) if "error" in fields else None,
+        calls=calls,
+        warnings=tuple(fields.get("warnings", ())),
+        elapsed=fields["elapsed"],
+        started=fields.get("started", True),
+        still_running=fields.get("still_running", False),
+        metadata=fields.get("metadata"),
+    )
+
+
+def encode(value: object) -> str:
+    """`value` as JSON, whatever it is. What JSON cannot hold becomes the text that a model would see."""
+    if isinstance(value, Iterator):
+        value = render_value(value)
+    try:
+        text = pydantic_core.to_json(value, fallback=repr).decode()
+    except Exception:
+        text = _encode_oddity(value)
+    return text if len(text) <= MAX_FIELD else _LEFT_OUT
+
+
+def _encode_oddity(value: object) -> str:
+    """Lone surrogates, bytes that are not text, and values that hold themselves."""
+    try:
+        return json.dumps(value, default=repr)
+    except Exception:
+        return json.dumps(render_value(value))
+
+
+def _encode_images(images: tuple[Image, ...]) -> str:
+    kept, room = [], MAX_FIELD
+    for image in images:
+        if (room := room - len(image.data)) >= 0:
+            kept.append({"media_type": image.media_type, "data": base64.b64encode(image.data).decode()})
+    return json.dumps(kept)
+
+
+def _join(fields: Mapping[str, str]) -> str:
+    return "{" + ",".join([f'"{name}":{text}' for name, text in fields.items()]) + "}"
+
+
+# By way of Decimal, because int() refuses the longest numbers that a tool can return.
+_DECODER = json.JSONDecoder(parse_int=lambda digits: int(Decimal(digits)))
+
+
+def decode(text: str) -> dict[str, Any]:
+    fields = _DECODER.decode(text)
+    if not isinstance(fields, dict):
+        raise DamageError("a record is not a JSON object")
+    return fields

@@ -1,0 +1,119 @@
+"""Stored calls as trees of results, and what becomes of those that a dead host left unfinished."""
+
+import sqlite3
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..results import ErrorInfo, Result, Status, compose_text, describe_calls
+from .errors import decoding
+from .rows import CallRow, decode, decode_result
+
+# A sub-agent's own calls have a parent too, but in another session.
+_TOP = "top.session = :session AND top.parent_session IS NOT :session AND top.messages >= :since"
+# A parent is stored before its children. Asking for that means that no damage can make this loop.
+_BELOW = """WITH RECURSIVE below (id, session, number) AS (
+    SELECT c.rowid, c.session, c.number FROM calls c CROSS JOIN calls top
+        ON (top.session, top.number) = (c.parent_session, c.parent_number)
+        WHERE c.parent_session = :session AND {}
+    UNION ALL SELECT c.rowid, c.session, c.number FROM below JOIN calls c
+        ON (c.parent_session, c.parent_number) = (below.session, below.number) AND c.rowid > below.id
+)"""
+_SETTLE = f"""{_BELOW.format("top.status IS NULL AND c.session != :session")}
+UPDATE calls SET status = 'interrupted',
+    messages = (SELECT coalesce(max(number) + 1, 0) FROM messages WHERE session = calls.session)
+WHERE status IS NULL AND rowid IN (
+    SELECT rowid FROM calls WHERE session = :session AND status IS NULL UNION ALL SELECT id FROM below
+)"""
+
+
+@dataclass(frozen=True)
+class StoredCall:
+    """One call, as the journal has it. Times are Unix times."""
+
+    id: str
+    name: str
+    arguments: Any
+    queued: float
+    started: float | None
+    result: Result | None
+    """`None` while a live process has the call in flight."""
+    calls: tuple["StoredCall", ...]
+    sessions: tuple[str, ...]
+    """The ids of the child sessions that it opened."""
+
+
+def settle(db: sqlite3.Connection, session: int) -> None:
+    """Mark as interrupted whatever is unfinished in a session, or beneath its calls."""
+    db.execute(_SETTLE, {"session": session})
+
+
+class CallTrees:
+    """A session's top-level calls that ended, if at all, once it had `since` messages.
+
+    The rows are read at once and decoded on demand: few callers look at all of a long session.
+    """
+
+    def __init__(
+        self, db: sqlite3.Connection, path: Path, session: int, *, since: int = 0, live: bool = False
+    ) -> None:
+        self._path = path
+        self._live = live
+        given = {"session": session, "since": since}
+        self._top = db.execute(f"SELECT * FROM calls top WHERE {_TOP} ORDER BY number", given).fetchall()
+        self._nested: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)
+        query = (
+            f"{_BELOW.format(_TOP)} SELECT * FROM calls WHERE rowid IN (SELECT id FROM below) ORDER BY rowid"
+        )
+        for row in db.execute(query, given):
+            self._nested[row[2:4]].append(row)
+
+    def __len__(self) -> int:
+        return len(self._top)
+
+    def __getitem__(self, index: int) -> StoredCall:
+        row = self._top[index]
+        with decoding(self._path):
+            return self._build(CallRow(*row))
+
+    def _build(self, row: CallRow) -> StoredCall:
+        nested = tuple([self._build(CallRow(*each)) for each in self._nested.get(row[:2], ())])
+        call = decode(row.call)
+        progress = decode(row.progress) if row.progress else {}
+        sessions = tuple(progress.get("sessions", ()))
+        result = None
+        if row.status is not None and row.result is not None:
+            result = decode_result(call["id"], call["name"], row.status, row.result, _results(nested))
+        elif row.status is not None or not self._live:
+            result = _cut_short(call, progress, nested, started=row.started is not None)
+        return StoredCall(
+            call["id"], call["name"], call["arguments"], row.queued, row.started, result, nested, sessions
+        )
+
+
+def _results(calls: tuple[StoredCall, ...]) -> tuple[Result, ...]:
+    return tuple([call.result for call in calls if call.result is not None])
+
+
+def _cut_short(
+    call: dict[str, Any], progress: dict[str, Any], nested: tuple[StoredCall, ...], *, started: bool
+) -> Result:
+    if started:
+        message = "The host stopped during this call. Its outcome is unknown: check what took effect."
+    else:
+        message = "The host stopped before this call began."
+    sessions = progress.get("sessions", [])
+    result = Result(
+        call["id"],
+        call["name"],
+        Status.INTERRUPTED,
+        output=progress.get("output", ""),
+        error=ErrorInfo("host_stopped", message),
+        calls=_results(nested),
+        started=started,
+        metadata={"recovered": True, "sessions": sessions},
+    )
+    notes = [f"Its work is kept in the session {session!r}." for session in sessions]
+    calls = describe_calls(result.calls, [each.arguments for each in nested if each.result is not None])
+    return replace(result, text=compose_text(result, notes=[*notes, *progress.get("notes", ())], calls=calls))
