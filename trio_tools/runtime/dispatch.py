@@ -52,6 +52,8 @@ def submit(
         session.jobs[job] = None
     job.refusal = _prepare(job, target, order)
     job.emit("queued", arguments=arguments)
+    if job.stopped is not None:  # by a listener
+        job.gates = ()
     job.advance()
     if caller is not None:
         caller.job.settle()

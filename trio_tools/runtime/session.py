@@ -95,7 +95,7 @@ class Session(trio.abc.AsyncResource):
 
     @enable_ki_protection
     async def run(self, calls: Iterable[Call]) -> list[Result]:
-        """Run a batch concurrently; the results are in the order of `calls`. Cancellation is as for `call`."""
+        """Run a batch concurrently, with results in the order of `calls`. Cancellation is as for `call`."""
         batch = list(calls)
         if not all(isinstance(call, Call) for call in batch):
             raise TypeError("run() takes Call objects")
@@ -133,7 +133,7 @@ class Session(trio.abc.AsyncResource):
 
     @enable_ki_protection
     async def aclose(self) -> None:
-        """Interrupt its calls and, after their results, close what it owns. Lingering calls are not awaited."""
+        """Interrupt its calls and, after their results, close what it owns. It waits for none that linger."""
         if self._state.closed:
             with trio.CancelScope(shield=True):
                 await self._done.wait()

@@ -213,7 +213,9 @@ class Step:
             self._on_abandon(self)
 
     def abandon(self) -> None:
-        self.abandoned = self.over = True
+        if not self.over:
+            self._stop(endings.CALLER_ENDED, None)
+        self.abandoned = True
         self.linger()
         self._detach()
 

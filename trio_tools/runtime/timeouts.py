@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Any
 
 from ..scopes import check_seconds
@@ -37,7 +36,7 @@ class Timeouts:
             agent: check_seconds(f"Timeouts.agents[{agent!r}]", seconds)
             for agent, seconds in _table("Timeouts.agents", self.agents).items()
         }
-        object.__setattr__(self, "agents", MappingProxyType(agents))
+        object.__setattr__(self, "agents", agents)
 
     def inherited(self, agent: str | None, *, task: bool = False) -> float:
         """The limit of a call that, like its tool, sets none."""

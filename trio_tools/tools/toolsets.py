@@ -103,6 +103,9 @@ class Toolsets:
         if isinstance(sources, str) or not isinstance(sources, Iterable):
             raise TypeError(f"tools must be a list of tools and toolsets, not {sources!r}")
         parts = [self._begin(source) for source in sources]
+        async with open_plain_nursery() as nursery:  # so that the first failure ends the wait
+            for hosted in self._hosted:
+                nursery.start_soon(hosted.value)
         lists = [await part.value() if isinstance(part, Hosted) else part for part in parts]
         return ToolList.merged(each if isinstance(each, ToolList) else ToolList(each) for each in lists)
 
