@@ -1,0 +1,99 @@
+"""The `mcpServers` file."""
+
+import json
+import sys
+
+import pytest
+
+from tests.mcp.servers import names, open_checked_session
+from trio_tools.mcp import load_servers
+
+URL = "http://localhost/mcp"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, encoding="utf-8"):
+        path = tmp_path / "mcp.json"
+        text = content if isinstance(content, str) else json.dumps({"mcpServers": content})
+        path.write_bytes(text.encode(encoding))
+        return load_servers(path)
+
+    return load
+
+
+async def test_a_loaded_server_runs_as_described(load, unruly, tmp_path, monkeypatch):
+    monkeypatch.setenv("INTERPRETER", sys.executable)
+    monkeypatch.setenv("TOKEN", "${NOT_EXPANDED_AGAIN}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("UNSET", raising=False)
+    env = {"A": "${TOKEN}", "B": "<${env:TOKEN}>", "C": "${UNSET:-fallback}", "D": "$TOKEN", "E": "NUMBER"}
+    entry = {"command": "${INTERPRETER}", "args": unruly.arguments(), "env": env, "cwd": "~"}
+    text = json.dumps({"mcpServers": {"my server": {**entry, "disabledTools": ["crash"]}}})
+    async with open_checked_session(*load(text.replace('"NUMBER"', "3.10"))) as session:
+        seen = json.loads((await session.call("my server.surroundings")).unwrap())
+        assert "my server.crash" not in names(session)
+    assert seen["cwd"] == str(tmp_path.resolve())
+    assert {name: seen["env"][name] for name in env} == {
+        "A": "${NOT_EXPANDED_AGAIN}",
+        "B": "<${NOT_EXPANDED_AGAIN}>",
+        "C": "fallback",
+        "D": "$TOKEN",
+        "E": "3.10",
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_editors_save_them(load, encoding):
+    text = '{\r\n\t"theme": "dark",\r\n\t"mcpServers": {"café": {"command": "serve"}}\r\n}\r\n'
+    assert [server.name for server in load(text, encoding)] == ["café"]
+
+
+def test_the_spellings_of_other_clients(load, caplog):
+    entries = {
+        "a": {"type": "stdio", "command": "serve", "args": None, "autoApprove": [], "disabled": False},
+        "b": {"type": "streamable-http", "url": URL, "description": "B", "timeout": 60},
+        "c": {"serverUrl": URL},
+        "d": {"httpUrl": URL, "trust": True},
+        "off": {"command": "${UNSET_VARIABLE}", "disabled": True},
+        "also off": {"command": "serve", "enabled": "false"},
+    }
+    assert [server.name for server in load(entries)] == list("abcd")
+    assert "'b': 'timeout' is ignored" in caplog.text
+    assert [server.name for server in load(json.dumps({"servers": entries, "inputs": []}))] == list("abcd")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "not valid JSON"),
+        ('{\n// mine\n"mcpServers": {}}', "line 2"),
+        ("[]", "mcpServers"),
+        ('{"mcpservers": {}}', "mcpServers"),
+        ('{"mcpServers": {}, "servers": {}}', "expected one"),
+        ('{"mcpServers": {"s": {"command": "a"}, "s": {"command": "b"}}}', "'s' appears twice"),
+        pytest.param("[" * 200_000, "mcp.json", id="deep"),
+        pytest.param(" " * (17 * 2**20), "larger than 16 MiB", id="large"),
+        ({"s": "serve"}, "'s': expected an object"),
+        ({"s": {"cmd": "serve"}}, '\'s\': needs "command" or "url".*cmd'),
+        ({"s": {"command": "serve", "arguments": []}}, "'s': arguments: not a setting"),
+        ({"s": {"command": "serve", "includeTools": ["read"]}}, "'s': includeTools: not a setting"),
+        ({"s": {"command": "serve", "url": URL}}, "'s': url: not a setting"),
+        ({"s": {"url": URL, "httpUrl": URL + "2"}}, "'s': httpUrl: not a setting"),
+        ({"s": {"command": "serve", "args": "-v"}}, "'s': args: .*list"),
+        ({"s": {"command": "serve", "env": {"KEY": ["secret"]}}}, "'s': env.KEY: .*string"),
+        ({"s": {"command": "serve", "disabled": "perhaps"}}, "'s': disabled"),
+        (
+            {"s": {"command": "serve", "args": ["secret${UNSET_VARIABLE}"]}},
+            "args.0: .*UNSET_VARIABLE is not set",
+        ),
+        ({"s": {"command": "serve", "args": ["${input:key}"]}}, "input:key} is not an environment variable"),
+        ({"s": {"type": "ws", "url": URL}}, "'s': type"),
+        ({"s": {"url": "localhost/secret"}}, "'s': url must start"),
+    ],
+)
+def test_what_is_not_understood_is_refused_with_its_place(load, content, cause):
+    with pytest.raises(ValueError, match=cause) as caught:
+        load(content)
+    assert "mcp.json: " in str(caught.value)
+    assert "secret" not in str(caught.value).partition("mcp.json")[2]

@@ -1,0 +1,181 @@
+"""An SDK server on loopback, in each of the protocol's HTTP dialects."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx2
+import pytest
+import trio
+
+from tests.mcp.servers import SDK_SERVER, names, open_checked_session, until
+from trio_tools import Call
+from trio_tools.mcp import McpServer, load_servers
+
+# The SDK stops reading an event stream without closing its iterators, and Trio closes them instead.
+pytestmark = pytest.mark.filterwarnings(r"ignore:Async generator 'http(x|core)2\.:ResourceWarning")
+
+HEADERS = {"Authorization": "Bearer sesame"}
+PATHS = {"current": "/mcp", "sessions": "/old/mcp", "sse": "/sse"}
+
+
+class Site:
+    """Owns the port, so that a restarted server has the same address and nobody else can take it."""
+
+    def __init__(self, listener):
+        self.listener = listener
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.start()
+
+    def start(self):
+        descriptor = self.listener.fileno()
+        command = [sys.executable, SDK_SERVER, "http", str(descriptor)]
+        self.process = subprocess.Popen(command, pass_fds=[descriptor])
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def server(self, dialect, *, headers=HEADERS, **options):
+        url = self.url + PATHS[dialect]
+        return McpServer.http(dialect, url, headers=headers, sse=dialect == "sse", **options)
+
+
+@pytest.fixture(scope="module")
+def site():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        site = Site(listener)
+        yield site
+        site.stop()
+
+
+every_dialect = pytest.mark.parametrize("dialect", PATHS)
+
+
+@every_dialect
+async def test_calls_progress_and_list_changes(site, dialect):
+    events = []
+    async with open_checked_session(site.server(dialect), on_event=events.append) as session:
+        assert (await session.call(f"{dialect}.add", {"a": 1, "b": 2})).unwrap() == 3
+        assert (await session.call(f"{dialect}.count", {"to": 20})).ok
+        assert [event.completed for event in events if event.kind == "progress"] == list(range(1, 21))
+
+        await session.call(f"{dialect}.learn", {"name": f"via_{dialect}"})
+        await until(lambda: f"{dialect}.via_{dialect}" in names(session))
+
+
+@pytest.mark.parametrize("dialect", ["current", "sessions"])
+async def test_an_image_larger_than_the_sdks_default_limit(site, dialect):
+    async with open_checked_session(site.server(dialect)) as session:
+        (image,) = (await session.call(f"{dialect}.picture", {"size": 2_000_000})).images
+        assert len(image.data) == 2_000_000
+
+
+@every_dialect
+async def test_cancellation_reaches_the_server(site, dialect):
+    events = []
+    async with open_checked_session(site.server(dialect), on_event=events.append) as session:
+        async with session.turn() as turn:
+            turn.start(Call("c", f"{dialect}.wait", {"key": dialect}))
+            await until(lambda: any(event.kind == "progress" for event in events))
+            session.interrupt()
+        assert turn.results[0].status == "interrupted"
+        with trio.fail_after(60):
+            while (await session.call(f"{dialect}.state_of", {"key": dialect})).unwrap() != "cancelled":  # noqa: ASYNC110
+                await trio.sleep(0.01)
+
+
+@every_dialect
+async def test_under_virtual_time(site, dialect, autojump_clock):
+    async with open_checked_session(site.server(dialect)) as session:
+        await trio.sleep(10**6)
+        assert (await session.call(f"{dialect}.add", {"a": 1, "b": 2}, timeout=60)).ok
+        assert (await session.call(f"{dialect}.wait", {"key": "virtual"}, timeout=0.2)).status == "timeout"
+
+
+@every_dialect
+async def test_a_refusal_names_the_status_and_no_secret(site, dialect):
+    url = f"{site.url}{PATHS[dialect]}?key=secret"
+    server = McpServer.http("s", url, headers={"Authorization": "Bearer secret"}, sse=dialect == "sse")
+    async with open_checked_session(server):
+        assert "401 Unauthorized" in server.error
+        assert "secret" not in server.error
+
+
+async def test_credentials_that_expire(site):
+    class Expiring(httpx2.Auth):
+        token = "sesame"
+
+        def auth_flow(self, request):
+            request.headers["Authorization"] = f"Bearer {self.token}"
+            yield request
+
+    auth = Expiring()
+    async with open_checked_session(site.server("current", headers={}, auth=auth)) as session:
+        auth.token = "stale"
+        assert "401 Unauthorized" in (await session.call("current.origin")).text
+        auth.token = "sesame"
+        assert (await session.call("current.origin")).ok
+
+
+async def test_nobody_listening_is_reported():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        server = McpServer.http("s", f"http://127.0.0.1:{reserved.getsockname()[1]}/mcp")
+        async with open_checked_session(server):
+            assert "did not start: ConnectError" in server.error
+
+
+async def test_a_frozen_server_holds_no_call_and_is_reconnected(site):
+    servers = [site.server(dialect, probe_timeout=0.3) for dialect in PATHS]
+    calls = [
+        Call(f"{dialect}{n}", f"{dialect}.origin", {}, timeout=0.2) for dialect in PATHS for n in range(3)
+    ]
+    async with open_checked_session(*servers) as session:
+        site.process.send_signal(signal.SIGSTOP)
+        try:
+            results = await session.run(calls)
+            await until(lambda: all(server.state == "failed" for server in servers))
+        finally:
+            site.process.send_signal(signal.SIGCONT)
+        assert {(result.status, result.still_running) for result in results} == {("timeout", False)}
+        for dialect in PATHS:
+            assert (await session.call(f"{dialect}.origin")).ok
+
+
+async def test_calls_fail_when_the_server_dies_and_work_once_it_is_back(site):
+    events = []
+    async with open_checked_session(*map(site.server, PATHS), on_event=events.append) as session:
+        async with session.turn() as turn:
+            for dialect in PATHS:
+                turn.start(Call(dialect, f"{dialect}.wait", {"key": "doomed"}))
+            await until(lambda: sum(event.kind == "progress" for event in events) == len(PATHS))
+            site.stop()
+            await turn.wait()
+        assert [result.error.kind for result in turn.results] == ["mcp_disconnected"] * len(PATHS)
+
+        site.start()
+        try:
+            for dialect in PATHS:
+                assert (await session.call(f"{dialect}.state_of", {"key": "doomed"})).unwrap() == "unknown"
+            await session.call("current.learn", {"name": "again"})
+            await until(lambda: "current.again" in names(session))
+        finally:
+            site.stop()
+    site.start()
+
+
+async def test_servers_from_a_file(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("PASSWORD", "sesame")
+    headers = {"Authorization": "Bearer ${PASSWORD}"}
+    entries = {
+        "new": {"url": site.url + "/mcp", "headers": headers},
+        "old": {"type": "sse", "url": site.url + "/sse", "headers": headers},
+    }
+    path = tmp_path / "mcp.json"
+    path.write_text(json.dumps({"mcpServers": entries}))
+    async with open_checked_session(*load_servers(path)) as session:
+        for name in entries:
+            assert (await session.call(f"{name}.add", {"a": 1, "b": 2})).unwrap() == 3

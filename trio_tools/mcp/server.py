@@ -1,0 +1,185 @@
+"""The toolset that a host describes a server with."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any, Literal
+
+import httpx2
+import trio
+from typing_extensions import TypedDict, Unpack
+
+from ..processes import check_environment
+from ..scopes import check_seconds
+from ..tools import ToolList
+from .connection import Patience
+from .http import HttpTransport, check_endpoint
+from .stdio import StdioTransport
+from .supervisor import Settings, Supervisor, open_supervisor
+from .transport import Transport
+
+
+class ServerOptions(TypedDict, total=False):
+    """The options of `McpServer.stdio` and `McpServer.http`. `McpServer` explains each."""
+
+    timeout: float | None
+    stall_after: float | None
+    startup_timeout: float
+    probe_timeout: float
+    exclude: Iterable[str]
+
+
+class McpServer:
+    """A toolset of one MCP server's tools, each named `name.tool`. Make it with `stdio` or `http`.
+
+    Entering it starts the server. If that fails there are no tools, and `state` and `error` say why;
+    nothing is raised. A server that dies or stops answering is replaced when it is next called, and no
+    call is ever sent twice. A cancelled call ends at once, and the server is told. Leaving the block,
+    cancelled or not, ends the server and waits for that, a few seconds at most.
+
+    Args:
+        timeout: The deadline of each of its tools; by default the runtime's.
+        stall_after: End a call that reports no progress for this long; by default the runtime's setting.
+        startup_timeout: Seconds to start, shake hands and list the tools.
+        probe_timeout: Seconds for which it may be silent, with no call to work on, before it is replaced.
+        exclude: Tools to leave out, by the server's own names for them.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        make_transport: Callable[[], Transport],
+        *,
+        timeout: float | None = None,
+        stall_after: float | None = None,
+        startup_timeout: float = 30,
+        probe_timeout: float = 10,
+        exclude: Iterable[str] = (),
+    ) -> None:
+        if not (isinstance(name, str) and name.isprintable() and name.strip()):
+            raise ValueError(f"an MCP server's name must be printable text, not {name!r}")
+        self._settings = Settings(
+            name,
+            make_transport,
+            Patience(_seconds("startup_timeout", startup_timeout), _seconds("probe_timeout", probe_timeout)),
+            frozenset(_strings("exclude", exclude)),
+            check_seconds("timeout", timeout),
+            check_seconds("stall_after", stall_after),
+        )
+        # Sessions may share one description; each gets a server of its own.
+        self._entries: dict[trio.lowlevel.Task, tuple[AsyncExitStack, Supervisor]] = {}
+
+    @classmethod
+    def stdio(
+        cls,
+        name: str,
+        command: str | os.PathLike[str],
+        args: Sequence[str | os.PathLike[str]] = (),
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        **options: Unpack[ServerOptions],
+    ) -> McpServer:
+        """A server to run as a process. It gets `env` and only a few of the host's own variables."""
+        (program,) = _strings("command", [command])
+        if not program:
+            raise ValueError("command is empty")
+        env = dict(env or {})
+        check_environment(env)
+        return cls(
+            name, partial(StdioTransport, name, [program, *_strings("args", args)], env, cwd), **options
+        )
+
+    @classmethod
+    def http(
+        cls,
+        name: str,
+        url: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        auth: httpx2.Auth | None = None,
+        sse: bool = False,
+        **options: Unpack[ServerOptions],
+    ) -> McpServer:
+        """A server at a Streamable HTTP endpoint or, with `sse=True`, one of the older HTTP+SSE kind."""
+        headers = dict(headers or {})
+        check_endpoint(url, headers)
+        return cls(name, partial(HttpTransport, url, headers, auth, sse), **options)
+
+    @property
+    def name(self) -> str:
+        return self._settings.name
+
+    @property
+    def state(self) -> Literal["closed", "starting", "ready", "failed"]:
+        """`"closed"` outside its block; `"failed"` from a failure until the next attempt to connect."""
+        if self._latest is None:
+            return "closed"
+        if self._latest.current.reason is not None:
+            return "failed"
+        return "ready" if self._latest.current.started else "starting"
+
+    @property
+    def error(self) -> str | None:
+        """Why `state` is `"failed"`, with the end of the server's stderr or its HTTP status."""
+        if self._latest is None or self.state != "failed":
+            return None
+        return self._latest.report(self._latest.current)
+
+    @property
+    def instructions(self) -> str | None:
+        """The server's advice on using its tools, which a host may add to the model's prompt."""
+        return self._latest.current.instructions if self._latest else None
+
+    async def connect(self) -> bool:
+        """Try again if it has failed, and return whether it is ready.
+
+        Calls do this by themselves, but a server that never started has no tools to call.
+        Cancelling stops the wait, not the attempt.
+        """
+        if not self._entries:
+            raise RuntimeError(f"MCP server {self.name!r} is not open: pass it to open_runtime() first")
+        for _, supervisor in list(self._entries.values()):
+            await supervisor.connect()
+        return self.state == "ready"
+
+    @property
+    def _latest(self) -> Supervisor | None:
+        return next((supervisor for _, supervisor in reversed(self._entries.values())), None)
+
+    async def __aenter__(self) -> ToolList:
+        task = trio.lowlevel.current_task()
+        if task in self._entries:
+            raise RuntimeError(f"MCP server {self.name!r} is already open in this task")
+        async with AsyncExitStack() as stack:
+            supervisor = await stack.enter_async_context(open_supervisor(self._settings))
+            stack.callback(self._entries.pop, task)
+            self._entries[task] = stack, supervisor
+            await supervisor.current.usable()
+            self._entries[task] = stack.pop_all(), supervisor
+        return supervisor.tools
+
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        stack, _ = self._entries[trio.lowlevel.current_task()]
+        return await stack.__aexit__(*exc_info)
+
+    def __repr__(self) -> str:
+        return f"<McpServer {self.name!r}, {self.state}>"
+
+
+def _seconds(setting: str, value: float) -> float:
+    if value is None:
+        raise TypeError(f"{setting} must be a number; 0 means no limit")
+    return check_seconds(setting, value)
+
+
+def _strings(setting: str, values: Iterable[str | os.PathLike[str]]) -> list[str]:
+    if isinstance(values, str):
+        raise TypeError(f"{setting} must be a list of strings, not one string")
+    try:
+        return [os.fspath(value) for value in values]
+    except TypeError as error:
+        raise TypeError(f"{setting}: {error}") from None

@@ -1,0 +1,133 @@
+"""Local servers: a process tree, and one JSON message a line.
+
+The SDK's own stdio transport does not notice a server's death while a child holds its
+stdout, and leaves the server running if the host is killed.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import subprocess
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+import trio
+from mcp import types
+from mcp.shared.message import SessionMessage
+
+from ..processes import ProcessTree, open_process_tree
+from ..scopes import real_time
+from .transport import MAX_MESSAGE_BYTES, Wire
+
+logger = logging.getLogger("trio_tools.mcp")
+
+_STDERR_TAIL = 2000
+_DRAIN = 0.25  # seconds to read what a dead server wrote, when a child keeps its pipes open
+_EXIT_AFTER_HANG_UP = 1.0
+
+
+class StdioTransport:
+    def __init__(
+        self, name: str, command: Sequence[str], env: Mapping[str, str], cwd: str | os.PathLike[str] | None
+    ) -> None:
+        self._name = name
+        self._open_tree = partial(open_process_tree, command, env=env, cwd=cwd, stdin=subprocess.PIPE)
+        self._stderr = b""
+        self._leaving = trio.Event()
+        self._stdout_ended = trio.Event()
+        self._stderr_ended = trio.Event()
+
+    @asynccontextmanager
+    async def open(self, lost: Callable[[str], None]) -> AsyncIterator[Wire]:
+        inbox, incoming = trio.open_memory_channel[SessionMessage](0)
+        async with self._open_tree() as tree, trio.open_nursery() as nursery:
+            nursery.start_soon(self._read_stdout, tree, inbox, lost)
+            nursery.start_soon(self._read_stderr, tree)
+            nursery.start_soon(self._notice_exit, tree)
+            nursery.start_soon(self._report_loss, tree, lost)
+            yield Wire(incoming, partial(self._send, tree))
+            # The protocol's way to ask a server to exit. The connection bounds the wait.
+            tree.stdin.close()
+            await tree.wait()
+            nursery.cancel_scope.cancel()
+        if tree.survivors:
+            logger.warning("MCP server %r left %s running", self._name, ", ".join(map(str, tree.survivors)))
+
+    def clues(self) -> str:
+        tail = self._stderr.decode(errors="replace").strip()
+        return tail and f"Its stderr ended with:\n{tail}"
+
+    async def _send(self, tree: ProcessTree, item: SessionMessage) -> None:
+        line = item.message.model_dump_json(by_alias=True, exclude_unset=True) + "\n"
+        try:
+            await tree.stdin.send_all(line.encode())
+        except trio.BrokenResourceError:
+            self._leaving.set()
+
+    async def _read_stdout(
+        self, tree: ProcessTree, inbox: trio.MemorySendChannel[SessionMessage], lost: Callable[[str], None]
+    ) -> None:
+        unfinished = bytearray()
+        async for chunk in tree.stdout:
+            *line_ends, rest = chunk.split(b"\n")
+            for line_end in line_ends:
+                message = _parse(unfinished + line_end)
+                unfinished.clear()
+                if message is not None:
+                    # Read on after the session has closed, or a server that is still writing cannot exit.
+                    with suppress(trio.BrokenResourceError):
+                        await inbox.send(SessionMessage(message))
+            unfinished += rest
+            if len(unfinished) > MAX_MESSAGE_BYTES:
+                lost(f"sent a message of more than {MAX_MESSAGE_BYTES // 2**20} MiB")
+                return
+        self._stdout_ended.set()
+        self._leaving.set()
+
+    async def _read_stderr(self, tree: ProcessTree) -> None:
+        async for chunk in tree.stderr:
+            self._stderr = (self._stderr + chunk)[-_STDERR_TAIL:]
+            logger.debug("MCP server %r: %s", self._name, chunk.decode(errors="replace").rstrip())
+        self._stderr_ended.set()
+
+    async def _notice_exit(self, tree: ProcessTree) -> None:
+        await tree.wait()
+        self._leaving.set()
+
+    async def _report_loss(self, tree: ProcessTree, lost: Callable[[str], None]) -> None:
+        await self._leaving.wait()
+        with real_time():
+            with trio.move_on_after(_EXIT_AFTER_HANG_UP):
+                await tree.wait()
+            with trio.move_on_after(_DRAIN):
+                await self._stdout_ended.wait()
+                await self._stderr_ended.wait()
+        lost(_describe_exit(tree.returncode))
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "closed its stdin or stdout"
+    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+
+
+def _parse(line: bytearray) -> types.JSONRPCMessage | None:
+    """The message in a line, if any. Servers print banners and logs to stdout, though they must not."""
+    try:
+        fields = json.loads(line[line.index(b"{") :].decode(errors="replace"))
+    except (ValueError, RecursionError):
+        fields = {}
+    if "jsonrpc" not in fields:
+        logger.debug("not an MCP message: %r", bytes(line[:200]))
+        return None
+    try:
+        return types.jsonrpc_message_adapter.validate_python(fields, by_name=False)
+    except ValueError:
+        if "method" in fields or type(fields.get("id")) not in (int, str):
+            return None
+        # Otherwise its call would wait out the deadline.
+        error = types.ErrorData(code=types.PARSE_ERROR, message="The server's reply is not valid JSON-RPC")
+        return types.JSONRPCError(jsonrpc="2.0", id=fields["id"], error=error)

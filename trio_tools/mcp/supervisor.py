@@ -1,0 +1,195 @@
+"""Keeping one server reachable: replacing its connection, and offering its tools."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import mcp
+import trio
+from mcp import MCPError, types
+
+from ..results import Reply, ToolError
+from ..runtime import Context
+from ..scopes import open_plain_nursery
+from ..tools import Tool, ToolList
+from .connection import FAREWELL, Connection, Patience, backoff, describe
+from .content import drop_foreign_patterns, to_reply, value_schema, wraps_result
+from .transport import Transport
+
+logger = logging.getLogger("trio_tools.mcp")
+
+_OUTCOME_UNKNOWN = "The call was not sent again, and may or may not have taken effect."
+_SDK_HTTP_ERROR = "Server returned an error response"
+# SDK 2.3 cannot tell a lost connection from a server's own use of the same error code.
+_ConnectionClosed: type[MCPError] = getattr(mcp, "ConnectionClosedError", MCPError)
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    make_transport: Callable[[], Transport]
+    patience: Patience
+    exclude: frozenset[str]
+    timeout: float | None
+    stall_after: float | None
+
+
+@asynccontextmanager
+async def open_supervisor(settings: Settings) -> AsyncIterator[Supervisor]:
+    async with open_plain_nursery() as nursery:
+        supervisor = Supervisor(settings, nursery)
+        try:
+            yield supervisor
+        finally:
+            supervisor.close()
+            nursery.cancel_scope.cancel()
+
+
+class Supervisor:
+    """Connects only when asked, so a broken server that nobody calls costs nothing."""
+
+    def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
+        self.tools = ToolList()
+        self._settings = settings
+        self._nursery = nursery
+        self._known: dict[str, tuple[types.Tool, Tool | None]] = {}
+        self._closed = False
+        self._failures = 0
+        self._retry_at = trio.current_time()
+        self.current = self._launch(None)
+
+    async def connect(self) -> Connection:
+        """Wait for a working connection, replacing the present one at most once."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        connection = self.current
+        was_starting = not connection.started and connection.reason is None
+        if not await connection.usable() and not was_starting and not self._closed:
+            if self.current is connection:
+                self.current = self._launch(connection)
+            connection = self.current
+            await connection.usable()
+        return connection
+
+    def close(self) -> None:
+        self._closed = True
+        self.current.end("was closed", farewell=FAREWELL if self.current.started else 0)
+
+    def report(self, connection: Connection, what: str | None = None) -> str:
+        summary = f"MCP server {self._settings.name!r} {what or connection.reason}".rstrip(".")
+        return f"{summary}. {connection.transport.clues()}".rstrip()
+
+    def _launch(self, previous: Connection | None) -> Connection:
+        connection = Connection(
+            self._settings.make_transport(), self._settings.patience, self._offer, self._ended
+        )
+        self._nursery.start_soon(self._run, connection, previous)
+        return connection
+
+    async def _run(self, connection: Connection, previous: Connection | None) -> None:
+        if previous is not None:
+            await previous.finished.wait()  # it may hold a port or a lock
+            await trio.sleep_until(self._retry_at)
+        if connection.reason is None:
+            await connection.run()
+
+    def _ended(self, connection: Connection) -> None:
+        if not self._closed:
+            self._failures = 1 if connection.answered else self._failures + 1
+            self._retry_at = trio.current_time() + backoff(self._failures)
+            logger.warning("%s", self.report(connection))
+
+    def _offer(self, listing: list[types.Tool]) -> None:
+        # Unchanged tools stay the same objects, so that what was derived from them stays valid.
+        known, self._known = self._known, {}
+        for listed in listing:
+            if listed.name not in self._known and listed.name not in self._settings.exclude:
+                drop_foreign_patterns([listed.input_schema, listed.output_schema])
+                before, tool = known.get(listed.name, (None, None))
+                self._known[listed.name] = listed, tool if listed == before else self._try_tool(listed)
+        tools = [tool for _, tool in self._known.values() if tool is not None]
+        if tools != list(self.tools):
+            self.tools.replace(tools)
+
+    def _try_tool(self, listed: types.Tool) -> Tool | None:
+        try:
+            return self._make_tool(listed)
+        except (TypeError, ValueError, RecursionError) as error:
+            logger.warning("MCP server %r: left out %r: %s", self._settings.name, listed.name, error)
+            return None
+
+    def _make_tool(self, listed: types.Tool) -> Tool:
+        unwrap = wraps_result(listed)
+
+        async def handler(arguments: dict[str, Any], ctx: Context[Any]) -> Reply:
+            _check_sendable(arguments)
+            with ctx.real_time():
+                connection = self.current if self.current.ready else await self._connect_for(ctx)
+                return to_reply(await self._call(connection, listed.name, arguments, ctx), unwrap=unwrap)
+
+        hints = listed.annotations.model_dump(by_alias=True, exclude_none=True) if listed.annotations else {}
+        return Tool.from_schema(
+            handler,
+            name=f"{self._settings.name}.{listed.name}",
+            description=listed.description or listed.title or "",
+            input_schema=listed.input_schema,
+            output_schema=value_schema(listed),
+            metadata={"server": self._settings.name, "title": listed.title, "annotations": hints},
+            timeout=self._settings.timeout,
+            stall_after=self._settings.stall_after,
+        )
+
+    async def _connect_for(self, ctx: Context[Any]) -> Connection:
+        try:
+            with ctx.busy():
+                connection = await self.connect()
+        except BaseException:
+            ctx.note(f"The call was never sent: MCP server {self._settings.name!r} was not answering.")
+            raise
+        if connection.reason is not None:
+            raise ToolError(f"The call was never sent. {self.report(connection)}", kind="mcp_unavailable")
+        return connection
+
+    async def _call(
+        self, connection: Connection, name: str, arguments: dict[str, Any], ctx: Context[Any]
+    ) -> types.CallToolResult:
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            ctx.progress(progress, total, message)
+
+        try:
+            return await connection.call(name, arguments, on_progress)
+        except trio.Cancelled:
+            ctx.note(
+                "The MCP server was told to cancel the call, but it may have taken effect, or still may."
+            )
+            raise
+        except MCPError as error:
+            raise self._explain(connection, error) from error
+        except (RuntimeError, ValueError) as error:  # the SDK's checks of a result
+            message = f"The tool ran, but MCP server {self._settings.name!r} sent an invalid result: {error}"
+            raise ToolError(message, kind="mcp_error") from error
+
+    def _explain(self, connection: Connection, error: MCPError) -> ToolError:
+        if connection.reason is not None:
+            return ToolError(f"{self.report(connection)}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
+        if isinstance(error, _ConnectionClosed) and error.code == types.CONNECTION_CLOSED:
+            lost = self.report(connection, f"did not reply: {describe(error)}")
+            return ToolError(f"{lost}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
+        if error.message == _SDK_HTTP_ERROR:
+            return ToolError(self.report(connection, "answered with an error"), kind="mcp_error")
+        message = f"MCP error {error.code}: {describe(error)}"
+        if error.data:
+            message += f" {json.dumps(error.data)}"
+        return ToolError(message, kind="mcp_error")
+
+
+def _check_sendable(arguments: dict[str, Any]) -> None:
+    """Fail this call now, rather than the connection that all calls share."""
+    try:
+        json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError) as error:
+        raise ToolError(f"The arguments cannot be sent as JSON: {error}", kind="invalid_arguments") from error
