@@ -1,0 +1,120 @@
+"""A session's messages, kept in memory and, if there is a journal, in its log."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from ..results import ErrorInfo, Result, Status
+from ..runtime import Call, Session
+from .formats import Format, Message, common
+from .model import Stop
+
+Kind = Literal["history", "prompt", "reply", "results", "interruption"]
+
+_NEVER_STARTED = "The run was interrupted before this call."
+
+
+class Conversation:
+    """Messages are added a step at a time, as one record, so that a crash never stores half a step."""
+
+    def __init__(self, session: Session, format: Format) -> None:
+        self._log = session.log
+        self._format = format
+        self._records = _records_of(session)
+        self._stored_format = format.NAME
+        self._messages: list[Message] = []
+        self._repaired: list[Message] | None = None
+        for record in self._records:
+            self._apply(record)
+
+    @property
+    def messages(self) -> list[Message]:
+        """The history, as the provider accepts it."""
+        if self._repaired is None:
+            self._repaired = self._format.repair(self._messages)
+        return self._repaired
+
+    @property
+    def last_reply(self) -> Mapping[str, Any] | None:
+        """The last record, if it is a reply that nothing has followed."""
+        return self._records[-1] if self._records and self._records[-1].get("kind") == "reply" else None
+
+    def resume(
+        self, messages: Iterable[Any] | None, prompt: str | Sequence[Mapping[str, Any]] | None
+    ) -> None:
+        """Answer the calls that a crash left open, then take the caller's history and prompt."""
+        if messages is None and self._stored_format != self._format.NAME:
+            raise ValueError(
+                f"this conversation is in the {self._stored_format} format but the model uses "
+                f"{self._format.NAME}; pass messages= to replace it"
+            )
+        self.add_results(() if self._log is None else self._log.recovered)
+        if messages is not None:
+            self._replace(self._format.repair(messages))
+        if prompt is not None:
+            content = common.valid_unicode(prompt) if isinstance(prompt, str) else common.plain(prompt)
+            self._add("prompt", [{"role": "user", "content": content}])
+        elif not self._messages:
+            raise ValueError("there is no conversation to continue; pass a prompt")
+
+    def _replace(self, history: list[Message]) -> None:
+        if self._stored_format != self._format.NAME or history != self.messages:
+            self._add("history", history)
+
+    def add_reply(self, messages: list[Message], calls: Sequence[Call], stop: Stop) -> None:
+        self._add("reply", messages, calls=[[call.id, call.name] for call in calls], stop=stop)
+
+    def add_results(self, results: Iterable[Result]) -> None:
+        """Answer the last reply's calls. Every start is reported, so a call with no result never ran."""
+        reply = self.last_reply
+        if reply is None or not reply["calls"] or self._stored_format != self._format.NAME:
+            return
+        by_id: defaultdict[str, deque[Result]] = defaultdict(deque)
+        for result in results:
+            by_id[result.id].append(result)
+        answers = [
+            by_id[id].popleft() if by_id[id] else _never_started(id, name) for id, name in reply["calls"]
+        ]
+        self._add("results", self._format.result_messages(answers))
+
+    def add_interrupted_text(self, text: str) -> None:
+        # The second message keeps the first from being taken as a prefill, which many models refuse.
+        note = {"role": "user", "content": "[Your reply was interrupted here.]"}
+        self._add("interruption", [{"role": "assistant", "content": common.valid_unicode(text)}, note])
+
+    async def flush(self) -> None:
+        if self._log is not None:
+            await self._log.flush()
+
+    def _add(self, kind: Kind, messages: list[Message], **details: Any) -> None:
+        record = {"format": self._format.NAME, "kind": kind, "messages": messages, **details}
+        if self._log is not None:
+            self._log.add_message(record)
+        self._records.append(record)
+        self._apply(record)
+
+    def _apply(self, record: Mapping[str, Any]) -> None:
+        if record.get("kind") == "history":
+            self._messages.clear()
+        # A host's own loop may have stored bare messages.
+        self._messages += record.get("messages", [record])
+        self._stored_format = record.get("format", self._stored_format)
+        self._repaired = None
+
+
+def has_messages(session: Session) -> bool:
+    return bool(_records_of(session))
+
+
+def _records_of(session: Session) -> list[Mapping[str, Any]]:
+    if session.log is not None:
+        return list(session.log.messages)
+    records: list[Mapping[str, Any]] = session.state.setdefault(Conversation, [])
+    return records
+
+
+def _never_started(id: str, name: str) -> Result:
+    error = ErrorInfo("interrupted", _NEVER_STARTED)
+    return Result(id=id, name=name, status=Status.INTERRUPTED, error=error, started=False)

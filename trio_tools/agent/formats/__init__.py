@@ -1,0 +1,62 @@
+"""Provider formats. Each is a module of plain functions, which `Format` describes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from ...results import Result
+from ...runtime import Call
+from ...tools import Tool
+from . import anthropic_messages, common, openai_chat, openai_responses
+from .common import Message
+
+__all__ = ["Format", "Message", "anthropic_messages", "openai_chat", "openai_responses", "repair"]
+
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "server_tool_use", "image")
+
+
+class Format(Protocol):
+    """How one provider spells tools, calls and results."""
+
+    NAME: str
+
+    def definitions(self, tools: Iterable[Tool]) -> list[Message]: ...
+    def reply_messages(self, reply: Any) -> list[Message]: ...
+    def calls(self, reply: Any, tools: Iterable[Tool]) -> list[Call]: ...
+    def result_messages(self, results: Iterable[Result]) -> list[Message]: ...
+    def repair(self, messages: Iterable[Any]) -> list[Message]: ...
+
+
+def repair(messages: Iterable[Any]) -> list[Message]:
+    """Return a copy of a history, in any of the three formats, that its provider accepts.
+
+    Every call ends up with a unique id and exactly one result, right after it. A call with no result
+    gets one that says so; a result with no call gets a call; half-streamed calls are closed; empty
+    messages and reasoning that leads nowhere are dropped. No real result is lost, and repairing
+    twice changes nothing.
+
+    The format is told from the messages. If you know it, call that format's own `repair`.
+    """
+    history = common.copy_history(messages)
+    formats = {format for message in history if (format := _format_of(message))}
+    if len(formats) > 1:
+        names = " and ".join(sorted(format.NAME for format in formats))
+        raise ValueError(f"the history mixes the formats {names}")
+    return (formats.pop() if formats else _plainest_format(history)).repair(history)
+
+
+def _format_of(message: Message) -> Format | None:
+    if message.get("role") == "tool" or "tool_calls" in message:
+        return openai_chat
+    content = message.get("content")
+    kinds = [part.get("type") for part in content] if isinstance(content, list) else []
+    if message.get("type", "message") != "message" or "input_text" in kinds or "output_text" in kinds:
+        return openai_responses
+    return anthropic_messages if any(kind in _ANTHROPIC_BLOCKS for kind in kinds) else None
+
+
+def _plainest_format(history: list[Message]) -> Format:
+    """For a history of text alone: the strictest rules, unless it has what only OpenAI takes."""
+    plain = all(m.keys() <= {"role", "content"} and m.get("role") in ("user", "assistant") for m in history)
+    return anthropic_messages if plain else openai_chat

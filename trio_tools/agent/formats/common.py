@@ -1,0 +1,174 @@
+"""What the three provider formats share: names, schemas, arguments and images."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pydantic_core
+
+from ...results import Image, Result
+from ...runtime import Call
+from ...tools import Tool, aliases
+
+Message = dict[str, Any]
+
+UNKNOWN_TOOL = "unknown_tool"
+MAX_NAME_LENGTH = 64
+MAX_IMAGE_BASE64 = 5 * 1024 * 1024
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_REFUSED_AT_TOP_LEVEL = ("oneOf", "anyOf", "allOf", "enum", "not")
+_UNSAFE = re.compile(r"[^a-zA-Z0-9_-]")
+_BROKEN_ARGUMENTS = "INVALID_JSON"
+
+
+def plain(value: Any) -> Any:
+    """Turn SDK objects, however nested, into the JSON data that the provider sent."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "model_dump"):
+        # The SDKs' parsing helpers add fields that the APIs refuse, and list them here.
+        added = getattr(value, "__api_exclude__", None)
+        return value.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=added, warnings=False)
+    return value
+
+
+def copy_history(messages: Iterable[Any]) -> list[Message]:
+    history = [plain(message) for message in messages]
+    for index, message in enumerate(history):
+        if not isinstance(message, dict):
+            raise TypeError(f"message {index} must be a dict or an SDK object, not {type(message).__name__}")
+    return history
+
+
+def without_nulls(fields: Mapping[str, Any]) -> Message:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def safe_characters(name: str) -> str:
+    return _UNSAFE.sub("_", name)
+
+
+def safe_name(name: str | None) -> str:
+    return safe_characters(name or UNKNOWN_TOOL)[:MAX_NAME_LENGTH]
+
+
+def by_alias(tools: Iterable[Tool]) -> dict[str, Tool]:
+    """The tools under the names that the provider knows them by."""
+    by_name = {tool.name: tool for tool in tools}
+    alias_of = aliases(by_name, clean=safe_characters, max_length=MAX_NAME_LENGTH)
+    return {alias_of[name]: tool for name, tool in by_name.items()}
+
+
+def real_names(tools: Iterable[Tool]) -> dict[str, str]:
+    return {alias: tool.name for alias, tool in by_alias(tools).items()}
+
+
+def make_call(id: str, alias: str | None, arguments: Any, names: Mapping[str, str]) -> Call:
+    alias = alias or UNKNOWN_TOOL
+    return Call(id=id, name=names.get(alias, alias), arguments=as_written(arguments))
+
+
+def describe(tools: Iterable[Tool], schema_key: str) -> list[Message]:
+    return [_describe(alias, tool, schema_key) for alias, tool in by_alias(tools).items()]
+
+
+def _describe(alias: str, tool: Tool, schema_key: str) -> Message:
+    schema = {"type": "object", "properties": {}, **tool.input_schema}
+    description = tool.description
+    # One such keyword gets the whole request refused. The runtime still validates against it.
+    if moved := {key: schema.pop(key) for key in _REFUSED_AT_TOP_LEVEL if key in schema}:
+        description += f"\n\nThe arguments must also match this JSON Schema: {json.dumps(moved)}"
+    return {"name": alias, "description": description, schema_key: schema}
+
+
+def parse_arguments(text: str) -> Any:
+    """Parse a call's arguments, or wrap text that is not JSON so that a history can hold it."""
+    try:
+        return pydantic_core.from_json(text.strip() or "{}", allow_inf_nan=False)
+    except ValueError:
+        return {_BROKEN_ARGUMENTS: text}
+
+
+def arguments_object(arguments: Any) -> Message:
+    if arguments is None:
+        return {}
+    parsed = parse_arguments(arguments) if isinstance(arguments, str) else arguments
+    return parsed if isinstance(parsed, dict) else {_BROKEN_ARGUMENTS: json.dumps(parsed)}
+
+
+def arguments_text(arguments: Any) -> str:
+    if not isinstance(arguments, str):
+        return json.dumps(arguments_object(arguments))
+    parsed = parse_arguments(arguments)
+    return arguments if parsed and not _is_wrapped(parsed) else json.dumps(parsed)
+
+
+def as_written(arguments: Any) -> Any:
+    """Undo the wrapping of broken arguments, so that the call fails with the real cause."""
+    parsed = arguments
+    if isinstance(arguments, str) and _BROKEN_ARGUMENTS in arguments:
+        parsed = parse_arguments(arguments)
+    return parsed[_BROKEN_ARGUMENTS] if _is_wrapped(parsed) else arguments
+
+
+def cut_short(arguments: Any) -> Message:
+    """Arguments that the token limit ended early. What came may parse, but it must never run."""
+    written = as_written(arguments or "{")
+    text = written if isinstance(written, str) else json.dumps(written)
+    return {_BROKEN_ARGUMENTS: text.rstrip().removesuffix("}")}
+
+
+def _is_wrapped(arguments: Any) -> bool:
+    return isinstance(arguments, dict) and len(arguments) == 1 and _BROKEN_ARGUMENTS in arguments
+
+
+def valid_unicode(text: str) -> str:
+    """Join surrogate pairs and replace lone halves, which no request could encode."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def result_content(result: Result) -> tuple[str, list[Image]]:
+    """The result's text and the images that a provider takes. The text names the others."""
+    text, images = result.text, []
+    for image in result.images:
+        if image.media_type in _IMAGE_TYPES and 0 < len(image.data) <= MAX_IMAGE_BASE64 * 3 // 4:
+            images.append(image)
+        else:
+            text += (
+                f"\n[An image ({image.media_type}, {len(image.data):,} bytes) was left out: "
+                "only PNG, JPEG, GIF and WebP up to 3.75 MiB can be shown.]"
+            )
+    return text, images
+
+
+def labelled(text: str, result: Result) -> str:
+    """Stand in for an error flag."""
+    return text if result.ok else f"[{result.status.value}] {text}"
+
+
+def image_base64(image: Image) -> str:
+    return base64.b64encode(image.data).decode("ascii")
+
+
+def image_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{image_base64(image)}"
+
+
+def text_of(content: Any) -> str:
+    """The text in a message's content, whether that is a string or a list of parts."""
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text") or part.get("refusal") or "" for part in content or ())
+
+
+def reply_text(messages: Iterable[Message]) -> str:
+    replies = (message for message in messages if message.get("role") == "assistant")
+    return "\n\n".join(filter(None, (text_of(m.get("content") or m.get("refusal")) for m in replies)))

@@ -1,0 +1,137 @@
+"""The OpenAI Responses format. A reply is the SDK's `Response` or its list of items, or the same as data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+
+from ...results import Result
+from ...runtime import Call
+from ...tools import Tool
+from . import common
+from .common import Message
+from .pairing import NO_RESULT, Dialect, Pairing
+
+__all__ = ["NAME", "calls", "definitions", "repair", "reply_messages", "result_messages"]
+
+NAME = "openai_responses"
+
+_CALLS = ("function_call", "custom_tool_call")
+_RESULTS = ("function_call_output", "custom_tool_call_output")
+
+
+def definitions(tools: Iterable[Tool]) -> list[Message]:
+    """The request's `tools`. Strict mode is off, since it makes every optional parameter required."""
+    return [{"type": "function", **tool, "strict": False} for tool in common.describe(tools, "parameters")]
+
+
+def reply_messages(reply: Any) -> list[Message]:
+    """The reply's items as they go into the history, with reasoning and every other item kept."""
+    reply = common.plain(reply)
+    items = [common.without_nulls(item) for item in (reply["output"] if isinstance(reply, dict) else reply)]
+    for index, item in enumerate(items):
+        if item.get("type") == "function_call":
+            item["call_id"] = item.get("call_id") or f"call_{index}"
+            _tidy_call(item)
+        elif item.get("type") == "message" and isinstance(item.get("content"), list):
+            for part in item["content"]:
+                part.pop("parsed", None)  # added by the SDK's helpers, refused by the API
+    return items
+
+
+def _tidy_call(item: Message) -> None:
+    item.pop("parsed_arguments", None)
+    if item.get("status") in ("in_progress", "incomplete"):
+        item["arguments"] = common.cut_short(item.get("arguments"))
+        del item["status"]
+    item["arguments"] = common.arguments_text(item.get("arguments"))
+
+
+def calls(reply: Any, tools: Iterable[Tool]) -> list[Call]:
+    """The reply's calls. `tools` are those the request offered, to turn aliases back into names."""
+    names = common.real_names(tools)
+    return [
+        common.make_call(item["call_id"], item.get("name"), item["arguments"], names)
+        for item in reply_messages(reply)
+        if item.get("type") == "function_call"
+    ]
+
+
+def result_messages(results: Iterable[Result]) -> list[Message]:
+    """The items that answer a reply's calls."""
+    return [{"type": "function_call_output", "call_id": r.id, "output": _output(r)} for r in results]
+
+
+def _output(result: Result) -> str | list[Message]:
+    text, images = common.result_content(result)
+    text = common.labelled(text, result)
+    parts = [{"type": "input_image", "image_url": common.image_url(image)} for image in images]
+    return [{"type": "input_text", "text": text}, *parts] if parts else text
+
+
+def repair(messages: Iterable[Any]) -> list[Message]:
+    """A copy of the history that the API accepts. See `trio_tools.agent.repair`."""
+    pairing = Pairing(_DIALECT)
+    items = _with_unique_item_ids(common.copy_history(messages))
+    for from_model, group in groupby(items, _is_from_model):
+        if from_model:
+            _add_reply(pairing, list(group))
+            continue
+        for item in group:
+            if item.get("type") in _RESULTS:
+                item["output"] = item.get("output") or ""
+                pairing.add_result(item)
+            else:
+                pairing.add([item])
+    return [item for group, results in pairing.exchanges() for item in (*group, *results)]
+
+
+def _is_from_model(item: Message) -> bool:
+    if "role" in item:
+        return bool(item["role"] == "assistant")
+    return not str(item.get("type")).endswith(("_output", "_response"))
+
+
+def _with_unique_item_ids(items: Iterable[Message]) -> Iterable[Message]:
+    seen = set()
+    for item in items:
+        if "role" in item and item.get("content") in (None, []):
+            continue
+        if item.get("id") in seen:
+            if "role" not in item and item.get("type") not in (*_CALLS, *_RESULTS):
+                continue  # the id is all that such an item is known by
+            del item["id"]
+        elif item.get("id"):
+            seen.add(item["id"])
+        yield item
+
+
+def _add_reply(pairing: Pairing, items: list[Message]) -> None:
+    while items and items[-1].get("type") == "reasoning":
+        items.pop()  # refused without the item that it led to
+    for item in items:
+        if item.get("type") == "function_call":
+            item["name"] = common.safe_name(item.get("name"))
+            _tidy_call(item)
+    pairing.add(items, [item for item in items if item.get("type") in _CALLS])
+
+
+def _missing_call(result: Message) -> tuple[Message, Message]:
+    kind = result["type"].removesuffix("_output")
+    call = {
+        "type": kind,
+        "name": common.UNKNOWN_TOOL,
+        "arguments" if kind == "function_call" else "input": "{}",
+    }
+    return call, call
+
+
+_DIALECT = Dialect(
+    call_id_key="call_id",
+    result_id_key="call_id",
+    max_id_length=64,
+    missing_result=lambda call: {"type": f"{call['type']}_output", "output": NO_RESULT},
+    missing_call=_missing_call,
+    result_content_key="output",
+)

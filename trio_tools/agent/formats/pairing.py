@@ -1,0 +1,103 @@
+"""The part of `repair` that is the same for every provider: one result for each call, right after it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from .common import Message
+
+NO_RESULT = (
+    "No result was recorded for this call, so it may or may not have run. "
+    "Check its effects before you repeat it."
+)
+
+
+@dataclass(slots=True)
+class Pair:
+    call: Message
+    result: Message | None = None
+
+
+@dataclass(slots=True)
+class Exchange:
+    """Messages that stay together, and the calls among them."""
+
+    messages: list[Message]
+    pairs: list[Pair] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    call_id_key: str
+    result_id_key: str
+    max_id_length: int
+    missing_result: Callable[[Message], Message]
+    """Makes the result that says `NO_RESULT`, for a call."""
+    missing_call: Callable[[Message], tuple[Message, Message]]
+    """Makes a message and the call inside it, for a result."""
+    result_content_key: str = "content"
+    clean_id: Callable[[str], str] = str
+
+
+class Pairing:
+    """Takes a history in order and gives it back paired. It edits what it is given, so give it copies."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._exchanges: list[Exchange] = []
+        self._unanswered: defaultdict[str, list[Pair]] = defaultdict(list)
+        self._answered: dict[str, Pair] = {}
+        self._taken_ids: set[str] = set()
+        self._next_suffix: defaultdict[str, int] = defaultdict(lambda: 2)
+
+    def add(self, messages: list[Message], calls: list[Message] | None = None) -> None:
+        pairs = [Pair(call) for call in calls or ()]
+        self._exchanges.append(Exchange(messages, pairs))
+        # Providers reuse ids. A result belongs to the latest reply with its id, and there to the first call.
+        for pair in reversed(pairs):
+            self._unanswered[pair.call.get(self._dialect.call_id_key) or ""].append(pair)
+
+    def add_result(self, result: Message) -> None:
+        id = result.get(self._dialect.result_id_key) or ""
+        if waiting := self._unanswered.get(id):
+            pair = waiting.pop()
+        elif (earlier := self._answered.get(id)) and self._supersedes(result, earlier.result):
+            pair = earlier
+        else:
+            # Making up a call keeps a tool's words in a tool's role. As user text they would give orders.
+            message, call = self._dialect.missing_call(result)
+            call[self._dialect.call_id_key] = id
+            pair = Pair(call)
+            self._exchanges.append(Exchange([message], [pair]))
+        pair.result = result
+        self._answered[id] = pair
+
+    def _supersedes(self, result: Message, earlier: Message | None) -> bool:
+        return (
+            earlier is None or earlier == result or earlier.get(self._dialect.result_content_key) == NO_RESULT
+        )
+
+    def exchanges(self) -> Iterator[tuple[list[Message], list[Message]]]:
+        """Each group of messages, with the results that must follow it."""
+        for exchange in self._exchanges:
+            yield exchange.messages, [self._complete(pair) for pair in exchange.pairs]
+
+    def _complete(self, pair: Pair) -> Message:
+        dialect = self._dialect
+        result = pair.result or dialect.missing_result(pair.call)
+        id = self._unique_id(pair.call.get(dialect.call_id_key) or "call")
+        pair.call[dialect.call_id_key] = result[dialect.result_id_key] = id
+        return result
+
+    def _unique_id(self, wanted: str) -> str:
+        # An id depends only on earlier ones, so a growing history keeps its prefix, and its prompt cache.
+        limit = self._dialect.max_id_length
+        id = stem = self._dialect.clean_id(wanted)[:limit]
+        while id in self._taken_ids:
+            suffix = f"_{self._next_suffix[stem]}"
+            self._next_suffix[stem] += 1
+            id = stem[: limit - len(suffix)] + suffix
+        self._taken_ids.add(id)
+        return id

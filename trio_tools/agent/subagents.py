@@ -1,0 +1,194 @@
+"""The `task` tool: a named agent in a child session, under the calling scope."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from ..results import ErrorInfo, Reply, Status, ToolError
+from ..runtime import Call, Context, Session
+from ..tools import Tool
+from .conversation import has_messages
+from .loop import AgentResult, check_count, check_settings, run_agent
+from .model import Model
+
+_NAME = r"[A-Za-z0-9_-]{1,40}"
+_DESCRIPTION = """\
+Hand a piece of work to another agent, and get its answer. It sees only your prompt, so say everything \
+it needs. Several calls in one reply run side by side.
+
+Agents:
+"""
+
+
+@dataclass(frozen=True)
+class Agent:
+    """One kind of sub-agent. `Timeouts.agents[name]` sets the timeout of the calls that it makes."""
+
+    name: str
+    model: Model
+    _: KW_ONLY
+    description: str = ""
+    """Tells the parent's model when to choose this agent."""
+    system: str | None = None
+    allow: Sequence[str] | None = None
+    """Narrows what it may call, as a session's `allow` does. It never gets more than its parent may call."""
+    tools: Sequence[Any] = ()
+    """Tools and toolsets of its own, entered for each task. The parent's `allow` applies to them too."""
+    max_steps: int = 100
+    request_timeout: float = 600
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and re.fullmatch(_NAME, self.name)):
+            raise ValueError(
+                f"an agent's name must be 1 to 40 letters, digits, '_' or '-', not {self.name!r}"
+            )
+        if isinstance(self.allow, str):
+            raise TypeError(f"allow of agent {self.name!r} must be a list of names, not one string")
+        check_settings(self.model, self.max_steps, self.request_timeout)
+
+
+@dataclass
+class _Tasks:
+    """A session's own tasks."""
+
+    running: set[str] = field(default_factory=set)
+    states: dict[str, dict[object, Any]] = field(default_factory=dict)
+    """What each child session keeps between runs when there is no journal."""
+
+
+class Subagents:
+    """A toolset with one tool, `task(agent, prompt, task_id=None)`.
+
+    The child's calls are nested calls of `task`, so its timeout or an interrupt cancels the whole tree.
+    The result then holds the child's partial work and a `task_id` with which the same session can resume it.
+
+    Args:
+        max_depth: How deep agents may nest. At 1, a sub-agent cannot start another.
+        timeout: Seconds for a whole task. `None` inherits, from `Timeouts.task` if that is set.
+    """
+
+    def __init__(
+        self, agents: Iterable[Agent], *, max_depth: int = 2, timeout: float | None = None, name: str = "task"
+    ) -> None:
+        check_count("max_depth", max_depth, 1)
+        self._max_depth = max_depth
+        self._agents: dict[str, Agent] = {}
+        for agent in agents:
+            if not isinstance(agent, Agent):
+                raise TypeError(f"Subagents takes Agent objects, not {agent!r}")
+            if self._agents.setdefault(agent.name, agent) is not agent:
+                raise ValueError(f"two agents are named {agent.name!r}")
+        if not self._agents:
+            raise ValueError("Subagents needs at least one agent")
+        menu = "\n".join(f"- {a.name}: {a.description}".removesuffix(": ") for a in self._agents.values())
+        self._tool = Tool.from_schema(
+            self._task,
+            name=name,
+            description=_DESCRIPTION + menu,
+            input_schema=_schema(list(self._agents)),
+            timeout=timeout,
+            kind="task",
+        )
+
+    async def __aenter__(self) -> list[Tool]:
+        return [self._tool]
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        pass
+
+    async def _task(self, arguments: dict[str, Any], ctx: Context[Any]) -> Reply:
+        agent, resumed = self._agents[arguments["agent"]], arguments.get("task_id")
+        if ctx.session.depth >= self._max_depth:
+            raise ToolError(
+                f"Agents may nest only {self._max_depth} deep. Do this work yourself.", kind="depth"
+            )
+        if resumed and not re.fullmatch(f"{agent.name}-[0-9a-f]{{12}}", resumed):
+            raise _unknown_task(agent, resumed)
+        task_id = resumed or f"{agent.name}-{secrets.token_hex(6)}"
+        tasks: _Tasks = ctx.session.state.setdefault(Subagents, _Tasks())
+        # The child's id extends its parent's, so no other session can name it.
+        child_id = f"{ctx.session_id}/{task_id}"
+        with _claim(tasks, task_id):
+            async with ctx.open_session(
+                child_id, agent=agent.name, tools=agent.tools, allow=agent.allow
+            ) as child:
+                child.state.update(tasks.states.get(task_id, {}))
+                if resumed and not has_messages(child):
+                    raise _unknown_task(agent, task_id)
+                if child.log is None:
+                    tasks.states[task_id] = child.state
+                ctx.metadata["task_id"] = task_id
+                ctx.note(f'To continue this task, call {self._tool.name} with task_id="{task_id}".')
+                result = await _run(agent, child, arguments["prompt"], ctx)
+        ctx.metadata["usage"] = vars(result.usage).copy()
+        return _reply(agent, result)
+
+
+def _schema(agent_names: list[str]) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": {
+            "agent": {"type": "string", "enum": agent_names},
+            "prompt": {"type": "string", "pattern": r"\S", "description": "The work to do."},
+            "task_id": {
+                "type": ["string", "null"],
+                "description": "From an earlier result, to continue that agent with all that it has seen.",
+            },
+        },
+        "required": ["agent", "prompt"],
+        "additionalProperties": False,
+    }
+
+
+def _unknown_task(agent: Agent, task_id: str) -> ToolError:
+    message = (
+        f"You have no task {task_id[:80]!r} of agent {agent.name!r}. Leave task_id out to start a new one."
+    )
+    return ToolError(message, kind="unknown_task")
+
+
+@contextmanager
+def _claim(tasks: _Tasks, task_id: str) -> Iterator[None]:
+    if task_id in tasks.running:
+        raise ToolError(f"Task {task_id} is still running. Wait for its result.", kind="task_running")
+    tasks.running.add(task_id)
+    try:
+        yield
+    finally:
+        tasks.running.remove(task_id)
+
+
+async def _run(agent: Agent, child: Session, prompt: str, ctx: Context[Any]) -> AgentResult:
+    """Run the child, writing its words as they come so that they outlive a timeout or a crash."""
+
+    def end_line(text: str, calls: Sequence[Call]) -> None:
+        if text:
+            ctx.write("\n")
+
+    return await run_agent(
+        child,
+        agent.model,
+        prompt,
+        system=agent.system,
+        max_steps=agent.max_steps,
+        request_timeout=agent.request_timeout,
+        on_text=ctx.write,
+        on_retry=lambda error: ctx.write("\n[The reply broke off and was asked for again.]\n"),
+        on_reply=end_line,
+    )
+
+
+def _reply(agent: Agent, result: AgentResult) -> Reply:
+    if result.ok:
+        return Reply(
+            result.text, text=result.text or f"{agent.name} finished with no answer.", show_output=False
+        )
+    status = Status(result.status) if result.status in ("timeout", "interrupted") else Status.FAILED
+    return Reply(
+        status=status, error=ErrorInfo(result.status, f"Agent {agent.name} did not finish. {result.error}")
+    )
