@@ -10,6 +10,7 @@ cap, kept state, holding a virtual clock still, and the wording of diagnostics.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
@@ -23,6 +24,8 @@ class EngineOptions:
     max_calls: int
     max_workers: int
     keep_state: bool
+    compute_time: float = math.inf
+    """The host enforces it; an engine may use it as a backstop."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class Answer(NamedTuple):
     """The value as JSON (`NaN` and `Infinity` included), or the failure's message as a JSON string."""
     failure: str | None = None
     """`timeout`, `denied`, `unknown_tool`, `invalid_input`, `invalid_output` or `tool_failure`."""
+    value: bytes = b"null"
+    """With a failure, the JSON of what the tool returned all the same, such as a command's output."""
 
 
 class Remark(NamedTuple):
@@ -112,7 +117,7 @@ class Step(NamedTuple):
     """Set on the last step. The host then starts no more calls, and cancels and reports those in flight."""
     warnings: Sequence[Remark] = ()
     size: int = 0
-    """The bytes that `calls` took to send, so that the host can bound what it holds."""
+    """About how much of the host's memory `calls` take, so that the total can be bounded."""
 
 
 class WorkerError(Exception):
@@ -127,12 +132,15 @@ class Worker(Protocol):
     """Runs one program; with `keep_state`, one session's programs in turn, keeping their variables.
 
     `start` and `resume` may raise `WorkerError`, and must give way to cancellation at once. After either,
-    the only thing asked of the worker is `aclose`. `now` is Trio's current time.
+    it is asked only to `locate` and `aclose`. `now` is Trio's current time.
     """
 
     async def start(self, program: Program, now: float) -> Step: ...
 
     async def resume(self, answers: Sequence[Answer], now: float) -> Step: ...
+
+    async def locate(self) -> int | None:
+        """Return the line that a program cut short was at, if that can be told. It may never return."""
 
     async def aclose(self) -> None:
         """Stop the worker, even if cancelled, and pass its last prints to `Program.write`."""

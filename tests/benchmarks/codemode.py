@@ -1,0 +1,146 @@
+"""Programs under `CodeMode`, with validation and deadlines on, beside pydantic-monty's `AsyncMonty`.
+
+Monty is run with and without `stream_async_calls`, and the faster is the peer for each workload.
+"""
+
+import asyncio
+import statistics
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+import psutil
+import trio
+from pydantic_monty import AsyncMonty
+
+from tests.benchmarks.figures import Figure
+from trio_tools.codemode import CodeMode
+from trio_tools.testing import open_test_session
+
+ROUNDS = 3
+REST = 0.01  # between programs, for either side to get its next worker ready
+BACK_TO_BACK = 200
+ROWS = [{"id": n, "name": f"user {n}", "score": n * 0.5, "tags": ["a", "b"]} for n in range(20_000)]
+
+
+async def add(a: int, b: int) -> int:
+    return a + b
+
+
+async def rows() -> list[dict]:
+    return ROWS
+
+
+class Workload(NamedTuple):
+    name: str
+    code: str
+    value: object
+    at_most: float
+    repeats: int = 3
+
+
+DATA_PROCESSING = """
+import json, re
+data = [{"id": n, "name": f"user-{n * 7919 % 30000}", "score": n * 31 % 1000} for n in range(30000)]
+data = json.loads(json.dumps(data))
+data = sorted(data, key=lambda row: (row["score"], row["name"]))
+pattern = re.compile(r"-(\\d*7)$")
+len([row for row in data if pattern.search(row["name"])])
+"""
+WORKLOADS = [
+    Workload(
+        "1,000 sequential calls",
+        "total = 0\nfor n in range(1000):\n    total = await tools.add(a=total, b=n)\ntotal",
+        499_500,
+        1 / 2,
+    ),
+    Workload(
+        "1,000 gathered calls",
+        "import asyncio\nsum(await asyncio.gather(*[tools.add(a=n, b=1) for n in range(1000)]))",
+        500_500,
+        1 / 2,
+    ),
+    Workload(
+        "fib(25)", "def fib(n):\n    return n if n < 2 else fib(n - 1) + fib(n - 2)\nfib(25)", 75_025, 1 / 2
+    ),
+    Workload(
+        "a 20,000-row result",
+        "found = await tools.rows()\n[len(found), found[-1]['id']]",
+        [20_000, 19_999],
+        1 / 3,
+    ),
+    Workload("JSON, sort and regex over 30,000 rows", DATA_PROCESSING, 3000, 1),
+    Workload(
+        "a top-level loop of 400,000 steps",
+        "total = 0\nfor n in range(400000):\n    total += n % 7\ntotal",
+        1_199_997,
+        1,
+    ),
+    Workload(
+        "a three-call program, warm spare",
+        "x = await tools.add(a=1, b=2)\ny = await tools.add(a=x, b=3)\nawait tools.add(a=y, b=4)",
+        10,
+        1,
+        repeats=20,
+    ),
+]
+
+
+async def time_workloads(run, sleep, samples):
+    for workload in WORKLOADS:
+        for _ in range(workload.repeats):
+            await sleep(REST)
+            started = time.perf_counter()
+            value = await run(workload.code)
+            samples[workload.name].append(1000 * (time.perf_counter() - started))
+            assert value == workload.value, (workload.name, value)
+    started = time.perf_counter()
+    for n in range(BACK_TO_BACK):
+        assert await run(f"{n} + 1") == n + 1
+    samples["rate"].append(BACK_TO_BACK / (time.perf_counter() - started))
+
+
+async def time_code_mode(samples):
+    others = set(psutil.Process().children(recursive=True))
+    started = time.perf_counter()
+    async with open_test_session(add, rows, CodeMode()) as session:
+
+        async def run(code):
+            return (await session.call("execute", {"code": code})).unwrap()
+
+        assert await run("await tools.add(a=1, b=1)") == 2
+        samples["cold"].append(1000 * (time.perf_counter() - started))
+        await time_workloads(run, trio.sleep, samples)
+        await trio.sleep(0.2)
+        (server,) = set(psutil.Process().children()) - others
+        samples["memory"].append(max(worker.memory_full_info().uss for worker in server.children()) / 1e6)
+
+
+async def time_monty(samples, stream_async_calls):
+    async with AsyncMonty(stream_async_calls=stream_async_calls) as pool:
+
+        async def run(code):
+            async with pool.checkout(limits={"max_suspensions": 100_000}) as session:
+                return await session.feed_run(
+                    code.replace("tools.", ""), external_lookup={"add": add, "rows": rows}
+                )
+
+        assert await run("await tools.add(a=1, b=1)") == 2
+        await time_workloads(run, asyncio.sleep, samples)
+
+
+def measure():
+    ours, plain, streaming = (defaultdict(list) for _ in range(3))
+    for _ in range(ROUNDS):
+        trio.run(time_code_mode, ours)
+        asyncio.run(time_monty(plain, False))
+        asyncio.run(time_monty(streaming, True))
+    median = statistics.median
+    for name, _, _, at_most, _ in WORKLOADS:
+        peer = min(median(plain[name]), median(streaming[name]))
+        yield Figure(name, median(ours[name]), "ms", "AsyncMonty", peer, at_most=at_most)
+    rate, peer_rate = median(ours["rate"]), max(median(plain["rate"]), median(streaming["rate"]))
+    yield Figure("fresh programs back to back", rate, "/s", at_least=300)
+    yield Figure("the same, beside a peer that reuses its process", rate, "/s", "AsyncMonty", peer_rate)
+    yield Figure("first result from a cold start", median(ours["cold"]), "ms", at_most=250)
+    yield Figure("private memory of an idle worker", median(ours["memory"]), "MB", at_most=5)

@@ -1,0 +1,125 @@
+"""The host's ends of one worker's channel and output pipe."""
+
+import codecs
+import contextlib
+import os
+import select
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import trio
+
+from .frames import FrameReader
+from .worker import wire
+
+assert sys.platform == "linux" or not TYPE_CHECKING
+
+# A worker that has little to do replies sooner than a sleeping host wakes.
+_SPIN_SECONDS = 200e-6
+_READ_SIZE = 2**16
+_PIPE_CAPACITY = 2**20
+
+
+class Connection:
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        try:
+            self._output, their_output = os.pipe()
+        except OSError:
+            self._socket.close()
+            theirs.close()
+            raise
+        self.worker_ends = theirs.detach(), their_output
+        self._socket.setblocking(False)
+        os.set_blocking(self._output, False)
+        self._channel = self._socket.fileno()
+        self._poller = select.poll()
+        self._poller.register(self._channel, select.POLLIN)
+        self._poller.register(self._output, select.POLLIN)
+        self._frames = FrameReader()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.write: Callable[[str], None] | None = None
+        """Where the worker's prints go."""
+
+    @property
+    def has_news(self) -> bool:
+        return any(descriptor == self._channel for descriptor, _ in self._poller.poll(0))
+
+    @property
+    def hung_up(self) -> bool:
+        return any(events & select.POLLHUP for _, events in self._poller.poll(0))
+
+    async def send(self, kind: bytes, payload: bytes) -> None:
+        """If the worker is gone, the next `receive` says so."""
+        frame: bytes | memoryview = wire.HEADER.pack(kind, len(payload)) + payload
+        while True:
+            try:
+                sent = self._socket.send(frame, socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                sent = 0
+            except ConnectionError:
+                return
+            if sent == len(frame):
+                return
+            frame = memoryview(frame)[sent:]
+            await trio.lowlevel.wait_writable(self._channel)
+
+    async def receive(self) -> tuple[bytes, bytearray]:
+        """Return the next frame, having passed on all that was printed before it; or raise `EOFError`."""
+        ready = self._spin()
+        while (frame := self._frames.next_frame()) is None:
+            if not ready:
+                await trio.lowlevel.wait_readable(self._channel)
+            ready = False
+            try:
+                data = self._socket.recv(_READ_SIZE)
+            except BlockingIOError:
+                continue
+            except ConnectionError:
+                data = b""
+            if not data:
+                raise EOFError
+            self._frames.feed(data)
+        if self._poller.poll(0):
+            self.pass_on_output()
+        return frame
+
+    async def pump_output(self) -> None:
+        """Pass on prints as they come, until the worker or this connection is closed."""
+        with contextlib.suppress(trio.ClosedResourceError):
+            while self.pass_on_output():
+                await trio.lowlevel.wait_readable(self._output)
+
+    def pass_on_output(self) -> bool:
+        """Empty the pipe. Return whether more may come."""
+        if self._output < 0:
+            return False
+        try:
+            data = os.read(self._output, _PIPE_CAPACITY)
+        except BlockingIOError:
+            return True
+        if self.write is not None and (text := self._decoder.decode(data, final=not data)):
+            self.write(text)
+        return bool(data)
+
+    def close(self) -> None:
+        if self._output >= 0:
+            for descriptor in (self._channel, self._output):
+                trio.lowlevel.notify_closing(descriptor)
+            self._socket.close()
+            os.close(self._output)
+            self._output = -1
+
+    def _spin(self) -> bool:
+        poll = self._poller.poll
+        if trio.lowlevel.current_statistics().tasks_runnable:
+            return False
+        give_up = time.perf_counter() + _SPIN_SECONDS
+        while not poll(0):
+            if time.perf_counter() > give_up:
+                return False
+            os.sched_yield()
+        return True

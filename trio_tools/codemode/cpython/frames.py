@@ -1,0 +1,132 @@
+"""Reads what a worker sends. It does no I/O, and takes every byte to be hostile."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, FiniteFloat, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from ..engine import Ending, Raised, Remark, Request, Returned, Stalled, Step, WorkerError
+from .worker import wire
+
+# A small item costs the host many times the bytes that it takes to send.
+MAX_CONTAINERS = 1_000_000
+_CONTAINER_COST, _ITEM_COST = 96, 48
+_MAX_REMARKS = 50
+_MAX_SHORT_FRAME = 4096
+_MAX_SIZES = {wire.STEP: wire.MAX_FRAME} | dict.fromkeys(
+    (wire.READY, wire.NEED, wire.PLACE), _MAX_SHORT_FRAME
+)
+
+
+def protocol_error(fault: str) -> WorkerError:
+    return WorkerError(f"The sandbox broke its protocol: it sent {fault}.")
+
+
+class FrameReader:
+    """Holds at most one frame, and the chunk that ended it, if `next_frame` is called after each `feed`."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def next_frame(self) -> tuple[bytes, bytearray] | None:
+        buffer = self._buffer
+        if len(buffer) < wire.HEADER.size:
+            return None
+        kind, size = wire.HEADER.unpack_from(buffer)
+        if size > _MAX_SIZES.get(kind, -1):
+            raise protocol_error("a frame that is too long, or of no known kind")
+        end = wire.HEADER.size + size
+        if len(buffer) < end:
+            return None
+        payload = buffer[wire.HEADER.size : end]
+        del buffer[:end]
+        return kind, payload
+
+
+_Id = Annotated[int, Field(ge=0, lt=2**63)]
+_Line = Annotated[int, Field(ge=0, lt=2**31)] | None
+_Remarks = Annotated[
+    list[tuple[_Line, Annotated[str, Field(max_length=2000)]]], Field(max_length=_MAX_REMARKS)
+]
+# Without fail_fast, a long list of bad items would make a far longer list of errors.
+_Calls = Annotated[
+    list[tuple[_Id, Annotated[str, Field(max_length=2000)], list[Any], dict[str, Any], _Line]],
+    Field(max_length=wire.MAX_CALLS_IN_STEP, fail_fast=True),
+]
+_Cancelled = Annotated[list[_Id], Field(fail_fast=True)]
+
+
+class _Waits(TypedDict):
+    waits: _Remarks
+
+
+class _Ending(TypedDict, total=False):
+    returned: Returned
+    raised: Raised
+    stalled: _Waits
+
+
+def _one_ending(fields: _Ending) -> Ending:
+    if len(fields) != 1:
+        raise ValueError("not exactly one ending")
+    if "stalled" in fields:
+        return Stalled([Remark(*wait) for wait in fields["stalled"]["waits"]])
+    return fields.get("returned") or fields["raised"]
+
+
+_STEP = TypeAdapter[Any](
+    tuple[
+        _Calls,
+        _Cancelled,
+        FiniteFloat | None,
+        Annotated[_Ending, AfterValidator(_one_ending)] | None,
+        _Remarks,
+    ]
+)
+_NEED = TypeAdapter[tuple[str, str]](tuple[Literal["module", "zone", "zones"], str])
+_READY = TypeAdapter[str | None](str | None)
+_PLACE = TypeAdapter[int | None](_Line)
+
+
+def parse_step(payload: bytes | bytearray) -> Step:
+    containers = payload.count(b"[") + payload.count(b"{")
+    if containers > MAX_CONTAINERS:
+        raise _unusable(f"it holds more than {MAX_CONTAINERS:,} lists and dicts")
+    calls, cancelled, wake_at, ending, warnings = _parse(_STEP, payload)
+    remarks = [Remark(*warning) for warning in warnings] if ending else ()
+    size = len(payload) + _CONTAINER_COST * containers + _ITEM_COST * payload.count(b",")
+    return Step(list(map(Request._make, calls)), cancelled, wake_at, ending, remarks, size)
+
+
+def parse_need(payload: bytes | bytearray) -> tuple[str, str]:
+    what, name = _parse(_NEED, payload)
+    return what, name
+
+
+def parse_refusal(payload: bytes | bytearray) -> str | None:
+    refusal: str | None = _parse(_READY, payload)
+    return refusal
+
+
+def parse_place(payload: bytes | bytearray) -> int | None:
+    line: int | None = _parse(_PLACE, payload)
+    return line
+
+
+def _parse(adapter: TypeAdapter[Any], payload: bytes | bytearray) -> Any:
+    try:
+        return adapter.validator.validate_json(payload)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]["msg"]
+    if "recursion limit" in first:
+        raise _unusable("it is nested about 200 levels deep, or more")
+    raise protocol_error("a malformed frame")
+
+
+def _unusable(reason: str) -> WorkerError:
+    return WorkerError(
+        f"A value cannot leave the sandbox: {reason}. Send less at once.", kind="unusable_value"
+    )

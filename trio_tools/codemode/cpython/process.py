@@ -1,0 +1,138 @@
+"""The host's handle on one worker."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import pydantic_core
+import trio
+
+from ...scopes import is_virtual
+from ..engine import Answer, Program, Step, WorkerError
+from ..real_clock import move_on_after_really
+from .connection import Connection
+from .fork_server import ForkServer
+from .frames import parse_need, parse_place, parse_refusal, parse_step, protocol_error
+from .library import Library
+from .worker import wire
+
+assert sys.platform == "linux" or not TYPE_CHECKING
+
+_REAP_SECONDS = 10
+
+
+class WorkerProcess:
+    def __init__(self, number: int, server: ForkServer, library: Library, keep_state: bool) -> None:
+        self.connection = Connection()
+        self.closed = trio.Event()
+        self.has_run = False
+        self._number = number
+        self._server = server
+        self._library = library
+        self._keep_state = keep_state
+        self._frozen = b"true" if is_virtual() else b"false"
+        self._running = False
+        server.order(wire.FORK, number, *self.connection.worker_ends)
+
+    async def handshake(self) -> bool:
+        """Wait until it is confined, and return whether it is still alive."""
+        try:
+            kind, payload = await self.connection.receive()
+        except EOFError:
+            return False
+        refusal = parse_refusal(payload) if kind == wire.READY else "it gave no greeting"
+        if refusal is not None:
+            raise unavailable(refusal)
+        return not self.connection.hung_up
+
+    async def start(self, program: Program, now: float) -> Step:
+        if self.has_run:
+            self._server.order(wire.CONTINUE, self._number)
+        self._running = self.has_run = True
+        self.connection.write = program.write
+        fields = pydantic_core.to_json([program.source, program.tools, list(program.functions)])
+        return await self._exchange(wire.RUN, b"[%a,%b,%b" % (now, self._frozen, fields[1:]))
+
+    async def resume(self, answers: Sequence[Answer], now: float) -> Step:
+        listed = b",".join([_encode_answer(answer) for answer in answers])
+        return await self._exchange(wire.RESUME, b"[%a,%b,[%b]]" % (now, self._frozen, listed))
+
+    async def locate(self) -> int | None:
+        self._server.order(wire.LOCATE, self._number)
+        with contextlib.suppress(EOFError, WorkerError):
+            for _ in range(2):  # a step may have been on its way
+                kind, payload = await self.connection.receive()
+                if kind == wire.PLACE:
+                    return parse_place(payload)
+        return None
+
+    async def aclose(self) -> None:
+        try:
+            if self._running:
+                await self._reap()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Have it killed, without waiting."""
+        self.connection.close()
+        self.closed.set()
+        self._server.order(wire.KILL, self._number)
+
+    async def _exchange(self, kind: bytes, payload: bytes) -> Step:
+        connection = self.connection
+        try:
+            await connection.send(kind, payload)
+            kind, reply = await connection.receive()
+            while kind == wire.NEED:
+                await connection.send(wire.FOUND, await self._library.supply(*parse_need(reply)))
+                kind, reply = await connection.receive()
+        except EOFError:
+            raise _crash(await self._reap()) from None
+        if kind != wire.STEP:
+            raise protocol_error("a frame out of turn")
+        step = parse_step(reply)
+        if step.ending is not None:
+            self._running, connection.write = False, None
+            if self._keep_state:  # or a worker that only claimed to be done could compute unwatched
+                self._server.order(wire.PAUSE, self._number)
+        return step
+
+    async def _reap(self) -> int | None:
+        """Kill it, wait until it is gone, and return its exit status if the server is there to tell."""
+        self._running, status = False, b""
+        ours, theirs = socket.socketpair()
+        with ours:
+            self._server.order(wire.KILL, self._number, theirs.detach())
+            async with move_on_after_really(_REAP_SECONDS, shield=True) as waiting:
+                await trio.lowlevel.wait_readable(ours)
+                status = os.read(ours.fileno(), 16)
+        if waiting.cancelled_caught:
+            self._server.kill()
+        self.connection.pass_on_output()
+        return int(status) if status else None
+
+
+def unavailable(reason: str) -> WorkerError:
+    return WorkerError(
+        f"The program did not run. The sandbox cannot start: {reason}.", kind="sandbox_unavailable"
+    )
+
+
+def _encode_answer(answer: Answer) -> bytes:
+    if answer.failure is None:
+        return b"[%d,null,%b]" % (answer.id, answer.json)
+    return b'[%d,"%b",[%b,%b]]' % (answer.id, answer.failure.encode(), answer.json, answer.value)
+
+
+def _crash(status: int | None) -> WorkerError:
+    if status == wire.OUT_OF_MEMORY:
+        return WorkerError("The sandbox ran out of memory.", kind="memory_limit")
+    if status is None:
+        return WorkerError("The sandbox was ended from outside.")
+    how = f"exit status {status}" if status >= 0 else signal.strsignal(-status)
+    return WorkerError(f"The sandbox process ended before the program did ({how}).")

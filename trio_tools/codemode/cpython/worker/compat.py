@@ -1,0 +1,119 @@
+"""Makes the usual ways to run a loop, sleep, use a pool or leave mean here what they mean in a script."""
+
+import asyncio
+import builtins
+import concurrent.futures
+import contextvars
+import io
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from .loop import HostLoop
+
+_real_time = time.time
+
+
+class WallClock:
+    """The date, advancing with the loop's time."""
+
+    def __init__(self, loop: HostLoop) -> None:
+        self._loop = loop
+        self._offset = 0.0
+
+    def synchronize(self, frozen: bool) -> None:
+        offset = _real_time() - self._loop.time()
+        # A whole offset rounds alike in every run, so that differences of virtual times repeat.
+        self._offset = float(math.floor(offset)) if frozen else offset
+
+    def time(self) -> float:
+        return self._offset + self._loop.time()
+
+
+class Streams:
+    """Unbuffered, so that a kill loses no print. Made in advance, since wrapping a descriptor needs fstat."""
+
+    def __init__(self) -> None:
+        self._raw = _Unclosable(1, "w", closefd=False)
+        self._raw.seekable = lambda: False  # type: ignore[method-assign]
+
+    def restore(self) -> None:
+        out = io.TextIOWrapper(self._raw, "utf-8", "backslashreplace", write_through=True)
+        vars(sys).update(stdout=out, stderr=out, __stdout__=out, __stderr__=out, stdin=io.StringIO())
+
+    def mute(self) -> None:
+        sys.stdout = sys.stderr = io.StringIO()
+
+
+class _Unclosable(io.FileIO):
+    def close(self) -> None:
+        """Stay open: a discarded wrapper closes what it wraps."""
+
+
+def adapt(loop: HostLoop, wall_clock: WallClock, run: Callable[..., Any]) -> None:
+    _adapt_asyncio(loop, run)
+    _adapt_time(loop, wall_clock)
+    _patch(threading.Thread, start=_refuse_thread)
+    _patch(concurrent.futures.ThreadPoolExecutor, submit=_submit_inline)
+    _patch(concurrent.futures, ProcessPoolExecutor=concurrent.futures.ThreadPoolExecutor)
+    _patch(builtins, exit=sys.exit, quit=sys.exit)
+    system = os.uname_result(("Linux", "sandbox", "", "", ""))
+    _patch(os, getcwd=lambda: "/", uname=lambda: system)
+
+
+def _patch(target: object, **replacements: object) -> None:
+    for name, replacement in replacements.items():
+        setattr(target, name, replacement)
+
+
+def _adapt_asyncio(loop: HostLoop, run: Callable[..., Any]) -> None:
+    class Runner:
+        def __init__(self, **options: object) -> None:
+            self._context = contextvars.copy_context()
+
+        def __enter__(self) -> "Runner":
+            return self
+
+        def __exit__(self, *exc_info: object) -> None:
+            pass
+
+        def run(self, coro: Any, *, context: contextvars.Context | None = None) -> Any:
+            return loop.run_until_complete(loop.create_task(coro, context=context or self._context))
+
+        def get_loop(self) -> HostLoop:
+            return loop
+
+        close = __exit__
+
+    _patch(asyncio, run=run, new_event_loop=lambda: loop, set_event_loop=lambda loop: None)
+    if sys.version_info >= (3, 11):
+        _patch(asyncio, Runner=Runner)
+
+
+def _adapt_time(loop: HostLoop, wall_clock: WallClock) -> None:
+    _patch(time, sleep=loop.sleep)
+    for name, clock in (("time", wall_clock.time), ("monotonic", loop.time), ("perf_counter", loop.time)):
+        _patch(time, **{name: clock, f"{name}_ns": _in_nanoseconds(clock)})
+
+
+def _in_nanoseconds(clock: Callable[[], float]) -> Callable[[], int]:
+    return lambda: int(clock() * 1e9)
+
+
+def _refuse_thread(thread: threading.Thread) -> NoReturn:
+    raise RuntimeError("a program cannot start threads; use asyncio.gather or asyncio.create_task")
+
+
+def _submit_inline(
+    executor: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> "concurrent.futures.Future[Any]":
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    try:
+        future.set_result(function(*args, **kwargs))
+    except Exception as error:
+        future.set_exception(error)
+    return future

@@ -1,0 +1,78 @@
+"""Notices work that a program left undone, and failures that it never looked at."""
+
+import asyncio
+import inspect
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from .calls import Calls
+from .endings import line_of, summary
+from .places import program_line
+
+_MAX_WARNINGS = 20
+
+
+class LooseEnds:
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._counts: dict[tuple[int | None, str], int] = {}
+        self.filename = ""
+
+    def warn(self, line: int | None, text: str) -> None:
+        key = line, text[:1000]
+        if key in self._counts or len(self._counts) < _MAX_WARNINGS:
+            self._counts[key] = self._counts.get(key, 0) + 1
+
+    def take(self) -> list[tuple[int | None, str]]:
+        counts, self._counts = self._counts, {}
+        return [(line, text if n == 1 else f"{text} ({n} times)") for (line, text), n in counts.items()]
+
+    def on_dropped_coroutine(self, coroutine: Any) -> None:
+        if not self._calls.is_call(coroutine):
+            self._never_awaited(coroutine, program_line(coroutine.cr_origin))
+
+    def on_loop_error(self, loop: object, context: dict[str, Any]) -> None:
+        if error := context.get("exception"):
+            self._unobserved(error, None)
+
+    def check_coroutines(self, variables: Iterable[object]) -> None:
+        """Call this once no task is left that could still start them."""
+        for coroutine, line in self._calls.unstarted.values():
+            if coroutine.cr_frame is not None:
+                self._never_awaited(coroutine, line)
+        for value in variables:
+            if (
+                type(value) is types.CoroutineType
+                and inspect.getcoroutinestate(value) == inspect.CORO_CREATED
+            ):
+                self.on_dropped_coroutine(value)
+
+    def check_pending(self, tasks: "Iterable[asyncio.Task[Any]]", lines: dict[Any, int | None]) -> None:
+        for task in tasks:
+            if not _being_cancelled(task):
+                coroutine = task.get_coro()
+                name = getattr(coroutine, "__qualname__", "a task")
+                self.warn(
+                    lines.get(task), f"{name}() had not finished when the program ended, and was cancelled."
+                )
+
+    def check_failures(self, lines: "dict[asyncio.Task[Any], int | None]") -> None:
+        for task in lines:
+            if task._log_traceback and (error := task.exception()):
+                self._unobserved(error, lines.get(task))
+
+    def _never_awaited(self, coroutine: Any, line: int | None) -> None:
+        self.warn(line, f"{coroutine.__qualname__}() was never awaited, so it did not run.")
+
+    def _unobserved(self, error: BaseException, line: int | None) -> None:
+        self.warn(line_of(error, self.filename) or line, f"A failure was never observed: {summary(error)}")
+
+
+def _being_cancelled(task: Any) -> bool:
+    waiter = task._fut_waiter
+    if task._must_cancel or waiter is None:
+        return bool(task._must_cancel)
+    if isinstance(waiter, asyncio.Task) and not waiter.done():
+        return _being_cancelled(waiter)
+    return bool(waiter.cancelled() or getattr(waiter, "_cancel_requested", False))

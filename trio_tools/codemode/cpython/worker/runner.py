@@ -1,0 +1,219 @@
+"""Runs programs, in lock step with the host."""
+
+import asyncio
+import builtins
+import contextlib
+import inspect
+import itertools
+import json
+import mmap
+import os
+import sys
+import types
+import warnings
+from typing import Any, NoReturn, Protocol
+
+from . import compat, endings, wire
+from .calls import Calls
+from .channel import Channel
+from .compiler import VALUE, Compiled, compile_program
+from .imports import HostLibrary
+from .loop import HostLoop
+from .loose_ends import LooseEnds
+from .places import FILENAME_PREFIX, calling_line, remember_source
+from .rehearsal import PretendHost
+from .toolbox import Toolbox
+from .values import encode
+
+_RESERVE = 8 * 2**20
+_UNWIND_ITERATIONS = 100
+
+_to_json = json.JSONEncoder().encode
+
+
+class Host(Protocol):
+    def send(self, kind: bytes, payload: bytes) -> None: ...
+
+    def receive_json(self) -> Any: ...
+
+
+class _Stall(BaseException):
+    """Unwinds the stack of a stalled program whose variables are to be kept."""
+
+
+class Runner:
+    _host: Host
+
+    def __init__(self, *, keep_state: bool) -> None:
+        self._keep_state = keep_state
+        self._loop = HostLoop(self._wait)
+        self._calls = Calls(self._loop)
+        self._toolbox = Toolbox(self._calls)
+        self._loose_ends = LooseEnds(self._calls)
+        self._wall_clock = compat.WallClock(self._loop)
+        self._streams = compat.Streams()
+        self._ending: bytes | None = None
+        self._value_is_optional = self._is_waiting = False
+        # Address space to give back when memory runs out, so that there is room to say where.
+        self._reserve = mmap.mmap(-1, _RESERVE, flags=mmap.MAP_PRIVATE)
+        compat.adapt(self._loop, self._wall_clock, self._run_nested)
+        vars(warnings)["_warn_unawaited_coroutine"] = self._loose_ends.on_dropped_coroutine
+        sys.set_coroutine_origin_tracking_depth(1)
+
+    def rehearse(self) -> None:
+        self._host = PretendHost()
+        self._loop.activate()
+        self._run_program(_new_main_module(), f"{FILENAME_PREFIX}>")
+
+    def serve(self, channel: Channel) -> NoReturn:
+        self._host = channel
+        HostLibrary(channel).install(self._toolbox)
+        variables = _new_main_module()
+        for number in itertools.count(1):
+            self._run_program(variables, f"{FILENAME_PREFIX}{f' {number}' if number > 1 else ''}>")
+        raise AssertionError
+
+    def report_place(self) -> NoReturn:
+        lines = (line for line, _ in endings.waits(self._loop.pending_tasks()))
+        line = None if self._is_waiting else calling_line()
+        self._host.send(wire.PLACE, _diagnostic(line or next(lines, None)))
+        os._exit(0)
+
+    def _run_program(self, variables: dict[str, Any], filename: str) -> None:
+        self._streams.restore()
+        self._loop.set_exception_handler(self._loose_ends.on_loop_error)
+        self._ending, self._value_is_optional = None, False
+        self._filename = self._loose_ends.filename = filename
+        now, frozen, source, paths, functions = self._host.receive_json()
+        self._loop.set_time(now, frozen)
+        self._wall_clock.synchronize(frozen)
+        variables.update(self._toolbox.stock(paths, functions))
+        remember_source(filename, source)
+        try:
+            compiled = compile_program(source, filename, keep_globals=self._keep_state)
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            self._end(endings.unparsable(error))
+        else:
+            self._execute(compiled, variables)
+        self._report_ending()
+
+    def _execute(self, compiled: Compiled, variables: dict[str, Any]) -> None:
+        loop = self._loop
+        self._main_task = loop.create_task(self._main(compiled, variables))
+        try:
+            loop.run_until(lambda: self._ending is not None)
+        except BaseException as error:  # SystemExit in a task passes through the loop
+            self._end_with(error)
+        if self._calls.refusing:
+            self._unwind_quietly()
+        else:
+            with contextlib.suppress(_Stall, SystemExit, KeyboardInterrupt):
+                self._wind_down(self._other_tasks())
+            self._loose_ends.check_failures(loop.task_lines)
+            self._loose_ends.check_coroutines(list(variables.values()))
+        for line, name in compiled.uncalled:
+            self._loose_ends.warn(line, f"{name}() was defined but never called, so it did not run.")
+
+    async def _main(self, compiled: Compiled, variables: dict[str, Any]) -> None:
+        try:
+            value = eval(compiled.code, variables)
+            if compiled.code.co_flags & inspect.CO_COROUTINE:
+                value = await value
+            value = variables.pop(VALUE, value)
+            while inspect.isawaitable(value):
+                self._value_is_optional = isinstance(value, asyncio.Task)
+                value = await value
+            self._return(value, compiled.assigned)
+        except BaseException as error:
+            self._end_with(error)
+        variables.pop(VALUE, None)
+
+    def _run_nested(self, main: Any, **options: object) -> Any:
+        """Stand in for `asyncio.run`."""
+        if not asyncio.iscoroutine(main):
+            raise ValueError(f"a coroutine was expected, got {main!r}")
+        earlier = set(self._loop.pending_tasks())
+        try:
+            return self._loop.run_until_complete(main)
+        finally:
+            if self._ending is None:
+                self._wind_down([task for task in self._loop.pending_tasks() if task not in earlier])
+
+    def _other_tasks(self) -> "list[asyncio.Task[Any]]":
+        return [task for task in self._loop.pending_tasks() if task is not self._main_task]
+
+    def _wind_down(self, tasks: "list[asyncio.Task[Any]]") -> None:
+        self._loose_ends.check_pending(tasks, self._loop.task_lines)
+        self._loop.wind_down(tasks)
+
+    def _unwind_quietly(self) -> None:
+        for task in self._loop.pending_tasks():
+            task.cancel()
+        for _ in range(_UNWIND_ITERATIONS):
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_ready()
+
+    def _wait(self, wake_at: float | None) -> None:
+        calls = self._calls
+        if calls.refusing or (wake_at is None and not calls.waiting):
+            self._stall()
+            return
+        news = calls.take_news()
+        if calls.has_unsent:
+            wake_at = self._loop.time()
+        timer = b"null" if wake_at is None else b"%a" % float(wake_at)
+        self._host.send(wire.STEP, b"[%b,%b,null,[]]" % (news, timer))
+        self._is_waiting = True
+        now, frozen, answers = self._host.receive_json()
+        self._is_waiting = False
+        self._loop.set_time(now, frozen)
+        calls.settle(answers)
+
+    def _stall(self) -> None:
+        if self._value_is_optional and self._ending is None:
+            self._return(None, None)  # the last line only started a task, which is now a loose end
+            return
+        self._end(endings.stalled(self._loop.pending_tasks()))
+        if not self._keep_state:
+            self._report_ending()
+            self._host.receive_json()  # never returns: the host ends this worker
+        self._calls.refusing = True
+        self._streams.mute()
+        raise _Stall
+
+    def _return(self, value: object, assigned: str | None) -> None:
+        if self._ending is None:
+            fields = encode(value, "The program's value"), _to_json(assigned).encode()
+            self._ending = b'{"returned":{"value":%b,"assigned":%b}}' % fields
+
+    def _end_with(self, error: BaseException) -> None:
+        if isinstance(error, MemoryError):
+            self._reserve.close()
+        if isinstance(error, SystemExit) and error.code in (None, 0):
+            self._return(None, None)
+        elif self._ending is None:
+            self._end(endings.uncaught(error, self._filename))
+
+    def _end(self, ending: endings.Ending) -> None:
+        if self._ending is None:
+            self._ending = _diagnostic(ending)
+
+    def _report_ending(self) -> None:
+        assert self._ending is not None
+        remarks = _diagnostic(self._loose_ends.take())
+        self._calls.clear()
+        self._host.send(wire.STEP, b"[%b,null,%b,%b]" % (self._calls.take_news(), self._ending, remarks))
+        self._loop.clear()
+
+
+def _diagnostic(data: object) -> bytes:
+    return _to_text(data).encode(errors="replace")
+
+
+def _new_main_module() -> dict[str, Any]:
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(module).update(__builtins__=builtins, asyncio=asyncio)
+    return vars(module)
+
+
+_to_text = json.JSONEncoder(ensure_ascii=False).encode

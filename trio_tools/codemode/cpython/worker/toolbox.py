@@ -1,0 +1,98 @@
+"""The `tools` object, which is also importable as a package."""
+
+import sys
+from collections.abc import Coroutine, Iterable, Iterator
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from .calls import EXCEPTIONS, Calls
+from .places import calling_line
+
+
+class UnknownToolError(AttributeError):
+    def __init__(self, path: str) -> None:
+        super().__init__(f"there is no tool named tools.{path}")
+        self.tool_path = path
+
+
+class UnknownToolImportError(ImportError):
+    def __init__(self, path: str) -> None:
+        super().__init__(f"there is no tool named tools.{path}")
+        self.tool_path = path
+
+
+class Toolbox:
+    """Knows what the current program may call, and finds `tools.*` for the import system."""
+
+    def __init__(self, calls: Calls) -> None:
+        self.calls = calls
+        self._paths: frozenset[str] = frozenset()
+        self._globals: dict[str, Any] = {}
+
+    def stock(self, paths: Iterable[str], functions: Iterable[str]) -> dict[str, Any]:
+        """Return the globals through which a program reaches the host."""
+        self._paths = frozenset(paths)
+        self._globals = {**EXCEPTIONS, **{name: Node(self, name) for name in functions}}
+        root: Any = Node(self, "tools")
+        sys.modules["tools"] = root
+        return {"tools": root, **self._globals}
+
+    def children(self, name: str) -> list[str]:
+        prefix = f"{name}.".removeprefix("tools.")
+        return sorted({p[len(prefix) :].partition(".")[0] for p in self._paths if p.startswith(prefix)})
+
+    def find(self, name: str) -> Any:
+        path = name.removeprefix("tools.")
+        if name.startswith("tools.") and (path in self._paths or self.children(name)):
+            return Node(self, name)
+        if path in self._globals:
+            return self._globals[path]
+        raise UnknownToolError(path)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        loader: Any = self
+        return ModuleSpec(name, loader) if name.startswith("tools.") else None
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        try:
+            return self.find(spec.name)
+        except UnknownToolError as error:
+            raise UnknownToolImportError(error.tool_path) from None
+
+    def exec_module(self, module: object) -> None:
+        pass
+
+
+class Node:
+    """A tool, a namespace of tools, or both. Its own attributes are mangled, to leave every name free."""
+
+    __spec__ = None
+    __path__ = ()
+
+    def __init__(self, toolbox: Toolbox, name: str) -> None:
+        self.__toolbox = toolbox
+        self.__qualname__ = name
+        self.__name__ = name.rpartition(".")[2]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+        return self.__toolbox.calls.new(self.__qualname__, args, kwargs, calling_line())
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__all__":
+            return dir(self)
+        if name.startswith(("__", "_Node__")):
+            raise AttributeError(name)
+        child = vars(self)[name] = self[name]
+        return child
+
+    def __getitem__(self, path: str) -> Any:
+        return self.__toolbox.find(f"{self.__qualname__}.{path}")
+
+    def __dir__(self) -> list[str]:
+        return self.__toolbox.children(self.__qualname__)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dir(self))
+
+    def __repr__(self) -> str:
+        return f"<{self.__qualname__}>"

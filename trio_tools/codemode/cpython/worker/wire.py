@@ -1,0 +1,27 @@
+"""What the host, the fork server and the workers agree on."""
+
+import struct
+
+# Host to fork server: a verb and a worker's number, with descriptors attached.
+ORDER = struct.Struct("!cQ")
+FORK = b"F"  # with the worker's channel and its output pipe
+KILL = b"K"  # optionally with a socket, which gets the exit status once the worker is gone
+PAUSE = b"P"
+CONTINUE = b"C"
+LOCATE = b"L"  # has the worker send PLACE and exit
+
+# Between the host and a worker: a kind and a length, then that many bytes.
+HEADER = struct.Struct("!cQ")
+READY = b"R"  # worker: null, or why it could not be confined
+STEP = b"S"  # worker: [calls, cancelled, wake_at, ending, warnings]
+NEED = b"N"  # worker: ["module" or "zone" or "zones", name]
+PLACE = b"W"  # worker: the line that the program is at, or null
+RUN = b"r"  # host: [now, frozen, source, tool paths, function names]
+RESUME = b"a"  # host: [now, frozen, [[id, failure, value], ...]]; a failure has [message, value]
+FOUND = b"f"  # host: what was needed, marshalled
+
+MAX_FRAME = 16 * 2**20
+MAX_VALUE = MAX_FRAME - 2**20  # leaves room for the rest of a step
+MAX_CALLS_IN_STEP = 1000
+
+OUT_OF_MEMORY = 71  # the exit status of a worker with too little memory left to say so

@@ -1,0 +1,146 @@
+"""What a model reads when a program ends: what happened, at which line, and what to do about it."""
+
+import sys
+
+from ..results import ErrorInfo, Reply, Status
+from ..tools import nearest
+from .engine import Ending, Raised, Remark, Returned, Stalled, WorkerError
+from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
+from .reach import SEARCH, Reach
+
+_NO_ACCESS = "A program has no files, network or processes of its own: use a tool for that."
+_CATCH = "To go on after such a failure, catch ToolError."
+_FAILURES = {
+    "invalid_input": ("invalid_input", f"Check the tool's stub; `await {SEARCH}(name)` shows it whole."),
+    "invalid_output": ("invalid_output", "The fault is the tool's: try a different way."),
+    "unknown_tool": ("unknown_tool", ""),
+    "denied": ("tool_failure", "Do not repeat that call: try a different way, or ask the user."),
+    "timeout": ("tool_failure", f"Ask that tool for a smaller piece of work. {_CATCH}"),
+}
+_HINTS = {
+    "PermissionError": _NO_ACCESS,
+    "gaierror": _NO_ACCESS,
+    "URLError": _NO_ACCESS,
+    "EOFError": "A program has no standard input.",
+    "RecursionError": "Check that the recursion ends, or write it as a loop.",
+}
+
+
+def located(remark: Remark) -> str:
+    return f"Line {remark.line}: {remark.text}" if remark.line else remark.text
+
+
+def reply_for(ending: Ending, reach: Reach, limits: Limits) -> Reply:
+    if isinstance(ending, Returned):
+        return _returned(ending)
+    if isinstance(ending, Stalled):
+        return _stalled(ending)
+    if ending.kind == "memory_limit":
+        return _memory_limit(limits, ending.line, ending.traceback)
+    if ending.kind == "unknown_tool":
+        return _failed(
+            "unknown_tool", ending.line, reach.no_such_tool(ending.name or ""), "", ending.traceback
+        )
+    kind, hint = _kind_and_hint(ending, reach)
+    return _failed(
+        kind, ending.line, f"{ending.type}: {ending.message}".removesuffix(": "), hint, ending.traceback
+    )
+
+
+def call_limit(limit: str, line: int | None) -> Reply:
+    hint = "Ask for more in each call, or split the work among several programs."
+    return _failed("call_limit", line, f"The program was stopped at its limit of {limit}.", hint)
+
+
+def compute_limit(limits: Limits, line: int | None) -> Reply:
+    what = f"The program was stopped after computing for its limit of {limits.compute_time:g} s."
+    return _failed(
+        "compute_limit", line, what, "Look for an endless loop, or do less work.", status=Status.TIMEOUT
+    )
+
+
+def output_limit(line: int | None) -> Reply:
+    what = (
+        f"The program printed more than its limit of {MAX_OUTPUT:,} characters or {MAX_OUTPUT_LINES:,} lines."
+    )
+    return _failed("output_limit", line, what, "Look for an endless loop, or print a summary.")
+
+
+def worker_lost(error: WorkerError, limits: Limits) -> Reply:
+    if error.kind == "memory_limit":
+        return _memory_limit(limits, None, "")
+    hint = (
+        "Try a simpler program, without very deep recursion or ctypes."
+        if error.kind == "worker_crash"
+        else ""
+    )
+    return _failed(error.kind, None, str(error), hint)
+
+
+def _returned(ending: Returned) -> Reply:
+    if ending.value is None and ending.assigned:
+        name = ending.assigned
+        return Reply(
+            text=f"The program has no value: its last statement assigns to `{name}`. "
+            f"To see a value, end a program with an expression such as `{name}`."
+        )
+    return Reply(ending.value)
+
+
+def _stalled(ending: Stalled) -> Reply:
+    return _failed(
+        "stalled",
+        ending.waits[0].line if ending.waits else None,
+        "The program stalled: it awaits something that no call, timer or task can ever complete.",
+        "Look for a Future, Event, Queue or lock that nothing sets, or for tasks that await each other.",
+        "\n".join(f"Waiting at line {wait.line}: {wait.text}" for wait in ending.waits),
+        status=Status.STALLED,
+    )
+
+
+def _memory_limit(limits: Limits, line: int | None, traceback: str) -> Reply:
+    what = f"The program needed more than its limit of {limits.memory_in_words} of memory."
+    return _failed("memory_limit", line, what, "Work through the data in smaller pieces.", traceback)
+
+
+def _kind_and_hint(error: Raised, reach: Reach) -> tuple[str, str]:
+    if error.failure is not None:
+        return _FAILURES.get(error.failure, ("tool_failure", _CATCH))
+    if error.kind == "parse_error":
+        return error.kind, "Nothing ran. Send only Python source, with this corrected."
+    if error.kind == "unusable_value":
+        return error.kind, "Use plain data: dicts, lists, strings, numbers, booleans and None."
+    return error.kind, _hint(error, reach)
+
+
+def _hint(error: Raised, reach: Reach) -> str:
+    if error.type == "ModuleNotFoundError":
+        return (
+            f'Only the standard library is here. Use a tool instead: `await {SEARCH}("keywords")` finds them.'
+        )
+    if error.type == "NameError" and error.name:
+        return _hint_for_name(error.name, reach)
+    if "coroutine" in error.message and error.type in ("TypeError", "AttributeError"):
+        return "A call gives its result only when awaited: write `await tools.name(...)`."
+    if error.type == "AttributeError" and error.message.startswith("'dict' object"):
+        return 'Results are plain dicts: write `item["key"]`.'
+    return _HINTS.get(error.type, "Correct the program, leaving out calls that have already done their work.")
+
+
+def _hint_for_name(name: str, reach: Reach) -> str:
+    if name in sys.stdlib_module_names and name not in reach.catalog.paths:
+        return f"Add `import {name}`."
+    if literal := {"true": "True", "false": "False", "null": "None"}.get(name):
+        return f"In Python that is `{literal}`."
+    if any(path.startswith(f"{name}.") for path in reach.paths):
+        return f"Its tools are under `tools.{name}`."
+    if meant := nearest(name, reach.paths):
+        return f"If you meant the tool, write `await tools.{meant}(...)`."
+    return "Define it in this program before using it."
+
+
+def _failed(
+    kind: str, line: int | None, what: str, hint: str, details: str = "", *, status: Status = Status.FAILED
+) -> Reply:
+    message = f"{located(Remark(line, what))}\n{hint}".rstrip()
+    return Reply(text=details.rstrip(), status=status, error=ErrorInfo(kind, message, line))

@@ -1,0 +1,45 @@
+"""What a program may use, and how a model is told."""
+
+import math
+from dataclasses import dataclass
+
+MAX_OUTPUT = 16 * 2**20
+MAX_OUTPUT_LINES = 1_000_000
+MAX_EXTENSION_CALLS = 100_000
+MAX_ARGUMENTS = 512 * 2**20  # the host keeps every call's arguments, to report them
+MAX_IMAGES = 20
+LEAST_MEMORY = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Limits:
+    timeout: float | None
+    compute_time: float
+    stall_after: float | None
+    memory: int
+    max_calls: int
+    keep_state: bool
+
+    @property
+    def memory_in_words(self) -> str:
+        return f"{self.memory / 2**20:,.0f} MiB"
+
+    def sentences(self) -> list[str]:
+        sentences = [f"At most {self.max_calls:,} tool calls and {self.memory_in_words} of memory."]
+        if self.compute_time < math.inf:
+            sentences.append(
+                f"At most {self.compute_time:g} s of computing; waiting for tools is not counted."
+            )
+        if self.timeout is not None and self.timeout < math.inf:
+            sentences.append(f"At most {self.timeout:g} s in all, tool calls included.")
+        if self.keep_state:
+            return [*sentences, "Variables and functions are kept from one program to the next."]
+        return [*sentences, "Each program starts afresh: no variable is kept."]
+
+
+def check_count(setting: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{setting} must be an integer, not {type(value).__name__} {value!r}")
+    if value < least:
+        raise ValueError(f"{setting} must be at least {least:,}, not {value:,}")
+    return value

@@ -1,0 +1,102 @@
+"""The calls that a program has in flight."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import trio
+
+from ..results import Image, Result, ToolError
+from ..runtime import Context, RunningCall
+from .answers import answer_for, refusal
+from .engine import Answer, Step, WorkerError
+from .limits import MAX_ARGUMENTS, MAX_EXTENSION_CALLS, MAX_IMAGES
+from .reach import Reach
+
+
+class CallLimitError(Exception):
+    def __init__(self, limit: str, line: int | None) -> None:
+        self.limit, self.line = limit, line
+
+
+@dataclass(slots=True)
+class _Flight:
+    name: str
+    line: int | None
+    call: RunningCall | None = None
+
+
+class NestedCalls:
+    def __init__(self, ctx: Context, reach: Reach, max_calls: int) -> None:
+        self._ctx = ctx
+        self._reach = reach
+        self._max_calls = max_calls
+        self._tool_calls = self._extension_calls = self._held = 0
+        self._waiter = trio.lowlevel.ParkingLot()
+        self._answers: list[Answer] = []
+        self.in_flight: dict[int, _Flight] = {}
+        self.images: deque[Image] = deque(maxlen=MAX_IMAGES)
+        self.image_count = 0
+
+    @property
+    def has_answers(self) -> bool:
+        return bool(self._answers)
+
+    def cancel(self, ids: Sequence[int]) -> None:
+        for id in ids:
+            flight = self.in_flight.pop(id, None)
+            if flight is not None and flight.call is not None:
+                flight.call.cancel()
+
+    def start(self, step: Step) -> None:
+        """Start the step's calls; or none of them, if they would pass a limit."""
+        self._count(step)
+        for request in step.calls:
+            if request.id in self.in_flight:
+                raise WorkerError("The sandbox broke its protocol: it reused the id of a call.")
+            flight = self.in_flight[request.id] = _Flight(request.name, request.line)
+            try:
+                target, arguments = self._reach.bind(request)
+            except ToolError as error:
+                self._land(request.id, flight, refusal(request.id, error.kind, str(error)))
+            else:
+                flight.call = self._ctx.start(
+                    target, arguments, on_result=partial(self._on_result, request.id, flight)
+                )
+
+    async def wait_for_result(self) -> None:
+        await self._waiter.park()
+
+    def take_answers(self) -> list[Answer]:
+        answers, self._answers = self._answers, []
+        answers.sort()  # by id: Trio's scheduling order is random
+        return answers
+
+    def _count(self, step: Step) -> None:
+        self._held += step.size
+        if self._held > MAX_ARGUMENTS:
+            raise CallLimitError(f"{MAX_ARGUMENTS // 2**20} MiB of arguments", step.calls[0].line)
+        for request in step.calls:
+            if request.name in self._reach.functions:
+                self._extension_calls += 1
+            else:
+                self._tool_calls += 1
+            if self._tool_calls > self._max_calls:
+                raise CallLimitError(f"{self._max_calls:,} tool calls", request.line)
+            if self._extension_calls > MAX_EXTENSION_CALLS:
+                raise CallLimitError(f"{MAX_EXTENSION_CALLS:,} calls of host functions", request.line)
+
+    def _on_result(self, id: int, flight: _Flight, result: Result) -> None:
+        if result.images:
+            self.images += result.images
+            self.image_count += len(result.images)
+        self._land(id, flight, answer_for(id, result) if self.in_flight.get(id) is flight else None)
+
+    def _land(self, id: int, flight: _Flight, answer: Answer | None) -> None:
+        flight.call = None
+        if answer is not None:
+            del self.in_flight[id]
+            self._answers.append(answer)
+        if self._waiter:
+            self._waiter.unpark_all()

@@ -1,0 +1,155 @@
+"""`CodeMode`: its options, and putting its parts together."""
+
+import functools
+import keyword
+import math
+import sys
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Literal
+
+import trio
+
+from ..scopes import check_seconds
+from ..tools import Tool, ToolList, ToolSource, open_tools, tool
+from .discovery import Catalog, describe
+from .engine import Engine, EngineOptions
+from .execute import Executor, Selection
+from .limits import LEAST_MEMORY, Limits, check_count
+from .pool import open_pool
+from .reach import SEARCH
+
+_RESERVED_GLOBALS = ("tools", "asyncio", SEARCH, "ToolError", "ToolTimeoutError", "Denied")
+
+
+class CodeMode:
+    """A toolset with one tool, `execute(code)`, that runs a model's Python program in a sandbox.
+
+    Cancelling a call of `execute` kills its worker and cancels the calls that the program has in flight.
+    The result keeps the prints and the outcome of each call.
+
+    Args:
+        tools: What programs may call: functions, tools and toolsets, which are added to the session's
+            tools, and names or patterns (`"github.*"`) of tools registered elsewhere. `None` is every
+            tool that the session may call.
+        hide: Keep those tools off the model's own list.
+        timeout: Seconds for a whole program. `None` inherits a deadline that counts only the time with
+            no nested call in flight.
+        compute_time: Real seconds that a program may spend running, as opposed to waiting.
+        stall_after: Seconds to wait before reporting a stall. A stall is certain, so the default is none.
+        memory: Bytes that a program may allocate.
+        max_calls: Tool calls that a program may make.
+        max_workers: Sandboxes that may exist at once. Further programs wait their turn.
+        keep_state: Keep each session's variables from one program to the next.
+        idle_timeout: Seconds after which an unused sandbox, and the variables that it keeps, are released.
+        extensions: Host functions that programs get as globals: a list, or a mapping from names.
+        description_tokens: The budget for the description of `execute`, with its stubs.
+        engine: `"cpython"` is real Python confined by the Linux kernel. `"monty"` is a subset that runs
+            on any system.
+    """
+
+    def __init__(
+        self,
+        tools: Iterable[ToolSource | str] | None = None,
+        *,
+        hide: bool = True,
+        timeout: float | None = None,
+        compute_time: float = 30,
+        stall_after: float | None = None,
+        memory: int = 512 * 2**20,
+        max_calls: int = 10_000,
+        max_workers: int = 64,
+        keep_state: bool = False,
+        idle_timeout: float = 3600,
+        extensions: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]] = (),
+        description_tokens: int = 2000,
+        engine: Literal["cpython", "monty"] = "cpython",
+    ) -> None:
+        if tools is not None and (isinstance(tools, str) or not isinstance(tools, Iterable)):
+            raise TypeError(f"tools must be a list of tools, toolsets and names, not {tools!r}")
+        self._tools = None if tools is None else list(tools)
+        self._hide = hide
+        self._limits = Limits(
+            timeout=check_seconds("timeout", timeout),
+            compute_time=check_seconds("compute_time", 30 if compute_time is None else compute_time),
+            stall_after=_finite(check_seconds("stall_after", stall_after)),
+            memory=check_count("memory (in bytes)", memory, LEAST_MEMORY),
+            max_calls=check_count("max_calls", max_calls, 0),
+            keep_state=keep_state,
+        )
+        self._max_workers = check_count("max_workers", max_workers, 1)
+        self._idle_timeout = check_seconds("idle_timeout", idle_timeout)
+        self._extensions = _as_extensions(extensions)
+        options = EngineOptions(memory, max_calls, max_workers, keep_state, self._limits.compute_time)
+        self._new_engine = functools.partial(_engine_class(engine), options)
+        self._describe = functools.partial(
+            describe,
+            extensions=list(self._extensions.values()),
+            limits=self._limits.sentences(),
+            language_notes=self._new_engine().language_notes,
+            budget=check_count("description_tokens", description_tokens, 1),
+        )
+        self._description = self._describe(Catalog(()))
+        self._entered: dict[trio.lowlevel.Task, AbstractAsyncContextManager[ToolList]] = {}
+
+    async def __aenter__(self) -> ToolList:
+        manager = self._open()
+        tools = await manager.__aenter__()
+        self._entered[trio.lowlevel.current_task()] = manager
+        return tools
+
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        return await self._entered.pop(trio.lowlevel.current_task()).__aexit__(*exc_info)
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[ToolList]:
+        sources = [each for each in self._tools or () if not isinstance(each, str)]
+        patterns = None if self._tools is None else [each for each in self._tools if isinstance(each, str)]
+        async with (
+            open_pool(self._new_engine(), self._max_workers, self._idle_timeout) as pool,
+            open_tools(sources) as given,
+        ):
+            selection = Selection(given, patterns, self._extensions)
+            executor = Executor(pool, selection, self._limits, self._describe, self._hide)
+            execute = tool(
+                executor.execute,
+                description=self._description,
+                timeout=self._limits.timeout,
+                stall_after=math.inf,  # the lock step finds stalls exactly
+                sequential=self._limits.keep_state,
+                kind="program",
+                offer=executor.offer,
+            )
+            yield ToolList.merged([given, ToolList([execute])])
+
+
+def _finite(seconds: float | None) -> float | None:
+    return None if seconds == math.inf else seconds
+
+
+def _as_extensions(given: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]) -> dict[str, Tool]:
+    if isinstance(given, Mapping):
+        given = [tool(function, name=name) for name, function in given.items()]
+    extensions = dict(ToolList(given).by_name)
+    for name in extensions:
+        if not name.isidentifier() or keyword.iskeyword(name) or name in _RESERVED_GLOBALS:
+            raise ValueError(f"an extension cannot be named {name!r}: it needs a free Python identifier")
+    return extensions
+
+
+def _engine_class(name: str) -> Callable[[EngineOptions], Engine]:
+    if name == "monty":
+        from .monty import MontyEngine
+
+        return MontyEngine
+    if name != "cpython":
+        raise ValueError(f"engine must be 'cpython' or 'monty', not {name!r}")
+    if sys.platform == "linux":
+        from .cpython import CPythonEngine
+
+        return CPythonEngine
+    else:  # noqa: RET505 (type checkers follow platforms only through branches)
+        raise RuntimeError(
+            f"The default engine is confined by the Linux kernel, so it cannot run on {sys.platform}. "
+            'Install trio_tools[monty] and use CodeMode(engine="monty").'
+        )
