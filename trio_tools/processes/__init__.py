@@ -1,15 +1,30 @@
 """Starting and ending process trees."""
 
 from .environment import INHERITED_VARIABLES, check_environment
+from .exits import describe_exit
 from .launch import Launcher, ProcessInfo
-from .tree import ProcessTree, open_launcher, open_process_tree
+from .pipes import feed, relay_text
+from .shipping import check_importable, pack_call, unpack_reply
+from .tree import ProcessTree, StrPath, open_launcher, open_process_tree, signal_grace
+from .workers import Answer, Worker, open_worker
 
 __all__ = [
     "INHERITED_VARIABLES",
+    "Answer",
     "Launcher",
     "ProcessInfo",
     "ProcessTree",
+    "StrPath",
+    "Worker",
     "check_environment",
+    "check_importable",
+    "describe_exit",
+    "feed",
     "open_launcher",
     "open_process_tree",
+    "open_worker",
+    "pack_call",
+    "relay_text",
+    "signal_grace",
+    "unpack_reply",
 ]

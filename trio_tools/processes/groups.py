@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -21,6 +21,7 @@ assert sys.platform != "win32" or not TYPE_CHECKING
 
 _POLL_INTERVAL = 0.01
 _KILL_PATIENCE = 3.0
+_MARK = "TRIO_TOOLS_TREE"
 
 
 class GroupLauncher:
@@ -35,10 +36,11 @@ class GroupLauncher:
 class _GroupTree:
     def __init__(self, launch: Launch) -> None:
         stdin, stdout, stderr = launch.streams
+        self._mark = os.urandom(8).hex()
         self._process = subprocess.Popen(
             launch.argv,
             cwd=os.fsdecode(launch.cwd),
-            env=launch.env,
+            env={**launch.env, _MARK.encode(): self._mark.encode()},
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
@@ -74,7 +76,15 @@ class _GroupTree:
             with trio.move_on_after(patience):
                 while any(map(_is_alive, self._known)) or self.poll() is None:  # noqa: ASYNC110
                     await trio.sleep(_POLL_INTERVAL)
-        return Ending(stopped, _name(self._members()))
+        return Ending(stopped, _name({*self._members(), *self._marked()}))
+
+    def _marked(self) -> Iterator[psutil.Process]:
+        """What escaped untraceably but has our variable. That is enough to name it, not to signal it."""
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                process = psutil.Process(pid)
+                if process.environ().get(_MARK) == self._mark and _is_alive(process):
+                    yield process
 
     def _group(self) -> set[psutil.Process]:
         members = set()
@@ -122,7 +132,7 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _name(processes: list[psutil.Process]) -> tuple[ProcessInfo, ...]:
+def _name(processes: Iterable[psutil.Process]) -> tuple[ProcessInfo, ...]:
     named = []
     for process in sorted(processes, key=lambda process: process.pid):
         with suppress(psutil.NoSuchProcess):

@@ -17,7 +17,9 @@ from .environment import INHERITED_VARIABLES, check_environment, inherit
 from .launch import Ending, Launch, Launcher, ProcessInfo, Running
 from .pipes import Pipe, open_pipe
 
-StrPath: TypeAlias = "str | os.PathLike[str]"
+StrPath: TypeAlias = str | os.PathLike[str]
+
+_LONGEST_SIGNAL_GRACE = 600.0
 
 
 class ProcessTree:
@@ -81,6 +83,11 @@ class ProcessTree:
                     self._ending = stopped, self.survivors = await self._running.end()
                     gone = {self.pid, *(process.pid for process in self.survivors)}
                     self.leftovers = tuple(process for process in stopped if process.pid not in gone)
+
+
+def signal_grace(budget: float) -> float:
+    """The `grace` for a tree that must be gone within `budget` seconds: KILL and reaping need the rest."""
+    return min(budget / 2, _LONGEST_SIGNAL_GRACE)
 
 
 def _platform_launcher() -> Launcher:

@@ -16,8 +16,9 @@ from . import kernel, wire
 
 assert sys.platform == "linux"
 
-GRACE_OVER = signal.SIGUSR1
-_SERVER_DIED = signal.SIGUSR2
+# Not USR1 and USR2, which some programs send to their parent.
+GRACE_OVER = signal.SIGRTMIN + 5
+_SERVER_DIED = signal.SIGRTMIN + 6
 
 
 class Keeper:

@@ -202,10 +202,11 @@ def _descriptor_table_size() -> int:
 
 
 def main(host_pid: int) -> None:
-    # Handlers, unlike SIG_IGN, are not inherited by commands. We outlive these signals because the
-    # host may be dying of the same one.
-    spared = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-    for number in (*spared, signal.SIGCHLD, keeper.GRACE_OVER):
+    # We outlive these signals because the host may be dying of the same one. With a handler, because
+    # commands would inherit SIG_IGN; for that reason, what the host ignored gets one too.
+    spared = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+    ignored = [number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN]
+    for number in (*spared, *ignored, signal.SIGCHLD, keeper.GRACE_OVER):
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     kernel.adopt_orphans()

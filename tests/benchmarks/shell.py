@@ -1,0 +1,116 @@
+"""The cost of a command, of its output, of interrupting many, and of an isolated call."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import psutil
+import trio
+
+from tests.benchmarks.figures import Figure
+from tests.processes.functions import pid
+from tests.processes.watching import running_in, until
+from trio_tools import Call, tool
+from trio_tools.shell import Shell
+from trio_tools.testing import assert_no_leaks, open_test_session
+
+GIGABYTE = 10**9
+CROWD = 500
+CROWDS = {
+    "commands": "(echo; exec sleep 300) & wait",
+    "daemons that ignore TERM": "trap '' TERM; setsid -f sh -c 'echo; exec sleep 300'; exec sleep 300",
+}
+
+
+async def milliseconds(work) -> float:
+    began = time.perf_counter()
+    await work()
+    return (time.perf_counter() - began) * 1000
+
+
+async def running_true() -> list[Figure]:
+    async with open_test_session(Shell()) as session:
+
+        async def ours():
+            assert (await session.call("shell", {"command": "true"})).value["exit_code"] == 0
+
+        async def bare():
+            await trio.run_process(["true"])
+
+        rounds = [(await milliseconds(ours), await milliseconds(bare)) for _ in range(500)]
+    mine, theirs = map(statistics.median, zip(*rounds, strict=True))
+    return [
+        Figure("shell running `true`", mine, "ms", 'trio.run_process(["true"])', theirs, at_most=3),
+        Figure("a runtime's first command", rounds[0][0], "ms"),
+    ]
+
+
+async def flood() -> list[Figure]:
+    host, received, peak = psutil.Process(), 0, 0
+
+    def on_event(event):
+        nonlocal received, peak
+        if event.kind == "output":
+            received += len(event.text)
+        peak = max(peak, host.memory_info().rss)
+
+    async with open_test_session(Shell(), on_event=on_event) as session:
+        before, began = host.memory_info().rss, time.perf_counter()
+        result = await session.call("shell", {"command": f"yes | head -c {GIGABYTE}"})
+        seconds = time.perf_counter() - began
+    assert result.ok
+    assert received == GIGABYTE
+    return [
+        Figure("host growth during 1 GB of output", (peak - before) / 1e6, "MB", at_most=20),
+        Figure("time for 1 GB of output", seconds, "s"),
+    ]
+
+
+async def interrupting(name: str, directory: Path) -> list[Figure]:
+    ready = set()
+
+    def on_event(event):
+        if event.kind == "output":
+            ready.add(event.call_id)
+
+    shell = Shell(cwd=directory, sequential=False)
+    async with (
+        assert_no_leaks(),
+        open_test_session(shell, on_event=on_event, max_concurrency=CROWD) as session,
+    ):
+        async with session.turn() as turn:
+            for index in range(CROWD):
+                turn.start(Call(str(index), "shell", {"command": CROWDS[name]}))
+            await until(lambda: len(ready) == CROWD)
+            assert len(running_in(directory)) == 2 * CROWD
+            began = time.perf_counter()
+            session.interrupt()
+        seconds = time.perf_counter() - began
+        left = len(running_in(directory))
+    assert [result.status for result in turn.results] == ["interrupted"] * CROWD
+    return [
+        Figure(f"processes left by interrupting {CROWD} {name}", left, "processes", at_most=0),
+        Figure(f"time to interrupt {CROWD} {name}", seconds, "s"),
+    ]
+
+
+async def isolated_call() -> list[Figure]:
+    async with open_test_session(tool(pid, isolation="process")) as session:
+
+        async def call():
+            assert (await session.call("pid")).unwrap() != os.getpid()
+
+        times = [await milliseconds(call) for _ in range(1000)]
+    return [Figure("an isolated call in a warm worker", statistics.median(times), "ms")]
+
+
+def measure() -> Iterable[Figure]:
+    yield from trio.run(flood)
+    yield from trio.run(running_true)
+    yield from trio.run(isolated_call)
+    for name in CROWDS:
+        with tempfile.TemporaryDirectory() as directory:
+            yield from trio.run(interrupting, name, Path(directory))

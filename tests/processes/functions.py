@@ -1,0 +1,94 @@
+"""Functions for worker processes. No import of the library, so that workers start quickly."""
+
+import ctypes
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+    y: int
+
+
+class HttpError(Exception):
+    def __init__(self, status, *, url):
+        super().__init__(f"{status} from {url}")
+        self.status = status
+
+
+class Scale:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def apply(self, n: int) -> int:
+        return n * self.factor
+
+
+def pid() -> int:
+    return os.getpid()
+
+
+def mirror(point: Point) -> Point:
+    print("mirroring")
+    return Point(point.y, point.x)
+
+
+def repeat(text: str, times: int) -> str:
+    return text * times
+
+
+def surroundings() -> list:
+    return [os.getcwd(), os.environ.get("API_KEY"), sys.stdin.read()]
+
+
+def nap(seconds: float) -> str:
+    time.sleep(seconds)
+    return "rested"
+
+
+def hang_in_c() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    subprocess.Popen(["sleep", "300"], start_new_session=True)
+    print(os.getpid())
+    ctypes.PyDLL(None).sleep(300)  # Holds the GIL.
+
+
+def leave(what: str) -> int:
+    if what == "thread":
+        threading.Thread(target=time.sleep, args=(300,)).start()
+    else:
+        subprocess.run("sleep 300 &", shell=True, check=True)
+    return os.getpid()
+
+
+def misbehave(how: str) -> object:
+    match how:
+        case "custom":
+            raise HttpError(404, url="/a")
+        case "locked":
+            error = HttpError(500, url="/b")
+            error.lock = threading.Lock()
+            raise error
+        case "local":
+
+            class Local(KeyError):
+                pass
+
+            raise Local("k")
+        case "exit":
+            sys.exit(3)
+        case "interrupt":
+            raise KeyboardInterrupt
+        case "die":
+            if os.fork() == 0:
+                time.sleep(300)
+            os._exit(7)
+        case "signal":
+            os.kill(os.getpid(), signal.SIGKILL)
+    return threading.Lock()

@@ -1,0 +1,181 @@
+"""The Linux guarantee: no descendant escapes, whoever dies."""
+
+import ctypes
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import trio
+
+from tests.processes.watching import ROOT, is_alive, linux_only, read_until, running_in, until
+from trio_tools.processes import open_launcher, open_process_tree
+from trio_tools.testing import assert_no_leaks
+
+pytestmark = linux_only
+
+DAEMON = "(env -i setsid sh -c \"trap '' TERM; echo ready; sleep 300\" &)"
+
+
+@pytest.fixture
+def sh(tmp_path):
+    yield lambda script, **options: open_process_tree(["sh", "-c", script], cwd=tmp_path, **options)
+    assert running_in(tmp_path) == []
+
+
+async def test_a_double_forked_daemon_is_ended(sh):
+    async with assert_no_leaks(), sh(DAEMON, grace=0.1) as tree:
+        await read_until(tree.stdout, b"ready\n")
+        await tree.wait()
+    assert tree.leftovers
+    assert tree.survivors == ()
+
+
+async def test_a_stopped_process_gets_to_handle_term(sh):
+    async with assert_no_leaks(), sh("trap 'exit 9' TERM; kill -STOP $$", grace=60) as tree:
+        await until(lambda: psutil.Process(tree.pid).status() == psutil.STATUS_STOPPED)
+    assert tree.returncode == 9
+
+
+async def test_a_process_that_keeps_changing_its_pid_is_caught(tmp_path):
+    # Bounded in time, so that it ends by itself if this test fails.
+    hop = (
+        "import os, signal, time\nsignal.signal(15, signal.SIG_IGN)\nend = time.time() + 20\n"
+        "while time.time() < end: os.fork() and os._exit(0)\nopen('outlived', 'w')"
+    )
+    command = [sys.executable, "-Sc", hop]
+    async with assert_no_leaks(), open_process_tree(command, cwd=tmp_path, grace=0.05) as tree:
+        await tree.wait()
+        await tree.end()
+        assert await tree.stdout.receive_some() == b""
+    assert tree.survivors == ()
+    assert not (tmp_path / "outlived").exists()
+
+
+async def test_keepers_are_reused_and_hand_nothing_on(sh):
+    script = "echo $PPID; ls /proc/$$/fd; grep -E 'Sig(Ign|Blk)' /proc/self/status; echo end"
+    outputs = []
+    async with assert_no_leaks(), open_launcher() as launcher:
+        for _ in range(3):
+            async with sh(script, launcher=launcher) as tree:
+                outputs.append((await read_until(tree.stdout, b"end\n")).decode().split())
+                await tree.wait()
+    assert outputs[0] == outputs[1] == outputs[2]
+    _, *descriptors, _, blocked, _, ignored, _ = outputs[0]
+    assert descriptors == ["0", "1", "2"]
+    assert (int(blocked, 16) | int(ignored, 16)) & 0x7FFFFFFF == 0
+
+
+async def test_the_host_is_not_made_a_subreaper_and_keeps_its_handlers(sh):
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    subreaper = ctypes.c_int(-1)
+    async with assert_no_leaks(), sh("sleep 300"):
+        ctypes.CDLL(None).prctl(37, ctypes.byref(subreaper), 0, 0, 0)  # PR_GET_CHILD_SUBREAPER
+        assert [signal.getsignal(number) for number in signal.valid_signals()] == handlers
+    assert subreaper.value == 0
+
+
+@pytest.mark.parametrize("helper", ["keeper", "server"])
+async def test_the_tree_ends_when_a_helper_is_killed_and_the_next_one_runs(sh, tmp_path, helper):
+    async with assert_no_leaks(), open_launcher() as launcher:
+        async with sh(f"{DAEMON}; sleep 300", grace=0.1, launcher=launcher) as tree:
+            await read_until(tree.stdout, b"ready\n")
+            keeper = psutil.Process(tree.pid).parent()
+            (keeper if helper == "keeper" else keeper.parent()).kill()
+            assert await tree.wait() == -signal.SIGKILL
+        assert (running_in(tmp_path), tree.survivors) == ([], ())
+        async with sh("exit 2", launcher=launcher) as tree:
+            assert await tree.wait() == 2
+
+
+async def test_a_keeper_that_died_idle_is_replaced(sh):
+    async with assert_no_leaks(), open_launcher() as launcher:
+        async with sh("echo $PPID", launcher=launcher) as tree:
+            keeper = int(await read_until(tree.stdout, b"\n"))
+            await tree.wait()
+        os.kill(keeper, signal.SIGKILL)
+        await until(lambda: not psutil.pid_exists(keeper))
+        async with sh("exit 2", launcher=launcher) as tree:
+            assert await tree.wait() == 2
+
+
+@pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1", "STOP"])
+async def test_a_command_that_signals_its_parent_is_still_reported(sh, name):
+    async with assert_no_leaks(), sh(f"kill -{name} $PPID; exit 6") as tree:
+        assert await tree.wait() == 6
+
+
+async def test_cancelling_at_any_moment_of_a_launch_leaves_nothing(sh, tmp_path):
+    rng = random.Random(4)
+    async with assert_no_leaks(), open_launcher() as launcher:
+        async with sh("true", launcher=launcher) as tree:
+            await tree.wait()
+        for _ in range(100):
+            with trio.move_on_after(rng.uniform(0, 0.003)):
+                async with sh("sleep 300; true", grace=0.1, launcher=launcher) as tree:
+                    await tree.wait()
+        assert running_in(tmp_path) == []
+
+
+async def test_a_pid_that_has_passed_to_another_process_is_not_signalled():
+    from trio_tools.processes.supervisor import kernel
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as newcomer:  # noqa: ASYNC220
+        now = kernel.look_up(newcomer.pid)
+        kernel.send(now._replace(born=now.born - 1), signal.SIGKILL)
+    assert newcomer.returncode == 0
+
+
+HOST = """
+import os, sys, trio
+from trio_tools.processes import open_process_tree
+
+async def main():
+    async with open_process_tree(["sh", "-c", sys.argv[1]], cwd=sys.argv[2], grace=0.1) as tree:
+        await tree.stdout.receive_some()
+        {then}
+    print(*(process.pid for process in tree.survivors), flush=True)
+
+trio.run(main)
+"""
+
+
+async def start_host(then, script, directory, prefix=()):
+    return await trio.lowlevel.open_process(
+        [*prefix, sys.executable, "-c", HOST.format(then=then), script, directory],
+        cwd=ROOT,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    )
+
+
+async def test_the_tree_ends_with_a_killed_host_whose_fork_holds_its_sockets(tmp_path):
+    then = "os.fork() and print(flush=True); sys.stdin.read(); os._exit(0)"
+    async with assert_no_leaks():
+        host = await start_host(then, DAEMON, tmp_path)
+        async with host.stdio:
+            await read_until(host.stdout, b"\n")
+            helpers = [
+                each.pid for each in psutil.Process(host.pid).children(True) if each.name() == "trio-tools"
+            ]
+            assert len(helpers) == 2
+            assert running_in(tmp_path)
+            host.kill()
+            await host.wait()
+            await until(lambda: not running_in(tmp_path) and not any(map(is_alive, helpers)))
+
+
+@pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs to change user")
+async def test_a_process_that_we_may_not_signal_is_named(tmp_path):
+    script = "exec setpriv --reuid 65534 sh -c 'echo; exec sleep 60'"
+    async with assert_no_leaks():
+        host = await start_host("pass", script, tmp_path, prefix=["setpriv", "--bounding-set", "-kill"])
+        async with host.stdio:
+            survivor = psutil.Process(int(await read_until(host.stdout, b"\n")))
+            assert await host.wait() == 0
+        assert survivor.name() == "sleep"
+        survivor.kill()

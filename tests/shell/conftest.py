@@ -1,0 +1,21 @@
+from contextlib import asynccontextmanager
+
+import pytest
+
+from tests.processes.watching import running_in
+from trio_tools.shell import Shell
+from trio_tools.testing import assert_no_leaks, open_test_session
+
+
+@pytest.fixture
+def open_shell(tmp_path):
+    """Opens a session whose shell runs in `tmp_path`, and checks that it leaves nothing behind."""
+
+    @asynccontextmanager
+    async def open_session(shell=None, **options):
+        toolset = Shell(cwd=tmp_path, **(shell or {}))
+        async with assert_no_leaks(), open_test_session(toolset, **options) as session:
+            yield session
+        assert running_in(tmp_path) == []
+
+    return open_session

@@ -1,0 +1,187 @@
+import shutil
+import time
+import tracemalloc
+
+import pytest
+import trio
+
+from tests.processes.watching import linux_only, running_in, until
+from trio_tools import Call, Denied, Timeouts
+from trio_tools.shell import Shell
+
+
+async def run(session, command, **arguments):
+    return await session.call("shell", {"command": command, **arguments})
+
+
+async def test_output_in_order_and_the_exit_code(open_shell):
+    async with open_shell() as session:
+        ok = await run(session, "echo a; echo b >&2; echo c")
+        failed = await run(session, "echo why; exit 3")
+        crashed = await run(session, "kill -9 $$")
+    assert ok.value == {"output": "a\nb\nc\n", "exit_code": 0, "job": None}
+    assert ok.text.count("a\nb\nc") == 1
+    assert "code 0" in ok.text
+    assert (failed.status, failed.value["exit_code"]) == ("failed", 3)
+    assert "code 3" in failed.text
+    assert "why" in failed.text
+    assert "killed by SIGKILL" in crashed.text
+
+
+async def test_it_returns_on_exit_and_says_what_it_stopped(open_shell, tmp_path):
+    async with open_shell() as session:
+        result = await run(session, "sleep 300 & echo hi")
+        assert running_in(tmp_path) == []
+    assert (result.status, result.output, result.still_running) == ("ok", "hi\n", False)
+    assert "Stopped" in result.text
+    assert "sleep 300" in result.text
+    assert "background=true" in result.text
+
+
+STUBBORN = "(trap '' TERM; echo partial; sleep 5; touch marker) & wait"
+
+
+@pytest.mark.parametrize(
+    "command", [STUBBORN, pytest.param(f'setsid -f bash -c "{STUBBORN}"; sleep 300', marks=linux_only)]
+)
+@pytest.mark.parametrize("limit", ["host", "model"])
+async def test_a_tree_that_ignores_term_is_killed_never_early(
+    open_shell, tmp_path, autojump_clock, command, limit
+):
+    async with open_shell({"timeout": 1 if limit == "host" else 60}) as session:
+        await session.call("shell", {"command": "true"}, timeout=60)
+        began = time.monotonic()
+        result = await run(session, command, timeout_seconds=1 if limit == "model" else None)
+        assert time.monotonic() - began >= 1
+        assert running_in(tmp_path) == []
+    assert (result.status, result.output, result.still_running) == ("timeout", "partial\n", False)
+    assert result.metadata["timeout"] is True
+    assert "partial" in result.text
+    assert not (tmp_path / "marker").exists()
+
+
+async def test_a_slow_command_is_ok_under_autojump_and_the_clock_jumps_again(open_shell, autojump_clock):
+    async with open_shell(timeouts=Timeouts(stall_after=0.05)) as session:
+        assert (await run(session, "sleep 0.3", timeout_seconds=100)).ok
+        await trio.sleep(3600)
+
+
+async def test_output_streams_and_survives_an_interrupt_with_the_commands_last_words(open_shell):
+    def on_event(event):
+        if event.kind == "output" and "ready" in event.text:
+            session.interrupt()
+
+    async with open_shell(on_event=on_event, timeouts=Timeouts(grace=60)) as session:
+        result = await run(session, "trap 'seq 50000; exit' TERM; (echo ready; exec sleep 300) & wait")
+    assert result.status == "interrupted"
+    assert result.output.split() == ["ready", *map(str, range(1, 50001))]
+
+
+async def test_a_flood_is_held_in_constant_memory(open_shell):
+    async with open_shell() as session:
+        tracemalloc.start()
+        try:
+            result = await run(session, "echo FIRST; yes | head -c 200000000; echo FAILED; exit 1")
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < 20_000_000
+    assert len(result.text.encode()) <= 50 * 1024
+    for part in ("FIRST", "FAILED", "omitted", "code 1"):
+        assert part in result.text
+
+
+async def test_an_endless_flood_still_times_out(open_shell):
+    async with open_shell() as session:
+        assert (await run(session, "yes", timeout_seconds=0.3)).status == "timeout"
+
+
+async def test_bytes_that_are_not_utf8_become_valid_text(open_shell):
+    async with open_shell() as session:
+        assert (await run(session, r"printf 'a\377b'")).output == "a\ufffdb"
+
+
+async def test_the_model_can_neither_extend_nor_switch_off_the_limit(open_shell, tmp_path):
+    async with open_shell(timeouts=Timeouts(tool=0.3)) as session:
+        capped = await run(session, "sleep 300", timeout_seconds=120000)
+        refused = [await run(session, "touch ran", timeout_seconds=each) for each in (0, -1, "nan")]
+    assert capped.status == "timeout"
+    assert "0.3 s" in capped.text
+    for result in refused:
+        assert (result.status, result.started) == ("failed", False)
+        assert "timeout_seconds" in result.text
+    assert not (tmp_path / "ran").exists()
+
+
+async def test_the_environment_is_filtered_and_unattended(open_shell, monkeypatch):
+    monkeypatch.setenv("API_KEY", "secret")
+    monkeypatch.setenv("PAGER", "less")
+    async with open_shell({"env": {"MINE": "1", "TERM": "vt100"}}) as session:
+        assert (await run(session, 'echo "$API_KEY/$PAGER/$MINE/$TERM"')).output == "/cat/1/vt100\n"
+
+
+@pytest.mark.parametrize("executable", ["bash", "sh"])
+async def test_a_command_longer_than_an_argument_may_be(open_shell, tmp_path, executable):
+    body = "it's $HOME `x` \\n\n" * 30_000
+    async with open_shell({"executable": executable}) as session:
+        result = await run(session, f"cat > file <<'END'\n{body}END\nread x || exit 4")
+    assert result.value["exit_code"] == 4
+    assert (tmp_path / "file").read_text() == body
+
+
+async def test_what_cannot_run_is_explained(open_shell, tmp_path):
+    async with open_shell() as session:
+        assert "empty" in (await run(session, " ")).text
+        assert "NUL" in (await run(session, "echo \0")).text
+        shutil.rmtree(tmp_path)
+        for background in (False, True):
+            assert str(tmp_path) in (await run(session, "true", background=background)).text
+
+
+async def test_a_batch_runs_in_order(open_shell):
+    commands = ["sleep 0.1; echo 1 >> log", "echo 2 >> log", "cat log"]
+    async with open_shell() as session:
+        results = await session.run([Call(each, "shell", {"command": each}) for each in commands])
+    assert results[-1].output == "1\n2\n"
+
+
+async def test_a_hook_can_refuse_a_command(open_shell, tmp_path):
+    async def approve(call, ctx):
+        raise Denied(f"Not {call.arguments['command']}.")
+
+    async with open_shell(before=[approve]) as session:
+        assert (await run(session, "touch ran")).status == "denied"
+    assert not (tmp_path / "ran").exists()
+
+
+async def test_many_commands_interrupted_together_leave_no_process(open_shell, tmp_path):
+    ready = set()
+
+    def on_event(event):
+        if event.kind == "output":
+            ready.add(event.call_id)
+
+    options = {"on_event": on_event, "max_concurrency": 100, "timeouts": Timeouts(grace=60)}
+    async with open_shell({"sequential": False}, **options) as session:
+        async with session.turn() as turn:
+            for index in range(100):
+                turn.start(Call(str(index), "shell", {"command": "(echo; exec sleep 300) & wait"}))
+            await until(lambda: len(ready) == 100)
+            session.interrupt()
+        assert running_in(tmp_path) == []
+    assert [(each.status, each.still_running) for each in turn.results] == [("interrupted", False)] * 100
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"timeout": "60"}, "timeout"),
+        ({"cwd": "/no/such/place"}, "cwd"),
+        ({"executable": "no-such-shell"}, "no-such-shell"),
+        ({"env": {"PORT": 80}}, "PORT"),
+        ({"max_jobs": -1}, "max_jobs"),
+    ],
+)
+def test_bad_settings_are_named_at_set_up(options, named):
+    with pytest.raises((TypeError, ValueError, OSError), match=named):
+        Shell(**options)

@@ -1,0 +1,95 @@
+"""Cases that need a host of their own: one with a terminal, and one that is killed."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+import trio
+
+from tests.processes.watching import ROOT, is_alive, linux_only, running_in, until
+from trio_tools.testing import assert_no_leaks
+
+ON_A_TERMINAL = """
+import fcntl, json, sys, termios, trio
+from trio_tools import open_runtime
+from trio_tools.shell import Shell
+
+async def main():
+    shell = Shell(cwd=sys.argv[1], timeout=20)
+    async with open_runtime([shell]) as runtime, runtime.open_session() as session:
+        results = [await session.call("shell", {"command": command}) for command in sys.argv[2:]]
+    print(json.dumps([(result.status, result.output) for result in results]))
+
+fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+open("/dev/tty").close()
+trio.run(main)
+"""
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+async def test_prompts_fail_at_once_even_when_the_host_has_a_terminal(tmp_path):
+    commit = "git init -q && git -c user.name=a -c user.email=a@example.com commit --allow-empty"
+    async with assert_no_leaks():
+        controller, terminal = os.openpty()
+        try:
+            done = await trio.run_process(
+                [sys.executable, "-c", ON_A_TERMINAL, tmp_path, "read x", "read x </dev/tty", commit],
+                stdin=terminal,
+                capture_stdout=True,
+                start_new_session=True,
+                cwd=ROOT,
+            )
+        finally:
+            os.close(controller)
+            os.close(terminal)
+    statuses, outputs = zip(*json.loads(done.stdout), strict=True)
+    assert statuses == ("failed",) * 3
+    assert "/dev/tty" in outputs[1]
+    assert "empty commit message" in outputs[2]
+
+
+TO_BE_KILLED = """
+import sys, trio
+from tests.processes.functions import hang_in_c
+from trio_tools import Call, open_runtime, tool
+from trio_tools.shell import Shell
+
+def stubborn(marker):
+    return f"setsid -f sh -c \\"trap '' TERM; touch {marker}; sleep 300\\"; sleep 300"
+
+def on_event(event):
+    if event.kind == "output" and event.name == "hang_in_c":
+        open("worker", "w").close()
+
+async def main():
+    tools = [Shell(sequential=False), tool(hang_in_c, isolation="process")]
+    async with open_runtime(tools, on_event=on_event) as runtime, runtime.open_session() as session:
+        await session.call("shell", {"command": stubborn("job"), "background": True})
+        await session.run([Call("1", "shell", {"command": stubborn("command")}), Call("2", "hang_in_c", {})])
+
+trio.run(main)
+"""
+
+
+@linux_only
+@pytest.mark.parametrize("victim", ["process", "group"])
+async def test_commands_jobs_and_workers_end_when_the_host_is_killed(tmp_path, victim):
+    async with assert_no_leaks():
+        host = await trio.lowlevel.open_process(
+            [sys.executable, "-c", TO_BE_KILLED],
+            cwd=tmp_path,
+            env={**os.environ, "PYTHONPATH": str(ROOT)},
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        try:
+            await until(lambda: {"job", "command", "worker"} <= set(os.listdir(tmp_path)))
+            started = [each.pid for each in psutil.Process(host.pid).children(recursive=True)]
+        finally:
+            (os.killpg if victim == "group" else os.kill)(host.pid, 9)
+            await host.wait()
+        await until(lambda: not running_in(tmp_path) and not any(map(is_alive, started)))

@@ -1,0 +1,128 @@
+import os
+
+import trio
+
+from tests.processes.watching import linux_only, running_in, until
+from trio_tools import Call, open_runtime
+from trio_tools.shell import Shell
+from trio_tools.testing import assert_no_leaks
+
+
+async def start(session, command, **arguments):
+    result = await session.call("shell", {"command": command, "background": True, **arguments})
+    assert f"job {result.unwrap()['job']}" in result.text
+    return result.value["job"]
+
+
+async def manage(session, job, action="read", **arguments):
+    return await session.call("shell_job", {"job": job, "action": action, **arguments})
+
+
+async def read_some(session, job):
+    with trio.fail_after(30):
+        while not (result := await manage(session, job)).output:  # noqa: ASYNC110
+            await trio.sleep(0.01)
+    return result
+
+
+async def test_each_read_gives_what_is_new_and_wait_gives_the_exit_code(open_shell, tmp_path):
+    os.mkfifo(tmp_path / "gate")
+    async with open_shell() as session:
+        job = await start(session, "echo one; cat gate; exit 2")
+        first = await read_some(session, job)
+        await session.call("shell", {"command": "echo two > gate"})
+        last = await manage(session, job, "wait")
+    assert first.value == {"output": "one\n", "exit_code": None, "job": job}
+    assert "is running" in first.text
+    assert last.value == {"output": "two\n", "exit_code": 2, "job": job}
+    assert last.status == "failed"
+
+
+async def test_stop_ends_the_whole_tree_and_may_be_repeated(open_shell, tmp_path):
+    async with open_shell() as session:
+        job = await start(session, "(trap '' TERM; echo ready; sleep 300) & wait")
+        await read_some(session, job)
+        stopped = await manage(session, job, "stop")
+        assert running_in(tmp_path) == []
+        assert (await manage(session, job, "stop")).text == stopped.text
+    assert stopped.ok
+    assert "was stopped" in stopped.text
+
+
+async def test_a_job_survives_an_interrupt_and_a_wait_that_ends(open_shell, tmp_path):
+    def on_event(event):
+        if event.kind == "started" and event.call_id == "wait":
+            session.interrupt()
+
+    async with open_shell(on_event=on_event) as session:
+        async with session.turn() as turn:
+            job = await start(session, "sleep 300")
+            await session.run([Call("wait", "shell_job", {"job": job, "action": "wait"})])
+        assert turn.interrupted
+        waited = await manage(session, job, "wait", timeout_seconds=0.05)
+        cut_off = await session.call("shell_job", {"job": job, "action": "wait"}, timeout=0.2)
+        assert running_in(tmp_path)
+    assert (waited.status, cut_off.status) == ("ok", "timeout")
+    assert "is running" in waited.text
+    assert "is running" in cut_off.text
+
+
+@linux_only
+async def test_a_daemon_keeps_its_job_alive(open_shell, tmp_path):
+    async with open_shell() as session:
+        job = await start(session, "setsid -f sleep 300 >/dev/null 2>&1")
+        while "code 0" not in (result := await manage(session, job, "wait", timeout_seconds=0.4)).text:
+            pass
+        assert "is running" in result.text
+        await until(lambda: running_in(tmp_path) == ["sleep 300"])
+
+
+async def test_jobs_belong_to_their_session_and_end_with_it(tmp_path):
+    async with assert_no_leaks(), open_runtime([Shell(cwd=tmp_path)]) as runtime:
+        async with runtime.open_session() as mine, runtime.open_session() as other:
+            job = await start(mine, "sleep 300")
+            assert "sleep 300" in (await mine.call("shell_job")).text
+            assert "no job 1" in (await manage(other, job, "stop")).text
+            assert running_in(tmp_path)
+        assert running_in(tmp_path) == []
+
+
+async def test_an_idle_job_lets_the_clock_jump_to_its_own_limit(open_shell, autojump_clock):
+    async with open_shell() as session:
+        job = await start(session, "sleep 300", timeout_seconds=1000)
+        await trio.sleep(900)
+        assert "is running" in (await manage(session, job)).text
+        await trio.sleep(101)
+        result = await manage(session, job, "wait")
+    assert result.status == "timeout"
+    assert "limit of 1000 s" in result.text
+
+
+async def test_waiting_takes_real_time_under_autojump(open_shell, autojump_clock):
+    async with open_shell() as session:
+        job = await start(session, "sleep 0.3; echo done")
+        assert (await manage(session, job, "wait")).value == {"output": "done\n", "exit_code": 0, "job": job}
+
+
+async def test_a_job_that_nobody_reads_is_not_blocked_by_its_output(open_shell):
+    async with open_shell() as session:
+        job = await start(session, f"yes | head -c 20000000; echo last # {'long ' * 30_000}")
+        result = await manage(session, job, "wait")
+    assert result.value["output"].endswith("last\n")
+    assert len(result.value["output"]) < 2_000_000
+
+
+async def test_the_number_of_running_jobs_is_limited(open_shell):
+    async with open_shell({"max_jobs": 1}) as session:
+        job = await start(session, "sleep 300")
+        assert "limit" in (await session.call("shell", {"command": "true", "background": True})).text
+        await manage(session, job, "stop")
+        assert await start(session, "true") == job + 1
+
+
+async def test_with_no_jobs_allowed_the_model_is_offered_none(open_shell):
+    async with open_shell({"max_jobs": 0, "name": "bash"}) as session:
+        (offered,) = session.tools
+        result = await session.call("bash", {"command": "sleep 300 &"})
+    assert list(offered.input_schema["properties"]) == ["command", "timeout_seconds"]
+    assert "background" not in offered.description + result.text

@@ -1,0 +1,160 @@
+"""The program of a worker process, which runs the host's functions one at a time.
+
+It is run by path and imports nothing of the library, so that it starts quickly. Standard input is a
+socket to the host. A frame on it is an eight-byte length, then a pickle.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import ctypes
+import importlib.machinery
+import importlib.util
+import io
+import os
+import pickle
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+LENGTH_SIZE = 8
+MAIN_ALIAS = "__mp_main__"  # As in multiprocessing: any name but `__main__` keeps a script's guard shut.
+IMPORTING = "TRIO_TOOLS_WORKER_IMPORTING"
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def frame(body: bytes) -> bytes:
+    return len(body).to_bytes(LENGTH_SIZE, "big") + body
+
+
+def _load_file(name: str, path: str, package: str | None) -> None:
+    loader = importlib.machinery.SourceFileLoader(MAIN_ALIAS if name == "__main__" else name, path)
+    if loader.name in sys.modules:
+        return
+    spec = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    if package:  # Run with -m, so it may use relative imports.
+        module.__package__, module.__spec__ = package, None
+    try:
+        loader.exec_module(module)
+    except BaseException:
+        del sys.modules[loader.name]
+        raise
+
+
+class _ReplyPickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        # By default an exception is rebuilt as `cls(*args)`, which most custom signatures get wrong.
+        kind: Any = type(obj)
+        custom = isinstance(obj, BaseException) and isinstance(kind.__init__, types.FunctionType)
+        if custom and kind.__reduce__ is BaseException.__reduce__:
+            return copyreg.__newobj__, (kind, *obj.args), vars(obj)  # type: ignore[attr-defined]
+        return NotImplemented
+
+
+def _dumps(obj: object) -> bytes:
+    buffer = io.BytesIO()
+    _ReplyPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
+    return buffer.getvalue()
+
+
+def _can_cross(obj: object) -> bool:
+    try:
+        pickle.loads(_dumps(obj))
+    except Exception:
+        return False
+    return True
+
+
+def _portable(error: BaseException) -> BaseException:
+    """`error`, or failing that its message and what else can cross, as the nearest class that can."""
+    if not isinstance(error, Exception | SystemExit):  # It must not pass for the host's own Ctrl-C.
+        return RuntimeError(f"the function raised {error!r}")
+    if _can_cross(error):
+        return error
+    for kind in type(error).__mro__:
+        if issubclass(kind, BaseException):
+            with suppress(TypeError):
+                stand_in = kind.__new__(kind)
+                stand_in.args = (str(error),)
+                vars(stand_in).update({key: value for key, value in vars(error).items() if _can_cross(value)})
+                if _can_cross(stand_in):
+                    return stand_in
+    raise AssertionError("BaseException itself can be pickled")
+
+
+def _unpack(request: bytes) -> Any:
+    sys.path[:], sys.argv[:], cwd, files, body = pickle.loads(request)
+    os.chdir(cwd)
+    os.environ[IMPORTING] = "1"
+    try:
+        for name, (path, package) in files.items():
+            _load_file(name, path, package)
+        return pickle.loads(body)
+    finally:
+        os.environ.pop(IMPORTING, None)
+
+
+def _call(fn: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    value = fn(*args, **kwargs)
+    if not isinstance(value, Coroutine):
+        return value
+    import trio
+
+    return trio.run(lambda: value)
+
+
+def _has_children() -> bool:
+    try:
+        if sys.platform == "linux":
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        elif sys.platform != "win32":
+            os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _busy_threads() -> set[threading.Thread]:
+    # Trio keeps finished threads for reuse, and gives them back this name.
+    return {thread for thread in threading.enumerate() if not thread.name.startswith("Trio thread ")}
+
+
+def _answer(request: bytes) -> tuple[str, bytes, str, bool]:
+    """The outcome, its pickled value or error, a traceback, and whether the call left anything running."""
+    outcome, threads = "unloadable", _busy_threads()
+    try:
+        fn, args, kwargs = _unpack(request)
+        outcome, threads = "raised", _busy_threads()
+        value = None if args is None else _call(fn, args, kwargs)
+        outcome = "unpicklable"
+        outcome, body, trace = "returned", _dumps(value), ""
+    except BaseException as error:
+        body, trace = _dumps(_portable(error)), traceback.format_exc()
+    return outcome, body, trace, _has_children() or not _busy_threads() <= threads
+
+
+def main() -> None:
+    if sys.platform == "linux":
+        # Orphans then become our children, so `_has_children` answers for every descendant.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    pid = os.getpid()
+    with open(os.dup(0), "rb") as requests, open(os.dup(0), "wb") as replies:
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        while size := int.from_bytes(requests.read(LENGTH_SIZE), "big"):
+            reply = _answer(requests.read(size))
+            if os.getpid() != pid:  # The function forked, and returned in both processes.
+                os._exit(0)
+            replies.write(frame(pickle.dumps(reply)))
+            replies.flush()
+
+
+if __name__ == "__main__":
+    main()

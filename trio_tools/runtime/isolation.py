@@ -1,0 +1,188 @@
+"""`isolation="process"`: a pool of worker processes that can be killed."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from ..processes import (
+    Answer,
+    Worker,
+    check_environment,
+    check_importable,
+    describe_exit,
+    open_launcher,
+    open_worker,
+    pack_call,
+    signal_grace,
+    unpack_reply,
+)
+from ..results import ToolError
+from ..scopes import open_plain_nursery, real_time
+from .commands import end_tree
+
+if TYPE_CHECKING:
+    from .context import Context
+
+__all__ = ["WorkerPool", "WorkerTraceback", "check_importable"]
+
+_START_TIMEOUT = 120.0
+_LONGEST_EXIT = 1.0  # A leftover thread can hold up the interpreter's exit for ever.
+_PROBLEMS = {
+    "unloadable": "The worker process could not import the function or its arguments",
+    "unpicklable": "The function ran, but its value could not be sent back from the worker process",
+}
+
+
+class WorkerTraceback(Exception):
+    """The `__cause__` of an exception raised in a worker process: its traceback there."""
+
+
+@dataclass(eq=False)
+class _Slot:
+    """One worker's life, from the call that asked for it to its retirement."""
+
+    module: str
+    grace: float
+    worker: Worker = field(init=False)
+    error: Exception | None = None
+    retired: trio.Event = field(default_factory=trio.Event)
+
+
+class WorkerPool:
+    """Runs functions in reused processes. Any number may run at once, so hung ones block no other.
+
+    A worker is started by the pool, not by the call that needs it. Otherwise a tool whose deadline is
+    shorter than its imports would kill every worker before it was ready, and could never run.
+    """
+
+    def __init__(self, env: Mapping[str, str] | None = None) -> None:
+        self._env = dict(env or {})
+        check_environment(self._env)
+        self._cores = os.cpu_count() or 1
+        self._idle: list[_Slot] = []
+        # By module, so that one whose import hangs holds up no other.
+        self._starting = Counter[str]()
+        self._wanted = Counter[str]()
+        self._changed = trio.lowlevel.ParkingLot()
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> WorkerPool:
+        self._launcher = await self._stack.enter_async_context(open_launcher())
+        self._nursery = await self._stack.enter_async_context(open_plain_nursery())
+        return self
+
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        self._nursery.cancel_scope.cancel()
+        return await self._stack.__aexit__(*exc_info)
+
+    async def run(
+        self,
+        ctx: Context[Any],
+        fn: Callable[..., object],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> object:
+        """Call `fn` in a worker. Cancelling kills the worker and all that it started."""
+        request = pack_call(fn, args, kwargs)
+        with ctx.busy():
+            async with self._borrow(ctx, fn) as slot:
+                answer = await slot.worker.ask(request, ctx.write)
+                if answer is not None and answer.left_running:
+                    ctx.warn("The function left threads or processes running; they were stopped.")
+                    await slot.worker.retire(min(slot.grace / 2, _LONGEST_EXIT))
+        return _outcome(answer, slot.worker)
+
+    @asynccontextmanager
+    async def _borrow(self, ctx: Context[Any], fn: Callable[..., object]) -> AsyncIterator[_Slot]:
+        try:
+            slot = await self._acquire(fn, signal_grace(ctx.grace))
+        except trio.Cancelled:
+            ctx.note("The function had not begun: its worker process was still starting.")
+            raise
+        try:
+            yield slot
+        finally:
+            if slot.worker.tree.returncode is not None or slot.worker.tree.survivors:
+                await end_tree(ctx, slot.worker.tree)
+                slot.retired.set()
+            else:
+                self._release(slot)
+
+    async def _acquire(self, fn: Callable[..., object], grace: float) -> _Slot:
+        """The first worker to come free, whether new or just done with another call."""
+        asked_for: list[_Slot] = []
+        module = getattr(fn, "func", fn).__module__
+        self._wanted[module] += 1
+        try:
+            while (slot := self._take_idle()) is None:
+                for each in asked_for:
+                    if each.error is not None:
+                        raise each.error
+                if self._starting[module] < min(self._wanted[module], self._cores):
+                    asked_for.append(_Slot(module, grace))
+                    self._nursery.start_soon(self._host, asked_for[-1], pack_call(fn))
+                    self._starting[module] += 1
+                await self._changed.park()
+            return slot
+        finally:
+            self._wanted[module] -= 1
+
+    def _take_idle(self) -> _Slot | None:
+        while self._idle:
+            slot = self._idle.pop()
+            if slot.worker.tree.returncode is None:
+                return slot
+            slot.retired.set()
+        return None
+
+    def _release(self, slot: _Slot) -> None:
+        self._idle.append(slot)
+        self._changed.unpark_all()
+        if len(self._idle) > self._wanted.total() + max(self._cores, 4):
+            self._idle.pop(0).retired.set()
+
+    async def _host(self, slot: _Slot, imports: bytes) -> None:
+        async with AsyncExitStack() as stack:
+            try:
+                await self._start(slot, imports, stack)
+            except Exception as error:
+                slot.error = error
+                return
+            finally:
+                self._starting[slot.module] -= 1
+                self._changed.unpark_all()
+            self._release(slot)
+            try:
+                await slot.retired.wait()
+            finally:
+                with real_time():
+                    await slot.worker.retire(slot.grace)
+
+    async def _start(self, slot: _Slot, imports: bytes, stack: AsyncExitStack) -> None:
+        with real_time(), trio.move_on_after(_START_TIMEOUT):
+            slot.worker = await stack.enter_async_context(
+                open_worker(launcher=self._launcher, grace=slot.grace, env=self._env)
+            )
+            _outcome(await slot.worker.ask(imports, lambda text: None), slot.worker)
+            return
+        raise ToolError(f"The worker process took over {_START_TIMEOUT:g} s to start.", kind="worker")
+
+
+def _outcome(answer: Answer | None, worker: Worker) -> object:
+    if answer is None:
+        ending = describe_exit(worker.tree.returncode or 0)
+        raise ToolError(f"The worker process {ending} before the function returned.", kind="worker")
+    value = unpack_reply(answer.body)
+    if answer.outcome == "returned":
+        return value
+    value.__cause__ = WorkerTraceback("\n" + answer.traceback)
+    if answer.outcome == "raised":
+        raise value
+    raise ToolError(f"{_PROBLEMS[answer.outcome]} ({type(value).__name__}).", kind="worker") from value
