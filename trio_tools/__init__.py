@@ -3,6 +3,7 @@
 from .results import Denied, ErrorInfo, Image, Reply, Result, Status, TextLimit, ToolError, ToolTimeoutError
 from .runtime import (
     Call,
+    CompletedCommand,
     Context,
     Event,
     RunningCall,
@@ -14,10 +15,12 @@ from .runtime import (
     open_runtime,
 )
 from .scopes import StalledError, StallScope, fail_after_stall, move_on_after_stall
+from .shell import Shell
 from .tools import Tool, ToolList, Toolset, open_tools, tool
 
 __all__ = [
     "Call",
+    "CompletedCommand",
     "Context",
     "Denied",
     "ErrorInfo",
@@ -28,6 +31,7 @@ __all__ = [
     "RunningCall",
     "Runtime",
     "Session",
+    "Shell",
     "StallScope",
     "StalledError",
     "Statistics",

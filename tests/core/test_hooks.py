@@ -47,9 +47,7 @@ async def test_before_sees_validated_arguments_and_may_replace_them():
 
 
 async def test_a_replacement_is_validated_but_untouched_arguments_only_once():
-    async def scale(
-        cents: Annotated[int, pydantic.AfterValidator(lambda n: n * 100)], n: int, tag: str = None
-    ):
+    async def scale(cents: Annotated[int, pydantic.AfterValidator(lambda n: n * 100)], n: int, tag: str = 0):
         return cents, n, tag
 
     async def change(call, ctx):
@@ -57,7 +55,7 @@ async def test_a_replacement_is_validated_but_untouched_arguments_only_once():
 
     async with open_runtime([scale], before=change) as runtime:
         async with runtime.open_session(deps="5") as session:
-            assert (await session.call("scale", {"cents": 1, "n": 0})).value == (100, 5, None)
+            assert (await session.call("scale", {"cents": 1, "n": 0})).value == (100, 5, 0)
         async with runtime.open_session(deps="x") as session:
             result = await session.call("scale", {"cents": 1, "n": 0})
     assert (result.status, result.started) == ("failed", False)

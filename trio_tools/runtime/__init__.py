@@ -1,6 +1,7 @@
 """The runtime, its sessions and turns, and the one path that every call takes."""
 
 from .call import After, Before, Call, RunningCall
+from .commands import CompletedCommand
 from .context import Context
 from .events import Event, Listener
 from .policy import SessionOptions
@@ -16,6 +17,7 @@ __all__ = [
     "Before",
     "Call",
     "CallState",
+    "CompletedCommand",
     "Context",
     "Event",
     "Listener",

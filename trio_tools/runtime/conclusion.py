@@ -47,8 +47,8 @@ async def _review(job: Job, draft: Result) -> Result:
         if job.stopped is not None:
             step.stop(job.stopped, None)
         await step.run(partial(_show, hook, result))
-        if job.children_in_flight:
-            await wait_for_all(list(job.children))
+        if job.nested is not None:
+            await wait_for_all(job.children)
         if not step.succeeded:
             return withhold(job, draft, step)
         result = step.value
@@ -95,7 +95,7 @@ def conclude_without(step: Step) -> None:
 async def _carry_on(step: Step) -> None:
     job = step.job
     try:
-        await wait_for_all(list(job.children))
+        await wait_for_all(job.children)
         if job.draft is None:
             await conclude(job, report_step(job, step))
         else:
@@ -114,7 +114,7 @@ def recover(job: Job, error: BaseException) -> None:
 def deliver_now(job: Job) -> None:
     """Tear a call down and deliver its result at once, for a caller that cannot wait out the grace."""
     job.stop(endings.CALLER_ENDED)
-    for child in list(job.children):
+    for child in job.children:
         deliver_now(child)
     if job.result is not None:
         return

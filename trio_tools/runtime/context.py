@@ -129,9 +129,9 @@ class Context(Injected, Generic[Deps]):
     ) -> RunningCall:
         """Begin a nested call, which is cancelled if it is still in flight when this one ends."""
         job = self._job
-        id = f"{job.id}.{len(job.child_results) + 1}"
+        id = f"{job.id}.{len(job.nest().results) + 1}"
         return job.session.public._submit(
-            id, name, arguments, timeout, caller=self._step, order=job.child_order, on_result=on_result
+            id, name, arguments, timeout, caller=self._step, order=job.nest().order, on_result=on_result
         )
 
     @asynccontextmanager

@@ -41,8 +41,19 @@ def submit(
         raise TypeError(f"a tool's name must be a string, not {target!r}")
     if timeout is not None:
         timeout = check_call_timeout(timeout)
-    job = Job(session, id, target if isinstance(target, str) else target.name, arguments, timeout, _main)
-    job.on_result = on_result
+    number = next(session.runtime.call_numbers)
+    name = target if isinstance(target, str) else target.name
+    job = Job(
+        session,
+        number,
+        f"call_{number}" if id is None else id,
+        name,
+        arguments,
+        timeout,
+        _main,
+        on_result,
+        [],
+    )
     if caller is not None:
         if caller.over:
             job.deliver(report_ending(job, endings.CALLER_ENDED))
@@ -132,8 +143,8 @@ async def _attempt(job: Job) -> Result:
         step.spends_time_on_calls = False
     stall_after = tool.stall_after or session.runtime.timeouts.stall_after
     await step.run(_run_tool, nursery=tool.parameters.wants_context, stall_after=stall_after)
-    if job.children_in_flight:
-        await wait_for_all(list(job.children))
+    if job.nested is not None:
+        await wait_for_all(job.children)
     return report_step(job, step)
 
 
@@ -152,8 +163,8 @@ async def _prelude(job: Job, role: Role, body: Body) -> Result | None:
     """Run something that must succeed before the tool may; if it does not, the call's result."""
     step = Step(job, role, time_limit(job), conclude_without)
     await step.run(body, nursery=role == "before")
-    if job.children_in_flight:
-        await wait_for_all(list(job.children))
+    if job.nested is not None:
+        await wait_for_all(job.children)
     return None if step.succeeded else report_step(job, step)
 
 
@@ -196,7 +207,7 @@ async def _run_tool(step: Step) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()  # a listener may have interrupted
     job.started = True
     if tool.isolation is not None:
-        pool = await step.runtime.resources.get(WorkerPool, WorkerPool)
+        pool = await step.runtime.resources.get(WorkerPool, partial(WorkerPool, step.runtime.worker_env))
         return await pool.run(Context(step), tool.fn, args, kwargs)
     if tool.is_async:
         return await tool.fn(*args, **kwargs)

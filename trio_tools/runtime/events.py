@@ -22,7 +22,7 @@ class Event:
     call_id: str
     parent_id: str | None
     key: int
-    """Unique in the runtime, as `call_id` need not be: providers reuse ids."""
+    """Unique to the call, as `call_id` need not be: providers reuse ids."""
     parent_key: int | None
     name: str
     time: float

@@ -3,7 +3,6 @@
 import contextvars
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -34,20 +33,44 @@ class Remarks:
     metadata: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(slots=True)
+class NestedCalls:
+    """The calls that one call has made."""
+
+    in_flight: dict["Job", None] = field(default_factory=dict)
+    results: list[Any] = field(default_factory=list)
+    """A `Result` for each, once it has one."""
+    arguments: list[object] = field(default_factory=list)
+    order: Gate = field(default_factory=lambda: Gate(barrier=True))
+    running: int = 0
+    paused: int = 0
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Job:
-    """The runtime's record of a call. Most calls never change the defaults below, so they cost nothing."""
+    """The runtime's record of a call."""
+
+    session: SessionState
+    number: int
+    id: str
+    name: str
+    arguments: object
+    timeout: float | None
+    main: Callable[["Job"], Awaitable[None]]
+    on_result: Callable[[Result], object] | None
+    waiters: list[Task]
 
     tool: Tool | None = None
-    validated: dict[str, Any]
-    sequential = False
+    validated: dict[str, Any] = field(init=False)
+    sequential: bool = False
     parent: "Job | None" = None
-    index = 0
+    index: int = 0
     """Its place among its parent's calls."""
-    on_result: Callable[[Result], object] | None = None
+    nested: NestedCalls | None = None
 
     gates: Sequence[Gate] = ()
-    gates_passed = 0
-    has_slot = False
+    gates_passed: int = 0
+    has_slot: bool = False
     waiting_at: Gate | None = None
     slot_regained: trio.Event | None = None
     context: contextvars.Context | None = None
@@ -56,16 +79,12 @@ class Job:
 
     step: "Step | None" = None
     last_step: "Step | None" = None
-    started = False
+    started: bool = False
+    paused: bool = False
     stopped: Ending | None = None
     remarks: Remarks | None = None
-    lingering = 0
+    lingering: int = 0
     """Things still running that it, or a call below it, gave up waiting for."""
-
-    children_in_flight = 0
-    children_running = 0
-    children_paused = 0
-    paused = False
 
     refusal: Result | None = None
     """The result of a call that cannot run at all."""
@@ -75,40 +94,19 @@ class Job:
     """The result on its way to the journal."""
     result: Result | None = None
 
-    def __init__(
-        self,
-        session: SessionState,
-        id: str | None,
-        name: str,
-        arguments: object,
-        timeout: float | None,
-        main: Callable[["Job"], Awaitable[None]],
-    ) -> None:
-        self.session = session
-        self.key = next(session.runtime.keys)
-        self.id = f"call_{self.key}" if id is None else id
-        self.name = name
-        self.arguments = arguments
-        self.timeout = timeout
-        self.waiters: list[Task] = []
-        self._main = main
+    @property
+    def children(self) -> list["Job"]:
+        """Its nested calls in flight."""
+        return [] if self.nested is None else list(self.nested.in_flight)
 
-    @cached_property
-    def children(self) -> dict["Job", None]:
-        return {}
+    def nest(self) -> NestedCalls:
+        if self.nested is None:
+            self.nested = NestedCalls()
+        return self.nested
 
-    @cached_property
-    def child_results(self) -> list[Any]:
-        """A `Result` for each nested call, once it has one."""
-        return []
-
-    @cached_property
-    def child_arguments(self) -> list[object]:
-        return []
-
-    @cached_property
-    def child_order(self) -> Gate:
-        return Gate(barrier=True)
+    @property
+    def key(self) -> int:
+        return self.session.runtime.key_base + self.number
 
     @property
     def parent_id(self) -> str | None:
@@ -143,7 +141,9 @@ class Job:
     def emit(self, kind: EventKind, **details: Any) -> None:
         if self.session.observed:
             event = self.event(kind, **details)
-            self.session.record(event)
+            # After a crash a model reads stored output, which no `after` hook could redact.
+            if kind != "output" or not self.session.policy.after:
+                self.session.record(event)
             self.session.announce(event)
 
     # Queues
@@ -163,12 +163,12 @@ class Job:
         runtime = self.session.runtime
         self.began = runtime.now()
         if self.parent is not None:
-            self.parent.children_running += 1
+            self.parent.nest().running += 1
             self.parent.settle()
         if self.context is None:
-            runtime.calls.start_soon(self._main, self, name=self.name)
+            runtime.calls.start_soon(self.main, self, name=self.name)
         else:
-            self.context.run(lambda: runtime.calls.start_soon(self._main, self, name=self.name))
+            self.context.run(lambda: runtime.calls.start_soon(self.main, self, name=self.name))
 
     def admit(self) -> None:
         self.waiting_at = None
@@ -190,18 +190,18 @@ class Job:
     # The tree
 
     def adopt(self, child: "Job") -> None:
-        child.parent, child.index = self, len(self.child_results)
-        self.child_results.append(None)
-        self.child_arguments.append(child.arguments)
-        self.children[child] = None
-        self.children_in_flight += 1
+        nested = self.nest()
+        child.parent, child.index = self, len(nested.results)
+        nested.results.append(None)
+        nested.arguments.append(child.arguments)
+        nested.in_flight[child] = None
 
     def settle(self) -> None:
         """Bring its clock, its slot and its parent in line with its pauses and its nested calls."""
-        step = self.step
+        step, nested = self.step, self.nest()
         own_pause = step is not None and bool(step.pauses)
-        paused = own_pause or 0 < self.children_running == self.children_paused
-        idle = own_pause or self.children_in_flight > 0
+        paused = own_pause or 0 < nested.running == nested.paused
+        idle = own_pause or bool(nested.in_flight)
         if step is not None:
             step.set_waiting(paused=paused, idle=idle)
         if idle and self.has_slot:
@@ -214,7 +214,7 @@ class Job:
         if paused != self.paused and self.result is None:
             self.paused = paused
             if self.parent is not None:
-                self.parent.children_paused += 1 if paused else -1
+                self.parent.nest().paused += 1 if paused else -1
                 self.parent.settle()
 
     def count_lingering(self, change: int) -> None:
@@ -249,11 +249,11 @@ class Job:
         self.result, self.last_step = result, None
         self.session.jobs.pop(self, None)
         if (parent := self.parent) is not None:
-            del parent.children[self]
-            parent.child_results[self.index] = result
-            parent.children_in_flight -= 1
-            parent.children_running -= self.began is not None
-            parent.children_paused -= self.paused
+            siblings = parent.nest()
+            del siblings.in_flight[self]
+            siblings.results[self.index] = result
+            siblings.running -= self.began is not None
+            siblings.paused -= self.paused
             parent.settle()
         self._leave_gates()
         while self.waiters:

@@ -104,7 +104,7 @@ def _bare(result: Result) -> Result:
 def _report_value(job: Job, value: Any) -> Result:
     if isinstance(value, Reply):
         return _report(job, value)
-    if job.remarks is not None or job.lingering or "child_results" in job.__dict__:
+    if job.remarks is not None or job.lingering or job.nested is not None:
         return _report(job, Reply(value))
     result = Result(
         job.id,
@@ -134,7 +134,7 @@ def _report(job: Job, reply: Reply, exception: BaseException | None = None) -> R
         images=(*images_in(reply.value), *reply.images, *remarks.images),
         output=remarks.output.getvalue(),
         error=error,
-        calls=tuple(job.child_results),
+        calls=tuple(job.nest().results),
         warnings=tuple(remarks.warnings),
         elapsed=job.elapsed(),
         started=job.started,
@@ -149,7 +149,7 @@ def _report(job: Job, reply: Reply, exception: BaseException | None = None) -> R
         result,
         body=render_value(reply.value) if reply.text is None else reply.text,
         notes=remarks.notes,
-        calls=describe_calls(result.calls, job.child_arguments) if detailed else None,
+        calls=describe_calls(result.calls, job.nest().arguments) if detailed else None,
         show_output=reply.show_output,
     )
     return result

@@ -1,11 +1,12 @@
 """The owner of every call's task and of what sessions share."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import trio
 from typing_extensions import Unpack
 
+from ..processes import check_environment
 from ..results import TextLimit
 from ..scopes import Alarms, open_plain_nursery
 from ..tools import ToolSource
@@ -56,27 +57,33 @@ async def open_runtime(
     show_errors: bool = False,
     text_limit: TextLimit | None = None,
     journal: Recorder | None = None,
+    worker_env: Mapping[str, str] | None = None,
 ) -> AsyncIterator[Runtime]:
     """Start `tools` (tools, plain functions and toolsets) and give a runtime that runs them.
 
     However the block ends, calls are cancelled and have their grace before toolsets close. Then the exit
     waits for tasks that still linger, and logs where they are; it never waits for threads. An error
     raised in the block leaves it as itself, not in a group.
+
+    `show_errors` lets the model read the message of an unexpected exception, which may hold secrets.
+    `worker_env` adds to the few variables that tools with `isolation="process"` inherit.
     """
     if not isinstance(timeouts, Timeouts | None):
         raise TypeError(f"timeouts must be a Timeouts, such as Timeouts(tool=60), not {timeouts!r}")
+    check_environment(worker_env or {})
     slots, alarms = Gate(check_limit(max_concurrency)), Alarms()
     async with open_plain_nursery() as nursery, AsyncExitStack() as exits:
         calls = await host(nursery, _open_call_nursery(alarms), exits)
         state = RuntimeState(
-            nursery,
-            calls,
-            alarms,
-            timeouts or Timeouts(),
-            slots,
-            show_errors,
-            text_limit or TextLimit(),
-            journal,
+            nursery=nursery,
+            calls=calls,
+            alarms=alarms,
+            timeouts=timeouts or Timeouts(),
+            slots=slots,
+            show_errors=show_errors,
+            text_limit=text_limit or TextLimit(),
+            journal=journal,
+            worker_env=worker_env or {},
         )
         exits.callback(_log_lingering, state)
         if journal is not None:

@@ -3,8 +3,9 @@
 import itertools
 import logging
 import math
+import secrets
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -41,11 +42,13 @@ class RuntimeState:
     show_errors: bool
     text_limit: TextLimit
     journal: Recorder | None
+    worker_env: Mapping[str, str]
 
     def __post_init__(self) -> None:
         self.now = trio.lowlevel.current_clock().current_time
         self.token = trio.lowlevel.current_trio_token()
-        self.keys = itertools.count(1)
+        self.call_numbers = itertools.count(1)
+        self.key_base = secrets.randbits(62)  # so that one listener can serve several runtimes
         self.resources = Resources(self.nursery)
         self.spin_breaker = SpinBreaker(patience=min(self.timeouts.grace, 1.0))
         # An abandoned thread keeps its token, so any finite limiter would be used up by hung ones.

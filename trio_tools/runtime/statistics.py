@@ -53,8 +53,7 @@ def whereabouts(step: Step) -> str:
 def _with_nested(jobs: Iterable[Job]) -> Iterator[Job]:
     for job in jobs:
         yield job
-        if job.children_in_flight:
-            yield from _with_nested(job.children)
+        yield from _with_nested(job.children)
 
 
 def _state(job: Job, where: str | None = None) -> CallState:

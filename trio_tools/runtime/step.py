@@ -1,8 +1,8 @@
 """One stretch of somebody else's code, under a deadline: a hook, or the tool itself."""
 
 import math
-from collections.abc import Awaitable, Callable, Mapping
-from types import MappingProxyType
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import trio
@@ -12,7 +12,7 @@ from ..scopes import ClockHold, Deadline, StallScope, is_keyboard_interrupt, lea
 from . import endings
 from .endings import Ending
 from .job import Job
-from .state import log
+from .state import RuntimeState, log
 
 Role: TypeAlias = Literal["before", "journal", "tool", "after"]
 Body: TypeAlias = Callable[["Step"], Awaitable[Any]]
@@ -25,6 +25,7 @@ class Abandoned(Exception):
     """The step outlived its grace, and another task has concluded its call."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Step:
     """Runs a body in a deadline scope and a nursery, and tears that down for whatever reason.
 
@@ -32,36 +33,39 @@ class Step:
     carries the call on without it.
     """
 
+    job: Job
+    role: Role
+    seconds: float
+    on_abandon: Callable[["Step"], None]
+    runtime: RuntimeState = field(init=False)
+    task: trio.lowlevel.Task = field(init=False)
+    deadline: Deadline = field(init=False)
+
     nursery: trio.Nursery | None = None
     tracker: StallScope | None = None
-    spends_time_on_calls = True
-    pauses: Mapping[object, float] = MappingProxyType({})
-    """When each open `paused()` block goes unanswered."""
+    spends_time_on_calls: bool = True
+    pauses: tuple[tuple[float, object], ...] = ()
+    """Each open `paused()` block, oldest first, with the time at which it goes unanswered."""
     holds: frozenset[ClockHold] = frozenset()
 
     stopped: Ending | None = None
-    over = False
+    over: bool = False
     """The body has ended or been told to: it can start nothing more."""
-    returned = False
+    returned: bool = False
     value: Any = None
     error: BaseException | None = None
-    overrun = 0.0
-    abandoned = False
-    in_thread = False
+    overrun: float = 0.0
+    abandoned: bool = False
+    in_thread: bool = False
 
-    _excused = False
+    _excused: bool = False
     _grace_alarm: Any = None
-    _turns_waited = 0
+    _turns_waited: int = 0
 
-    def __init__(self, job: Job, role: Role, seconds: float, on_abandon: Callable[["Step"], None]) -> None:
-        runtime = job.session.runtime
-        self.job = job
-        self.role = role
-        self.runtime = runtime
-        self.seconds = seconds
+    def __post_init__(self) -> None:
+        self.runtime = runtime = self.job.session.runtime
         self.task = trio.lowlevel.current_task()
-        self.deadline = Deadline(runtime.alarms, runtime.now() + seconds, self._expire)
-        self._on_abandon = on_abandon
+        self.deadline = Deadline(runtime.alarms, runtime.now() + self.seconds, self._expire)
 
     @property
     def succeeded(self) -> bool:
@@ -118,7 +122,9 @@ class Step:
             self.overrun = late  # the event loop never got a turn in which to cancel it
         self.over = True
         self.deadline.disarm()
-        if self.job.children_in_flight or (self.nursery is not None and self.nursery.child_tasks):
+        if (self.job.nested is not None and self.job.children) or (
+            self.nursery is not None and self.nursery.child_tasks
+        ):
             self._tear_down(endings.CALLER_ENDED, None)
 
     def _note(self, error: BaseException) -> None:
@@ -143,17 +149,17 @@ class Step:
             hold.release()
 
     def set_pause(self, pause: object, paused: bool) -> None:
-        pauses = {each: gives_up_at for each, gives_up_at in self.pauses.items() if each is not pause}
         if paused:
-            pauses[pause] = self.runtime.now() + self.runtime.timeouts.approval
-        self.pauses = pauses
+            self.pauses += ((self.runtime.now() + self.runtime.timeouts.approval, pause),)
+        else:
+            self.pauses = tuple(each for each in self.pauses if each[1] is not pause)
         self.job.settle()
 
     def set_waiting(self, *, paused: bool, idle: bool) -> None:
         if self.over:
             return
         if paused or (idle and not self.spends_time_on_calls):
-            self.deadline.pause(give_up_at=min(self.pauses.values(), default=math.inf))
+            self.deadline.pause(give_up_at=self.pauses[0][0] if self.pauses else math.inf)
         else:
             self.deadline.resume()
         if self.tracker is not None and idle != self._excused:
@@ -198,7 +204,7 @@ class Step:
 
     def _tear_down(self, for_nested_calls: Ending, grace_ends: float | None) -> None:
         grace_ends = self._end_of_grace(grace_ends)
-        for child in list(self.job.children):
+        for child in self.job.children:
             child.stop(for_nested_calls, grace_ends)
         self._grace_alarm = self.runtime.alarms.set(grace_ends, self._grace_over)
         self.runtime.spin_breaker.watch(self.task)
@@ -210,7 +216,7 @@ class Step:
             self._grace_alarm = self.runtime.alarms.set(self.runtime.now(), self._grace_over)
         elif not self.abandoned:
             self.abandon()
-            self._on_abandon(self)
+            self.on_abandon(self)
 
     def abandon(self) -> None:
         if not self.over:

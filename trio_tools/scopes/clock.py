@@ -1,15 +1,19 @@
 """Holds on a `MockClock`, whose autojump knows nothing of threads and processes."""
 
 import math
+import sys
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 import trio
-from trio.testing import MockClock
+
+if TYPE_CHECKING:
+    from trio.testing import MockClock
 
 
 @dataclass
 class _Holds:
-    clock: MockClock
+    clock: "MockClock"
     own_rate: float
     own_threshold: float
     real: int = 0
@@ -42,8 +46,7 @@ class ClockHold:
         self._holds: _Holds | None = None
 
     def acquire(self) -> None:
-        clock = trio.lowlevel.current_clock()
-        if self._holds is not None or not isinstance(clock, MockClock):
+        if self._holds is not None or (clock := mock_clock()) is None:
             return
         self._holds = _RUN_HOLDS.get() or _Holds(clock, clock.rate, clock.autojump_threshold)
         _RUN_HOLDS.set(self._holds)
@@ -74,4 +77,11 @@ def frozen_time() -> ClockHold:
 
 def is_virtual() -> bool:
     """Whether this run's clock is a `MockClock`."""
-    return isinstance(trio.lowlevel.current_clock(), MockClock)
+    return mock_clock() is not None
+
+
+def mock_clock() -> "MockClock | None":
+    # Importing trio.testing would import pytest too; whoever has a MockClock has imported it already.
+    testing = sys.modules.get("trio.testing")
+    clock = trio.lowlevel.current_clock()
+    return cast("MockClock", clock) if testing and isinstance(clock, testing.MockClock) else None

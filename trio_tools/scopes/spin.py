@@ -5,7 +5,8 @@ import time
 
 import trio
 from trio.lowlevel import Task
-from trio.testing import MockClock
+
+from .clock import is_virtual, mock_clock
 
 _LEAST_STEPS = 10
 _STEPS_OF_KNOWN_SPINNER = 100
@@ -26,7 +27,7 @@ class SpinBreaker(trio.abc.Instrument):
         self._has_spun = False
 
     def watch(self, task: Task) -> None:
-        if isinstance(trio.lowlevel.current_clock(), MockClock):
+        if is_virtual():
             self._watched.add(task)
             trio.lowlevel.add_instrument(self)
 
@@ -57,8 +58,8 @@ class SpinBreaker(trio.abc.Instrument):
         return True
 
     def _jump(self) -> None:
-        clock = trio.lowlevel.current_clock()
-        assert isinstance(clock, MockClock)
+        clock = mock_clock()
+        assert clock is not None
         gap = trio.lowlevel.current_statistics().seconds_to_next_deadline
         if clock.autojump_threshold < math.inf and 0 < gap < math.inf:
             clock.jump(gap)

@@ -7,7 +7,7 @@ from typing import Any
 from ..runtime import Session, open_runtime
 from ..tools import ToolSource
 
-_RUNTIME_OPTIONS = ("timeouts", "show_errors", "text_limit", "journal")
+_RUNTIME_OPTIONS = ("timeouts", "show_errors", "text_limit", "journal", "worker_env")
 
 
 @asynccontextmanager
