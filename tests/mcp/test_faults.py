@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -167,7 +168,7 @@ async def test_a_server_that_never_started_can_be_tried_again(unruly):
         assert (await session.call("u.echo")).ok
 
 
-async def test_restarts_back_off_until_a_call_is_answered(unruly, autojump_clock):
+async def test_restarts_back_off_and_happen_only_for_a_call(unruly, autojump_clock):
     async with open_checked_session(unruly.server()) as session:
         unruly.refuse_to_start()
         await session.call("u.crash")
@@ -243,6 +244,33 @@ async def test_closing_asks_first_then_ends_the_whole_tree(unruly):
         daemon = (await session.call("u.spawn")).value
     assert unruly.received("end of input")
     assert not is_running(daemon)
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_no_mix_of_crashes_and_timeouts_replays_a_call_or_swaps_a_reply(unruly, seed):
+    chance = random.Random(seed)
+
+    async def caller(session, numbers):
+        for number in numbers:
+            timeout = chance.choice([0.001, 0.005, 60, 60])
+            if chance.random() < 0.03:
+                await session.call(chance.choice(["u.crash", "u.retire"]), timeout=timeout)
+            result = await session.call("u.echo", {"n": number}, timeout=timeout)
+            if result.ok:
+                assert json.loads(result.value) == {"n": number}
+            elif "never sent" in result.text:
+                unsent.add(number)
+            elif timeout == 60:
+                assert result.error.kind == "mcp_disconnected"
+
+    unsent = set()
+    async with open_checked_session(unruly.server()) as session, trio.open_nursery() as nursery:
+        for first in range(0, 160, 40):
+            nursery.start_soon(caller, session, range(first, first + 40))
+    arguments = [entry["params"]["arguments"] for entry in unruly.received("tools/call")]
+    seen = [each["n"] for each in arguments if each]
+    assert len(seen) == len(set(seen)) > 20
+    assert unsent.isdisjoint(seen)
 
 
 async def test_virtual_time_does_not_jump_during_real_work(unruly, autojump_clock):

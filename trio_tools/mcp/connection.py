@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
@@ -10,12 +10,11 @@ from typing import Any, NoReturn
 
 import httpx2
 import trio
-from exceptiongroup import BaseExceptionGroup
 from mcp import Client, MCPError, types
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.dispatcher import ProgressFnT
 
-from ..scopes import real_time
+from ..scopes import leaves, real_time
 from .transport import Outbox, Transport, Wire
 
 MAX_PAGES = 1_000
@@ -32,8 +31,7 @@ def backoff(failures: int) -> float:
 
 
 def describe(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = leaves(error)[0]
     if isinstance(error, httpx2.HTTPStatusError):  # its own text quotes the URL
         return f"HTTP {error.response.status_code} {error.response.reason_phrase}"
     if isinstance(error, MCPError):
@@ -54,13 +52,13 @@ class Connection:
         self,
         transport: Transport,
         patience: Patience,
-        on_tools: Callable[[list[types.Tool]], None],
+        on_tools: Callable[[list[types.Tool]], Awaitable[None]],
         on_end: Callable[[Connection], None],
     ) -> None:
         self.transport = transport
         self.started = False
         self.instructions: str | None = None
-        self.answered = False  # at least one call
+        self.answered = False  # has answered at least one call
         self.reason: str | None = None  # why it ended, as a predicate: "exited with status 3"
         self.finished = trio.Event()
         self._patience = patience
@@ -199,9 +197,7 @@ class Connection:
             tried.set()
 
     async def _read_tools(self) -> None:
-        listing = await _list_tools(self._client)
-        if self.reason is None:
-            self._on_tools(listing)
+        await self._on_tools(await _list_tools(self._client))
 
     def _doubt(self) -> None:
         """A call went unanswered: send no other until the server shows that it still works."""

@@ -43,18 +43,22 @@ class StdioTransport:
     @asynccontextmanager
     async def open(self, lost: Callable[[str], None]) -> AsyncIterator[Wire]:
         inbox, incoming = trio.open_memory_channel[SessionMessage](0)
-        async with self._open_tree() as tree, trio.open_nursery() as nursery:
-            nursery.start_soon(self._read_stdout, tree, inbox, lost)
-            nursery.start_soon(self._read_stderr, tree)
-            nursery.start_soon(self._notice_exit, tree)
-            nursery.start_soon(self._report_loss, tree, lost)
-            yield Wire(incoming, partial(self._send, tree))
-            # The protocol's way to ask a server to exit. The connection bounds the wait.
-            tree.stdin.close()
-            await tree.wait()
-            nursery.cancel_scope.cancel()
-        if tree.survivors:
-            logger.warning("MCP server %r left %s running", self._name, ", ".join(map(str, tree.survivors)))
+        async with self._open_tree() as tree:
+            try:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._read_stdout, tree, inbox, lost)
+                    nursery.start_soon(self._read_stderr, tree)
+                    nursery.start_soon(self._notice_exit, tree)
+                    nursery.start_soon(self._report_loss, tree, lost)
+                    yield Wire(incoming, partial(self._send, tree))
+                    # The protocol's way to ask a server to exit. The connection bounds the wait.
+                    tree.stdin.close()
+                    await tree.wait()
+                    nursery.cancel_scope.cancel()
+            finally:
+                await tree.end()
+                for survivor in tree.survivors:
+                    logger.warning("MCP server %r left %s running", self._name, survivor)
 
     def clues(self) -> str:
         tail = self._stderr.decode(errors="replace").strip()

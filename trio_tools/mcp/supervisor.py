@@ -103,15 +103,19 @@ class Supervisor:
             self._retry_at = trio.current_time() + backoff(self._failures)
             logger.warning("%s", self.report(connection))
 
-    def _offer(self, listing: list[types.Tool]) -> None:
+    async def _offer(self, listing: list[types.Tool]) -> None:
         # Unchanged tools stay the same objects, so that what was derived from them stays valid.
-        known, self._known = self._known, {}
+        known: dict[str, tuple[types.Tool, Tool | None]] = {}
         for listed in listing:
-            if listed.name not in self._known and listed.name not in self._settings.exclude:
+            if listed.name not in known and listed.name not in self._settings.exclude:
                 drop_foreign_patterns([listed.input_schema, listed.output_schema])
-                before, tool = known.get(listed.name, (None, None))
-                self._known[listed.name] = listed, tool if listed == before else self._try_tool(listed)
-        tools = [tool for _, tool in self._known.values() if tool is not None]
+                before, tool = self._known.get(listed.name, (None, None))
+                if listed != before:
+                    tool = self._try_tool(listed)
+                    await trio.lowlevel.checkpoint()  # checking a schema takes milliseconds
+                known[listed.name] = listed, tool
+        self._known = known
+        tools = [tool for _, tool in known.values() if tool is not None]
         if tools != list(self.tools):
             self.tools.replace(tools)
 
@@ -163,9 +167,7 @@ class Supervisor:
         try:
             return await connection.call(name, arguments, on_progress)
         except trio.Cancelled:
-            ctx.note(
-                "The MCP server was told to cancel the call, but it may have taken effect, or still may."
-            )
+            ctx.note("The MCP server was told to cancel the call, but may still carry it out.")
             raise
         except MCPError as error:
             raise self._explain(connection, error) from error
@@ -177,7 +179,7 @@ class Supervisor:
         if connection.reason is not None:
             return ToolError(f"{self.report(connection)}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
         if isinstance(error, _ConnectionClosed) and error.code == types.CONNECTION_CLOSED:
-            lost = self.report(connection, f"did not reply: {describe(error)}")
+            lost = self.report(connection, f"gave no result: {describe(error)}")
             return ToolError(f"{lost}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
         if error.message == _SDK_HTTP_ERROR:
             return ToolError(self.report(connection, "answered with an error"), kind="mcp_error")

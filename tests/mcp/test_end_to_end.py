@@ -1,0 +1,52 @@
+"""MCP tools as a provider and a program see them."""
+
+import re
+import sys
+
+import pytest
+
+from tests.mcp.servers import open_checked_session, until
+from trio_tools import Call
+from trio_tools.agent import anthropic_messages
+from trio_tools.codemode import CodeMode
+
+needs_sandbox = pytest.mark.skipif(sys.platform != "linux", reason="the default engine needs Linux")
+ODD_NAMES = ["get-item", "get_item", "get.item", "class", "3d", "x" * 100 + "a", "x" * 100 + "b"]
+
+
+async def test_a_provider_reaches_every_oddly_named_tool_by_a_stable_alias(unruly):
+    async with open_checked_session(unruly.server("odd", name="my.server")) as session:
+        aliases = [each["name"] for each in anthropic_messages.definitions(session.tools)]
+        assert all(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", alias) for alias in aliases)
+        assert [each["name"] for each in anthropic_messages.definitions(session.tools[::-1])] == aliases[::-1]
+
+        blocks = [{"type": "tool_use", "id": alias, "name": alias, "input": {}} for alias in aliases]
+        calls = anthropic_messages.calls({"role": "assistant", "content": blocks}, session.tools)
+        assert [result.unwrap() for result in await session.run(calls)] == ODD_NAMES
+
+
+@needs_sandbox
+async def test_a_program_reaches_every_oddly_named_tool(unruly):
+    async with open_checked_session(unruly.server("odd", name="my-server"), CodeMode()) as session:
+        (execute,) = session.tools
+        paths = []
+        for namespace, stubs in re.findall(r"# Call as (\S+)<name>([^#]*)", execute.description):
+            paths += [namespace + name for name in re.findall(r"def (\w+)", stubs)]
+        code = "[" + ", ".join(f"await {path}()" for path in paths) + "]"
+        assert sorted((await session.call("execute", {"code": code})).unwrap()) == sorted(ODD_NAMES)
+
+
+@needs_sandbox
+async def test_a_program_survives_a_crash_and_its_interruption_reaches_the_server(unruly):
+    code = (
+        "try:\n    await tools.u.crash()\nexcept Exception as error:\n    print(error)\nawait tools.u.park()"
+    )
+    async with open_checked_session(unruly.server(), CodeMode()) as session:
+        async with session.turn() as turn:
+            turn.start(Call("c", "execute", {"code": code}))
+            await until(lambda: unruly.calls() == ["crash", "park"])
+            session.interrupt()
+        (result,) = turn.results
+        assert [call.status for call in result.calls] == ["failed", "interrupted"]
+        assert "disk on fire" in result.output
+        await until(lambda: unruly.received("notifications/cancelled"))
