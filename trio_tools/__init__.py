@@ -1,5 +1,6 @@
 """Tool calls and sandboxed programs for AI agents on Trio: one truthful result, on time, nothing left."""
 
+from .codemode import CodeMode
 from .results import Denied, ErrorInfo, Image, Reply, Result, Status, TextLimit, ToolError, ToolTimeoutError
 from .runtime import (
     Call,
@@ -20,6 +21,7 @@ from .tools import Tool, ToolList, Toolset, open_tools, tool
 
 __all__ = [
     "Call",
+    "CodeMode",
     "CompletedCommand",
     "Context",
     "Denied",

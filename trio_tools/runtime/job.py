@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 from trio.lowlevel import Task, enable_ki_protection
 
-from ..results import Image, OutputBuffer, Result
+from ..results import Image, OutputBuffer, Reply, Result
 from ..scopes import wait_forwarding_cancel
 from ..tools import Tool
 from .endings import CANCELLED, Ending
@@ -31,6 +31,7 @@ class Remarks:
     warnings: list[str] = field(default_factory=list)
     images: list[Image] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
+    reply: Reply = field(default_factory=Reply)
 
 
 @dataclass(slots=True)

@@ -11,18 +11,18 @@ from ..results import (
     Result,
     Status,
     ToolError,
+    clip,
     compose_text,
     describe_calls,
     images_in,
-    render_value,
 )
 from ..scopes import leaves
 from .endings import Ending
-from .job import Job, Remarks
+from .job import Job
 from .state import log
 from .step import Step
 
-_NO_REMARKS = Remarks()
+_TOLD_IN_TEXT = ("status", "value", "output", "error", "warnings", "calls")
 _MOST_ERRORS = 10
 _SUBJECTS = {
     "before": "A hook before {}",
@@ -87,18 +87,18 @@ def withhold(job: Job, draft: Result, step: Step | None) -> Result:
 
 def reconcile(job: Job, old: Result, new: Result) -> Result:
     """A hook's replacement, as this call's result, with a bounded text that agrees with its fields."""
-    new = dataclasses.replace(new, id=job.id, text_limit=old.text_limit)
+    limit = old.text_limit
     if new.text is not old.text:
-        return dataclasses.replace(new, text=compose_text(_bare(new), body=new.text))
-    told = ("status", "value", "output", "error", "warnings", "calls")
-    if all(getattr(new, name) is getattr(old, name) for name in told):
-        return new
-    # `dataclasses.replace(result, value=redacted)` carries the old text along, secret and all.
-    return dataclasses.replace(new, text=compose_text(new, notes=(job.remarks or _NO_REMARKS).notes))
-
-
-def _bare(result: Result) -> Result:
-    return Result(result.id, result.name, Status.OK, text_limit=result.text_limit)
+        job.remark().reply = Reply(new.value, text=new.text, show_output=False)
+        text = clip(new.text, limit.bytes, limit.lines)
+    elif any(getattr(new, name) is not getattr(old, name) for name in _TOLD_IN_TEXT):
+        # `dataclasses.replace(result, value=redacted)` carries the old text along, secret and all.
+        if new.value is not old.value:
+            job.remark().reply = Reply(new.value)
+        text = _compose(job, new)
+    else:
+        text = old.text
+    return dataclasses.replace(new, id=job.id, text=text, text_limit=limit)
 
 
 def _report_value(job: Job, value: Any) -> Result:
@@ -122,7 +122,8 @@ def _report_value(job: Job, value: Any) -> Result:
 
 
 def _report(job: Job, reply: Reply, exception: BaseException | None = None) -> Result:
-    remarks = job.remarks or _NO_REMARKS
+    remarks = job.remark()
+    remarks.reply = reply
     error = reply.error
     if error is None and reply.status is not Status.OK:
         error = ErrorInfo(reply.status.value, f"{job.name}: {reply.status}.")
@@ -143,16 +144,26 @@ def _report(job: Job, reply: Reply, exception: BaseException | None = None) -> R
         exception=exception,
         text_limit=job.session.runtime.text_limit,
     )
-    # An ordinary tool's nested calls are the host's business; a program's or a sub-agent's are the model's.
-    detailed = not result.ok and job.tool is not None and job.tool.kind != "tool"
-    vars(result)["text"] = compose_text(
-        result,
-        body=render_value(reply.value) if reply.text is None else reply.text,
-        notes=remarks.notes,
-        calls=describe_calls(result.calls, job.nest().arguments) if detailed else None,
-        show_output=reply.show_output,
-    )
+    vars(result)["text"] = _compose(job, result)
     return result
+
+
+def _compose(job: Job, result: Result) -> str:
+    remarks, arguments = job.remark(), job.nest().arguments
+    # An ordinary tool's nested calls are the host's business; a program's or a sub-agent's are the model's.
+    detailed = (
+        not result.ok
+        and job.tool is not None
+        and job.tool.kind != "tool"
+        and len(result.calls) == len(arguments)
+    )
+    return compose_text(
+        result,
+        body=remarks.reply.text,
+        notes=remarks.notes,
+        calls=describe_calls(result.calls, arguments) if detailed else None,
+        show_output=remarks.reply.show_output,
+    )
 
 
 def _failure(job: Job, step: Step) -> Reply:

@@ -1,0 +1,127 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+COMMAND = [sys.executable, "-m", "trio_tools"]
+TOOLS = """
+import trio
+from trio_tools import Shell, tool
+
+print("importing")
+
+@tool
+async def add(a: int, b: int) -> int:
+    return a + b
+
+@tool
+async def hang():
+    await trio.sleep_forever()
+
+def shout(text: str):
+    print("noise")
+    return text.upper()
+
+everything = [add, shout, Shell()]
+number = 3
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "mine.py").write_text(TOOLS)
+
+    def run(*arguments, program=""):
+        command = [*COMMAND, "run", *arguments]
+        return subprocess.run(
+            command, input=program, capture_output=True, encoding="utf-8", cwd=tmp_path, timeout=100
+        )
+
+    return run
+
+
+@pytest.mark.parametrize("spec", ["mine:add", "mine:everything", "mine", "mine.py", "./mine.py:add"])
+def test_prints_then_value(run, spec):
+    done = run("-", "--tools", spec, program='print("hi")\n[await tools.add(1, 2)]')
+    assert (done.returncode, done.stdout) == (0, "hi\n[3]\n")
+
+
+def test_json_is_all_that_reaches_standard_output(run):
+    done = run("-", "--tools", "mine:everything", "--json", program='print("hi")\nawait tools.shout("a")')
+    result = json.loads(done.stdout)
+    assert (result["status"], result["value"], result["output"]) == ("ok", "A", "hi\n")
+    assert [call["name"] for call in result["calls"]] == ["shout"]
+
+
+def test_a_failure_goes_to_standard_error_with_a_non_zero_exit(run):
+    done = run("-", "--tools", "mine", program='print("once".upper())\nawait tools.add(1, 2)\n1/0')
+    assert (done.returncode, done.stdout) == (1, "ONCE\n")
+    assert "ONCE" not in done.stderr
+    for words in ("Line 3", "ZeroDivisionError", "Traceback", "add("):
+        assert words in done.stderr
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "x = 'é'\nx\n".encode("utf-8-sig"),
+        "x = 'é'\r\nx\r\n".encode(),
+        "# -*- coding: cp1252 -*-\nx = 'é'\nx".encode("cp1252"),
+    ],
+)
+def test_a_program_as_editors_save_it(run, tmp_path, saved):
+    (tmp_path / "program.py").write_bytes(saved)
+    assert run("program.py").stdout == "é\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["missing.py"], "cannot read missing.py"),
+        (["wide.py"], "Save it as UTF-8"),
+        (["-", "--tools", "absent:x"], "cannot import absent"),
+        (["-", "--tools", "mine:ad"], "did you mean 'add'"),
+        (["-", "--tools", "mine:number"], "not a tool"),
+        (["-", "--timeout", "-1"], "timeout"),
+        (["-", "--mcp", "absent.json"], "absent.json"),
+    ],
+)
+def test_bad_usage_names_the_cause(run, tmp_path, arguments, cause):
+    (tmp_path / "wide.py").write_text("1", encoding="utf-16")
+    done = run(*arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_ctrl_c_is_an_interrupt(run, tmp_path):
+    (tmp_path / "program.py").write_text('print("ready")\nawait tools.hang()')
+    command = [*COMMAND, "run", "program.py", "--tools", "mine"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert "interrupted by the user" in errors
+    assert "Traceback" not in errors
+
+
+def test_mcp_servers_from_a_file(run, tmp_path):
+    servers = {"mcpServers": {"time": {"command": sys.executable, "args": ["-m", "mcp_server_time"]}}}
+    (tmp_path / "servers.json").write_text(json.dumps(servers))
+    done = run(
+        "-", "--mcp", "servers.json", program='await tools.time.get_current_time(timezone="Asia/Tokyo")'
+    )
+    assert done.returncode == 0, done.stderr
+    assert "+09:00" in done.stdout
+
+
+def test_the_demo():
+    done = subprocess.run([*COMMAND, "demo"], capture_output=True, text=True, timeout=100)
+    assert (done.returncode, done.stderr) == (0, "")
+    for words in ("execute ok", "fetch timeout", "execute stalled", "shell interrupted", "Nothing is left"):
+        assert words in done.stdout
