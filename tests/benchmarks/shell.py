@@ -13,8 +13,7 @@ import trio
 from tests.benchmarks.figures import Figure
 from tests.processes.functions import pid
 from tests.processes.watching import running_in, until
-from trio_tools import Call, tool
-from trio_tools.shell import Shell
+from trio_tools import Call, Shell, tool
 from trio_tools.testing import assert_no_leaks, open_test_session
 
 GIGABYTE = 10**9

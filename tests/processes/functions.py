@@ -44,7 +44,7 @@ def repeat(text: str, times: int) -> str:
 
 
 def surroundings() -> list:
-    return [os.getcwd(), os.environ.get("API_KEY"), sys.stdin.read()]
+    return [os.getcwd(), os.environ.get("API_KEY"), os.environ.get("MINE"), sys.stdin.read()]
 
 
 def nap(seconds: float) -> str:

@@ -54,10 +54,13 @@ async def test_partials_and_bound_methods():
 
 async def test_a_worker_follows_the_hosts_directory_and_gets_no_secrets_or_input(tmp_path, monkeypatch):
     monkeypatch.setenv("API_KEY", "secret")
-    async with assert_no_leaks(), open_test_session(isolated(functions.surroundings)) as session:
+    async with (
+        assert_no_leaks(),
+        open_test_session(isolated(functions.surroundings), worker_env={"MINE": "1"}) as session,
+    ):
         await session.call("surroundings")
         monkeypatch.chdir(tmp_path)
-        assert (await session.call("surroundings")).value == [os.getcwd(), None, ""]
+        assert (await session.call("surroundings")).value == [os.getcwd(), None, "1", ""]
 
 
 async def test_it_is_killed_inside_c_code_with_its_children_never_early(
@@ -65,7 +68,7 @@ async def test_it_is_killed_inside_c_code_with_its_children_never_early(
 ):
     monkeypatch.chdir(tmp_path)
     tools = isolated(functions.hang_in_c, timeout=1), isolated(functions.nap, timeout=60, stall_after=0.05)
-    async with assert_no_leaks(), open_test_session(*tools) as session:
+    async with assert_no_leaks(), open_test_session(*tools, timeouts=Timeouts(grace=3)) as session:
         assert (await session.call("nap", {"seconds": 0.2})).value == "rested"
         began = time.monotonic()
         result = await session.call("hang_in_c")

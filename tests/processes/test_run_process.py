@@ -3,6 +3,7 @@ import trio
 
 from tests.processes.watching import linux_only, running_in, until
 from trio_tools import Context, Timeouts
+from trio_tools.runtime import commands
 from trio_tools.testing import assert_no_leaks, open_test_session
 
 
@@ -51,8 +52,9 @@ async def test_a_quiet_command_neither_stalls_nor_times_out_early(autojump_clock
     assert 0.3 <= result.elapsed < 60
 
 
-async def test_a_filter_that_ends_just_after_the_command_is_heard():
-    done = (await call(["bash", "-c", "printf 'b\\na\\n' > >(sort)"])).unwrap()
+async def test_a_filter_that_ends_just_after_the_command_is_heard(monkeypatch):
+    monkeypatch.setattr(commands, "_DRAIN", 60)  # So that a loaded machine is not what is tested.
+    done = (await call(["bash", "-c", "printf 'b\\na\\n' > >(sleep 0.1; sort)"])).unwrap()
     assert (done.stdout, done.leftovers) == ("a\nb\n", ())
 
 

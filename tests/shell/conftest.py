@@ -3,7 +3,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from tests.processes.watching import running_in
-from trio_tools.shell import Shell
+from trio_tools import Shell
 from trio_tools.testing import assert_no_leaks, open_test_session
 
 

@@ -6,8 +6,7 @@ import pytest
 import trio
 
 from tests.processes.watching import linux_only, running_in, until
-from trio_tools import Call, Denied, Timeouts
-from trio_tools.shell import Shell
+from trio_tools import Call, Denied, Shell, Timeouts
 
 
 async def run(session, command, **arguments):
@@ -48,7 +47,7 @@ STUBBORN = "(trap '' TERM; echo partial; sleep 5; touch marker) & wait"
 async def test_a_tree_that_ignores_term_is_killed_never_early(
     open_shell, tmp_path, autojump_clock, command, limit
 ):
-    async with open_shell({"timeout": 1 if limit == "host" else 60}) as session:
+    async with open_shell({"timeout": 1 if limit == "host" else 60}, timeouts=Timeouts(grace=3)) as session:
         await session.call("shell", {"command": "true"}, timeout=60)
         began = time.monotonic()
         result = await run(session, command, timeout_seconds=1 if limit == "model" else None)

@@ -15,8 +15,7 @@ from trio_tools.testing import assert_no_leaks
 
 ON_A_TERMINAL = """
 import fcntl, json, sys, termios, trio
-from trio_tools import open_runtime
-from trio_tools.shell import Shell
+from trio_tools import Shell, open_runtime
 
 async def main():
     shell = Shell(cwd=sys.argv[1], timeout=20)
@@ -55,8 +54,7 @@ async def test_prompts_fail_at_once_even_when_the_host_has_a_terminal(tmp_path):
 TO_BE_KILLED = """
 import sys, trio
 from tests.processes.functions import hang_in_c
-from trio_tools import Call, open_runtime, tool
-from trio_tools.shell import Shell
+from trio_tools import Call, Shell, open_runtime, tool
 
 def stubborn(marker):
     return f"setsid -f sh -c \\"trap '' TERM; touch {marker}; sleep 300\\"; sleep 300"

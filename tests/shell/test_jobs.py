@@ -3,8 +3,7 @@ import os
 import trio
 
 from tests.processes.watching import linux_only, running_in, until
-from trio_tools import Call, open_runtime
-from trio_tools.shell import Shell
+from trio_tools import Call, Shell, open_runtime
 from trio_tools.testing import assert_no_leaks
 
 

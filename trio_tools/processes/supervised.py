@@ -35,7 +35,7 @@ class _Channel:
         self._socket, self.far_end = socket.socketpair(socket.AF_UNIX, kind)
         self._socket.setblocking(False)
         self._buffer = bytearray()
-        self.at_eof = False
+        self.spent = False
 
     async def send(self, data: bytes, fds: Sequence[int]) -> None:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
@@ -56,24 +56,25 @@ class _Channel:
             return []
         except ConnectionError:
             data = b""
-        self.at_eof = not data
+        self.spent |= not data
         self._buffer += data
         return [marshal.loads(frame) for frame in iter(lambda: wire.take_frame(self._buffer), None)]
 
     def is_quiet(self) -> bool:
-        return not self.receive_nowait() and not self.at_eof
+        return not self.receive_nowait() and not self.spent
 
     def hang_up(self) -> None:
         self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
-        self.at_eof = True
         trio.lowlevel.notify_closing(self._socket)
         self._socket.close()
 
 
 class _Server:
     def __init__(self) -> None:
+        if os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":  # Its pids would be other processes'.
+            raise OSError(errno.ENOTSUP, "process trees need a /proc mounted for this PID namespace")
         self.control = _Channel(socket.SOCK_SEQPACKET)
         try:
             # Not trio.lowlevel.open_process, which waits for the default thread limiter.
@@ -178,8 +179,9 @@ class _SupervisedTree:
         self._watchers = trio.lowlevel.ParkingLot()
         self._returncode: int | None = None
         self._refusal: OSError | None = None
-        self._empty = False
-        self._ending: Ending | None = None
+        self._stopped: tuple[ProcessInfo, ...] = ()
+        self._survivors: tuple[ProcessInfo, ...] = ()
+        self._over = False  # Nothing is left, or nothing more can be done.
 
     async def start(self) -> None:
         launch = self._launch
@@ -187,12 +189,12 @@ class _SupervisedTree:
         request = wire.encode(launch.argv, launch.cwd, launch.env, streams)
         with suppress(ConnectionError):  # The reason is waiting to be read.
             await self._keeper.send(request, [stream for stream in launch.streams if stream >= 0])
-        await self._read_until(lambda: bool(self.pid or self._refusal or self._ending))
+        await self._read_until(lambda: bool(self.pid) or self._over)
         if not self.pid:
             raise self._refusal or OSError(errno.ECHILD, "the supervisor died while the command was starting")
 
     def poll(self) -> int | None:
-        if self._returncode is None and not self._reading:
+        if self._returncode is None and not self._over and not self._reading:
             self._read()
         return self._returncode
 
@@ -202,34 +204,36 @@ class _SupervisedTree:
         return self._returncode
 
     async def wait_empty(self) -> None:
-        await self._read_until(lambda: self._empty or self._ending is not None)
+        await self._read_until(lambda: self._over)
 
     async def end(self) -> Ending:
         self.poll()
-        if self._empty and self._ending is None:
+        if self._over and not self._keeper.spent:
             self._launcher.recycle(self._keeper, self._launch.grace)
             return Ending()
         try:
             self._keeper.hang_up()
             with trio.move_on_after(self._launch.grace + _PATIENCE):
-                await self._read_until(lambda: self._ending is not None)
-            return self._ending or self._lose()
+                await self.wait_empty()
+            if not self._over:
+                self._lose()
         finally:
             self._keeper.close()
+        return Ending(self._stopped, self._survivors)
 
     async def _read_until(self, condition: Callable[[], bool]) -> None:
         """Any number of tasks may wait: one reads, and the others watch for what it finds."""
-        await trio.lowlevel.checkpoint_if_cancelled()
         if condition():
-            await trio.lowlevel.cancel_shielded_checkpoint()
+            await trio.lowlevel.checkpoint()
         while not condition():
             if self._reading:
                 await self._watchers.park()
                 continue
             self._reading = True
             try:
-                await self._keeper.wait_readable()
-                self._read()
+                with suppress(trio.ClosedResourceError):  # `end` has given up, and has said so.
+                    await self._keeper.wait_readable()
+                    self._read()
             finally:
                 self._reading = False
                 self._watchers.unpark_all()
@@ -241,24 +245,24 @@ class _SupervisedTree:
                     self.pid = pid
                 case (wire.REFUSED, number, reason, filename):
                     self._refusal = OSError(number, reason, filename and os.fsdecode(filename))
+                    self._over = True
                 case (wire.EXITED, returncode, alone):
-                    self._returncode, self._empty = returncode, alone
+                    self._returncode, self._over = returncode, alone
                 case (wire.EMPTY,):
-                    self._empty = True
-                case (wire.ENDED, stopped, survivors):
-                    self._ended(
-                        Ending(*(tuple(map(ProcessInfo._make, each)) for each in (stopped, survivors)))
-                    )
-        if self._keeper.at_eof and self._ending is None:
+                    self._over = True
+                case (wire.STOPPING, processes):
+                    self._stopped = tuple(map(ProcessInfo._make, processes))
+                case (wire.ENDED, survivors):
+                    self._end_without_keeper(*map(ProcessInfo._make, survivors))
+        if self._keeper.spent and not self._over:
             self._lose()
 
-    def _lose(self) -> Ending:
+    def _lose(self) -> None:
         """With both helpers gone nothing is known, so the command counts as a survivor."""
-        command = ProcessInfo(self.pid, os.fsdecode(b" ".join(self._launch.argv)))
-        return self._ended(Ending(survivors=(command,)))
+        self._end_without_keeper(ProcessInfo(self.pid, os.fsdecode(b" ".join(self._launch.argv))))
 
-    def _ended(self, ending: Ending) -> Ending:
-        self._ending = ending
-        if self._returncode is None:  # The keeper did not live to report it.
+    def _end_without_keeper(self, *survivors: ProcessInfo) -> None:
+        self._survivors = survivors
+        self._over = self._keeper.spent = True
+        if self._returncode is None:
             self._returncode = -signal.SIGKILL
-        return ending

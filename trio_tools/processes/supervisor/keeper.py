@@ -38,6 +38,7 @@ class Keeper:
         while (request := self._receive()) and not self._hang_up.poll(0):
             if command := self._spawn(*request):
                 self._reap(command)
+        os.nice(19)  # Hundreds of interpreters exiting would otherwise hold up the trees still ending.
 
     def _receive(self) -> tuple[bytes, list[int]] | None:
         buffer, fds = bytearray(), []
@@ -113,5 +114,5 @@ class Keeper:
             for process in kernel.Snapshot().descendants(os.getpid()):
                 kernel.send(process, signal.SIGKILL)
             time.sleep(0.05)
-        self._send(wire.ENDED, [], [])
+        self._send(wire.ENDED, [])
         os._exit(0)

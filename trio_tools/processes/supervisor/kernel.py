@@ -11,6 +11,7 @@ from collections import namedtuple
 assert sys.platform == "linux"
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_MAX_COMMAND = 256
 _libc_prctl = ctypes.CDLL(None, use_errno=True).prctl
 
 # Not typing.NamedTuple: importing typing would slow every start.
@@ -61,7 +62,7 @@ def look_up(pid: int) -> Process | None:
 
 def describe(process: Process) -> tuple[int, str]:
     command = _read(process.pid, "cmdline") or _read(process.pid, "comm")
-    return process.pid, command.replace(b"\0", b" ").decode(errors="replace")
+    return process.pid, command[:_MAX_COMMAND].replace(b"\0", b" ").decode(errors="replace").strip()
 
 
 def send(process: Process, *signals: int) -> bool:

@@ -20,7 +20,8 @@ from . import keeper, kernel, wire
 
 assert sys.platform == "linux"
 
-_KILL_INTERVAL = 0.02
+_LAUNCH_LAG = 0.02
+_KILL_INTERVAL = 0.1  # One round nearly always does; more passes only slow the dying.
 _KILL_PATIENCE = 3.0  # What outlasts KILL this long is stuck in the kernel.
 _MAX_NAMED = 20
 
@@ -33,7 +34,6 @@ class Tree:
         self.due = math.inf
         self.terminated = False
         self.give_up_at = math.inf
-        self.stopped: list[tuple[int, str]] = []
 
 
 class Server:
@@ -90,7 +90,8 @@ class Server:
         try:
             pid = os.fork()
         except OSError as error:
-            _say_last(channel, wire.REFUSED, error.errno, error.strerror, None)
+            _say(channel, wire.REFUSED, error.errno, error.strerror, None)
+            channel.close()
             return
         if pid == 0:
             _become_keeper(channel, server_pid)
@@ -140,12 +141,12 @@ class Server:
             self._terminate(tree, members)
 
     def _terminate(self, tree: Tree, members: list[kernel.Process]) -> None:
-        tree.stopped = _name(members)
+        _say(tree.channel, wire.STOPPING, _name(members))
         for process in members:
             kernel.send(process, signal.SIGTERM, signal.SIGCONT)
         # With no member found, the command may be starting this very moment: look again soon.
         tree.terminated = bool(members) or tree.due != 0
-        tree.due = time.monotonic() + (tree.grace if members else _KILL_INTERVAL)
+        tree.due = time.monotonic() + (tree.grace if members else _LAUNCH_LAG)
 
     def _kill(self, tree: Tree, members: list[kernel.Process]) -> None:
         now = time.monotonic()
@@ -161,11 +162,14 @@ class Server:
         if tree.keeper is not None:
             del self._by_keeper[tree.keeper]
             os.kill(tree.keeper, signal.SIGKILL)
+            # The keeper still had a child, even if /proc hides it from us.
+            survivors = survivors or [(tree.keeper, "an unseen child of the supervisor")]
         self._finish(tree, survivors)
 
     def _finish(self, tree: Tree, survivors: list[tuple[int, str]]) -> None:
         self._ending.remove(tree)
-        _say_last(tree.channel, wire.ENDED, tree.stopped, survivors)
+        _say(tree.channel, wire.ENDED, survivors)
+        tree.channel.close()
 
 
 def _name(members: list[kernel.Process]) -> list[tuple[int, str]]:
@@ -173,8 +177,9 @@ def _name(members: list[kernel.Process]) -> list[tuple[int, str]]:
     return [kernel.describe(process) for process in alive[:_MAX_NAMED]]
 
 
-def _say_last(channel: socket.socket, *message: object) -> None:
-    with channel, suppress(OSError):
+def _say(channel: socket.socket, *message: object) -> None:
+    """Messages are small enough to be sent whole, so ours and the keeper's cannot interleave."""
+    with suppress(OSError):
         channel.send(wire.encode(*message), socket.MSG_DONTWAIT)
 
 
