@@ -1,5 +1,6 @@
 """Tool calls and sandboxed programs for AI agents on Trio: one truthful result, on time, nothing left."""
 
+from .agent import Agent, Subagents, run_agent
 from .codemode import CodeMode
 from .results import Denied, ErrorInfo, Image, Reply, Result, Status, TextLimit, ToolError, ToolTimeoutError
 from .runtime import (
@@ -20,6 +21,7 @@ from .shell import Shell
 from .tools import Tool, ToolList, Toolset, open_tools, tool
 
 __all__ = [
+    "Agent",
     "Call",
     "CodeMode",
     "CompletedCommand",
@@ -38,6 +40,7 @@ __all__ = [
     "StalledError",
     "Statistics",
     "Status",
+    "Subagents",
     "TextLimit",
     "Timeouts",
     "Tool",
@@ -50,5 +53,6 @@ __all__ = [
     "move_on_after_stall",
     "open_runtime",
     "open_tools",
+    "run_agent",
     "tool",
 ]

@@ -109,6 +109,11 @@ async def test_allow_narrows_nested_calls_and_child_sessions():
     assert [call.name for call in result.calls] == ["add"]
 
 
+async def test_a_function_may_be_listed_twice():
+    async with open_test_session(add.fn, open_tools([add.fn])) as session:
+        assert names(session) == ["add"]
+
+
 async def test_a_sessions_own_tools_are_its_own():
     async with (
         open_runtime() as runtime,
@@ -161,6 +166,7 @@ async def test_the_blocks_own_error_leaves_as_itself():
     ("tools", "options", "cause"),
     [
         ([add, tool(nap, name="add")], {}, "two tools are named 'add'"),
+        ([add, tool(add, timeout=1)], {}, "two tools are named 'add'"),
         ([42], {}, "42 is not a tool"),
         ([], {"max_concurrency": 0}, "max_concurrency"),
         ([], {"timeouts": 60}, "Timeouts"),

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from .clipping import clip
 from .rendering import Section, fit, render_value
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ def compose_text(
     if body is None:
         body = render_value(result.value)
     output = result.output if show_output else ""
+    if result.ok and body.strip() and not (output or notes or result.warnings or result.still_running):
+        return clip(body, result.text_limit.bytes, result.text_limit.lines)  # the usual case, made quick
     remarks = "\n".join([*notes, *(f"Warning: {warning}" for warning in result.warnings), *_state(result)])
     if result.ok:
         sections = [

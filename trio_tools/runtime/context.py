@@ -169,8 +169,10 @@ class Context(Injected, Generic[Deps]):
         self._job.emit("progress", completed=completed, total=total, text=message)
 
     @_from_any_thread
-    def note(self, text: str) -> None:
-        """Add a line to `Result.text`."""
+    def note(self, text: str, *, line: int | None = None) -> None:
+        """Add a line to `Result.text`. `line` is where a program was, for `Result.error.line`."""
+        if line is not None:
+            self._job.remark().line = line
         self._job.remark().notes.append(str(text))
         self._job.session.record(self._job.event("note", text=str(text)))
 

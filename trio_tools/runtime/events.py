@@ -28,6 +28,8 @@ class Event:
     time: float
     """On Trio's clock."""
     agent: str | None = None
+    tool_kind: str | None = None
+    """`Tool.kind`; `None` for a name that has no tool."""
     arguments: Any = None
     """When `queued`, as given; when `started`, as the tool gets them."""
     text: str | None = None

@@ -31,6 +31,7 @@ class Remarks:
     warnings: list[str] = field(default_factory=list)
     images: list[Image] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
+    line: int | None = None
     reply: Reply = field(default_factory=Reply)
 
 
@@ -136,6 +137,7 @@ class Job:
             self.name,
             now,
             session.agent,
+            None if self.tool is None else self.tool.kind,
             **details,
         )
 

@@ -24,6 +24,7 @@ from .step import Step
 
 _TOLD_IN_TEXT = ("status", "value", "output", "error", "warnings", "calls")
 _MOST_ERRORS = 10
+_NOTICEABLE_OVERRUN = 0.01  # less is a tool that returned within the very turn in which its deadline fell
 _SUBJECTS = {
     "before": "A hook before {}",
     "journal": "Recording the start of {}",
@@ -34,7 +35,7 @@ _SUBJECTS = {
 
 def report_step(job: Job, step: Step) -> Result:
     """The result of a call whose tool has ended, or that a hook or the journal kept from running."""
-    if step.overrun:
+    if step.overrun > _NOTICEABLE_OVERRUN:
         log.warning(
             "%s overran its deadline by %.3f s while the event loop was blocked", job.name, step.overrun
         )
@@ -127,6 +128,8 @@ def _report(job: Job, reply: Reply, exception: BaseException | None = None) -> R
     error = reply.error
     if error is None and reply.status is not Status.OK:
         error = ErrorInfo(reply.status.value, f"{job.name}: {reply.status}.")
+    if error is not None and error.line is None and remarks.line is not None:
+        error = dataclasses.replace(error, line=remarks.line)
     result = Result(
         job.id,
         job.name,

@@ -11,7 +11,7 @@ import trio
 
 from ..scopes import open_plain_nursery
 from .hosting import Hosted, close_all
-from .tool import Tool, tool
+from .tool import Tool, ToolOptions, tool
 
 Toolset: TypeAlias = AbstractAsyncContextManager[Iterable[Callable[..., Any]]]
 """An async context manager that yields tools: a `ToolList` if they may change."""
@@ -84,11 +84,16 @@ def _index(tools: Iterable[Tool], *, strict: bool) -> Mapping[str, Tool]:
     by_name: dict[str, Tool] = {}
     for each in tools:
         first = by_name.setdefault(each.name, each)
-        if first is not each:
+        if first is not each and _definition(first) != _definition(each):
             if strict:
                 raise ValueError(f"two tools are named {each.name!r}; rename one with tool(fn, name=...)")
             _log.warning("two tools are now named %r; the one listed first is used", each.name)
     return MappingProxyType(by_name)
+
+
+def _definition(each: Tool) -> list[object]:
+    """Equal for two tools made alike from one function, as a function that is listed twice gives."""
+    return [each.fn, each.input_schema, *(getattr(each, option) for option in ToolOptions.__annotations__)]
 
 
 class Toolsets:
