@@ -5,6 +5,7 @@ import pydantic_core
 from ..results import Image, Result, Status
 from .engine import Answer
 
+_NOT_DATA = "it holds an object of type"
 _BY_STATUS = {Status.TIMEOUT: "timeout", Status.DENIED: "denied"}
 _KEPT_KINDS = ("unknown_tool", "invalid_input", "invalid_output")
 
@@ -28,15 +29,16 @@ def refusal(id: int, kind: str, message: str) -> Answer:
 def _describe_image(value: object) -> str:
     if isinstance(value, Image):
         return repr(value)
-    raise TypeError(f"it holds an object of type {type(value).__name__}")
+    raise TypeError(f"{_NOT_DATA} {type(value).__name__}")
 
 
 def _unusable(result: Result, error: Exception) -> str:
-    # Another exception's text may quote the value, which may be a secret.
-    cause = "it holds text or bytes that are not UTF-8" if "utf-8" in str(error).lower() else "it is not data"
-    if str(error).startswith("it holds an object"):
-        cause = str(error)
-    return f"{result.name} ran, but its result cannot be given to a program: {cause}."
+    # Any other error's own text may quote the value, which may be a secret.
+    if _NOT_DATA in str(error):
+        reason = _NOT_DATA + str(error).rpartition(_NOT_DATA)[2]
+    else:
+        reason = "it holds text or bytes that are not UTF-8" if "utf-8" in str(error) else "it is not data"
+    return f"{result.name} ran, but its result cannot be given to a program: {reason}."
 
 
 def _failure_kind(result: Result) -> str:

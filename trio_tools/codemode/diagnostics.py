@@ -66,7 +66,7 @@ def output_limit(line: int | None) -> Reply:
     return _failed("output_limit", line, what, "Look for an endless loop, or print a summary.")
 
 
-def worker_lost(error: WorkerError, limits: Limits) -> Reply:
+def worker_lost(error: WorkerError, limits: Limits, line: int | None = None) -> Reply:
     if error.kind == "memory_limit":
         return _memory_limit(limits, None, "")
     hint = (
@@ -74,7 +74,7 @@ def worker_lost(error: WorkerError, limits: Limits) -> Reply:
         if error.kind == "worker_crash"
         else ""
     )
-    return _failed(error.kind, None, str(error), hint)
+    return _failed(error.kind, line, str(error), hint)
 
 
 def _returned(ending: Returned) -> Reply:
@@ -114,6 +114,11 @@ def _kind_and_hint(error: Raised, reach: Reach) -> tuple[str, str]:
 
 
 def _hint(error: Raised, reach: Reach) -> str:
+    if (
+        error.type == "ModuleNotFoundError"
+        and (error.name or "").partition(".")[0] in sys.stdlib_module_names
+    ):
+        return "That module is not available here: do without it."
     if error.type == "ModuleNotFoundError":
         return (
             f'Only the standard library is here. Use a tool instead: `await {SEARCH}("keywords")` finds them.'

@@ -135,6 +135,10 @@ class Worker(Protocol):
     it is asked only to `locate` and `aclose`. `now` is Trio's current time.
     """
 
+    @property
+    def is_alive(self) -> bool:
+        """Asked of a kept worker before its next program."""
+
     async def start(self, program: Program, now: float) -> Step: ...
 
     async def resume(self, answers: Sequence[Answer], now: float) -> Step: ...

@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated
 
@@ -20,6 +21,7 @@ from .run import Run
 from .source import clean_source
 
 _CACHED_SELECTIONS = 8
+_log = logging.getLogger("trio_tools")
 
 
 class Selection:
@@ -69,13 +71,14 @@ class Executor:
         source, pool, keep_state = clean_source(code), self._pool, self._limits.keep_state
         reach = self._selection.reach(ctx.tools)
         seat = await ctx.session_resource(pool, pool.open_seat) if keep_state else Seat()
-        if seat.lost_state is not None:
-            ctx.note(f"The variables of earlier programs were reset before this one: {seat.lost_state}.")
-            seat.lost_state = None
         try:
             worker = await pool.take(seat)
         except WorkerError as error:
+            _log.error("%s", error)
             return diagnostics.worker_lost(error, self._limits)
+        if seat.lost_state is not None:
+            ctx.note(f"The variables of earlier programs were reset before this one: {seat.lost_state}.")
+            seat.lost_state = None
         run = Run(ctx, worker, reach, self._limits)
         try:
             return await run.execute(source)

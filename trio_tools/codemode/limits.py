@@ -3,12 +3,18 @@
 import math
 from dataclasses import dataclass
 
+from .engine import WorkerError
+
 MAX_OUTPUT = 16 * 2**20
 MAX_OUTPUT_LINES = 1_000_000
 MAX_EXTENSION_CALLS = 100_000
 MAX_ARGUMENTS = 512 * 2**20  # the host keeps every call's arguments, to report them
 MAX_IMAGES = 20
 LEAST_MEMORY = 16 * 2**20
+
+# A small item costs the host many times the bytes that it takes to send.
+MAX_CONTAINERS = 1_000_000
+_CONTAINER_COST, _ITEM_COST = 96, 48
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,20 @@ class Limits:
         if self.keep_state:
             return [*sentences, "Variables and functions are kept from one program to the next."]
         return [*sentences, "Each program starts afresh: no variable is kept."]
+
+
+def weigh(json: bytes | bytearray) -> int:
+    """Estimate, without parsing it, the memory that a worker's JSON will take; refuse it if too much."""
+    containers = json.count(b"[") + json.count(b"{")
+    if containers > MAX_CONTAINERS:
+        raise too_much(f"it holds more than {MAX_CONTAINERS:,} lists and dicts")
+    return len(json) + _CONTAINER_COST * containers + _ITEM_COST * json.count(b",")
+
+
+def too_much(reason: str) -> WorkerError:
+    return WorkerError(
+        f"A value cannot leave the sandbox: {reason}. Send less at once.", kind="unusable_value"
+    )
 
 
 def check_count(setting: str, value: object, least: int) -> int:

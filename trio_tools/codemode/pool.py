@@ -29,7 +29,10 @@ class Pool:
     async def take(self, seat: Seat) -> Worker:
         """Return the seat's kept worker or a fresh one, which must then go to `keep` or `discard`."""
         if seat in self._idle:
-            return self._claim(seat)
+            if (worker := self._claim(seat)).is_alive:
+                return worker
+            seat.lost_state = "their sandbox was ended from outside"
+            await self.discard(worker)
         if not self._slots.value and self._idle:
             self._evict_longest_idle()
         try:

@@ -45,7 +45,8 @@ class Run:
         except CallLimitError as error:
             return diagnostics.call_limit(error.limit, error.line)
         except WorkerError as error:
-            return diagnostics.worker_lost(error, self._limits)
+            line = await self._locate() if error.kind == "unusable_value" else None
+            return diagnostics.worker_lost(error, self._limits, line)
         except trio.Cancelled:
             if line := await self._locate():
                 self._ctx.note(f"The program was at line {line}.")

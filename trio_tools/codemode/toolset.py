@@ -151,5 +151,5 @@ def _engine_class(name: str) -> Callable[[EngineOptions], Engine]:
     else:  # noqa: RET505 (type checkers follow platforms only through branches)
         raise RuntimeError(
             f"The default engine is confined by the Linux kernel, so it cannot run on {sys.platform}. "
-            'Install trio_tools[monty] and use CodeMode(engine="monty").'
+            'Install the monty extra and use CodeMode(engine="monty").'
         )

@@ -6,14 +6,15 @@ import sys
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+assert sys.platform == "linux" or not TYPE_CHECKING
+# ruff: noqa: E402
+
 from ...scopes import open_plain_nursery
 from ..engine import EngineOptions
 from ..real_clock import move_on_after_really
 from .fork_server import ForkServer
 from .library import Library
 from .process import WorkerProcess, unavailable
-
-assert sys.platform == "linux" or not TYPE_CHECKING
 
 _SPARES = 2
 _START_SECONDS = 60

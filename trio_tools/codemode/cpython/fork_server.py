@@ -20,7 +20,12 @@ from .worker import wire
 
 assert sys.platform == "linux" or not TYPE_CHECKING
 
-_BOOTSTRAP = "import sys; sys.path[0] = sys.argv.pop(); from worker.server import main; main()"
+_BOOTSTRAP = """
+import sys
+sys.path[:] = sys.argv.pop(), *filter(None, sys.path)
+from worker.server import main
+main()
+"""
 _INTERPRETER_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX", "TZ")
 _EXIT_SECONDS = 5
 
@@ -128,7 +133,9 @@ class ForkServer:
 def _environment() -> dict[str, str]:
     inherited = {name: os.environ[name] for name in _INTERPRETER_VARIABLES if name in os.environ}
     # With TZ unset, the C library would look for /etc/localtime again after confinement, and settle on UTC.
-    return {"TZ": ":/etc/localtime", **inherited, "PYTHONHASHSEED": "0"}
+    inherited.setdefault("TZ", ":/etc/localtime")
+    # Without PYTHONSAFEPATH, Python 3.13 asks for the current directory to word an AttributeError.
+    return {**inherited, "PYTHONHASHSEED": "0", "PYTHONSAFEPATH": "1"}
 
 
 def _close_all(descriptors: tuple[int, ...]) -> None:

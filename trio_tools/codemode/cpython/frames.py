@@ -6,11 +6,9 @@ from pydantic import AfterValidator, Field, FiniteFloat, TypeAdapter, Validation
 from typing_extensions import TypedDict
 
 from ..engine import Ending, Raised, Remark, Request, Returned, Stalled, Step, WorkerError
+from ..limits import too_much, weigh
 from .worker import wire
 
-# A small item costs the host many times the bytes that it takes to send.
-MAX_CONTAINERS = 1_000_000
-_CONTAINER_COST, _ITEM_COST = 96, 48
 _MAX_REMARKS = 50
 _MAX_SHORT_FRAME = 4096
 _MAX_SIZES = {wire.STEP: wire.MAX_FRAME} | dict.fromkeys(
@@ -92,12 +90,9 @@ _PLACE = TypeAdapter[int | None](_Line)
 
 
 def parse_step(payload: bytes | bytearray) -> Step:
-    containers = payload.count(b"[") + payload.count(b"{")
-    if containers > MAX_CONTAINERS:
-        raise _unusable(f"it holds more than {MAX_CONTAINERS:,} lists and dicts")
+    size = weigh(payload)
     calls, cancelled, wake_at, ending, warnings = _parse(_STEP, payload)
     remarks = [Remark(*warning) for warning in warnings] if ending else ()
-    size = len(payload) + _CONTAINER_COST * containers + _ITEM_COST * payload.count(b",")
     return Step(list(map(Request._make, calls)), cancelled, wake_at, ending, remarks, size)
 
 
@@ -122,11 +117,5 @@ def _parse(adapter: TypeAdapter[Any], payload: bytes | bytearray) -> Any:
     except ValidationError as error:
         first = error.errors(include_input=False)[0]["msg"]
     if "recursion limit" in first:
-        raise _unusable("it is nested about 200 levels deep, or more")
+        raise too_much("it is nested about 200 levels deep, or more")
     raise protocol_error("a malformed frame")
-
-
-def _unusable(reason: str) -> WorkerError:
-    return WorkerError(
-        f"A value cannot leave the sandbox: {reason}. Send less at once.", kind="unusable_value"
-    )

@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING
 import pydantic_core
 import trio
 
+assert sys.platform == "linux" or not TYPE_CHECKING
+# ruff: noqa: E402
+
 from ...scopes import is_virtual
 from ..engine import Answer, Program, Step, WorkerError
 from ..real_clock import move_on_after_really
@@ -19,8 +22,6 @@ from .fork_server import ForkServer
 from .frames import parse_need, parse_place, parse_refusal, parse_step, protocol_error
 from .library import Library
 from .worker import wire
-
-assert sys.platform == "linux" or not TYPE_CHECKING
 
 _REAP_SECONDS = 10
 
@@ -47,6 +48,10 @@ class WorkerProcess:
         refusal = parse_refusal(payload) if kind == wire.READY else "it gave no greeting"
         if refusal is not None:
             raise unavailable(refusal)
+        return self.is_alive
+
+    @property
+    def is_alive(self) -> bool:
         return not self.connection.hung_up
 
     async def start(self, program: Program, now: float) -> Step:

@@ -62,7 +62,11 @@ def adapt(loop: HostLoop, wall_clock: WallClock, run: Callable[..., Any]) -> Non
     _patch(concurrent.futures, ProcessPoolExecutor=concurrent.futures.ThreadPoolExecutor)
     _patch(builtins, exit=sys.exit, quit=sys.exit)
     system = os.uname_result(("Linux", "sandbox", "", "", ""))
-    _patch(os, getcwd=lambda: "/", uname=lambda: system)
+    _patch(
+        os, getcwd=lambda: "/", uname=lambda: system, cpu_count=lambda: 1, sched_getaffinity=lambda pid: {0}
+    )
+    if sqlite := sys.modules.get("_sqlite3"):
+        _patch(sqlite, connect=_without_temporary_files(sqlite.connect))
 
 
 def _patch(target: object, **replacements: object) -> None:
@@ -102,6 +106,15 @@ def _adapt_time(loop: HostLoop, wall_clock: WallClock) -> None:
 
 def _in_nanoseconds(clock: Callable[[], float]) -> Callable[[], int]:
     return lambda: int(clock() * 1e9)
+
+
+def _without_temporary_files(connect: Callable[..., Any]) -> Callable[..., Any]:
+    def connect_in_memory(*args: Any, **kwargs: Any) -> Any:
+        connection = connect(*args, **kwargs)
+        connection.execute("PRAGMA temp_store = MEMORY")  # a large sort would spill to disk
+        return connection
+
+    return connect_in_memory
 
 
 def _refuse_thread(thread: threading.Thread) -> NoReturn:

@@ -17,31 +17,51 @@ NodeT = TypeVar("NodeT", bound=ast.AST)
 class Compiled(NamedTuple):
     code: CodeType
     """Evaluating it gives the value, or leaves it in the global `VALUE`."""
+    value_line: int | None
     assigned: str | None
     uncalled: list[tuple[int, str]]
 
 
 def compile_program(source: str, filename: str, *, keep_globals: bool) -> Compiled:
     tree = ast.parse(source, filename)
-    assigned, uncalled = _last_assigned(tree.body), _uncalled_functions(tree)
-    if not keep_globals and any(isinstance(statement, _LOOPS) for statement in _top_level(tree.body)):
-        candidate = ast.parse(source, filename)  # the attempt rewrites its tree
-        _return_last_expression(candidate.body)
-        if code := compile_with_fast_locals(candidate, filename):
-            return Compiled(code, assigned, uncalled)
-    return Compiled(_compile_as_module(tree, filename), assigned, uncalled)
-
-
-def _compile_as_module(tree: ast.Module, filename: str) -> CodeType:
-    returns = any(isinstance(statement, ast.Return) for statement in _top_level(tree.body))
+    statements = _top_level(tree.body)
+    returns = [statement for statement in statements if isinstance(statement, ast.Return)]
+    givers = returns + (_block_ending_in_expression(tree.body) or [])[-1:]
+    facts = (
+        givers[0].lineno if len(givers) == 1 else None,
+        _last_assigned(tree.body),
+        _uncalled_functions(tree),
+    )
+    if not keep_globals and any(isinstance(statement, _LOOPS) for statement in statements):
+        _return_last_expression(tree.body)
+        if code := compile_with_fast_locals(tree, filename):
+            return Compiled(code, *facts)
+        tree = ast.parse(source, filename)  # the attempt rewrote it
     if block := _block_ending_in_expression(tree.body):
         block[-1] = _assign(VALUE, block[-1].value, block[-1])
     if returns:
-        start = _preamble_length(tree)
-        anchor = tree.body[start]
-        body = [*_replace_returns(tree.body[start:]), _at(ast.Break(), anchor)]
-        tree.body[start:] = [_at(ast.While(_at(ast.Constant(True), anchor), body, []), anchor)]
-    return compile(tree, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        _allow_return(tree, filename)
+    return Compiled(
+        compile(tree, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True), *facts
+    )
+
+
+def _allow_return(tree: ast.Module, filename: str) -> None:
+    """Put the program inside a loop that runs once, and that `return` breaks out of."""
+    start = _preamble_length(tree)
+    _refuse_stray_jumps(tree.body, filename)
+    anchor = tree.body[start]
+    body = [*_replace_returns(tree.body[start:]), _at(ast.Break(), anchor)]
+    tree.body[start:] = [_at(ast.While(_at(ast.Constant(True), anchor), body, []), anchor)]
+
+
+def _refuse_stray_jumps(block: list[ast.stmt], filename: str) -> None:
+    for statement in block:
+        if isinstance(statement, (ast.Break, ast.Continue)):
+            message = f"'{type(statement).__name__.lower()}' outside loop"
+            raise SyntaxError(message, (filename, statement.lineno, None, None))
+        for inner_block in [statement.orelse] if isinstance(statement, _LOOPS) else _blocks(statement):
+            _refuse_stray_jumps(inner_block, filename)
 
 
 def _replace_returns(block: list[ast.stmt]) -> list[ast.stmt]:

@@ -46,7 +46,7 @@ class Confinement:
         self._set(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != self._server:
             raise OSError("the fork server has ended")
-        _lower_limit(resource.RLIMIT_AS, _address_space() + self._memory)
+        _lower_limit(resource.RLIMIT_AS, memory_in_use()[0] + self._memory)
         # A limit of 0 does not stop a core dump that is piped to a handler; exactly 1 stops both kinds.
         _lower_limit(resource.RLIMIT_CORE, 1)
         self._set(_PR_SET_NO_NEW_PRIVS, 1)
@@ -75,15 +75,18 @@ def _compile_filter(seccomp: Any) -> bytes:
         allow(name, 0, seccomp.LT, _SYSTEM_CLOCKS)
     for operation in (_FUTEX_WAIT, _FUTEX_WAKE, _FUTEX_WAIT_BITSET):
         allow("futex", 1, seccomp.MASKED_EQ, 0xFFFFFFFF ^ _FUTEX_CLOCK_REALTIME, operation | _FUTEX_PRIVATE)
-    with open(os.memfd_create("filter"), "w+b", buffering=0) as file:
-        rules.export_bpf(file)
-        file.seek(0)
-        return file.read()
+    read_end, write_end = os.pipe()
+    with open(read_end, "rb") as reader:
+        with open(write_end, "wb") as writer:
+            rules.export_bpf(writer)
+        return reader.read()
 
 
-def _address_space() -> int:
+def memory_in_use() -> tuple[int, int]:
+    """Return this process's address space and its resident memory, in bytes."""
     with open("/proc/self/statm", "rb", buffering=0) as file:
-        return int(file.read(100).split()[0]) * mmap.PAGESIZE
+        mapped, resident = file.read(100).split()[:2]
+    return int(mapped) * mmap.PAGESIZE, int(resident) * mmap.PAGESIZE
 
 
 def _lower_limit(which: int, value: int) -> None:

@@ -28,7 +28,8 @@ def unparsable(error: Exception) -> Ending:
     return _raised("parse_error", error, message, line=line, traceback=shown)
 
 
-def uncaught(error: BaseException, filename: str) -> Ending:
+def uncaught(error: BaseException, filename: str, value_line: int | None) -> Ending:
+    """An error with none of the program's frames came from awaiting or sending its value."""
     # "Unhandled errors in a TaskGroup" tells a model nothing, so the first of them stands for the group.
     first, *others = _leaves(error)
     parts = [f"{_traceback(cause)}{summary(cause)}\n\nWhich led to:\n" for cause in _causes(first)]
@@ -38,7 +39,7 @@ def uncaught(error: BaseException, filename: str) -> Ending:
         _kind(first),
         first,
         _message(first),
-        line=line_of(first, filename) or line_of(error, filename),
+        line=line_of(first, filename) or line_of(error, filename) or value_line,
         traceback="".join(parts),
         name=_missing_name(first),
         failure=str(first.kind) if isinstance(first, ToolError) else None,

@@ -9,9 +9,11 @@ import inspect
 import sys
 import types
 from collections.abc import Iterable
+from typing import Any
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_QUALIFIER = "<module>.<locals>."
 
 # Ways to reach a module's variables without naming them.
 _REFLECTION = frozenset(
@@ -48,7 +50,19 @@ def _compile_as_function(body: list[ast.stmt], shared: list[str], filename: str)
     function.body += [_Unannotate().visit(statement) for statement in body]
     constants = compile(module, filename, "exec", dont_inherit=True).co_consts
     code = next(constant for constant in constants if isinstance(constant, types.CodeType))
-    return None if code.co_flags & inspect.CO_ASYNC_GENERATOR else code
+    return None if code.co_flags & inspect.CO_ASYNC_GENERATOR else _requalified(code)
+
+
+def _requalified(constant: Any) -> Any:
+    """Give lambdas and generator expressions the qualified names that they have in a module."""
+    if isinstance(constant, str):  # where Python 3.10 keeps them
+        return constant.removeprefix(_QUALIFIER)
+    if not isinstance(constant, types.CodeType):
+        return constant
+    code = constant.replace(co_consts=tuple(map(_requalified, constant.co_consts)))
+    if sys.version_info >= (3, 11):
+        code = code.replace(co_qualname=code.co_qualname.removeprefix(_QUALIFIER))
+    return code
 
 
 def _identifiers(roots: Iterable[ast.AST]) -> set[str]:

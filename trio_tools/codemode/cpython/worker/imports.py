@@ -7,7 +7,10 @@ import sys
 import zoneinfo
 from importlib.machinery import BuiltinImporter, FrozenImporter, ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+assert sys.platform == "linux" or not TYPE_CHECKING
+# ruff: noqa: E402
 
 from . import wire
 from .channel import Channel

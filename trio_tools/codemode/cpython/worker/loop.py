@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any
 
 from .places import calling_line
+from .waits import cancel_unless_deadlocked
 
 _BUSY_ITERATIONS = 100
 _CLEANUP_SECONDS = 5
@@ -127,7 +128,7 @@ class HostLoop(asyncio.BaseEventLoop):
 
     def wind_down(self, tasks: "Iterable[asyncio.Task[Any]]") -> None:
         """Cancel the tasks, and give their `finally` blocks a while to run."""
-        waiting = [task for task in tasks if task.cancel()]
+        waiting = [task for task in tasks if cancel_unless_deadlocked(task)]
         if waiting:
             self.run_until_complete(asyncio.wait(waiting, timeout=_CLEANUP_SECONDS))
 

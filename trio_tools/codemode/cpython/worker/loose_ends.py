@@ -9,6 +9,7 @@ from typing import Any
 from .calls import Calls
 from .endings import line_of, summary
 from .places import program_line
+from .waits import is_being_cancelled
 
 _MAX_WARNINGS = 20
 
@@ -50,7 +51,7 @@ class LooseEnds:
 
     def check_pending(self, tasks: "Iterable[asyncio.Task[Any]]", lines: dict[Any, int | None]) -> None:
         for task in tasks:
-            if not _being_cancelled(task):
+            if not is_being_cancelled(task):
                 coroutine = task.get_coro()
                 name = getattr(coroutine, "__qualname__", "a task")
                 self.warn(
@@ -67,12 +68,3 @@ class LooseEnds:
 
     def _unobserved(self, error: BaseException, line: int | None) -> None:
         self.warn(line_of(error, self.filename) or line, f"A failure was never observed: {summary(error)}")
-
-
-def _being_cancelled(task: Any) -> bool:
-    waiter = task._fut_waiter
-    if task._must_cancel or waiter is None:
-        return bool(task._must_cancel)
-    if isinstance(waiter, asyncio.Task) and not waiter.done():
-        return _being_cancelled(waiter)
-    return bool(waiter.cancelled() or getattr(waiter, "_cancel_requested", False))

@@ -11,7 +11,10 @@ import os
 import sys
 import types
 import warnings
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+
+assert sys.platform == "linux" or not TYPE_CHECKING
+# ruff: noqa: E402
 
 from . import compat, endings, wire
 from .calls import Calls
@@ -24,6 +27,7 @@ from .places import FILENAME_PREFIX, calling_line, remember_source
 from .rehearsal import PretendHost
 from .toolbox import Toolbox
 from .values import encode
+from .waits import cancel_unless_deadlocked
 
 _RESERVE = 8 * 2**20
 _UNWIND_ITERATIONS = 100
@@ -125,7 +129,7 @@ class Runner:
                 value = await value
             self._return(value, compiled.assigned)
         except BaseException as error:
-            self._end_with(error)
+            self._end_with(error, compiled.value_line)
         variables.pop(VALUE, None)
 
     def _run_nested(self, main: Any, **options: object) -> Any:
@@ -148,7 +152,7 @@ class Runner:
 
     def _unwind_quietly(self) -> None:
         for task in self._loop.pending_tasks():
-            task.cancel()
+            cancel_unless_deadlocked(task)
         for _ in range(_UNWIND_ITERATIONS):
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 self._loop.run_ready()
@@ -186,13 +190,17 @@ class Runner:
             fields = encode(value, "The program's value"), _to_json(assigned).encode()
             self._ending = b'{"returned":{"value":%b,"assigned":%b}}' % fields
 
-    def _end_with(self, error: BaseException) -> None:
+    def _end_with(self, error: BaseException, value_line: int | None = None) -> None:
         if isinstance(error, MemoryError):
             self._reserve.close()
         if isinstance(error, SystemExit) and error.code in (None, 0):
             self._return(None, None)
         elif self._ending is None:
-            self._end(endings.uncaught(error, self._filename))
+            self._end(
+                endings.uncaught(
+                    error, self._filename, None if isinstance(error, MemoryError) else value_line
+                )
+            )
 
     def _end(self, ending: endings.Ending) -> None:
         if self._ending is None:

@@ -10,47 +10,89 @@ import socket
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
+assert sys.platform == "linux" or not TYPE_CHECKING
+# ruff: noqa: E402
+
 from . import wire
 from .channel import Channel
-from .confine import CHANNEL, Confinement
+from .confine import CHANNEL, Confinement, memory_in_use
 from .preload import preload
 from .runner import Runner
-
-assert sys.platform == "linux" or not TYPE_CHECKING
 
 _SIGNALS = {wire.PAUSE: signal.SIGSTOP, wire.CONTINUE: signal.SIGCONT, wire.LOCATE: signal.SIGUSR1}
 
 
 def main() -> NoReturn:
-    settings = json.loads(sys.argv[1])
-    control = socket.socket(fileno=0)
-    confinement = _prepare_confinement(settings["pyseccomp"], settings["memory"])
-    preload()
-    runner = Runner(keep_state=settings["keep_state"])
-    runner.rehearse()
-    signal.signal(_SIGNALS[wire.LOCATE], lambda *_: runner.report_place())
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [_SIGNALS[wire.LOCATE]])
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the host ignores it, children would reap themselves
-    # The collector writes to every object that it visits, which would copy the shared pages.
-    gc.freeze()
-    workers: dict[int, int] = {}
-    while True:
-        order, descriptors, _, _ = socket.recv_fds(control, wire.ORDER.size, 2)
-        if not order:
-            break
-        verb, number = wire.ORDER.unpack(order)
-        if verb == wire.FORK:
-            with contextlib.suppress(OSError):  # the host finds the channel closed
-                workers[number] = _fork(descriptors, confinement, runner)
-        elif number in workers and verb == wire.KILL:
-            _report(_kill(workers.pop(number)), descriptors)
-        elif number in workers:
-            os.kill(workers[number], _SIGNALS[verb])
-        for descriptor in descriptors:
-            os.close(descriptor)
-    for pid in workers.values():
-        _kill(pid)
+    Server(**json.loads(sys.argv[1])).serve(socket.socket(fileno=0))
     os._exit(0)
+
+
+class Server:
+    def __init__(self, pyseccomp: str, memory: int, keep_state: bool) -> None:
+        self._confinement = _prepare_confinement(pyseccomp, memory)
+        preload()
+        self._runner = Runner(keep_state=keep_state)
+        self._runner.rehearse()
+        signal.signal(_SIGNALS[wire.LOCATE], lambda *_: self._runner.report_place())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [_SIGNALS[wire.LOCATE]])
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the host ignores it, children reap themselves
+        self._nearly_full = memory_in_use()[1] + memory // 2
+        # A worker is reaped only when it leaves this dict, so these ids cannot pass to other processes.
+        self._pids: dict[int, int] = {}
+        # The collector writes to every object that it visits, which would copy the shared pages.
+        gc.freeze()
+
+    def serve(self, control: socket.socket) -> None:
+        """Obey until the host closes its end, or dies."""
+        while True:
+            order, descriptors, _, _ = socket.recv_fds(control, wire.ORDER.size, 2)
+            if not order:
+                break
+            # If a fork fails, the host finds the channel closed. If a report does, it had stopped waiting.
+            with contextlib.suppress(OSError):
+                self._obey(descriptors, *wire.ORDER.unpack(order))
+            for descriptor in descriptors:
+                os.close(descriptor)
+        for pid in self._pids.values():
+            self._kill(pid)
+
+    def _obey(self, descriptors: list[int], verb: bytes, number: int) -> None:
+        if verb == wire.FORK:
+            self._pids[number] = os.fork() or self._become_worker(*descriptors)
+        elif number in self._pids and verb == wire.KILL:
+            status = self._kill(self._pids.pop(number))
+            for descriptor in descriptors:
+                os.write(descriptor, b"%d" % status)
+        elif number in self._pids:
+            os.kill(self._pids[number], _SIGNALS[verb])
+
+    def _kill(self, pid: int) -> int:
+        os.kill(pid, signal.SIGKILL)
+        _, status, usage = os.wait4(pid, 0)
+        code = os.waitstatus_to_exitcode(status)
+        # CPython does not always survive an allocation that fails.
+        if -code in (signal.SIGSEGV, signal.SIGABRT) and usage.ru_maxrss * 1024 > self._nearly_full:
+            return wire.OUT_OF_MEMORY
+        return code
+
+    def _become_worker(self, channel: int, output: int) -> NoReturn:
+        try:
+            _keep_only(channel, output)
+            self._work(Channel(CHANNEL))
+        except MemoryError:
+            os._exit(wire.OUT_OF_MEMORY)
+        except BaseException as error:
+            os.write(2, f"{type(error).__name__}: {error}\n".encode(errors="replace"))
+        finally:
+            os._exit(1)
+
+    def _work(self, channel: Channel) -> None:
+        refusal = self._confinement if isinstance(self._confinement, str) else _apply(self._confinement)
+        if refusal is None:
+            self._runner.rehearse()  # copies the pages that every program touches, while nobody is waiting
+        channel.send(wire.READY, json.dumps(refusal).encode())
+        if refusal is None:
+            self._runner.serve(channel)
 
 
 def _prepare_confinement(pyseccomp_path: str, memory: int) -> Confinement | str:
@@ -70,43 +112,6 @@ def _load_file(name: str, path: str) -> Any:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def _kill(pid: int) -> int:
-    # A child is reaped only here, so until now its id cannot have passed to another process.
-    os.kill(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
-
-def _report(status: int, descriptors: list[int]) -> None:
-    for descriptor in descriptors:
-        with contextlib.suppress(OSError):  # the host stopped waiting
-            os.write(descriptor, str(status).encode())
-
-
-def _fork(descriptors: list[int], confinement: Confinement | str, runner: Runner) -> int:
-    pid = os.fork()
-    if pid:
-        return pid
-    try:
-        _work(descriptors, confinement, runner)
-    except MemoryError:
-        os._exit(wire.OUT_OF_MEMORY)
-    except BaseException as error:
-        os.write(2, f"{type(error).__name__}: {error}\n".encode(errors="replace"))
-    finally:
-        os._exit(1)
-
-
-def _work(descriptors: list[int], confinement: Confinement | str, runner: Runner) -> None:
-    _keep_only(*descriptors)
-    channel = Channel(CHANNEL)
-    refusal = confinement if isinstance(confinement, str) else _apply(confinement)
-    if refusal is None:
-        runner.rehearse()  # copies the pages that every program touches, while nobody is waiting
-    channel.send(wire.READY, json.dumps(refusal).encode())
-    if refusal is None:
-        runner.serve(channel)
 
 
 def _keep_only(channel: int, output: int) -> None:

@@ -8,6 +8,7 @@ import inspect
 import json
 import numbers
 import pathlib
+import re
 import types
 import uuid
 from collections import UserString
@@ -24,6 +25,8 @@ class UnusableValueError(TypeError):
 def encode(value: object, what: str) -> bytes:
     try:
         data = _dump(value).encode()
+        if _CONVERTED_KEY.search(data):
+            json.loads(data, object_pairs_hook=_refuse_repeated_keys)
     except (TypeError, ValueError, RecursionError) as error:
         raise UnusableValueError(f"{what} cannot leave the sandbox: {error}") from None
     if len(data) > wire.MAX_VALUE:
@@ -40,6 +43,12 @@ def _dump(value: object) -> str:
     except TypeError:
         # The encoder never asks about keys. Walking every value for the rare date or enum key would be slow.
         return _to_json(_with_plain_keys(value))
+
+
+def _refuse_repeated_keys(pairs: list[tuple[Any, object]]) -> dict[Any, object]:
+    if len(by_key := dict(pairs)) < len(pairs):
+        raise ValueError("two keys of a dict, such as 1 and '1', would become the same string")
+    return by_key
 
 
 def _simplify(value: Any) -> object:
@@ -92,7 +101,9 @@ def _as_text(data: bytes) -> str:
 
 def _with_plain_keys(value: Any) -> object:
     if isinstance(value, dict):
-        return {_plain_key(key): _with_plain_keys(item) for key, item in value.items()}
+        return _refuse_repeated_keys(
+            [(_plain_key(key), _with_plain_keys(item)) for key, item in value.items()]
+        )
     if isinstance(value, (list, tuple)):
         return [_with_plain_keys(item) for item in value]
     return value if isinstance(value, _SCALARS) else _with_plain_keys(_simplify(value))
@@ -105,5 +116,6 @@ def _plain_key(key: object) -> object:
     return plain
 
 
+_CONVERTED_KEY = re.compile(rb'":(?:(?<=\d":)|(?<=true":)|(?<=false":)|(?<=null":))')
 _SCALARS = (str, int, float, type(None))
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_simplify).encode

@@ -1,0 +1,170 @@
+"""Kept state, the cap on workers, and that no process outlives its use."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import trio
+
+from tests.codemode.harness import is_alive, open_programs, run_in, slow, until, value_of, worker_of
+from trio_tools.codemode import CodeMode
+from trio_tools.runtime import Call, open_runtime
+from trio_tools.testing import assert_no_leaks
+
+
+def programs(*codes):
+    return [Call(id=str(n), name="execute", arguments={"code": code}) for n, code in enumerate(codes)]
+
+
+async def test_by_default_nothing_is_kept():
+    async with open_programs() as run:
+        await run("import json\nx = json.kept = 1")
+        assert value_of(await run("import json\n['x' in globals(), hasattr(json, 'kept')]")) == [False, False]
+
+
+async def test_kept_state_survives_errors_and_stalls(autojump_clock):
+    async with open_programs(keep_state=True) as run:
+        await run(
+            "for n in range(3): total = n\nasync def more(k):\n    return await tools.add(total, 6 // k)"
+        )
+        assert (await run("total += 1\n1/0")).status == "failed"
+        assert (await run("def f(:")).status == "failed"
+        assert (await run("gate = asyncio.Event()\nawait gate.wait()\ntotal = 99")).status == "stalled"
+        assert value_of(await run("gate.set()\nawait asyncio.sleep(1)\nawait more(1)")) == 9
+        assert value_of(await run("print('still heard')")) is None
+        failed = await run("pass\nawait more(0)")
+        assert failed.error.line == 2
+        assert "6 // k" in failed.text
+
+
+async def test_after_a_kill_the_result_says_that_state_was_reset(autojump_clock):
+    async with open_programs(keep_state=True, timeout=5) as run:
+        for program in ("await tools.slow()", "import os; os._exit(1)", "bytearray(2**33)"):
+            await run("x = 1")
+            assert "variables were reset" in (await run(program)).text
+            assert value_of(await run("'x' in globals()")) is False
+
+
+async def test_programs_of_one_session_take_turns_on_its_state(autojump_clock):
+    async with open_programs(keep_state=True) as run:
+        results = await run.session.run(programs("x = await tools.slow(2)", "x"))
+    assert results[1].value == "slept 2"
+
+
+async def test_an_idle_worker_is_released_and_the_model_is_told(autojump_clock):
+    async with open_programs(keep_state=True, idle_timeout=100) as run:
+        await run("x = 1")
+        await trio.sleep(99)
+        assert value_of(await run("x")) == 1
+        await trio.sleep(101)
+        result = await run("x")
+        assert "reset" in result.text
+        assert "idle for 100 s" in result.text
+        assert "reset" not in (await run("1")).text
+
+
+async def test_a_kept_worker_cannot_compute_between_programs_and_ends_with_its_session():
+    async with open_runtime([CodeMode(keep_state=True)]) as runtime:
+        async with runtime.open_session() as session:
+            worker = await worker_of(lambda code: run_in(session, code))
+            await until(lambda: worker.status() == psutil.STATUS_STOPPED)
+        await until(lambda: not worker.is_running())
+
+
+async def test_programs_past_the_cap_wait_their_turn(autojump_clock):
+    async with open_programs(max_workers=2) as run:
+        results = await run.session.run(programs(*["await tools.slow(10)"] * 5))
+    assert sorted(result.elapsed for result in results) == [10, 10, 20, 20, 30]
+
+
+async def test_a_kept_worker_gives_way_at_the_cap(autojump_clock):
+    async with (
+        open_runtime([slow, CodeMode(keep_state=True, max_workers=1)]) as runtime,
+        runtime.open_session() as first,
+        runtime.open_session() as second,
+    ):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(run_in, first, "secret = await tools.slow(5)")
+            await trio.sleep(1)
+            result = await run_in(second, "'secret' in globals()")
+        assert (value_of(result), result.elapsed) == (False, 4)
+        assert "needed for another session" in (await run_in(first, "secret")).text
+
+
+async def test_a_dead_fork_server_is_replaced():
+    async with open_programs(keep_state=True) as run:
+        for _ in range(2):
+            worker = await worker_of(run)
+            server = worker.parent()
+            family = [server, *server.children()]
+            server.kill()
+            await until(lambda family=family: not any(map(is_alive, family)))
+            result = await run("await tools.add(1, 2)")
+            assert value_of(result) == 3
+            assert "reset" in result.text
+
+
+async def test_dead_spares_are_passed_over():
+    async def my_server(pid: int) -> None:
+        servers.append(psutil.Process(pid).parent())
+
+    servers = []
+    async with open_programs(my_server) as run:
+        await run("import os\nawait tools.my_server(os.getpid())")
+        (server,) = servers
+        assert server.parent() == psutil.Process()
+        await until(lambda: len(server.children()) == 2)
+        family = [server, *server.children()]
+        server.kill()
+        await until(lambda: not any(map(is_alive, family)))
+        assert value_of(await run("1")) == 1
+
+
+async def test_nothing_is_left_however_it_closes():
+    async def reached() -> None:
+        scope.cancel()
+
+    async with assert_no_leaks():
+        async with open_programs():
+            pass
+        for keep_state in (False, True):
+            with trio.CancelScope() as scope:
+                async with open_programs(reached, keep_state=keep_state) as run:
+                    await run("1")
+                    await run(
+                        "asyncio.create_task(tools.reached())\nawait asyncio.sleep(0.001)\nwhile True: pass"
+                    )
+            assert scope.cancelled_caught
+        with trio.move_on_after(0.01):
+            async with open_programs() as run:
+                await run("while True: pass")
+
+
+HOST = """
+import trio
+from tests.codemode.harness import open_programs
+
+def announce(event):
+    if event.kind == "output":
+        print("running", flush=True)
+
+async def main():
+    async with open_programs(session_options={"on_event": [announce]}) as run:
+        await run("1")
+        await run("print(1)\\nwhile True: pass")
+
+trio.run(main)
+"""
+
+
+def test_the_server_and_its_workers_end_when_the_host_is_killed():
+    root = Path(__file__).parents[2]
+    with subprocess.Popen([sys.executable, "-c", HOST], stdout=subprocess.PIPE, cwd=root) as host:
+        try:
+            assert host.stdout.readline() == b"running\n"
+            family = psutil.Process(host.pid).children(recursive=True)
+        finally:
+            host.kill()
+    assert len(family) >= 2
+    trio.run(until, lambda: not any(map(is_alive, family)))
