@@ -45,7 +45,7 @@ async def call_rate(path, sessions, calls):
 
 
 async def fill(path):
-    """Two long sessions: bare calls, all of which are recovered, and a conversation."""
+    """Two long sessions: bare calls, all of which are recovered, and a conversation of 100 steps."""
     batch = [Call(f"c{a}", "add", {"a": a, "b": 1}) for a in range(1000)]
     steps = LONG_SESSION // len(batch)
     async with open_runtime([add], journal=Journal(path)) as runtime:

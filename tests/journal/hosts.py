@@ -8,6 +8,7 @@ import trio
 
 from tests.journal import workload
 from trio_tools.agent import Agent, Subagents, run_agent
+from trio_tools.codemode import CodeMode
 from trio_tools.journal import Journal
 from trio_tools.runtime import Call, Context, open_runtime
 from trio_tools.testing.scripted import ScriptedModel
@@ -59,6 +60,20 @@ async def with_redaction(folder: Path) -> None:
         return dataclasses.replace(result, output="")
 
     await in_a_tool(folder, after=[redact])
+
+
+async def beneath_a_tool(folder: Path) -> None:
+    async def outer(ctx: Context) -> None:
+        await ctx.call("append", {"line": "private"})
+        async with ctx.open_session("side"):
+            await hang(ctx.session.log)
+
+    await converse(folder, [Call("c", "outer", {})], outer)
+
+
+async def in_a_program(folder: Path) -> None:
+    code = 'await tools.append(line="one")\nprint("one is written")\nawait tools.append_and_hang(line="two")'
+    await converse(folder, [Call("c", "execute", {"code": code})], CodeMode())
 
 
 async def in_a_subagents_tool(folder: Path) -> None:

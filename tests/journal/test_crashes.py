@@ -4,6 +4,7 @@ import os
 import random
 import re
 import sqlite3
+import sys
 import time
 from collections import Counter
 from contextlib import closing
@@ -71,6 +72,28 @@ async def test_output_that_after_hooks_have_not_seen_is_not_stored(tmp_path):
         assert "outcome is unknown" in session.log.recovered[1].text
 
 
+async def test_an_ordinary_tools_nested_calls_are_named_but_not_quoted(tmp_path):
+    with host("beneath_a_tool", tmp_path):
+        pass
+    async with journalled(tmp_path / "journal.db") as session:
+        (outer,) = session.log.recovered
+    assert outer.calls[0].value == "wrote private"
+    assert "append: ok" in outer.text
+    assert "private" not in outer.text
+    assert "kept in the session 'side'" in outer.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
+async def test_a_kill_in_a_program_lists_the_writes_that_it_had_made(tmp_path):
+    with host("in_a_program", tmp_path):
+        pass
+    async with journalled(tmp_path / "journal.db") as session:
+        (program,) = session.log.recovered
+    assert re.search(r'1\. append\(.*"one".*\): ok', program.text)
+    assert re.search(r'2\. append_and_hang\(.*"two".*\): interrupted', program.text)
+    assert program.output == "one is written\n"
+
+
 async def resume_task(tmp_path):
     """Continue as a model would, from the text alone. Gives the recovered result and the child's request."""
 
@@ -89,7 +112,7 @@ async def resume_task(tmp_path):
     with read_journal(tmp_path / "journal.db") as view:
         _, child_session = view.sessions()
     assert (task.status, task.metadata["sessions"]) == ("interrupted", [child_session.id])
-    assert child_session.id in task.text
+    assert f'task_id="{child_session.id.removeprefix("s/")}"' in task.text
     return task, child.requests[0]
 
 

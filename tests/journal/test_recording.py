@@ -149,6 +149,17 @@ async def test_recovered_holds_the_calls_that_no_message_follows(path):
         assert (len(session.log.messages), len(session.log.recovered)) == (2, 0)
 
 
+async def test_what_nobody_flushes_is_stored_soon(path):
+    async with journalled(path) as session:
+        session.log.add_message({"n": 1})
+        with trio.fail_after(60):
+            while True:
+                with read_journal(path) as view:
+                    if view.messages("s") == [{"n": 1}]:
+                        break
+                await trio.sleep(0.01)
+
+
 async def test_virtual_times_stay_exact(path, autojump_clock):
     async def nap(ctx: Context) -> None:
         await trio.sleep(3)
@@ -276,6 +287,18 @@ async def test_sessions_can_be_listed_and_deleted_with_their_children(path):
     with read_journal(path) as view:
         assert [each.id for each in view.sessions()] == ["kept"]
     assert b"a secret" not in path.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["journal.db", "journal.db-wal"])
+@pytest.mark.parametrize("replaced", [False, True])
+async def test_no_tool_runs_once_the_file_is_gone(path, name, replaced):
+    with pytest.raises(JournalError, match="was replaced" if replaced else "No such file"):
+        async with journalled(path) as session:
+            path.with_name(name).unlink()
+            if replaced:
+                path.with_name(name).touch()
+            result = await session.call("add", {"a": 1, "b": 2})
+    assert (result.status, result.started) == ("failed", False)
 
 
 async def test_misuse_is_named(path):

@@ -1,7 +1,8 @@
 """`python -m trio_tools journal FILE`: a journal's sessions and call trees."""
 
 import argparse
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from rich.console import Console
@@ -70,15 +71,20 @@ def _read_trees(
     return trees
 
 
-def _table(sessions: Iterable[StoredSession]) -> Table:
+def _table(sessions: Sequence[StoredSession]) -> Table:
+    """Child sessions are only counted: each is named in the tree, by the call that opened it."""
     table = Table(box=None, pad_edge=False)
-    for heading in ("session", "agent", "parent", "created", "messages", "calls", "open in"):
-        table.add_column(heading, overflow="fold", justify="right" if heading.endswith("s") else "left")
+    for heading in ("session", "agent", "created", "open in"):
+        table.add_column(heading, overflow="fold")
+    for heading in ("messages", "calls", "children"):
+        table.add_column(heading, justify="right")
+    children = Counter(each.parent_id for each in sessions)
     for each in sessions:
-        holder = f"process {each.held_by}" if each.held_by else ""
-        created = f"{datetime.fromtimestamp(each.created):%Y-%m-%d %H:%M}"
-        cells = (each.id, each.agent or "", each.parent_id or "", created, each.messages, each.calls, holder)
-        table.add_row(*[_text(str(cell)) for cell in cells])
+        if each.parent_id is None:
+            holder = f"process {each.held_by}" if each.held_by else ""
+            created = f"{datetime.fromtimestamp(each.created):%Y-%m-%d %H:%M}"
+            cells = (each.id, each.agent or "", created, holder, each.messages, each.calls, children[each.id])
+            table.add_row(*[_text(str(cell)) for cell in cells])
     return table
 
 

@@ -22,12 +22,12 @@ class CallInFlight:
         self.place = place
         self.messages = messages
         self.queued = time.time()
-        self.call = encode_call(event.call_id, event.name, event.arguments)
+        self.call = encode_call(event.call_id, event.name, event.tool_kind or "tool", event.arguments)
         self.started: float | None = None
         self.status: str | None = None
         self.result: str | None = None
         self.output: OutputBuffer | None = None
-        self.notes: tuple[str, ...] = ()
+        self.notes: list[str] = []
         self.sessions: tuple[str, ...] = ()
 
     def snapshot(self) -> CallRow:
@@ -128,9 +128,9 @@ class JournalLog:
             call.result = encode_result(event.result)
             call.status = event.result.status.value
             call.messages = len(self._messages)
-            call.output, call.notes = None, ()  # The result has them.
+            call.output, call.notes = None, []  # The result has them.
         elif event.kind == "output" and event.text:
             call.output = call.output or OutputBuffer(keep=_OUTPUT_KEPT)
             call.output.write(event.text)
         elif event.kind == "note" and event.text:
-            call.notes += (event.text,)
+            call.notes.append(event.text)

@@ -41,8 +41,8 @@ def encode_message(message: Mapping[str, Any]) -> str:
     return body
 
 
-def encode_call(id: str, name: str, arguments: object) -> str:
-    return f'{{"id":{encode(id)},"name":{encode(name)},"arguments":{encode(arguments)}}}'
+def encode_call(id: str, name: str, kind: str, arguments: object) -> str:
+    return f'{{"id":{encode(id)},"name":{encode(name)},"kind":"{kind}","arguments":{encode(arguments)}}}'
 
 
 def encode_result(result: Result) -> str:

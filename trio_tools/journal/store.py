@@ -1,5 +1,6 @@
 """Every change to the file. All of it blocks, and runs in the writer's thread."""
 
+import os
 import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing
@@ -42,10 +43,12 @@ class Store:
             self._db = stack.enter_context(closing(open_for_writing(path)))
             with transaction(self._db):
                 self._holder = stack.enter_context(holders.holding(path))
+            self._files = {name: os.stat(name) for name in (str(path), f"{path}-wal")}
             self.close = stack.pop_all().close
         self.view = JournalView(self._db, path)
 
     def write(self, calls: Collection[CallRow], messages: Collection[MessageRow]) -> None:
+        self._check_files()
         with transaction(self._db):
             self._insert("calls", iter(calls), _UPDATE_CALL)
             # A commit that reported an error may have reached the disk all the same.
@@ -74,6 +77,12 @@ class Store:
                 self._db.execute("DELETE FROM messages WHERE session = ?", (key,))
                 self._db.execute("DELETE FROM sessions WHERE key = ?", (key,))
         return bool(family)
+
+    def _check_files(self) -> None:
+        """SQLite would go on committing to a file that a tool's `git clean` has removed."""
+        for name, opened in self._files.items():
+            if not os.path.samestat(os.stat(name), opened):
+                raise JournalError(f"{name} was replaced while the journal was open")
 
     def _take(self, id: str, agent: str | None, parent_id: str | None) -> int:
         self._db.execute(

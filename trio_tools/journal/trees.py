@@ -16,7 +16,7 @@ _TOP = "top.session = :session AND top.parent_session IS NOT :session AND top.me
 _BELOW = """WITH RECURSIVE below (id, session, number) AS (
     SELECT c.rowid, c.session, c.number FROM calls c CROSS JOIN calls top
         ON (top.session, top.number) = (c.parent_session, c.parent_number)
-        WHERE c.parent_session = :session AND {}
+        WHERE c.parent_session = :session AND c.rowid > top.rowid AND {}
     UNION ALL SELECT c.rowid, c.session, c.number FROM below JOIN calls c
         ON (c.parent_session, c.parent_number) = (below.session, below.number) AND c.rowid > below.id
 )"""
@@ -114,6 +114,9 @@ def _cut_short(
         started=started,
         metadata={"recovered": True, "sessions": sessions},
     )
-    notes = [f"Its work is kept in the session {session!r}." for session in sessions]
-    calls = describe_calls(result.calls, [each.arguments for each in nested if each.result is not None])
-    return replace(result, text=compose_text(result, notes=[*notes, *progress.get("notes", ())], calls=calls))
+    # A call that left notes has said how to resume it, and a second id would only mislead.
+    notes = progress.get("notes") or [f"Its work is kept in the session {each!r}." for each in sessions]
+    # As for any result: an ordinary tool's nested calls are the host's business, and only named.
+    arguments = [each.arguments for each in nested if each.result is not None]
+    calls = None if call["kind"] == "tool" else describe_calls(result.calls, arguments)
+    return replace(result, text=compose_text(result, notes=notes, calls=calls))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import holders
-from .errors import DamageError, JournalError, decoding
+from .errors import DamageError, JournalError, blaming, decoding
 from .file import is_blank, locate, reading
 from .trees import CallTrees, StoredCall
 
@@ -59,7 +59,8 @@ class JournalView:
         key, _ = self._find(session_id)
         with decoding(self._path):
             rows = self._db.execute("SELECT body FROM messages WHERE session = ? ORDER BY number", (key,))
-            messages = [json.loads(body) for (body,) in rows]
+            # Fetch first: parsing between fetches can keep the GIL from the event loop for seconds.
+            messages = [json.loads(body) for (body,) in rows.fetchall()]
             if not all(type(message) is dict for message in messages):
                 raise DamageError("a message is not a JSON object")
         return messages
@@ -73,7 +74,7 @@ class JournalView:
         return [trees[index] for index in range(first, len(trees))]
 
     def _find(self, session_id: str) -> tuple[int, str | None]:
-        with decoding(self._path):
+        with blaming(self._path):
             query = "SELECT key, holder FROM sessions WHERE id = ?"
             row = None if is_blank(self._db) else self._db.execute(query, (session_id,)).fetchone()
         if row is None:

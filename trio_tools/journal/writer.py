@@ -138,7 +138,7 @@ class Writer:
                 job.run()
             if not jobs:
                 # The rows are kept, and the next flush reports the error if it lasts.
-                with suppress(JournalError):
+                with suppress(Exception):
                     self._commit()
 
     def _collect(self) -> list[_Job[Any]]:

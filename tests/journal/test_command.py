@@ -1,0 +1,94 @@
+"""`python -m trio_tools journal`."""
+
+import argparse
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.journal.helpers import ROOT, contents, host, journalled
+from trio_tools.cli import journal as command
+
+
+@pytest.fixture
+def show(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+
+    def show(*arguments, status=0):
+        parser = argparse.ArgumentParser()
+        command.add_arguments(parser)
+        assert command.main(parser.parse_args([str(each) for each in arguments])) == status
+        printed = capsys.readouterr()
+        return re.sub(r"\d\d:\d\d:\d\d | \d+\.\d\ds", "", printed.err if status else printed.out)
+
+    return show
+
+
+def test_it_shows_a_live_host_and_then_a_dead_one_and_changes_nothing(tmp_path, show):
+    path = tmp_path / "journal.db"
+    with host("in_a_subagents_tool", tmp_path) as process:
+        before = contents(tmp_path)
+        live = show(path)
+    dead = show(path)
+    assert contents(tmp_path) == before
+
+    assert re.search(rf"^s .* process {process.pid} +2 +1 +1$", live, re.MULTILINE)
+    assert re.search(r"^`- task running \[session s/helper-\w+\] .*Write two lines", live, re.MULTILINE)
+    assert re.search(r'^   \|- append ok .*"one".* -> wrote one$', live, re.MULTILINE)
+    assert "\n   `- append_and_hang running" in live
+    assert "process" not in dead
+    assert "\n|- append ok" in show(path, re.search(r"s/helper-\w+", dead)[0])
+    assert "\n   `- append_and_hang interrupted (outcome unknown)" in dead
+
+
+async def test_a_closed_journal_is_left_as_it_was(tmp_path):
+    async with journalled(tmp_path / "journal.db") as session:
+        await session.call("add", {"a": 1, "b": 2})
+    before = contents(tmp_path)
+    arguments = [sys.executable, "-m", "trio_tools", "journal", tmp_path / "journal.db"]
+    printed = subprocess.check_output(arguments, cwd=ROOT, text=True)  # noqa: ASYNC221
+    assert '{"a":1,"b":2} -> 3' in printed
+    assert contents(tmp_path) == before
+
+
+async def test_a_long_session_is_cut_unless_named(tmp_path, show):
+    path = tmp_path / "journal.db"
+    async with journalled(path) as session:
+        for a in range(12):
+            await session.call("add", {"a": a, "b": 0})
+
+    def values(*arguments):
+        return [int(value) for value in re.findall(r"-> (\d+)", show(path, *arguments))]
+
+    assert "s (its last 10 calls)" in show(path)
+    assert values() == list(range(2, 12))
+    assert values("s") == values("s", "--last", 12) == list(range(12))
+    assert values("s", "--last", 2) == [10, 11]
+
+
+@pytest.mark.parametrize("options", [(), ("--full",)])
+async def test_stored_text_stays_text(tmp_path, show, options):
+    hostile = "[/bold][red]:smile:\x1b]0;title\x07\x9b2J\u202eé"
+
+    async def echo(text: str) -> str:
+        return text
+
+    async with journalled(tmp_path / "journal.db", echo, id=hostile) as session:
+        await session.call("echo", {"text": hostile})
+        await session.call(hostile + "\n\ud800")
+    printed = show(tmp_path / "journal.db", *options)
+    assert printed.replace("\n", "").isprintable()
+    assert printed.count(r"[/bold][red]:smile:\x1b]0;title\x07\x9b2J\u202eé") >= 4
+
+
+async def test_errors_name_their_cause(tmp_path, show):
+    path = tmp_path / "journal.db"
+    assert "No such file" in show(path, status=1)
+    assert not path.exists()
+    async with journalled(path):
+        pass
+    assert "has no session 'other'" in show(path, "other", status=1)
+    path.write_text("some notes")
+    assert "not an SQLite database" in show(path, status=1)
