@@ -1,6 +1,6 @@
 """An agent loop whose conversation can always go on, and the provider formats beneath it."""
 
-from .formats import Format, Message, anthropic_messages, openai_chat, openai_responses, repair
+from .formats import Format, Message, Seen, anthropic_messages, openai_chat, openai_responses, repair
 from .loop import AgentError, AgentResult, AgentStatus, run_agent
 from .model import BrokenReplyError, Model, ModelReply, ModelRequest, Usage
 from .models import AnthropicModel, OpenAIChatModel, OpenAIResponsesModel
@@ -20,6 +20,7 @@ __all__ = [
     "ModelRequest",
     "OpenAIChatModel",
     "OpenAIResponsesModel",
+    "Seen",
     "Subagents",
     "Usage",
     "anthropic_messages",

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from ..results import ErrorInfo, Result, Status
 from ..runtime import Call, Session
-from .formats import Format, Message, common
+from .formats import Format, Message, Seen, common
 from .model import Stop
 
 Kind = Literal["history", "prompt", "reply", "results", "interruption"]
 
-_NEVER_STARTED = "The run was interrupted before this call."
+_NEVER_STARTED = "The run ended before this call."
 
 
 class Conversation:
@@ -21,20 +21,26 @@ class Conversation:
 
     def __init__(self, session: Session, format: Format) -> None:
         self._log = session.log
+        self.log_error: Exception | None = None
         self._format = format
         self._records = _records_of(session)
         self._stored_format = format.NAME
         self._messages: list[Message] = []
-        self._repaired: list[Message] | None = None
+        self._start_repair()
         for record in self._records:
             self._apply(record)
 
+    def _start_repair(self) -> None:
+        self._repaired: list[Message] = []
+        self._repaired_up_to = 0
+        self._seen = Seen()
+
     @property
     def messages(self) -> list[Message]:
-        """The history, as the provider accepts it."""
-        if self._repaired is None:
-            self._repaired = self._format.repair(self._messages)
-        return self._repaired
+        """The history, as the provider accepts it. Each step is repaired once, so a long run stays linear."""
+        self._repaired += self._format.repair(self._messages[self._repaired_up_to :], self._seen)
+        self._repaired_up_to = len(self._messages)
+        return self._repaired.copy()
 
     @property
     def last_reply(self) -> Mapping[str, Any] | None:
@@ -66,11 +72,11 @@ class Conversation:
     def add_reply(self, messages: list[Message], calls: Sequence[Call], stop: Stop) -> None:
         self._add("reply", messages, calls=[[call.id, call.name] for call in calls], stop=stop)
 
-    def add_results(self, results: Iterable[Result]) -> None:
+    def add_results(self, results: Iterable[Result]) -> list[Result]:
         """Answer the last reply's calls. Every start is reported, so a call with no result never ran."""
         reply = self.last_reply
         if reply is None or not reply["calls"] or self._stored_format != self._format.NAME:
-            return
+            return []
         by_id: defaultdict[str, deque[Result]] = defaultdict(deque)
         for result in results:
             by_id[result.id].append(result)
@@ -78,6 +84,7 @@ class Conversation:
             by_id[id].popleft() if by_id[id] else _never_started(id, name) for id, name in reply["calls"]
         ]
         self._add("results", self._format.result_messages(answers))
+        return answers
 
     def add_interrupted_text(self, text: str) -> None:
         # The second message keeps the first from being taken as a prefill, which many models refuse.
@@ -85,13 +92,18 @@ class Conversation:
         self._add("interruption", [{"role": "assistant", "content": common.valid_unicode(text)}, note])
 
     async def flush(self) -> None:
+        if self.log_error is not None:
+            raise self.log_error
         if self._log is not None:
             await self._log.flush()
 
     def _add(self, kind: Kind, messages: list[Message], **details: Any) -> None:
         record = {"format": self._format.NAME, "kind": kind, "messages": messages, **details}
-        if self._log is not None:
-            self._log.add_message(record)
+        if self._log is not None and self.log_error is None:
+            try:
+                self._log.add_message(record)
+            except Exception as error:  # kept for `flush`: the history in memory must still be whole
+                self.log_error = error
         self._records.append(record)
         self._apply(record)
 
@@ -101,7 +113,8 @@ class Conversation:
         # A host's own loop may have stored bare messages.
         self._messages += record.get("messages", [record])
         self._stored_format = record.get("format", self._stored_format)
-        self._repaired = None
+        if record.get("kind") not in ("reply", "results"):
+            self._start_repair()  # the user's words can close what the provider's own tools left open
 
 
 def has_messages(session: Session) -> bool:

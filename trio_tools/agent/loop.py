@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import trio
 
 from ..results import Result
-from ..runtime import Call, Session, Turn
+from ..runtime import Call, Session
 from ..scopes import check_seconds
 from .conversation import Conversation
 from .formats import Message, common
@@ -101,13 +102,12 @@ async def run_agent(
     try:
         async with session.turn() as turn:
             conversation.resume(messages, prompt)
-            await run.until_answered(turn, max_steps)
+            await run.until_answered(max_steps)
     finally:
         # Only now, with the turn over, does a call that was cancelled from outside have its result.
         if turn is not None:
             run.wrap_up(turn.results)
-    await run.save()
-    return run.result()
+    return await run.finish()
 
 
 def check_settings(model: Model, max_steps: int, request_timeout: float) -> None:
@@ -158,19 +158,19 @@ class _Run:
     text: str = ""
     streamed: list[str] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
-    batch_start: int = 0
     steps: int = 0
     usage: Usage = field(default_factory=Usage)
 
-    async def until_answered(self, turn: Turn, max_steps: int) -> None:
+    async def until_answered(self, max_steps: int) -> None:
         while not self._answered():
             if self.steps == max_steps:
                 return self._end("step_limit", f"The run reached its limit of {max_steps} steps.")
             if (calls := await self._next_reply()) is None:
                 return None
+            if self.conversation.log_error and not await self._save():
+                return None
             if calls:
-                self.batch_start = len(turn.results)
-                self.conversation.add_results(await self.session.run(calls))
+                self.results += self.conversation.add_results(await self.session.run(calls))
                 await trio.lowlevel.checkpoint_if_cancelled()
         return None
 
@@ -183,8 +183,8 @@ class _Run:
         return True
 
     async def _next_reply(self) -> list[Call] | None:
-        """Store the model's next reply and return its calls, or end the run and return None."""
-        if not await self.save():
+        """Store the model's next reply and return the calls to run, or end the run and return None."""
+        if not await self._save():
             return None
         format, tools = self.model.format, tuple(self.session.tools)
         request = ModelRequest(self.conversation.messages, tools, self.system, self._take_text)
@@ -194,17 +194,18 @@ class _Run:
             if deadline.cancelled_caught:
                 self._end("timeout", f"The model did not reply within {self.request_timeout:g} s.")
                 return None
-            messages, calls = format.reply_messages(reply.body), format.calls(reply.body, tools)
-            self.conversation.add_reply(messages, calls, reply.stop)
+            messages = format.reply_messages(reply.body)
+            calls = format.calls_in(messages, tools)
         except Exception as error:
             self._fail("The model request failed", error)
             return None
+        self.conversation.add_reply(messages, calls, reply.stop)
         self.steps += 1
         self.usage += reply.usage
         self.text = common.reply_text(messages)
         self.streamed.clear()
         _notify(self.on_reply, self.text, calls)
-        return calls
+        return [] if reply.stop == "refused" else calls
 
     async def _ask(self, request: ModelRequest) -> ModelReply:
         for attempt in range(self.retries):
@@ -220,14 +221,14 @@ class _Run:
         self.streamed.append(text)
         _notify(self.on_text, text)
 
-    def wrap_up(self, results: list[Result]) -> None:
-        self.results = results
-        self.conversation.add_results(results[self.batch_start :])
+    def wrap_up(self, turn_results: list[Result]) -> None:
+        known = set(map(id, self.results))
+        self.results += self.conversation.add_results(r for r in turn_results if id(r) not in known)
         if (partial := "".join(self.streamed)).strip():
             self.text = partial
             self.conversation.add_interrupted_text(partial)
 
-    async def save(self) -> bool:
+    async def _save(self) -> bool:
         try:
             await self.conversation.flush()
         except Exception as error:
@@ -241,10 +242,16 @@ class _Run:
     def _fail(self, what: str, error: Exception) -> None:
         logger.error("%s in session %s", what, self.session.id, exc_info=error)
         # Only the type: a parent agent reads this, and the message may hold a key or an address.
-        self._end("failed", f"{what} with {type(error).__name__}.")
+        self._end("failed", f"{what} ({type(error).__name__}).")
         self.exception = error
 
-    def result(self) -> AgentResult:
+    async def finish(self) -> AgentResult:
+        if self.status in ("interrupted", "failed"):
+            # The first cause stands. Closing a session interrupts its run and also closes its log.
+            with suppress(Exception):
+                await self.conversation.flush()
+        else:
+            await self._save()
         messages = self.conversation.messages
         return AgentResult(
             self.status, self.text, messages, self.results, self.steps, self.usage, self.error, self.exception

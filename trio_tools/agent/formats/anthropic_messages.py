@@ -10,9 +10,9 @@ from ...runtime import Call
 from ...tools import Tool
 from . import common
 from .common import Message
-from .pairing import NO_RESULT, Dialect, Pairing
+from .pairing import NO_RESULT, Dialect, Pairing, Seen
 
-__all__ = ["NAME", "calls", "definitions", "repair", "reply_messages", "result_messages"]
+__all__ = ["NAME", "calls", "calls_in", "definitions", "repair", "reply_messages", "result_messages"]
 
 NAME = "anthropic_messages"
 CUT_OFF = ("max_tokens", "model_context_window_exceeded")
@@ -43,10 +43,16 @@ def reply_messages(reply: Any) -> list[Message]:
 
 def calls(reply: Any, tools: Iterable[Tool]) -> list[Call]:
     """The reply's calls. `tools` are those the request offered, to turn aliases back into names."""
+    return calls_in(reply_messages(reply), tools)
+
+
+def calls_in(messages: Iterable[Message], tools: Iterable[Tool]) -> list[Call]:
+    """Like `calls`, from what `reply_messages` has made."""
     names = common.real_names(tools)
     return [
         common.make_call(block["id"], block.get("name"), block["input"], names)
-        for block in reply_messages(reply)[0]["content"]
+        for message in messages
+        for block in _blocks(message)
         if block.get("type") == "tool_use"
     ]
 
@@ -84,11 +90,12 @@ def _blocks(message: Message) -> list[Message]:
     return [_text_block(content)] if isinstance(content, str) else content
 
 
-def repair(messages: Iterable[Any]) -> list[Message]:
+def repair(messages: Iterable[Any], seen: Seen | None = None) -> list[Message]:
     """A copy of the history that the API accepts. See `trio_tools.agent.repair`."""
+    seen = seen or Seen()
     history = common.copy_history(messages)
-    _drop_unpaired_server_blocks(history)
-    pairing = Pairing(_DIALECT)
+    _drop_unpaired_server_blocks(history, seen.item_ids)
+    pairing = Pairing(_DIALECT, seen)
     running: set[str] = set()
     for message in history:
         if message.get("role") == "assistant":
@@ -96,8 +103,10 @@ def repair(messages: Iterable[Any]) -> list[Message]:
         else:
             _add_input(pairing, message, running)
     repaired = _assemble(pairing)
-    if next((m["role"] for m in repaired if m["role"] != "system"), None) == "assistant":
+    first_role = next((m["role"] for m in repaired if m["role"] != "system"), None)
+    if first_role == "assistant" and not seen.opened:
         repaired.insert(0, {"role": "user", "content": _OPENING})
+    seen.opened |= first_role is not None
     return repaired
 
 
@@ -160,10 +169,10 @@ def _assemble(pairing: Pairing) -> list[Message]:
     return history
 
 
-def _drop_unpaired_server_blocks(history: list[Message]) -> None:
+def _drop_unpaired_server_blocks(history: list[Message], started: set[str | None]) -> None:
     """Only the provider can answer its own tools, and it will only while their turn is still going."""
     blocks = [block for message in history for block in _blocks(message)]
-    started = {block.get("id") for block in blocks if block.get("type") in _SERVER_CALLS}
+    started |= {block.get("id") for block in blocks if block.get("type") in _SERVER_CALLS}
     answered = {block.get("tool_use_id") for block in blocks if _is_server_result(block)}
     turn_is_over = False
     for message in reversed(history if started or answered else []):

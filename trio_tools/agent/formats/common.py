@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -27,10 +28,8 @@ _BROKEN_ARGUMENTS = "INVALID_JSON"
 
 def plain(value: Any) -> Any:
     """Turn SDK objects, however nested, into the JSON data that the provider sent."""
-    if isinstance(value, str):
-        return value
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: item if type(item) is str else plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if hasattr(value, "model_dump"):
@@ -101,7 +100,16 @@ def arguments_object(arguments: Any) -> Message:
     if arguments is None:
         return {}
     parsed = parse_arguments(arguments) if isinstance(arguments, str) else arguments
-    return parsed if isinstance(parsed, dict) else {_BROKEN_ARGUMENTS: json.dumps(parsed)}
+    return (
+        parsed if isinstance(parsed, dict) and _is_finite(parsed) else {_BROKEN_ARGUMENTS: json.dumps(parsed)}
+    )
+
+
+def _is_finite(value: Any) -> bool:
+    """A number such as 1e999 parses, but no request could send it back."""
+    if isinstance(value, dict | list):
+        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def arguments_text(arguments: Any) -> str:
@@ -121,9 +129,9 @@ def as_written(arguments: Any) -> Any:
 
 def cut_short(arguments: Any) -> Message:
     """Arguments that the token limit ended early. What came may parse, but it must never run."""
-    written = as_written(arguments or "{")
+    written = as_written(arguments or "")
     text = written if isinstance(written, str) else json.dumps(written)
-    return {_BROKEN_ARGUMENTS: text.rstrip().removesuffix("}")}
+    return {_BROKEN_ARGUMENTS: text.rstrip("} \t\r\n") or "{"}
 
 
 def _is_wrapped(arguments: Any) -> bool:

@@ -10,9 +10,9 @@ from ...runtime import Call
 from ...tools import Tool
 from . import common
 from .common import Message
-from .pairing import NO_RESULT, Dialect, Pairing
+from .pairing import NO_RESULT, Dialect, Pairing, Seen
 
-__all__ = ["NAME", "calls", "definitions", "repair", "reply_messages", "result_messages"]
+__all__ = ["NAME", "calls", "calls_in", "definitions", "repair", "reply_messages", "result_messages"]
 
 NAME = "openai_chat"
 
@@ -40,10 +40,16 @@ def reply_messages(reply: Any) -> list[Message]:
 
 def calls(reply: Any, tools: Iterable[Tool]) -> list[Call]:
     """The reply's calls. `tools` are those the request offered, to turn aliases back into names."""
+    return calls_in(reply_messages(reply), tools)
+
+
+def calls_in(messages: Iterable[Message], tools: Iterable[Tool]) -> list[Call]:
+    """Like `calls`, from what `reply_messages` has made."""
     names = common.real_names(tools)
     return [
         common.make_call(call["id"], call["function"].get("name"), call["function"]["arguments"], names)
-        for call in reply_messages(reply)[0].get("tool_calls", ())
+        for message in messages
+        for call in message.get("tool_calls", ())
         if call["type"] == "function"
     ]
 
@@ -61,9 +67,10 @@ def result_messages(results: Iterable[Result]) -> list[Message]:
     return [*messages, {"role": "user", "content": attached}] if attached else messages
 
 
-def repair(messages: Iterable[Any]) -> list[Message]:
+def repair(messages: Iterable[Any], seen: Seen | None = None) -> list[Message]:
     """A copy of the history that the API accepts. See `trio_tools.agent.repair`."""
-    pairing = Pairing(_DIALECT)
+    seen = seen or Seen()
+    pairing = Pairing(_DIALECT, seen)
     for message in common.copy_history(messages):
         if message.get("role") == "tool":
             message["content"] = message.get("content") or ""

@@ -11,9 +11,9 @@ from ...runtime import Call
 from ...tools import Tool
 from . import common
 from .common import Message
-from .pairing import NO_RESULT, Dialect, Pairing
+from .pairing import NO_RESULT, Dialect, Pairing, Seen
 
-__all__ = ["NAME", "calls", "definitions", "repair", "reply_messages", "result_messages"]
+__all__ = ["NAME", "calls", "calls_in", "definitions", "repair", "reply_messages", "result_messages"]
 
 NAME = "openai_responses"
 
@@ -30,6 +30,9 @@ def reply_messages(reply: Any) -> list[Message]:
     """The reply's items as they go into the history, with reasoning and every other item kept."""
     reply = common.plain(reply)
     items = [common.without_nulls(item) for item in (reply["output"] if isinstance(reply, dict) else reply)]
+    cut = isinstance(reply, dict) and reply.get("status") == "incomplete"
+    if cut and items and items[-1].get("type") == "function_call":
+        items[-1].setdefault("status", "incomplete")
     for index, item in enumerate(items):
         if item.get("type") == "function_call":
             item["call_id"] = item.get("call_id") or f"call_{index}"
@@ -50,10 +53,15 @@ def _tidy_call(item: Message) -> None:
 
 def calls(reply: Any, tools: Iterable[Tool]) -> list[Call]:
     """The reply's calls. `tools` are those the request offered, to turn aliases back into names."""
+    return calls_in(reply_messages(reply), tools)
+
+
+def calls_in(messages: Iterable[Message], tools: Iterable[Tool]) -> list[Call]:
+    """Like `calls`, from what `reply_messages` has made."""
     names = common.real_names(tools)
     return [
         common.make_call(item["call_id"], item.get("name"), item["arguments"], names)
-        for item in reply_messages(reply)
+        for item in messages
         if item.get("type") == "function_call"
     ]
 
@@ -70,10 +78,11 @@ def _output(result: Result) -> str | list[Message]:
     return [{"type": "input_text", "text": text}, *parts] if parts else text
 
 
-def repair(messages: Iterable[Any]) -> list[Message]:
+def repair(messages: Iterable[Any], seen: Seen | None = None) -> list[Message]:
     """A copy of the history that the API accepts. See `trio_tools.agent.repair`."""
-    pairing = Pairing(_DIALECT)
-    items = _with_unique_item_ids(common.copy_history(messages))
+    seen = seen or Seen()
+    pairing = Pairing(_DIALECT, seen)
+    items = _with_unique_item_ids(common.copy_history(messages), seen.item_ids)
     for from_model, group in groupby(items, _is_from_model):
         if from_model:
             _add_reply(pairing, list(group))
@@ -93,8 +102,7 @@ def _is_from_model(item: Message) -> bool:
     return not str(item.get("type")).endswith(("_output", "_response"))
 
 
-def _with_unique_item_ids(items: Iterable[Message]) -> Iterable[Message]:
-    seen = set()
+def _with_unique_item_ids(items: Iterable[Message], seen: set[str | None]) -> Iterable[Message]:
     for item in items:
         if "role" in item and item.get("content") in (None, []):
             continue

@@ -41,16 +41,25 @@ class Dialect:
     clean_id: Callable[[str], str] = str
 
 
+@dataclass
+class Seen:
+    """What `repair` remembers of a history's earlier steps, when it is given one step at a time."""
+
+    call_ids: dict[str, int] = field(default_factory=dict)
+    """Each id in use, and the last suffix given to a repeat of it."""
+    item_ids: set[str | None] = field(default_factory=set)
+    opened: bool = False
+
+
 class Pairing:
     """Takes a history in order and gives it back paired. It edits what it is given, so give it copies."""
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, seen: Seen) -> None:
         self._dialect = dialect
         self._exchanges: list[Exchange] = []
         self._unanswered: defaultdict[str, list[Pair]] = defaultdict(list)
         self._answered: dict[str, Pair] = {}
-        self._taken_ids: set[str] = set()
-        self._next_suffix: defaultdict[str, int] = defaultdict(lambda: 2)
+        self._taken_ids = seen.call_ids
 
     def add(self, messages: list[Message], calls: list[Message] | None = None) -> None:
         pairs = [Pair(call) for call in calls or ()]
@@ -96,8 +105,8 @@ class Pairing:
         limit = self._dialect.max_id_length
         id = stem = self._dialect.clean_id(wanted)[:limit]
         while id in self._taken_ids:
-            suffix = f"_{self._next_suffix[stem]}"
-            self._next_suffix[stem] += 1
+            self._taken_ids[stem] += 1
+            suffix = f"_{self._taken_ids[stem]}"
             id = stem[: limit - len(suffix)] + suffix
-        self._taken_ids.add(id)
+        self._taken_ids[id] = 1
         return id

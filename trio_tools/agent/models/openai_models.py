@@ -123,7 +123,7 @@ class _ResponseCollector:
             return None
         usage = self._response.get("usage") or {}
         return ModelReply(
-            self._response.get("output") or self._items,
+            {"output": self._response.get("output") or self._items, "status": self._response.get("status")},
             self._stop(self._response),
             Usage(usage.get("input_tokens") or 0, usage.get("output_tokens") or 0),
         )

@@ -1,0 +1,138 @@
+"""A whole run with 1,000 calls in one reply, beside other agent loops. Every model is scripted.
+
+Each side validates JSON arguments, applies a 60 s timeout to each call, and hands the results back
+to its model. Agents and runtimes are built outside the timing; a fresh conversation is inside it.
+"""
+
+import asyncio
+import gc
+import os
+import statistics
+import time
+
+import trio
+
+from tests.benchmarks.figures import Figure
+from trio_tools import Call, open_runtime, tool
+from trio_tools.agent import anthropic_messages, openai_chat, openai_responses, run_agent
+from trio_tools.testing import ScriptedModel
+
+CALLS, ROUNDS, TIMEOUT = 1000, 9, 60.0
+ARGUMENTS = '{"a": 1, "b": "x"}'
+ran = 0
+
+
+async def noop(a: int, b: str) -> str:
+    """Do nothing."""
+    global ran
+    ran += 1
+    return "ok"
+
+
+async def timed(run, calls):
+    """Milliseconds for `run(calls)`, which returns the results that its model was shown."""
+    await run(5)
+    gc.collect()
+    before, start = ran, time.perf_counter()
+    shown = await run(calls)
+    elapsed = time.perf_counter() - start
+    assert ran - before == calls
+    assert shown == ["ok"] * calls
+    return elapsed * 1000
+
+
+def results_in(messages, format):
+    if format is anthropic_messages:
+        return [block["content"] for m in messages[2::2] for block in m["content"]]
+    return [m.get("output") or m["content"] for m in messages if "output" in m or m.get("role") == "tool"]
+
+
+async def ours(format, steps=1, calls=CALLS):
+    async def run(count):
+        batch = [Call(f"c{index}", "noop", ARGUMENTS) for index in range(count)]
+        size = max(count // steps, 1)
+        replies = [batch[start : start + size] for start in range(0, count, size)]
+        model = ScriptedModel([*replies, "done"], format=format)
+        async with runtime.open_session() as session:
+            (await run_agent(session, model, "go", max_steps=len(replies) + 1)).unwrap()
+        return results_in(model.requests[-1].messages, format)
+
+    async with open_runtime([tool(noop, timeout=TIMEOUT)]) as runtime:
+        return await timed(run, calls)
+
+
+async def pydantic_ai():
+    os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
+    from pydantic_ai import Agent, Tool
+    from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+    from pydantic_ai.models.function import FunctionModel
+
+    shown = []
+
+    async def respond(messages, info):
+        if len(messages) > 1:
+            shown[:] = [part.content for part in messages[-1].parts]
+            return ModelResponse([TextPart("done")])
+        count = int(messages[0].parts[-1].content)
+        return ModelResponse([ToolCallPart("noop", ARGUMENTS, f"c{index}") for index in range(count)])
+
+    async def run(count):
+        await agent.run(str(count))
+        return shown
+
+    agent = Agent(FunctionModel(respond), tools=[Tool(noop, timeout=TIMEOUT)])
+    return await timed(run, CALLS)
+
+
+async def openai_agents():
+    import agents
+    from agents.testing import assistant_message, function_call
+
+    agents.set_tracing_disabled(True)
+    agents.set_trace_processors([])
+    shown = []
+
+    class Scripted(agents.Model):
+        async def get_response(self, system_instructions, input, *args, **kwargs):
+            if len(input) > 1:
+                shown[:] = [item["output"] for item in input if "output" in item]
+                output = [assistant_message("done")]
+            else:
+                output = [
+                    function_call("noop", ARGUMENTS, call_id=f"c{i}") for i in range(int(input[0]["content"]))
+                ]
+            return agents.ModelResponse(output=output, usage=agents.Usage(), response_id=None)
+
+        def stream_response(self, *args, **kwargs):
+            raise NotImplementedError
+
+    async def run(count):
+        await agents.Runner.run(agent, str(count))
+        return shown
+
+    agent = agents.Agent(name="agent", model=Scripted(), tools=[agents.function_tool(noop, timeout=TIMEOUT)])
+    return await timed(run, CALLS)
+
+
+def medians(contenders, rounds):
+    times = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
+    return {name: statistics.median(each[name] for each in times) for name in contenders}
+
+
+def measure():
+    formats = {
+        f.NAME: lambda f=f: trio.run(ours, f) for f in (anthropic_messages, openai_chat, openai_responses)
+    }
+    peers = {
+        "pydantic-ai": lambda: asyncio.run(pydantic_ai()),
+        "openai-agents": lambda: asyncio.run(openai_agents()),
+    }
+    times = medians(formats | peers, ROUNDS)
+    slowest = max(times[name] for name in formats)
+    for peer in peers:
+        yield Figure(
+            "A 1,000-call turn, in our slowest format", slowest, "ms", peer, times[peer], at_most=0.25
+        )
+
+    sizes = medians({n: lambda n=n: trio.run(ours, openai_chat, n, 10 * n) for n in (100, 1000)}, 3)
+    yield Figure("A run of 1,000 steps of 10 calls", sizes[1000], "ms", "100 steps", sizes[100], at_most=15)
