@@ -132,9 +132,17 @@ async def test_what_cannot_run_is_explained(open_shell, tmp_path):
     async with open_shell() as session:
         assert "empty" in (await run(session, " ")).text
         assert "NUL" in (await run(session, "echo \0")).text
+        assert "surrogates" in (await run(session, "echo \ud800")).text
         shutil.rmtree(tmp_path)
         for background in (False, True):
             assert str(tmp_path) in (await run(session, "true", background=background)).text
+
+
+async def test_the_model_is_told_what_the_options_mean(open_shell):
+    async with open_shell() as session:
+        properties = session.tools[0].input_schema["properties"]
+    assert "host's limit" in properties["timeout_seconds"]["description"]
+    assert "job number" in properties["background"]["description"]
 
 
 async def test_a_batch_runs_in_order(open_shell):

@@ -63,6 +63,14 @@ class _Channel:
     def is_quiet(self) -> bool:
         return not self.receive_nowait() and not self.spent
 
+    def is_heard(self) -> bool:
+        """False from when the server finds a keeper dead, which is some time before it says so."""
+        try:
+            self._socket.send(b"", socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            return False
+        return True
+
     def hang_up(self) -> None:
         self._socket.shutdown(socket.SHUT_WR)
 
@@ -134,7 +142,7 @@ class SupervisedLauncher:
         idle = self._idle.get(grace)
         while idle:
             keeper = idle.pop()
-            if keeper.is_quiet():
+            if keeper.is_heard():
                 return keeper
             keeper.close()
         return None

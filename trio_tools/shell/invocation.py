@@ -49,7 +49,10 @@ class Invocation:
             raise ToolError("The command is empty.", kind="invalid_arguments")
         if "\0" in command:
             raise ToolError("The command contains a NUL character.", kind="invalid_arguments")
-        script = os.fsencode(command)
+        try:
+            script = os.fsencode(command)
+        except UnicodeEncodeError as error:
+            raise ToolError(f"The command cannot be encoded: {error}.", kind="invalid_arguments") from None
         if len(script) <= _LONGEST_ARGUMENT:
             return [self.executable, "-c", command], None
         return [self.executable, "-c", _SCRIPT_FROM_STDIN], script

@@ -19,6 +19,13 @@ from .jobs import Job, Jobs, open_jobs
 from .outcome import KEPT_OUTPUT, ShellResult
 
 _Seconds = Annotated[float, pydantic.Field(gt=0)]
+_Timeout = Annotated[
+    _Seconds | None,
+    pydantic.Field(
+        description="Stop the command after this many seconds. It cannot extend the host's limit."
+    ),
+]
+_Background = Annotated[bool, pydantic.Field(description="Return a job number at once; the command runs on.")]
 
 _RUN = (
     "Run a {shell} command and get its output and exit code. Each command has a new shell, so `cd` and "
@@ -81,16 +88,13 @@ class Shell:
         self,
         ctx: Context[Any],
         command: str,
-        timeout_seconds: _Seconds | None = None,
-        background: bool = False,
+        timeout_seconds: _Timeout = None,
+        background: _Background = False,
     ) -> Reply:
-        """
-        Args:
-            timeout_seconds: Stop the command after this many seconds. It cannot extend the host's limit.
-            background: Return at once with a job number, and let the command run on.
-        """
-        if not background:
-            return await self._run_in_foreground(ctx, command, timeout_seconds)
+        run = self._start_job if background else self._run_in_foreground
+        return await run(ctx, command, timeout_seconds)
+
+    async def _start_job(self, ctx: Context[Any], command: str, timeout_seconds: float | None) -> Reply:
         argv, stdin = self._invocation.prepare(command)
         manager = open_process_tree(
             argv,
@@ -111,12 +115,8 @@ class Shell:
         return Reply(ShellResult(output="", exit_code=None, job=job.number), text="")
 
     async def _run_in_foreground(
-        self, ctx: Context[Any], command: str, timeout_seconds: _Seconds | None = None
+        self, ctx: Context[Any], command: str, timeout_seconds: _Timeout = None
     ) -> Reply:
-        """
-        Args:
-            timeout_seconds: Stop the command after this many seconds. It cannot extend the host's limit.
-        """
         argv, stdin = self._invocation.prepare(command)
         with explain_launch_failure(), trio.move_on_after(timeout_seconds or math.inf):
             done = await ctx.run_process(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import signal
 import sys
 from collections import namedtuple
 
@@ -12,35 +11,39 @@ assert sys.platform == "linux"
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _MAX_COMMAND = 256
-_libc_prctl = ctypes.CDLL(None, use_errno=True).prctl
+# By number, because portable builds of Python, such as conda's, leave out `os.pidfd_open`.
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
+_libc = ctypes.CDLL(None, use_errno=True)
 
 # Not typing.NamedTuple: importing typing would slow every start.
 Process = namedtuple("Process", ["pid", "parent", "born", "zombie"])
 
 
-def _prctl(option: int, value: object) -> None:
-    unused = ctypes.c_ulong(0)
-    if _libc_prctl(option, value, unused, unused, unused) != 0:
+def _call(function: str, *arguments: int | bytes) -> int:
+    words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
+    result: int = getattr(_libc, function)(*words)
+    if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
 
 
 def adopt_orphans() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+    _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def signal_on_parent_death(number: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+    _call("prctl", _PR_SET_PDEATHSIG, number, 0, 0, 0)
 
 
 def set_name(name: bytes) -> None:
-    _prctl(_PR_SET_NAME, name)
+    _call("prctl", _PR_SET_NAME, name, 0, 0, 0)
 
 
 def open_pidfd(pid: int) -> int | None:
-    """None if the process is gone, or the kernel or this build of Python has no pidfds."""
+    """None if the process is gone, or the kernel has no pidfds."""
     try:
-        return os.pidfd_open(pid)
-    except (AttributeError, OSError):
+        return _call("syscall", _SYS_PIDFD_OPEN, pid, 0)
+    except OSError:
         return None
 
 
@@ -76,7 +79,7 @@ def send(process: Process, *signals: int) -> bool:
                 if pidfd is None:
                     os.kill(process.pid, number)
                 else:
-                    signal.pidfd_send_signal(pidfd, number)
+                    _call("syscall", _SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
     except ProcessLookupError:
         pass
     except PermissionError:
