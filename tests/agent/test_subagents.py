@@ -7,7 +7,7 @@ import trio
 from tests.agent import rules
 from trio_tools import Call, Context, Denied, Timeouts, open_runtime, tool
 from trio_tools.agent import Agent, Subagents, run_agent
-from trio_tools.testing import ScriptedModel, open_test_session
+from trio_tools.testing import ScriptedModel, assert_no_leaks, open_test_session
 
 
 async def look(place: str) -> str:
@@ -218,3 +218,19 @@ async def test_the_model_is_told_of_the_agents_and_of_its_mistakes():
 def test_bad_settings_are_named(make, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         make()
+
+
+async def test_many_tasks_share_one_slot_and_leave_nothing(autojump_clock):
+    def work(request):
+        return [Call("a", "look", {"place": "x"}), Call("b", "dig", {})]
+
+    agents = Subagents([Agent("worker", ScriptedModel(work))], timeout=5)
+    async with (
+        assert_no_leaks(),
+        open_runtime([look, dig, agents]) as runtime,
+        runtime.open_session(max_concurrency=1) as session,
+    ):
+        results = await session.run([task("worker", str(number)) for number in range(50)])
+        assert runtime.statistics().sessions == 1
+    assert all(result.status == "timeout" and result.calls[0].ok for result in results)
+    assert len({result.metadata["task_id"] for result in results}) == 50
