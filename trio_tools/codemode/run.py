@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable
 
 import trio
-from trio.testing import wait_all_tasks_blocked
 
 from ..results import Reply
 from ..runtime import Context
@@ -49,7 +48,7 @@ class Run:
             return diagnostics.worker_lost(error, self._limits, line)
         except trio.Cancelled:
             if line := await self._locate():
-                self._ctx.note(f"The program was at line {line}.")
+                self._ctx.note(f"The program was at line {line}.", line=line)
             raise
         finally:
             self._attach_images()
@@ -100,6 +99,8 @@ class Run:
             with trio.move_on_at(wake_at):
                 await calls.wait_for_result()
         if self._virtual:
+            from trio.testing import wait_all_tasks_blocked  # slow to import, and loaded with the clock
+
             # Everything due at this instant happens first, so that each run sees the same batches.
             await wait_all_tasks_blocked()
 
