@@ -44,29 +44,40 @@ async def call_rate(path, sessions, calls):
     return sessions * calls / seconds
 
 
-async def fill(path):
-    """Two long sessions: bare calls, all of which are recovered, and a conversation of 100 steps."""
+async def make_calls(path):
+    """With no message after them, every one of these is recovered."""
     batch = [Call(f"c{a}", "add", {"a": a, "b": 1}) for a in range(1000)]
-    steps = LONG_SESSION // len(batch)
+    async with (
+        open_runtime([add], journal=Journal(path)) as runtime,
+        runtime.open_session("long", max_concurrency=len(batch)) as session,
+    ):
+        for _ in range(LONG_SESSION // len(batch)):
+            await session.run(batch)
+
+
+async def add_messages(path):
+    """The most messages that so many calls can have: a copy of a real reply and result for each."""
     async with open_runtime([add], journal=Journal(path)) as runtime:
-        async with runtime.open_session("calls", max_concurrency=len(batch)) as session:
-            for _ in range(steps):
-                await session.run(batch)
-        async with runtime.open_session("conversation", max_concurrency=len(batch)) as session:
-            model = ScriptedModel([*[batch] * steps, "Done."])
-            assert (await run_agent(session, model, "Add.", max_steps=steps + 1)).ok
+        async with runtime.open_session() as session:
+            await run_agent(session, ScriptedModel([Call("c", "add", {"a": 1, "b": 2}), "Done."]), "Add.")
+            step = session.log.messages[1:3]
+        async with runtime.open_session("long") as session:
+            for message in step * LONG_SESSION:
+                session.log.add_message(message)
 
 
-async def reopen(path, id):
+async def reopen(path, recovered, messages):
     """From a closed file, so the check of the whole file for damage counts too."""
     start = time.perf_counter()
-    async with open_runtime([add], journal=Journal(path)) as runtime, runtime.open_session(id) as session:
+    async with open_runtime([add], journal=Journal(path)) as runtime, runtime.open_session("long") as session:
         seconds = time.perf_counter() - start
-        if id == "calls":
-            assert (len(session.log.recovered), session.log.recovered[-1].value) == (LONG_SESSION, 1000)
-        else:
-            assert sum(len(record["messages"]) for record in session.log.messages) > LONG_SESSION
+        assert (len(session.log.recovered), len(session.log.messages)) == (recovered, messages)
+        assert not recovered or session.log.recovered[-1].value == 1000
     return seconds
+
+
+def time_to_reopen(path, *, recovered=0, messages=0):
+    return statistics.median(trio.run(reopen, path, recovered, messages) for _ in range(ROUNDS))
 
 
 def measure():
@@ -76,10 +87,8 @@ def measure():
         rates = [trio.run(call_rate, Path(folder, f"one{n}.db"), 1, 300) for n in range(ROUNDS)]
         yield Figure("journalled calls, one at a time", statistics.median(rates), "calls/s")
         path = Path(folder, "long.db")
-        trio.run(fill, path)
-        for id, name in (
-            ("calls", "100,000 bare calls"),
-            ("conversation", "a conversation of 100,000 calls"),
-        ):
-            seconds = statistics.median(trio.run(reopen, path, id) for _ in range(ROUNDS))
-            yield Figure(f"reopening {name}", seconds, "s", at_most=1)
+        trio.run(make_calls, path)
+        yield Figure("reopening 100,000 calls", time_to_reopen(path, recovered=LONG_SESSION), "s", at_most=1)
+        trio.run(add_messages, path)
+        seconds = time_to_reopen(path, messages=2 * LONG_SESSION)
+        yield Figure("reopening 100,000 calls and 200,000 messages", seconds, "s", at_most=1)

@@ -101,7 +101,7 @@ async def test_an_altered_table_is_refused(path, change):
     await assert_refused_untouched(path, "is damaged.*missing or was altered")
 
 
-@pytest.mark.parametrize("body", ["{oops", "[]"])
+@pytest.mark.parametrize("body", ["{oops", "[]", "", "{},{}"])
 async def test_an_unreadable_message_refuses_its_session_alone(path, body):
     await fill(path)
     run_sql(path, f"INSERT INTO messages VALUES (1, 0, '{body}')")

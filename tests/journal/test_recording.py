@@ -149,6 +149,15 @@ async def test_recovered_holds_the_calls_that_no_message_follows(path):
         assert (len(session.log.messages), len(session.log.recovered)) == (2, 0)
 
 
+async def test_a_long_history_comes_back_in_order(path):
+    messages = [{"n": n, "text": "x" * n} for n in range(2000)]
+    async with journalled(path) as session:
+        for message in messages:
+            session.log.add_message(message)
+    async with journalled(path) as session:
+        assert list(session.log.messages) == messages
+
+
 async def test_what_nobody_flushes_is_stored_soon(path):
     async with journalled(path) as session:
         session.log.add_message({"n": 1})

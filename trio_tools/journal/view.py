@@ -1,6 +1,5 @@
 """Looking into a journal without changing it."""
 
-import json
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from . import holders
-from .errors import DamageError, JournalError, blaming, decoding
+from .errors import JournalError, blaming, decoding
 from .file import is_blank, locate, reading
+from .rows import decode_messages
 from .trees import CallTrees, StoredCall
 
 _SESSIONS = """SELECT id, agent, parent_id, created,
@@ -60,10 +60,7 @@ class JournalView:
         with decoding(self._path):
             rows = self._db.execute("SELECT body FROM messages WHERE session = ? ORDER BY number", (key,))
             # Fetch first: parsing between fetches can keep the GIL from the event loop for seconds.
-            messages = [json.loads(body) for (body,) in rows.fetchall()]
-            if not all(type(message) is dict for message in messages):
-                raise DamageError("a message is not a JSON object")
-        return messages
+            return decode_messages([body for (body,) in rows.fetchall()])
 
     def calls(self, session_id: str, *, last: int | None = None) -> list[StoredCall]:
         """A session's top-level calls, or its `last` few, each with those beneath it."""
