@@ -70,6 +70,16 @@ def test_the_schema_comes_from_signature_and_docstring():
     assert search.output_schema == {"type": "array", "items": {"type": "string"}}
 
 
+def test_a_docstring_may_be_only_its_arguments():
+    def terse(n: int):
+        """
+        Args:
+            n: How many.
+        """
+
+    assert tool(terse).input_schema["properties"]["n"]["description"] == "How many."
+
+
 async def test_a_tool_stays_callable():
     assert await add(1, 2) == 3
 

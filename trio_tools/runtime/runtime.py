@@ -1,5 +1,6 @@
 """The owner of every call's task and of what sessions share."""
 
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -112,9 +113,10 @@ async def _close_sessions(state: RuntimeState) -> None:
 
 
 def _log_lingering(state: RuntimeState) -> None:
+    holders = defaultdict(list)
     for step in state.lingering:
         if not step.in_thread:
-            job = step.job
-            log.warning(
-                "closing waits for %s (%s), which has not stopped: %s", job.name, job.id, whereabouts(step)
-            )
+            holders[step.job.name, whereabouts(step)].append(step.job.id)
+    for (name, where), (first, *others) in holders.items():
+        calls = f"{first} and {len(others)} more" if others else first
+        log.warning("closing waits for %s (%s), which has not stopped: %s", name, calls, where)

@@ -34,7 +34,8 @@ class _LeanSchema(GenerateJsonSchema):
 class SignatureParameters(Parameters):
     def __init__(self, fn: Callable[..., object], tool_name: str) -> None:
         signature = _read_signature(fn, tool_name)
-        docstring = docstring_parser.parse(inspect.getdoc(_innermost(fn)) or "")
+        # The parser dedents again, which without the blank line would flatten a leading "Args:" section.
+        docstring = docstring_parser.parse(f"\n{inspect.getdoc(_innermost(fn)) or ''}")
         self.description = (docstring.description or "").strip()
         self._returns = signature.return_annotation
         # What a partial has bound is the host's choice: the model may not override it.
