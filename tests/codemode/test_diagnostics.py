@@ -122,7 +122,7 @@ async def test_every_ending_keeps_the_prints_and_the_calls(autojump_clock):
 async def test_a_timeout_keeps_the_prints_and_the_calls(autojump_clock):
     result = await run_once(WRITES + "await tools.slow()", timeout=5)
     assert (ending_of(result), result.elapsed, result.still_running) == (
-        ("timeout", "timeout", None),
+        ("timeout", "timeout", 4),
         5,
         False,
     )

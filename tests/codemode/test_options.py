@@ -63,6 +63,17 @@ async def test_search_tools_is_not_counted_as_a_call():
     assert [each["name"] for each in found["tools"]] == ["tools.add"]
 
 
+async def test_searches_have_a_limit_of_their_own():
+    result = await run_once("while True: await search_tools('add')")
+    assert (result.error.kind, len(result.calls)) == ("call_limit", 1000)
+
+
+async def test_a_function_may_be_both_registered_and_given():
+    async with open_test_session(add, echo, CodeMode([add])) as session:
+        assert list(offered(session)) == ["echo", "execute"]
+        assert value_of(await run_in(session, "await tools.add(1, 2)")) == 3
+
+
 async def test_extensions_are_globals_under_hooks_and_deadlines(autojump_clock):
     seen = []
 

@@ -11,8 +11,10 @@ from ..results import Image, Result, ToolError
 from ..runtime import Context, RunningCall
 from .answers import answer_for, refusal
 from .engine import Answer, Step, WorkerError
-from .limits import MAX_ARGUMENTS, MAX_EXTENSION_CALLS, MAX_IMAGES
-from .reach import Reach
+from .limits import MAX_ARGUMENTS, MAX_EXTENSION_CALLS, MAX_IMAGES, MAX_SEARCHES
+from .reach import SEARCH, Reach
+
+_MAX_SUGGESTIONS = 5  # each scans every tool's name, on the event loop
 
 
 class CallLimitError(Exception):
@@ -31,8 +33,13 @@ class NestedCalls:
     def __init__(self, ctx: Context, reach: Reach, max_calls: int) -> None:
         self._ctx = ctx
         self._reach = reach
-        self._max_calls = max_calls
-        self._tool_calls = self._extension_calls = self._held = 0
+        self._limits = {
+            "tool calls": max_calls,
+            "searches": MAX_SEARCHES,
+            "calls of host functions": MAX_EXTENSION_CALLS,
+        }
+        self._counts = dict.fromkeys(self._limits, 0)
+        self._held = self._unknown = 0
         self._waiter = trio.lowlevel.ParkingLot()
         self._answers: list[Answer] = []
         self.in_flight: dict[int, _Flight] = {}
@@ -57,8 +64,9 @@ class NestedCalls:
                 raise WorkerError("The sandbox broke its protocol: it reused the id of a call.")
             flight = self.in_flight[request.id] = _Flight(request.name, request.line)
             try:
-                target, arguments = self._reach.bind(request)
+                target, arguments = self._reach.bind(request, suggest=self._unknown < _MAX_SUGGESTIONS)
             except ToolError as error:
+                self._unknown += error.kind == "unknown_tool"
                 self._land(request.id, flight, refusal(request.id, error.kind, str(error)))
             else:
                 flight.call = self._ctx.start(
@@ -78,14 +86,12 @@ class NestedCalls:
         if self._held > MAX_ARGUMENTS:
             raise CallLimitError(f"{MAX_ARGUMENTS // 2**20} MiB of arguments", step.calls[0].line)
         for request in step.calls:
+            sort = "tool calls"
             if request.name in self._reach.functions:
-                self._extension_calls += 1
-            else:
-                self._tool_calls += 1
-            if self._tool_calls > self._max_calls:
-                raise CallLimitError(f"{self._max_calls:,} tool calls", request.line)
-            if self._extension_calls > MAX_EXTENSION_CALLS:
-                raise CallLimitError(f"{MAX_EXTENSION_CALLS:,} calls of host functions", request.line)
+                sort = "searches" if request.name == SEARCH else "calls of host functions"
+            self._counts[sort] += 1
+            if self._counts[sort] > self._limits[sort]:
+                raise CallLimitError(f"{self._limits[sort]:,} {sort}", request.line)
 
     def _on_result(self, id: int, flight: _Flight, result: Result) -> None:
         if result.images:

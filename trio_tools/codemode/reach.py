@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import trio
+
 from ..results import ToolError
 from ..tools import Tool, nearest, tool
 from .discovery import Catalog, parameter_names
@@ -18,7 +20,7 @@ class Reach:
         self.functions = {SEARCH: _search_tool(self.catalog), **extensions}
         self._parameters: dict[str, dict[str, str]] = {}
 
-    def bind(self, request: Request) -> tuple[str | Tool, dict[str, Any]]:
+    def bind(self, request: Request, *, suggest: bool) -> tuple[str | Tool, dict[str, Any]]:
         """Return what to call and its arguments by name, or raise `ToolError`.
 
         A tool goes by its name, so that the session's `allow` has the last word.
@@ -26,7 +28,8 @@ class Reach:
         name, function = request.name, self.functions.get(request.name)
         target = function or self.catalog.paths.get(name.removeprefix("tools."))
         if target is None:
-            raise ToolError(self.no_such_tool(name.removeprefix("tools.")), kind="unknown_tool")
+            message = self.no_such_tool(name.removeprefix("tools.")) if suggest else f"There is no {name}."
+            raise ToolError(message, kind="unknown_tool")
         if name not in self._parameters:
             self._parameters[name] = parameter_names(target)
         return function or target.name, _by_name(request, self._parameters[name], target)
@@ -75,7 +78,10 @@ def _is_argument_dict(args: list[Any], names: Mapping[str, str], target: Tool) -
 
 
 def _search_tool(catalog: Catalog) -> Tool:
+    one_at_a_time = trio.Lock()  # or a gathered batch would hold the event loop for all its searches
+
     async def search(query: str = "", namespace: str | None = None, limit: int = 10, offset: int = 0) -> Any:
-        return catalog.search(query, namespace=namespace, limit=limit, offset=offset)
+        async with one_at_a_time:
+            return catalog.search(query, namespace=namespace, limit=limit, offset=offset)
 
     return tool(search, name=SEARCH)
