@@ -1,0 +1,92 @@
+"""Whatever a strategy leaks, the harness ends."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from trio_tools.compare import STRATEGIES, Scenario, Work, compare
+
+RACE = STRATEGIES[2]
+
+
+def leaves_a_daemon(record, **options):
+    """It ignores TERM, leaves its session and loses its parent. `record` gets its id and its folder."""
+    note = f'echo $$ "$EFFECTS" > {record}.new && mv {record}.new {record}; exec sleep 600'
+
+    async def body(env):
+        await env.run(f"trap '' TERM; (setsid sh -c {shlex.quote(note)} &)")
+
+    return Scenario("daemon", [Work("shell", body)], real_time=True, **options)
+
+
+def wait_until(condition):
+    give_up_at = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < give_up_at
+        time.sleep(0.02)
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_nothing_is_left_after_a_comparison(tmp_path):
+    me = psutil.Process()
+    children, descriptors = set(me.children(recursive=True)), me.num_fds()
+    seen = compare([leaves_a_daemon(tmp_path / "record", watch=3)], [RACE])
+    pid, folder = (tmp_path / "record").read_text().split()
+    assert seen["daemon", "race"].left_running["process"] == 1
+    assert seen["daemon", "race"].active_until is None
+    assert not psutil.pid_exists(int(pid))
+    assert not os.path.exists(folder)
+    assert set(me.children(recursive=True)) <= children
+    assert me.num_fds() <= descriptors
+
+
+def test_an_error_in_the_callback_ends_the_trials_under_way():
+    async def returns(env):
+        return "done"
+
+    def fail(cell):
+        raise LookupError
+
+    brief, long = (
+        Scenario(f"watch {watch}", [Work("job", returns)], real_time=True, watch=watch) for watch in (2, 1e5)
+    )
+    children = set(psutil.Process().children(recursive=True))
+    with pytest.raises(LookupError):
+        compare([brief, long], [RACE], real_limit=0.05, on_cell=fail)
+    assert set(psutil.Process().children(recursive=True)) <= children
+
+
+@pytest.mark.parametrize(("signum", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_nothing_is_left_if_the_command_is_stopped(tmp_path, signum, status):
+    record = tmp_path / "record"
+    (tmp_path / "mine.py").write_text(
+        "import signal\nfrom tests.compare.test_cleanup import leaves_a_daemon\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job inherits SIG_IGN
+        f"daemon = leaves_a_daemon({str(record)!r}, watch=600)\n"
+    )
+    command = [sys.executable, "-m", "trio_tools", "compare", "--strategy=race", f"--load={tmp_path}/mine.py"]
+    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    with subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE) as harness:
+        try:
+            wait_until(record.exists)
+            pid, folder = record.read_text().split()
+            started = psutil.Process(harness.pid).children(recursive=True)
+            assert int(pid) in [each.pid for each in started]
+            harness.send_signal(signum)
+            assert harness.communicate(timeout=60)[1] == b""
+            assert harness.returncode == status
+        finally:
+            harness.kill()
+    wait_until(lambda: all(map(is_gone, started)) and not os.path.exists(folder))

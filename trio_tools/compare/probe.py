@@ -1,0 +1,118 @@
+"""Watching a scenario's own code and processes, without asking the strategy."""
+
+import dataclasses
+import os
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from .. import ToolError
+from .abort import Aborted
+from .observation import Effect
+from .scenario import Work
+
+_MARK = "EFFECTS"
+
+
+class Probe:
+    """Its methods may be called from any thread."""
+
+    def __init__(self, clock: Callable[[], float], folder: Path, keeper: int) -> None:
+        self.started: set[str] = set()
+        self.returned: set[str] = set()
+        self.refused: set[str] = set()
+        """The tools that raised `ToolError`, which is how a scenario fails on purpose."""
+        self.errors: list[str] = []
+        self.last_active = 0.0
+        self._clock = clock
+        self._folder = folder
+        self._keeper = psutil.Process(keeper)
+        self._running: dict[object, str] = {}
+        self._effects: list[Effect] = []
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._origin, self._wall_origin = self._clock(), time.time()
+
+    def now(self) -> float:
+        # Rounded so that virtual times are exact wherever the clock stood at the start.
+        return round(self._clock() - self._origin, 6)
+
+    def watched(self, work: Work) -> Work:
+        """`work`, with a body that reports how far it got."""
+        body = work.body
+        if isinstance(body, str):
+            return work
+
+        async def in_task(env: Any) -> object:
+            with self._call(work):
+                return await body(env)
+
+        def in_thread(env: Any) -> object:
+            with self._call(work):
+                return body(env)
+
+        return dataclasses.replace(work, body=in_task if work.kind == "task" else in_thread)
+
+    @contextmanager
+    def _call(self, work: Work) -> Iterator[None]:
+        self.started.add(work.name)
+        with self.running(work.kind):
+            try:
+                yield
+            except ToolError:
+                self.refused.add(work.name)
+                raise
+        self.returned.add(work.name)
+
+    @contextmanager
+    def running(self, kind: str) -> Iterator[None]:
+        key = object()
+        self._running[key] = kind
+        try:
+            yield
+        except (Aborted, ToolError):
+            raise
+        except Exception:
+            self.errors.append(traceback.format_exc())
+            raise
+        finally:
+            del self._running[key]
+            self.last_active = self.now()
+
+    def marked(self, command: str) -> list[str]:
+        """The arguments that run `command` so that its descendants can be told from a strategy's helpers."""
+        return ["env", f"{_MARK}={self._folder}", "sh", "-c", command]
+
+    def effect(self, label: str) -> None:
+        self._effects.append(Effect(label, self.now()))
+
+    def effects(self) -> tuple[Effect, ...]:
+        touched = [
+            Effect(path.name, round(path.stat().st_mtime - self._wall_origin, 6))
+            for path in self._folder.iterdir()
+        ]
+        return tuple(sorted([*self._effects, *touched], key=lambda effect: effect.at))
+
+    def still_running(self, *, processes: bool) -> dict[str, int]:
+        """How many of each kind: `task`, `thread`, `program` and `process`."""
+        kinds = list(self._running.values())
+        if processes:
+            kinds += ["process" for each in self._keeper.children(recursive=True) if self._is_work(each)]
+        if kinds:
+            self.last_active = self.now()
+        return dict(sorted(Counter(kinds).items()))
+
+    def _is_work(self, process: psutil.Process) -> bool:
+        """A command's descendant, or anything that computes: a strategy's idle helpers do neither."""
+        with suppress(psutil.Error):
+            return process.pid != os.getpid() and (
+                process.status() == psutil.STATUS_RUNNING or process.environ().get(_MARK) == str(self._folder)
+            )
+        return False
