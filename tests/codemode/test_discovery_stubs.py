@@ -102,7 +102,8 @@ async def test_schemas_as_an_mcp_server_emits_them():
         """List the users."""
 
     [listed] = await server.list_tools()
-    subject = taking(**listed.input_schema).replace(output_schema=listed.output_schema)
+    untitled = {**listed.output_schema, "title": ""}  # only some versions of the server give one
+    subject = taking(**listed.input_schema).replace(output_schema=untitled)
     assert stub_of(subject).splitlines()[2:] == [
         "class FResult(TypedDict):",
         "    result: list[User]",

@@ -1,0 +1,63 @@
+"""The package without the modules that some systems lack, or without Monty."""
+
+import subprocess
+import sys
+
+import pytest
+
+# Trio and the standard library need some of these on this system, so only our own imports are refused.
+REFUSE_IMPORTS = """
+import builtins, sys
+
+sys.modules["pyseccomp"] = None
+real_import = builtins.__import__
+
+def guarded(name, globals=None, locals=None, fromlist=(), level=0):
+    ours = (globals or {}).get("__name__", "").startswith("trio_tools")
+    if ours and not level and name in ("resource", "fcntl", "termios", "pty", "pwd", "grp"):
+        raise ModuleNotFoundError(name, name=name)
+    return real_import(name, globals, locals, fromlist, level)
+
+builtins.__import__ = guarded
+"""
+
+USE_TOOLS_AND_MONTY = """
+import trio
+from trio_tools import open_runtime
+from trio_tools.codemode import CodeMode
+
+def double(n: int) -> int:
+    return 2 * n
+
+async def main():
+    async with open_runtime([double, CodeMode(engine="monty")]) as runtime, runtime.open_session() as session:
+        print((await session.call("double", {"n": 2})).text)
+        print((await session.call("execute", {"code": "await tools.double(21)"})).text)
+
+trio.run(main)
+print([name for name in sys.modules if name.startswith("trio_tools.codemode.cpython")])
+"""
+
+
+def run_python(script):
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Monty needs Python 3.11")
+def test_function_tools_and_monty_need_no_linux_module():
+    finished = run_python(REFUSE_IMPORTS + USE_TOOLS_AND_MONTY)
+    assert finished.stdout.split() == ["4", "42", "[]"], finished.stderr
+
+
+def test_elsewhere_the_default_engine_names_monty():
+    script = "import sys\nfrom trio_tools.codemode import CodeMode\nsys.platform = 'darwin'\nCodeMode()"
+    assert 'engine="monty"' in run_python(script).stderr.splitlines()[-1]
+
+
+def test_without_monty_the_error_names_the_cause():
+    script = (
+        "import sys\nsys.modules['pydantic_monty'] = None\n"
+        "from trio_tools.codemode import CodeMode\nCodeMode(engine='monty')"
+    )
+    cause = "monty extra" if sys.version_info >= (3, 11) else "Python 3.11"
+    assert cause in run_python(script).stderr.splitlines()[-1]

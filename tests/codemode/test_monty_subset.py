@@ -1,0 +1,74 @@
+"""What the description says of Monty's subset is true of the Monty that is installed."""
+
+import sys
+
+import pytest
+import trio
+
+from tests.codemode.programs import corpus
+from trio_tools.codemode import CodeMode
+from trio_tools.testing import open_test_session
+
+subset = pytest.importorskip("trio_tools.codemode.monty.subset")
+
+LACKING = {
+    "`yield`": "def f(): yield",
+    "`del`": "x = 1\ndel x",
+    "`async with`": "async def f():\n    async with x: pass",
+    "`async for`": "async def f():\n    async for _ in x: pass",
+    "`except*`": "try: pass\nexcept* ValueError: pass",
+    "`@property`": "class A:\n    @property\n    def x(self): pass",
+    "subclasses of exceptions": "class E(Exception): pass",
+    "of built-in types": "class L(list): pass",
+    "`__lt__`": "class A:\n    def __lt__(self, other): return True\nA() < A()",
+    "generator expression is a list": "next(x for x in [1])",
+    "`re.sub` takes no function": "import re\nre.sub('a', lambda match: 'b', 'a')",
+    "cannot be cancelled": "asyncio.create_task(asyncio.sleep(1)).cancel()",
+    "`return_exceptions`": "await asyncio.gather(return_exceptions=True)",
+    **{name: f"x = {name}" for name in subset.MISSING_BUILTINS.split()},
+}
+
+
+async def test_what_is_said_to_be_missing_is_missing():
+    async with open_test_session(CodeMode(engine="monty")) as session:
+        [execute] = session.tools
+        for claim, code in LACKING.items():
+            assert claim in execute.description
+            assert not (await session.call("execute", {"code": code})).ok, claim
+
+
+async def test_the_modules_and_asyncio_are_as_listed():
+    async with open_test_session(CodeMode(engine="monty")) as session:
+
+        async def value_of(code):
+            return (await session.call("execute", {"code": code})).unwrap()
+
+        names = sorted(sys.stdlib_module_names | {"tomllib"})
+        attempts = [
+            f"try:\n import {name}\n found.append({name!r})\nexcept ImportError: pass" for name in names
+        ]
+        found = await value_of("\n".join(["found = []", *attempts, "found"]))
+        assert set(found) - {"annotationlib", "posixpath", "stat"} == set(
+            subset.MODULES.replace(".path", "").split()
+        )
+        usual = "wait_for timeout Event Lock Semaphore Queue TaskGroup as_completed ensure_future Future"
+        names = f"{subset.ASYNCIO} {usual}".split()
+        assert await value_of(f"[n for n in {names} if hasattr(asyncio, n)]") == subset.ASYNCIO.split()
+        assert await value_of("next(iter(x for x in [1]))") == 1
+
+
+PROGRAMS = {
+    name: source
+    for name, source in corpus.load().items()
+    if name.startswith(("tool_calls: ", "asyncio: run ", "asyncio: raises "))
+    and not any(missing in source for missing in ("return_exceptions", "Event"))
+}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the reference forks")
+def test_programs_that_call_tools_mean_what_they_do_on_cpython():
+    expected = corpus.run_on_cpython(PROGRAMS)
+    results = trio.run(corpus.run_in_code_mode, PROGRAMS, CodeMode(engine="monty"))
+    assert len(results) > 25
+    for name, result in results.items():
+        corpus.assert_same(result, expected[name])

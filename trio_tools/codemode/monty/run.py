@@ -1,0 +1,173 @@
+"""One program, driven from Monty's snapshots to the seam's steps. Everything here blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pydantic
+from pydantic_monty import (
+    ExternalResult,
+    ExternalSettledResult,
+    FunctionSnapshot,
+    FutureSnapshot,
+    MontyComplete,
+    MontyRuntimeError,
+    MontySyntaxError,
+    SyncSnapshot,
+)
+
+from ..engine import Answer, Ending, Raised, Remark, Request, Returned, Stalled, Step
+from ..limits import weigh
+from .endings import Explainer
+from .preparation import call_the_host
+from .rewriting import Rewritten
+from .system import System
+
+_CALL = pydantic.TypeAdapter(tuple[str, list[Any], dict[str, Any], int | None])
+_VALUE: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any)
+_FINISHED = pydantic.TypeAdapter(tuple[str, str | None, list[tuple[str, int | None]]])
+
+_MAX_CALLS_IN_STEP = 1000
+_MAX_STEP_SIZE = 2**20
+_MAX_WARNINGS = 20
+
+
+class Run:
+    _snapshot: SyncSnapshot
+
+    def __init__(self, program: Rewritten, explainer: Explainer, system: System) -> None:
+        self._program = program
+        self._explainer = explainer
+        self._system = system
+        self._calls: list[Request] = []
+        self._size = 0
+        self._in_flight: dict[int, int | None] = {}  # each call's line
+        self._timers: list[tuple[float, int]] = []
+        self._settled: dict[int, ExternalSettledResult] = {}
+        self._asleep_until: float | None = None
+
+    @property
+    def line_of_oldest_call(self) -> int | None:
+        return next(iter(self._in_flight.values()), None)
+
+    def start(self, feed: Callable[[str], SyncSnapshot]) -> Step:
+        return self._advance(lambda: feed(self._program.source))
+
+    def resume(self, answers: Sequence[Answer], now: float) -> Step:
+        self._system.set_time(now)
+        for answer in answers:
+            del self._in_flight[answer.id]
+            self._settled[answer.id] = self._result(answer)
+        while self._timers and self._timers[0][0] <= now:
+            self._settled[heapq.heappop(self._timers)[1]] = {"return_value": None}
+        return self._advance(lambda: self._snapshot)
+
+    def _result(self, answer: Answer) -> ExternalSettledResult:
+        if answer.failure is None:
+            return {"return_value": answer.json.decode()}
+        message = json.loads(answer.json)
+        return {"exc_type": self._explainer.exception_for(answer.failure, message), "message": message}
+
+    def _advance(self, first: Callable[[], SyncSnapshot]) -> Step:
+        try:
+            outcome: SyncSnapshot | Step = first()
+            while not isinstance(outcome, Step):
+                self._snapshot = outcome
+                outcome = self._serve(outcome)
+        except (MontySyntaxError, MontyRuntimeError) as error:
+            raised = self._explainer.explain(error)
+            exited = raised.type == "SystemExit" and not raised.message
+            return self._step(ending=Returned() if exited else raised)
+        return outcome
+
+    def _serve(self, snapshot: SyncSnapshot) -> SyncSnapshot | Step:
+        if isinstance(snapshot, MontyComplete):
+            return self._finish(snapshot.output)
+        if len(self._calls) >= _MAX_CALLS_IN_STEP or self._size >= _MAX_STEP_SIZE:
+            return self._step(wake_at=-math.inf)
+        if isinstance(snapshot, FutureSnapshot):
+            return self._wait(snapshot)
+        if isinstance(snapshot, FunctionSnapshot) and snapshot.is_os_function:
+            return self._serve_system(snapshot)
+        if isinstance(snapshot, FunctionSnapshot) and snapshot.function_name == call_the_host.__name__:
+            return snapshot.resume(self._begin_call(snapshot))
+        return snapshot.resume_auto()
+
+    def _begin_call(self, snapshot: FunctionSnapshot) -> ExternalResult:
+        text = str(snapshot.args[0]).encode()
+        self._size += weigh(text)
+        try:
+            self._calls.append(Request(snapshot.call_id, *_CALL.validate_json(text)))
+        except pydantic.ValidationError as error:
+            return {"exc_type": "TypeError", "message": _unusable("An argument", error)}
+        self._in_flight[snapshot.call_id] = self._calls[-1].line
+        return {"future": ...}
+
+    def _serve_system(self, snapshot: FunctionSnapshot) -> SyncSnapshot | Step:
+        if snapshot.function_name == "time.sleep":
+            return self._block(snapshot)
+        if snapshot.function_name == "asyncio.sleep":
+            heapq.heappush(self._timers, (self._system.now() + snapshot.args[0], snapshot.call_id))
+            return snapshot.resume({"future": ...})
+        result = self._system.answer(snapshot.function_name, snapshot.args)
+        return snapshot.resume(result) if result else snapshot.resume_not_handled()
+
+    def _block(self, snapshot: FunctionSnapshot) -> SyncSnapshot | Step:
+        if self._asleep_until is None:
+            self._asleep_until = self._system.now() + snapshot.args[0]
+        if self._system.now() < self._asleep_until:
+            return self._step(wake_at=self._asleep_until)
+        self._asleep_until = None
+        return snapshot.resume({"return_value": None})
+
+    def _wait(self, snapshot: FutureSnapshot) -> SyncSnapshot | Step:
+        settled, self._settled = self._settled, {}
+        pending = set(snapshot.pending_call_ids) if settled else ()
+        if results := {id: result for id, result in settled.items() if id in pending}:
+            return snapshot.resume(results)
+        if self._in_flight or self._timers:
+            return self._step(wake_at=self._timers[0][0] if self._timers else None)
+        return self._stall(snapshot)
+
+    def _stall(self, snapshot: FutureSnapshot) -> Step:
+        position, waits = snapshot.position, []
+        if position.filename == self._explainer.filename:
+            line = self._program.source.encode().count(b"\n", 0, position.start) + 1
+            waits.append(self._explainer.remark(line))
+        # Resuming with nothing makes Monty give the program up, and keep its variables.
+        with contextlib.suppress(MontyRuntimeError):
+            snapshot.resume({})
+        return self._step(ending=Stalled(waits))
+
+    def _finish(self, output: object) -> Step:
+        ending: Ending
+        unawaited: list[tuple[str, int | None]] = []
+        try:
+            text, problem, unawaited = _FINISHED.validate_python(output)
+            weigh(text.encode())
+            ending = Returned(_VALUE.validate_json(text), self._program.assigned)
+        except pydantic.ValidationError as error:
+            problem = _unusable("The program's value", error)
+        if problem is not None:
+            ending = Raised("unusable_value", "TypeError", problem[:1000])
+        warnings = [
+            Remark(line, f"{name[:200]}() was never awaited, so it did not run.{f' ({n} times)' * (n > 1)}")
+            for (name, line), n in Counter(unawaited).most_common(_MAX_WARNINGS)
+        ]
+        return self._step(ending=ending, warnings=warnings + self._program.warnings)
+
+    def _step(
+        self, *, wake_at: float | None = None, ending: Ending | None = None, warnings: Sequence[Remark] = ()
+    ) -> Step:
+        calls, size, self._calls, self._size = self._calls, self._size, [], 0
+        return Step(calls, wake_at=wake_at, ending=ending, warnings=warnings, size=size)
+
+
+def _unusable(what: str, error: pydantic.ValidationError) -> str:
+    return f"{what} cannot leave the sandbox: {error.errors(include_input=False)[0]['msg']}"

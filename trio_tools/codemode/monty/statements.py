@@ -1,0 +1,100 @@
+"""Splitting a program into statements.
+
+This works on tokens: the host must not parse a model's source, since a long enough expression overflows
+the C stack of Python 3.10's `ast.parse`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import tokenize
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from tokenize import TokenInfo
+
+_COMPOUND = {
+    "if",
+    "elif",
+    "else",
+    "for",
+    "while",
+    "try",
+    "except",
+    "finally",
+    "with",
+    "def",
+    "class",
+    "async",
+}
+_IGNORED = (tokenize.COMMENT, tokenize.NL, tokenize.ENDMARKER)
+
+
+@dataclass
+class Statement:
+    """A simple statement, or the header of a block."""
+
+    parent: Statement | None
+    tokens: list[TokenInfo] = field(default_factory=list)
+    outer: list[TokenInfo] = field(default_factory=list)
+    """The tokens outside any brackets."""
+
+    @property
+    def words(self) -> list[str]:
+        return [token.string for token in self.tokens]
+
+    @property
+    def function_name(self) -> str | None:
+        match [token.string for token in self.tokens[:3]]:
+            case ["def", name, _] | ["async", "def", name]:
+                return name
+        return None
+
+    @property
+    def in_function(self) -> bool:
+        header = self.parent
+        while header and not header.function_name:
+            header = header.parent
+        return header is not None
+
+
+def split(source: str) -> list[Statement]:
+    statements: list[Statement] = []
+    blocks: list[Statement | None] = [None]
+    current: Statement | None = None
+    inline_header: Statement | None = None
+    for token, depth in _tokens(source):
+        if token.type == tokenize.INDENT:
+            blocks.append(statements[-1] if statements else None)
+        elif token.type == tokenize.DEDENT:
+            blocks.pop()
+        elif token.type == tokenize.NEWLINE:
+            current = inline_header = None
+        elif token.string == ";" and not depth:
+            current = None
+        else:
+            if current is None:
+                statements.append(current := Statement(inline_header or blocks[-1]))
+            current.tokens.append(token)
+            current.outer += [] if depth else [token]
+            if token.string == ":" and not depth and current.tokens[0].string in _COMPOUND:
+                current, inline_header = None, current
+    return statements
+
+
+def _tokens(source: str) -> Iterator[tuple[TokenInfo, int]]:
+    """Each token and how many brackets hold it, up to any error, which is for Monty to report."""
+    depth = in_strings = 0
+    lines = io.StringIO(source.replace("\0", " "))  # Monty accepts a NUL in a string; `tokenize` does not
+    # Python 3.13.0 turns some errors after a dedent into SystemError.
+    with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError, SystemError):
+        for token in tokenize.generate_tokens(lines.readline):
+            kind = tokenize.tok_name[token.type]
+            in_strings -= kind.endswith("STRING_END")
+            if not in_strings and token.type not in _IGNORED:
+                depth -= token.string in (")", "]", "}")
+                if depth < 0:
+                    return
+                yield token, depth
+                depth += token.string in ("(", "[", "{")
+            in_strings += kind.endswith("STRING_START")

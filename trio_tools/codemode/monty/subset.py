@@ -1,0 +1,21 @@
+"""What the model is told of Monty's Python. The tests check each claim against Monty itself."""
+
+MODULES = (
+    "asyncio base64 binascii bisect collections colorsys copy csv dataclasses datetime decimal fnmatch "
+    "functools hashlib itertools json keyword math os.path pathlib random re statistics sys time tomllib "
+    "typing unicodedata"
+)
+MISSING_BUILTINS = "ascii bytearray callable dir globals super vars"
+ASYNCIO = "gather create_task wait sleep run"
+
+LANGUAGE_NOTES = (
+    "This is a subset of Python. It has no `yield`, `del`, `async with`, `async for`, `except*`, decorators "
+    "on methods (`@property`), subclasses of exceptions or of built-in types, or ordering by `__lt__`. "
+    "A generator expression is a list: use `next(iter(...))`. `re.sub` takes no function.",
+    f"Missing built-ins: {MISSING_BUILTINS}.",
+    f"The only modules, some of them partial: {MODULES}. Local time is UTC.",
+    f"`asyncio` has only: {ASYNCIO}. Tasks cannot be cancelled, and `gather` has no `return_exceptions`: "
+    "catch errors inside an `async def` instead.",
+    "A failed call raises `ToolError`, or its subclasses `ToolTimeoutError` and `Denied`.",
+    "Arguments and the program's value leave as JSON: tuples and sets become lists, dates and decimals text.",
+)
