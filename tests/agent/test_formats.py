@@ -1,4 +1,5 @@
 import json
+import struct
 
 import anthropic.types
 import openai.types.chat
@@ -83,7 +84,7 @@ def test_the_sdks_partial_parse_of_a_cut_call_is_not_trusted():
 def test_definitions_and_results_fit_the_sdks_types(format):
     tool_type, result_type = SDK_TYPES[format]
     assert conforms(tool_type, format.definitions(TOOLS)[0])
-    image = (Image(b"pixels", "image/png"),)
+    image = (Image(b"GIF89apixels", "image/gif"),)
     results = [
         Result("a", "t", "ok", 1),
         Result("b", "t", "timeout"),
@@ -98,8 +99,43 @@ def test_definitions_and_results_fit_the_sdks_types(format):
     assert format.result_messages([]) == []
 
 
+def png(height):
+    return b"\x89PNG\r\n\x1a\n" + struct.pack(">I4sII", 13, b"IHDR", 1280, height)
+
+
+def jpeg(height):
+    return b"\xff\xd8\xff\xe0\x00\x06JFIF\xff\xc2" + struct.pack(">HBHH", 17, 8, height, 1280)
+
+
+def sent_for(format, data, media_type):
+    return json.dumps(format.result_messages([Result("a", "t", "ok", images=(Image(data, media_type),))]))
+
+
+def test_an_image_is_labelled_by_its_bytes(format):
+    sent = sent_for(format, jpeg(720), "image/png")
+    assert "image/jpeg" in sent
+    assert "image/png" not in sent
+    assert "was left out" in sent_for(format, b"<html>Not found</html>", "image/png")
+
+
+@pytest.mark.parametrize("make", [png, jpeg])
+def test_a_full_page_screenshot_is_left_out_where_it_would_be_refused(format, make):
+    assert "was left out" not in sent_for(format, make(8000), "image/png")
+    assert ("8,000 pixels" in sent_for(format, make(8001), "image/png")) == (format is anthropic_messages)
+
+
+def test_every_array_says_what_it_holds():
+    pair = {"type": "array", "prefixItems": [{"type": ["array", "null"]}], "default": {"type": "array"}}
+    schema = {"type": "object", "properties": {"default": pair}}
+    (definition,) = openai_responses.definitions([Tool.from_schema(read, name="t", input_schema=schema)])
+    assert definition["parameters"]["properties"] == {
+        "default": {**pair, "prefixItems": [{"type": ["array", "null"], "items": {}}], "items": {}}
+    }
+    assert "items" not in pair
+
+
 def test_images_that_would_be_refused_are_named_instead(format):
-    images = (Image(b"<svg/>", "image/svg+xml"), Image(bytes(4_000_000), "image/png"))
+    images = (Image(b"<svg/>", "image/svg+xml"), Image(png(1).ljust(4_000_000), "image/png"))
     sent = json.dumps(format.result_messages([Result("a", "t", "ok", images=images)]))
     assert "image/svg+xml, 6 bytes" in sent
     assert "image/png, 4,000,000 bytes" in sent

@@ -155,6 +155,15 @@ async def test_messages_replace_the_conversation():
         assert (await run_agent(session, other, "4", messages=[])).unwrap() == "Four."
 
 
+async def test_a_refused_argument_leaves_the_conversation_as_it_was():
+    model = ScriptedModel(["One."])
+    async with open_test_session() as session:
+        await run_agent(session, model, "1")
+        with pytest.raises(ValueError, match="no conversation to continue"):
+            await run_agent(session, model, messages=[])
+        assert (await run_agent(session, model)).unwrap() == "One."
+
+
 async def test_a_second_run_at_once_is_refused_and_adds_nothing(autojump_clock):
     model = ScriptedModel([BATCH[1], "Done."])
     async with open_test_session(hang) as session:

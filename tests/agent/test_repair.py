@@ -212,3 +212,35 @@ def test_any_damage_is_repaired_once_and_no_result_is_lost(format):
 def test_reasoning_that_leads_nowhere_is_dropped():
     for format in (anthropic_messages, openai_responses):
         assert repaired(format, [user(), *reply(format, thinking="cut"), user()]) == [user(), user()]
+
+
+@pytest.mark.parametrize(("value", "text"), [(0, "0"), ({"n": 1}, '{"n": 1}'), (["a", None], '["a", null]')])
+def test_a_raw_value_stored_as_a_result_is_kept_as_text(format, value, text):
+    (answer,) = format.result_messages([Result("c", "t", "ok", 1)])
+    holder = answer["content"][0] if format is anthropic_messages else answer
+    holder["output" if format is openai_responses else "content"] = value
+    history = format.repair([user(), *reply(format, [("c", "t", "{}")]), answer])
+    rules.check(format, history)
+    assert rules.result_texts(history) == [text]
+
+
+def test_half_an_emoji_a_numeric_id_and_a_gap_in_the_parts(format):
+    damaged = [user("cut at \ud83d"), *reply(format, [(7, "t", "{}")], text="On it.")]
+    if format is not openai_responses:
+        (damaged[1].get("tool_calls") or damaged[1]["content"]).insert(0, None)
+    history = format.repair(damaged)
+    rules.check(format, history)
+    assert history[0] == user("cut at \ufffd")
+    assert format.repair(history) == history
+
+
+def test_a_blank_text_block_inside_an_anthropic_result_is_dropped():
+    blocks = [{"type": "text", "text": ""}, {"type": "text", "text": "kept"}]
+    answer = user([{"type": "tool_result", "tool_use_id": "c", "content": blocks}])
+    history = repair([user(), *reply(anthropic_messages, [("c", "t", "{}")]), answer])
+    assert rules.result_texts(history) == [blocks[1:]]
+
+
+def test_content_of_no_known_shape_is_named():
+    with pytest.raises(TypeError, match="content of message 1 must be a list of dicts"):
+        repair([user(), {"role": "assistant", "content": {"text": "hi"}}])

@@ -38,7 +38,7 @@ async def broken() -> None:
 
 
 async def photo() -> Reply:
-    return Reply("a photo", images=[Image(b"pixels", "image/png")])
+    return Reply("a photo", images=[Image(b"GIF89apixels", "image/gif")])
 
 
 def sent(provider):
@@ -202,6 +202,17 @@ async def test_chat_servers_that_do_not_number_their_calls():
     async with open_test_session(add) as session, open_model(openai_chat, stream, Say("Done.")) as (model, _):
         result = await run_agent(session, model, "Add.")
     assert [each.value for each in result.results] == [2, 3]
+
+
+async def test_chat_servers_that_stream_content_as_parts():
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}
+    contents = ["", [thinking], [{"type": "text", "text": "Hel"}], "lo."]
+    stream = [*(streams.chat_chunk({"content": each}) for each in contents), streams.chat_chunk({}, "stop")]
+    pieces = []
+    async with open_test_session() as session, open_model(openai_chat, stream) as (model, _):
+        result = await run_agent(session, model, "Hi.", on_text=pieces.append)
+    assert (result.unwrap(), pieces) == ("Hello.", ["Hel", "lo."])
+    assert result.messages[1]["content"] == [thinking, {"type": "text", "text": "Hello."}]
 
 
 async def test_a_refusal_is_not_an_answer_and_runs_nothing():

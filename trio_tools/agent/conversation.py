@@ -57,13 +57,13 @@ class Conversation:
                 f"{self._format.NAME}; pass messages= to replace it"
             )
         self.add_results(() if self._log is None else self._log.recovered)
-        if messages is not None:
-            self._replace(self._format.repair(messages))
-        if prompt is not None:
-            content = common.valid_unicode(prompt) if isinstance(prompt, str) else common.plain(prompt)
-            self._add("prompt", [{"role": "user", "content": content}])
-        elif not self._messages:
+        history = None if messages is None else self._format.repair(messages)
+        if prompt is None and not (self._messages if history is None else history):
             raise ValueError("there is no conversation to continue; pass a prompt")
+        if history is not None:
+            self._replace(history)
+        if prompt is not None:
+            self._add("prompt", [{"role": "user", "content": common.plain(prompt, mend=True)}])
 
     def _replace(self, history: list[Message]) -> None:
         if self._stored_format != self._format.NAME or history != self.messages:

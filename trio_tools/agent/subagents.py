@@ -38,7 +38,7 @@ class Agent:
     allow: Sequence[str] | None = None
     """Narrows what it may call, as a session's `allow` does. It never gets more than its parent may call."""
     tools: Sequence[Any] = ()
-    """Tools and toolsets of its own, entered for each task. The parent's `allow` applies to them too."""
+    """Tools and toolsets of its own, entered for each task. Its `allow` and its parent's apply to them."""
     max_steps: int = 100
     request_timeout: float = 600
 

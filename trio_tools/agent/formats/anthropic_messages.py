@@ -10,6 +10,7 @@ from ...runtime import Call
 from ...tools import Tool
 from . import common
 from .common import Message
+from .images import as_base64, result_content
 from .pairing import NO_RESULT, Dialect, Pairing, Seen
 
 __all__ = ["NAME", "calls", "calls_in", "definitions", "repair", "reply_messages", "result_messages"]
@@ -19,6 +20,7 @@ CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 
 _THINKING = ("thinking", "redacted_thinking")
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+_MAX_IMAGE_SIDE = 8000
 _OPENING = "[The start of this conversation is missing.]"
 
 
@@ -65,7 +67,7 @@ def result_messages(results: Iterable[Result]) -> list[Message]:
 
 def _result_block(result: Result) -> Message:
     block: Message = {"type": "tool_result", "tool_use_id": result.id}
-    text, images = common.result_content(result)
+    text, images = result_content(result, _MAX_IMAGE_SIDE)
     if images:
         # A result with `is_error` may hold only text.
         block["content"] = [_text_block(common.labelled(text, result)), *map(_image_block, images)]
@@ -81,7 +83,7 @@ def _text_block(text: str) -> Message:
 
 
 def _image_block(image: Image) -> Message:
-    source = {"type": "base64", "media_type": image.media_type, "data": common.image_base64(image)}
+    source = {"type": "base64", "media_type": image.media_type, "data": as_base64(image)}
     return {"type": "image", "source": source}
 
 
@@ -123,7 +125,7 @@ def _add_reply(pairing: Pairing, message: Message) -> None:
         pairing.add([_with_blocks(message, blocks)], uses)
     for block in _blocks(message):
         if block.get("type") == "tool_result":
-            pairing.add_result(block)
+            pairing.add_result(_tidy_result(block))
 
 
 def _add_input(pairing: Pairing, message: Message, running: set[str]) -> None:
@@ -133,13 +135,20 @@ def _add_input(pairing: Pairing, message: Message, running: set[str]) -> None:
         if block["type"] == "tool_result" and block.get("tool_use_id") not in running:
             if block.get("status") == "running":
                 running.add(block["tool_use_id"])
-            if block.get("is_error") and not block.get("content"):
-                block["content"] = "The call failed."
-            pairing.add_result(block)
+            pairing.add_result(_tidy_result(block))
         else:
             rest.append(block)
     if rest:
         pairing.add([_with_blocks(message, rest)])
+
+
+def _tidy_result(block: Message) -> Message:
+    if block.get("content") not in (None, []):
+        body = common.result_body(block["content"])
+        block["content"] = body if isinstance(body, str) else list(filter(_is_whole, body))
+    if block.get("is_error") and not block.get("content"):
+        block["content"] = "The call failed."
+    return block
 
 
 def _is_whole(block: Message) -> bool:

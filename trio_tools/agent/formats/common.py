@@ -1,8 +1,7 @@
-"""What the three provider formats share: names, schemas, arguments and images."""
+"""What the three provider formats share: names, schemas, arguments and text."""
 
 from __future__ import annotations
 
-import base64
 import json
 import math
 import re
@@ -11,7 +10,7 @@ from typing import Any
 
 import pydantic_core
 
-from ...results import Image, Result
+from ...results import Result
 from ...runtime import Call
 from ...tools import Tool, aliases
 
@@ -19,31 +18,40 @@ Message = dict[str, Any]
 
 UNKNOWN_TOOL = "unknown_tool"
 MAX_NAME_LENGTH = 64
-MAX_IMAGE_BASE64 = 5 * 1024 * 1024
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _REFUSED_AT_TOP_LEVEL = ("oneOf", "anyOf", "allOf", "enum", "not")
+_HOLD_SCHEMAS = {"items", "prefixItems", "additionalProperties", "oneOf", "anyOf", "allOf"}
+_NAME_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 _UNSAFE = re.compile(r"[^a-zA-Z0-9_-]")
 _BROKEN_ARGUMENTS = "INVALID_JSON"
 
 
-def plain(value: Any) -> Any:
-    """Turn SDK objects, however nested, into the JSON data that the provider sent."""
+def plain(value: Any, mend: bool = False) -> Any:
+    """Turn SDK objects, however nested, into the JSON data that the provider sent.
+
+    With `mend`, its text goes through `valid_unicode`.
+    """
     if isinstance(value, dict):
-        return {key: item if type(item) is str else plain(item) for key, item in value.items()}
+        return {k: v if type(v) is str and v.isascii() else plain(v, mend) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [plain(item, mend) for item in value]
     if hasattr(value, "model_dump"):
         # The SDKs' parsing helpers add fields that the APIs refuse, and list them here.
         added = getattr(value, "__api_exclude__", None)
         return value.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=added, warnings=False)
-    return value
+    return valid_unicode(value) if mend and isinstance(value, str) else value
 
 
 def copy_history(messages: Iterable[Any]) -> list[Message]:
-    history = [plain(message) for message in messages]
+    history = [plain(message, mend=True) for message in messages]
     for index, message in enumerate(history):
         if not isinstance(message, dict):
             raise TypeError(f"message {index} must be a dict or an SDK object, not {type(message).__name__}")
+        for key in () if message.get("role") == "tool" else ("content", "tool_calls"):
+            if (parts := message.get(key)) and not isinstance(parts, str):
+                # A loop that collects a stream by index leaves a gap where a part never came.
+                message[key] = [part for part in parts if part is not None]
+                if not all(isinstance(part, dict) for part in message[key]):
+                    raise TypeError(f"the {key} of message {index} must be a list of dicts")
     return history
 
 
@@ -85,7 +93,24 @@ def _describe(alias: str, tool: Tool, schema_key: str) -> Message:
     # One such keyword gets the whole request refused. The runtime still validates against it.
     if moved := {key: schema.pop(key) for key in _REFUSED_AT_TOP_LEVEL if key in schema}:
         description += f"\n\nThe arguments must also match this JSON Schema: {json.dumps(moved)}"
-    return {"name": alias, "description": description, schema_key: schema}
+    return {"name": alias, "description": description, schema_key: _with_items(schema)}
+
+
+def _with_items(schema: Any) -> Any:
+    """OpenAI refuses the whole request for one array with no `items`, such as a tuple parameter's."""
+    if isinstance(schema, list):
+        return [_with_items(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(schema)
+    for key in schema.keys() & _HOLD_SCHEMAS:
+        copy[key] = _with_items(schema[key])
+    for key in schema.keys() & _NAME_SCHEMAS:
+        if isinstance(schema[key], dict):
+            copy[key] = {name: _with_items(each) for name, each in schema[key].items()}
+    if "array" in str(schema.get("type")):
+        copy.setdefault("items", {})
+    return copy
 
 
 def parse_arguments(text: str) -> Any:
@@ -143,31 +168,18 @@ def valid_unicode(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def result_content(result: Result) -> tuple[str, list[Image]]:
-    """The result's text and the images that a provider takes. The text names the others."""
-    text, images = result.text, []
-    for image in result.images:
-        if image.media_type in _IMAGE_TYPES and 0 < len(image.data) <= MAX_IMAGE_BASE64 * 3 // 4:
-            images.append(image)
-        else:
-            text += (
-                f"\n[An image ({image.media_type}, {len(image.data):,} bytes) was left out: "
-                "only PNG, JPEG, GIF and WebP up to 3.75 MiB can be shown.]"
-            )
-    return text, images
+def result_body(content: Any) -> str | list[Message]:
+    """A result's content as text or parts, even if a host stored the tool's raw value."""
+    if isinstance(content, str) or content is None:
+        return content or ""
+    if isinstance(content, list) and content and all(isinstance(p, dict) and "type" in p for p in content):
+        return content
+    return json.dumps(content, default=str)
 
 
 def labelled(text: str, result: Result) -> str:
     """Stand in for an error flag."""
     return text if result.ok else f"[{result.status.value}] {text}"
-
-
-def image_base64(image: Image) -> str:
-    return base64.b64encode(image.data).decode("ascii")
-
-
-def image_url(image: Image) -> str:
-    return f"data:{image.media_type};base64,{image_base64(image)}"
 
 
 def text_of(content: Any) -> str:

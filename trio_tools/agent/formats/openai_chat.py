@@ -10,6 +10,7 @@ from ...runtime import Call
 from ...tools import Tool
 from . import common
 from .common import Message
+from .images import as_url, result_content
 from .pairing import NO_RESULT, Dialect, Pairing, Seen
 
 __all__ = ["NAME", "calls", "calls_in", "definitions", "repair", "reply_messages", "result_messages"]
@@ -59,11 +60,11 @@ def result_messages(results: Iterable[Result]) -> list[Message]:
     messages: list[Message] = []
     attached: list[Message] = []
     for result in results:
-        text, images = common.result_content(result)
+        text, images = result_content(result)
         messages.append({"role": "tool", "tool_call_id": result.id, "content": common.labelled(text, result)})
         if images:
             attached.append({"type": "text", "text": f"Images returned by tool call {result.id}:"})
-            attached += ({"type": "image_url", "image_url": {"url": common.image_url(i)}} for i in images)
+            attached += ({"type": "image_url", "image_url": {"url": as_url(i)}} for i in images)
     return [*messages, {"role": "user", "content": attached}] if attached else messages
 
 
@@ -73,7 +74,7 @@ def repair(messages: Iterable[Any], seen: Seen | None = None) -> list[Message]:
     pairing = Pairing(_DIALECT, seen)
     for message in common.copy_history(messages):
         if message.get("role") == "tool":
-            message["content"] = message.get("content") or ""
+            message["content"] = common.result_body(message.get("content"))
             pairing.add_result(message)
         elif message.get("role") == "assistant":
             _add_reply(pairing, message)

@@ -11,6 +11,7 @@ from ...runtime import Call
 from ...tools import Tool
 from . import common
 from .common import Message
+from .images import as_url, result_content
 from .pairing import NO_RESULT, Dialect, Pairing, Seen
 
 __all__ = ["NAME", "calls", "calls_in", "definitions", "repair", "reply_messages", "result_messages"]
@@ -72,9 +73,9 @@ def result_messages(results: Iterable[Result]) -> list[Message]:
 
 
 def _output(result: Result) -> str | list[Message]:
-    text, images = common.result_content(result)
+    text, images = result_content(result)
     text = common.labelled(text, result)
-    parts = [{"type": "input_image", "image_url": common.image_url(image)} for image in images]
+    parts = [{"type": "input_image", "image_url": as_url(image)} for image in images]
     return [{"type": "input_text", "text": text}, *parts] if parts else text
 
 
@@ -89,7 +90,7 @@ def repair(messages: Iterable[Any], seen: Seen | None = None) -> list[Message]:
             continue
         for item in group:
             if item.get("type") in _RESULTS:
-                item["output"] = item.get("output") or ""
+                item["output"] = common.result_body(item.get("output"))
                 pairing.add_result(item)
             else:
                 pairing.add([item])

@@ -96,7 +96,7 @@ class Pairing:
     def _complete(self, pair: Pair) -> Message:
         dialect = self._dialect
         result = pair.result or dialect.missing_result(pair.call)
-        id = self._unique_id(pair.call.get(dialect.call_id_key) or "call")
+        id = self._unique_id(str(pair.call.get(dialect.call_id_key) or "call"))
         pair.call[dialect.call_id_key] = result[dialect.result_id_key] = id
         return result
 

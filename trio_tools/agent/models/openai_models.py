@@ -54,6 +54,7 @@ class OpenAIResponsesModel(StreamingModel):
 class _ChatCollector:
     def __init__(self) -> None:
         self._message: Message = {}
+        self._parts: list[Message] = []
         self._calls: list[Message] = []
         self._call_at: dict[int | None, Message] = {}
         self._finish_reason = ""
@@ -66,6 +67,9 @@ class _ChatCollector:
         delta: Message = choice.get("delta") or {}
         for piece in delta.pop("tool_calls", None) or ():
             merge(self._call_for(piece), piece)
+        if isinstance(parts := delta.get("content"), list):  # some servers send reasoning as parts
+            self._parts += [part for part in parts if part.get("type") != "text"]
+            delta["content"] = "".join(part["text"] for part in parts if part.get("type") == "text")
         merge(self._message, delta)
         return delta.get("content") or delta.get("refusal")
 
@@ -83,6 +87,9 @@ class _ChatCollector:
         if not self._finish_reason:
             return None
         message = {**finish(self._message), "tool_calls": [finish(call) for call in self._calls]}
+        if self._parts:
+            text = [{"type": "text", "text": message["content"]}] if message["content"] else []
+            message["content"] = self._parts + text
         return ModelReply(
             {"choices": [{"message": message, "finish_reason": self._finish_reason}]},
             "refused" if message.get("refusal") else _CHAT_STOPS.get(self._finish_reason, "end"),

@@ -35,6 +35,7 @@ class StreamingModel(ABC):
         self.client = client
         self.model = model
         self.options = options
+        self._endpoint()  # the SDK imports it on first use, which would hold up the calls then in flight
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.model!r})"
