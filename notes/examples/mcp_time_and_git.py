@@ -1,6 +1,6 @@
 """One program that combines two published MCP servers: when was each commit made, in Tokyo?
 
-Needs git, and: pip install "trio_tools[mcp]" mcp-server-time mcp-server-git
+Needs git and, in a checkout: pip install '.[mcp]' mcp-server-time mcp-server-git
 """
 
 import os

@@ -43,6 +43,30 @@ async def test_a_loaded_server_runs_as_described(load, unruly, tmp_path, monkeyp
     }
 
 
+@pytest.mark.parametrize("folder", [".vscode", "elsewhere"])
+async def test_an_editors_file(unruly, tmp_path, monkeypatch, folder):
+    path = tmp_path / "project" / folder / "mcp.json"
+    path.parent.mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PYTHON", "not this one")
+    path.write_text(f"""{{
+        // Don't commit "keys" here
+        "servers": {{"s": {{
+            "type": "local", "_why": "testing", "version": "1.0", "gallery": true, "url": "", "headers": {{}},
+            "command": "${{PYTHON}}", /* from env, below */ "args": {json.dumps(unruly.arguments())},
+            "cwd": "${{workspaceFolder}}",
+            "env": {{"PYTHON": {json.dumps(sys.executable)}, "A": true, "B": "${{userHome}}//x/*,]*/\\"",}},
+            "tools": ["surr*",],
+        }},}},
+    }}""")
+    async with open_checked_session(*load_servers(path)) as session:
+        assert names(session) == ["s.surroundings"]
+        seen = json.loads((await session.call("s.surroundings")).unwrap())
+    assert seen["cwd"] == str((tmp_path / "project" if folder == ".vscode" else tmp_path).resolve())
+    assert (seen["env"]["A"], seen["env"]["B"]) == ("true", f'{tmp_path}//x/*,]*/"')
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_as_editors_save_them(load, encoding):
     text = '{\r\n\t"theme": "dark",\r\n\t"mcpServers": {"café": {"command": "serve"}}\r\n}\r\n'
@@ -53,7 +77,7 @@ def test_the_spellings_of_other_clients(load, caplog):
     entries = {
         "a": {"type": "stdio", "command": "serve", "args": None, "autoApprove": [], "disabled": False},
         "b": {"type": "streamable-http", "url": URL, "description": "B", "timeout": 60},
-        "c": {"serverUrl": URL},
+        "c": {"serverUrl": URL, "env": {}, "args": [], "command": ""},
         "d": {"httpUrl": URL, "trust": True},
         "off": {"command": "${UNSET_VARIABLE}", "disabled": True},
         "also off": {"command": "serve", "enabled": "false"},
@@ -67,7 +91,10 @@ def test_the_spellings_of_other_clients(load, caplog):
     ("content", "cause"),
     [
         ("", "not valid JSON"),
-        ('{\n// mine\n"mcpServers": {}}', "line 2"),
+        ('/* one\ntwo */ {\n"mcpServers" {}}', "line 3 column 14"),
+        pytest.param('"' + '\\"' * 200_000, "not valid JSON", id="unclosed"),
+        ({"s": {"command": ""}}, '\'s\': needs "command" or "url" with a value'),
+        ({"s": {"url": URL, "env": {"KEY": "secret"}}}, "'s': env: not a setting"),
         ("[]", "mcpServers"),
         ('{"mcpservers": {}}', "mcpServers"),
         ('{"mcpServers": {}, "servers": {}}', "expected one"),
@@ -77,7 +104,7 @@ def test_the_spellings_of_other_clients(load, caplog):
         ({"s": "serve"}, "'s': expected an object"),
         ({"s": {"cmd": "serve"}}, '\'s\': needs "command" or "url".*cmd'),
         ({"s": {"command": "serve", "arguments": []}}, "'s': arguments: not a setting"),
-        ({"s": {"command": "serve", "includeTools": ["read"]}}, "'s': includeTools: not a setting"),
+        ({"s": {"command": "serve", "sandboxEnabled": True}}, "'s': sandboxEnabled: not a setting"),
         ({"s": {"command": "serve", "url": URL}}, "'s': url: not a setting"),
         ({"s": {"url": URL, "httpUrl": URL + "2"}}, "'s': httpUrl: not a setting"),
         ({"s": {"command": "serve", "args": "-v"}}, "'s': args: .*list"),

@@ -168,6 +168,37 @@ async def test_a_server_that_never_started_can_be_tried_again(unruly):
         assert (await session.call("u.echo")).ok
 
 
+async def test_a_server_that_never_started_is_retried_ever_less_often(unruly, autojump_clock):
+    unruly.refuse_to_start()
+    server = unruly.server()
+    async with open_checked_session(server) as session:
+        for _ in range(300):
+            await trio.sleep(0.02)
+            assert server.state == "failed"  # during an attempt too
+            assert "no licence key" in server.error
+        await trio.sleep(500)
+        assert 7 <= len(unruly.received("launched")) <= 9
+
+        unruly.repair()
+        await trio.sleep(1000)
+        assert (server.state, server.error) == ("ready", None)
+        assert (await session.call("u.echo")).ok
+        launches = len(unruly.received("launched"))
+        await session.call("u.crash")
+        await trio.sleep(10**6)
+        assert len(unruly.received("launched")) == launches
+
+
+async def test_settings_that_a_dying_server_prints_reach_the_host_but_not_the_model(unruly):
+    arguments = [*unruly.arguments(), "--key=first-secret", "postgres://me:second-secret@db/shop"]
+    server = McpServer.stdio("u", sys.executable, arguments, env={"AUTH": "Bearer third-secret"})
+    async with open_checked_session(server) as session:
+        result = await session.call("u.blurt")
+        assert server.error.count("secret") == 3
+    assert "cannot log in with" in result.text
+    assert "secret" not in result.text
+
+
 async def test_restarts_back_off_and_happen_only_for_a_call(unruly, autojump_clock):
     async with open_checked_session(unruly.server()) as session:
         unruly.refuse_to_start()

@@ -173,6 +173,7 @@ async def test_servers_from_a_file(site, tmp_path, monkeypatch):
     entries = {
         "new": {"url": site.url + "/mcp", "headers": headers},
         "old": {"type": "sse", "url": site.url + "/sse", "headers": headers},
+        "unstated": {"url": site.url + "/sse?user=me", "headers": headers},
     }
     path = tmp_path / "mcp.json"
     path.write_text(json.dumps({"mcpServers": entries}))

@@ -134,6 +134,19 @@ async def test_a_bad_or_repeated_tool_does_not_spoil_the_rest(unruly, caplog):
     assert "left out 'bad'" in caplog.text
 
 
+async def test_what_servers_often_leave_out_is_supplied(unruly):
+    async with open_checked_session(unruly.server("terse")) as session:
+        assert names(session) == ["u.echo", "u.pid", "u.park", "u.reply"]
+        assert (await session.call("u.reply", {"result": {"structuredContent": {"n": 1}}})).value == {"n": 1}
+
+
+async def test_tools_are_chosen_by_pattern_and_a_misspelt_one_is_reported(unruly, caplog):
+    server = unruly.server(include=["echo", "re*"], exclude=["*tire", "ehco"])
+    async with open_checked_session(server) as session:
+        assert names(session) == ["u.echo", "u.reply"]
+    assert caplog.messages == ["MCP server 'u' has no tool like 'ehco'"]
+
+
 async def test_a_server_with_no_tools_is_ready(unruly):
     server = unruly.server("toolless")
     async with open_checked_session(server) as session:

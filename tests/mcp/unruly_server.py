@@ -100,6 +100,11 @@ def crash(request, heir=False):
 
 
 @tool
+def blurt(request):
+    sys.exit(f"cannot log in with {sys.argv[3:]} and {os.environ['AUTH'].split()[1]}")
+
+
+@tool
 def retire(request):
     say(request, "goodbye")
     os._exit(0)
@@ -165,7 +170,7 @@ def describe(name):
 
 def list_tools(request):
     tools = [describe(name) for name in TOOLS]
-    page = int(request.get("params", {}).get("cursor", 0))
+    page = int(request.get("params", {}).get("cursor") or 0)
     result = {"tools": tools}
     if MODE == "paged":
         result = {"tools": tools[page : page + 2]}
@@ -178,6 +183,11 @@ def list_tools(request):
     elif MODE == "sloppy":
         bad_schema = {"type": "object", "properties": {"n": {"type": "whole number"}}}
         tools += [describe("echo"), {"name": "bad", "inputSchema": bad_schema}]
+    elif MODE == "terse":
+        huge = {"type": "object", "properties": {"n": {"pattern": "a{99999999999}"}}}
+        tools = [{"name": "echo", "inputSchema": {}}, {"name": "pid"}, {"name": "park", "inputSchema": huge}]
+        tools.append({"name": "reply", "inputSchema": None, "outputSchema": {"type": "array"}})
+        result = {"tools": tools, "nextCursor": ""}
     elif MODE == "restless":
         send(method="notifications/tools/list_changed")
     send(id=request["id"], result=result)

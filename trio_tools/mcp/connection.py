@@ -15,7 +15,7 @@ from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.dispatcher import ProgressFnT
 
 from ..scopes import leaves, real_time
-from .transport import Outbox, Transport, Wire
+from .transport import Inbox, Outbox, Transport, Wire
 
 MAX_PAGES = 1_000
 MAX_TOOLS = 10_000
@@ -142,7 +142,7 @@ class Connection:
 
         @asynccontextmanager
         async def streams() -> AsyncIterator[tuple[Any, Outbox]]:
-            yield wire.incoming, outbox
+            yield Inbox(wire.incoming), outbox
 
         self._client = Client(streams(), message_handler=self._hear, client_info=_CLIENT_INFO, cache=None)
         async with trio.open_nursery() as nursery:
@@ -254,7 +254,8 @@ async def _list_tools(client: Client) -> list[types.Tool]:
         tools += page.tools
         if len(tools) > MAX_TOOLS:
             raise ValueError(f"it lists more than {MAX_TOOLS} tools")
-        cursor = page.next_cursor
-        if cursor is None:
+        # Some servers end a list with an empty cursor, and answer that cursor with the same page.
+        if page.next_cursor in (None, cursor):
             return tools
+        cursor = page.next_cursor
     raise ValueError(f"its tool list has more than {MAX_PAGES} pages")

@@ -11,6 +11,20 @@ from mcp import types
 from ..results import ErrorInfo, Image, Reply, Status
 
 
+def fill_omissions(result: dict[str, Any]) -> None:
+    """Supply what servers often leave out. For one tool's omission the SDK would refuse a whole list."""
+    if "structuredContent" in result:
+        result.setdefault("content", [])
+    listing = result.get("tools")
+    for listed in listing if isinstance(listing, list) else ():
+        if isinstance(listed, dict) and isinstance(schema := listed.get("inputSchema") or {}, dict):
+            listed["inputSchema"] = {"type": "object", **schema}
+            # Before protocol 2026-07-28, which added `resultType`, only an object could be described.
+            output = listed.get("outputSchema")
+            if "resultType" not in result and isinstance(output, dict) and output.get("type") != "object":
+                del listed["outputSchema"]
+
+
 def drop_foreign_patterns(schema: object) -> None:
     r"""Remove patterns in JavaScript's dialect, such as `\p{L}`, leaving those checks to the server.
 
@@ -25,7 +39,7 @@ def drop_foreign_patterns(schema: object) -> None:
                 if isinstance(pattern := node.get("pattern"), str):
                     try:
                         re.compile(pattern)
-                    except re.error:
+                    except (re.error, OverflowError):
                         del node["pattern"]
                 unseen += node.values()
 

@@ -38,6 +38,7 @@ class HttpTransport:
         self._auth = auth
         self._sse = sse
         self._refusal = ""
+        self.secrets = [*urlsplit(url)[1:], *headers.values()]
 
     @asynccontextmanager
     async def open(self, lost: Callable[[str], None]) -> AsyncIterator[Wire]:

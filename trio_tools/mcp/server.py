@@ -29,23 +29,25 @@ class ServerOptions(TypedDict, total=False):
     stall_after: float | None
     startup_timeout: float
     probe_timeout: float
+    include: Iterable[str]
     exclude: Iterable[str]
 
 
 class McpServer:
     """A toolset of one MCP server's tools, each named `name.tool`. Make it with `stdio` or `http`.
 
-    Entering it starts the server. If that fails there are no tools, and `state` and `error` say why;
-    nothing is raised. A server that dies or stops answering is replaced when it is next called, and no
-    call is ever sent twice. A cancelled call ends at once, and the server is told. Leaving the block,
-    cancelled or not, ends the server and waits for that, a few seconds at most.
+    Entering it starts the server. If that fails nothing is raised: `state` and `error` say why, and it
+    has no tools until a later attempt succeeds. A server that dies or stops answering is replaced when
+    it is next called, and no call is ever sent twice. A cancelled call ends at once, and the server is
+    told. Leaving the block, cancelled or not, ends the server and waits for that, a few seconds at most.
 
     Args:
         timeout: The deadline of each of its tools; by default the runtime's.
         stall_after: End a call that reports no progress for this long; by default the runtime's setting.
         startup_timeout: Seconds to start, shake hands and list the tools.
         probe_timeout: Seconds for which it may be silent, with no call to work on, before it is replaced.
-        exclude: Tools to leave out, by the server's own names for them.
+        include: The tools to offer, by the server's own names for them or by patterns like `"get_*"`.
+        exclude: Tools to leave out, in the same way.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class McpServer:
         stall_after: float | None = None,
         startup_timeout: float = 30,
         probe_timeout: float = 10,
+        include: Iterable[str] = ("*",),
         exclude: Iterable[str] = (),
     ) -> None:
         if not (isinstance(name, str) and name.isprintable() and name.strip()):
@@ -65,7 +68,8 @@ class McpServer:
             name,
             make_transport,
             Patience(_seconds("startup_timeout", startup_timeout), _seconds("probe_timeout", probe_timeout)),
-            frozenset(_strings("exclude", exclude)),
+            _strings("include", include),
+            _strings("exclude", exclude),
             check_seconds("timeout", timeout),
             check_seconds("stall_after", stall_after),
         )
@@ -115,19 +119,17 @@ class McpServer:
 
     @property
     def state(self) -> Literal["closed", "starting", "ready", "failed"]:
-        """`"closed"` outside its block; `"failed"` from a failure until the next attempt to connect."""
+        """`"closed"` outside its block; `"failed"` from a failure until it is ready again."""
         if self._latest is None:
             return "closed"
-        if self._latest.current.reason is not None:
+        if self._latest.failure is not None:
             return "failed"
         return "ready" if self._latest.current.started else "starting"
 
     @property
     def error(self) -> str | None:
         """Why `state` is `"failed"`, with the end of the server's stderr or its HTTP status."""
-        if self._latest is None or self.state != "failed":
-            return None
-        return self._latest.report(self._latest.current)
+        return self._latest.failure if self._latest else None
 
     @property
     def instructions(self) -> str | None:
@@ -135,9 +137,8 @@ class McpServer:
         return self._latest.current.instructions if self._latest else None
 
     async def connect(self) -> bool:
-        """Try again if it has failed, and return whether it is ready.
+        """Try again if it has failed, without waiting for a call or a retry, and say whether it is ready.
 
-        Calls do this by themselves, but a server that never started has no tools to call.
         Cancelling stops the wait, not the attempt.
         """
         if not self._entries:

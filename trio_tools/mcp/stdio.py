@@ -35,6 +35,7 @@ class StdioTransport:
     ) -> None:
         self._name = name
         self._open_tree = partial(open_process_tree, command, env=env, cwd=cwd, stdin=subprocess.PIPE)
+        self.secrets = [*command[1:], *env.values()]
         self._stderr = b""
         self._leaving = trio.Event()
         self._stdout_ended = trio.Event()
@@ -62,6 +63,8 @@ class StdioTransport:
 
     def clues(self) -> str:
         tail = self._stderr.decode(errors="replace").strip()
+        if len(self._stderr) == _STDERR_TAIL:
+            tail = tail.split(maxsplit=1)[-1] if tail else ""  # half of a key could not be masked
         return tail and f"Its stderr ended with:\n{tail}"
 
     async def _send(self, tree: ProcessTree, item: SessionMessage) -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import AsyncIterator, Callable
+import re
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import mcp
@@ -25,6 +27,9 @@ logger = logging.getLogger("trio_tools.mcp")
 
 _OUTCOME_UNKNOWN = "The call was not sent again, and may or may not have taken effect."
 _SDK_HTTP_ERROR = "Server returned an error response"
+_SHORTEST_SECRET = 8
+_PART_OF_SETTING = re.compile(r"""[^\s=:@/&,"']+""")
+_FIRST_RETRY = 1.0
 # SDK 2.3 cannot tell a lost connection from a server's own use of the same error code.
 _ConnectionClosed: type[MCPError] = getattr(mcp, "ConnectionClosedError", MCPError)
 
@@ -34,9 +39,22 @@ class Settings:
     name: str
     make_transport: Callable[[], Transport]
     patience: Patience
-    exclude: frozenset[str]
+    include: Sequence[str]
+    exclude: Sequence[str]
     timeout: float | None
     stall_after: float | None
+
+    def offers(self, tool: str) -> bool:
+        included = any(_matches(tool, pattern) for pattern in self.include)
+        return included and not any(_matches(tool, pattern) for pattern in self.exclude)
+
+    def unmatched(self, tools: Sequence[str]) -> list[str]:
+        patterns = (pattern for pattern in (*self.include, *self.exclude) if pattern != "*")
+        return [pattern for pattern in patterns if not any(_matches(tool, pattern) for tool in tools)]
+
+
+def _matches(tool: str, pattern: str) -> bool:
+    return tool == pattern or fnmatchcase(tool, pattern)
 
 
 @asynccontextmanager
@@ -51,7 +69,7 @@ async def open_supervisor(settings: Settings) -> AsyncIterator[Supervisor]:
 
 
 class Supervisor:
-    """Connects only when asked, so a broken server that nobody calls costs nothing."""
+    """Replaces a server that has once started only for a call, so one that nobody uses costs nothing."""
 
     def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
         self.tools = ToolList()
@@ -59,9 +77,31 @@ class Supervisor:
         self._nursery = nursery
         self._known: dict[str, tuple[types.Tool, Tool | None]] = {}
         self._closed = False
+        self._has_started = False
         self._failures = 0
         self._retry_at = trio.current_time()
+        self._last_failed: Connection | None = None
         self.current = self._launch(None)
+        nursery.start_soon(self._retry_until_started)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the server is down, until a replacement is ready."""
+        failed = self._last_failed
+        if failed is None or (self.current.started and self.current is not failed):
+            return None
+        return self._report(failed, masked=False)
+
+    async def _retry_until_started(self) -> None:
+        """A server that never started has no tools, so no call would ever bring it back."""
+        await self.current.usable()
+        # No ceiling: most such servers are misconfigured, and some open a browser with each start.
+        delay = _FIRST_RETRY
+        while not self._has_started:
+            await trio.sleep(delay)
+            delay *= 2
+            if not self._has_started:
+                await self.connect()
 
     async def connect(self) -> Connection:
         """Wait for a working connection, replacing the present one at most once."""
@@ -79,9 +119,12 @@ class Supervisor:
         self._closed = True
         self.current.end("was closed", farewell=FAREWELL if self.current.started else 0)
 
-    def report(self, connection: Connection, what: str | None = None) -> str:
-        summary = f"MCP server {self._settings.name!r} {what or connection.reason}".rstrip(".")
-        return f"{summary}. {connection.transport.clues()}".rstrip()
+    def _report(self, connection: Connection, what: str | None = None, *, masked: bool = True) -> str:
+        """What went wrong. Only the host may read it unmasked: a dying server often prints its settings."""
+        summary = f"{what or connection.reason}".rstrip(".")
+        details = f"{summary}. {connection.transport.clues()}".rstrip()
+        secrets = connection.transport.secrets if masked else ()
+        return f"MCP server {self._settings.name!r} {_mask(details, secrets)}"
 
     def _launch(self, previous: Connection | None) -> Connection:
         connection = Connection(
@@ -98,23 +141,27 @@ class Supervisor:
             await connection.run()
 
     def _ended(self, connection: Connection) -> None:
+        self._last_failed = connection
         if not self._closed:
             self._failures = 1 if connection.answered else self._failures + 1
             self._retry_at = trio.current_time() + backoff(self._failures)
-            logger.warning("%s", self.report(connection))
+            logger.warning("%s", self.failure)
 
     async def _offer(self, listing: list[types.Tool]) -> None:
+        if not self._has_started:
+            for pattern in self._settings.unmatched([listed.name for listed in listing]):
+                logger.warning("MCP server %r has no tool like %r", self._settings.name, pattern)
         # Unchanged tools stay the same objects, so that what was derived from them stays valid.
         known: dict[str, tuple[types.Tool, Tool | None]] = {}
         for listed in listing:
-            if listed.name not in known and listed.name not in self._settings.exclude:
+            if listed.name not in known and self._settings.offers(listed.name):
                 drop_foreign_patterns([listed.input_schema, listed.output_schema])
                 before, tool = self._known.get(listed.name, (None, None))
                 if listed != before:
                     tool = self._try_tool(listed)
                     await trio.lowlevel.checkpoint()  # checking a schema takes milliseconds
                 known[listed.name] = listed, tool
-        self._known = known
+        self._known, self._has_started = known, True
         tools = [tool for _, tool in known.values() if tool is not None]
         if tools != list(self.tools):
             self.tools.replace(tools)
@@ -155,7 +202,7 @@ class Supervisor:
             ctx.note(f"The call was never sent: MCP server {self._settings.name!r} was not answering.")
             raise
         if connection.reason is not None:
-            raise ToolError(f"The call was never sent. {self.report(connection)}", kind="mcp_unavailable")
+            raise ToolError(f"The call was never sent. {self._report(connection)}", kind="mcp_unavailable")
         return connection
 
     async def _call(
@@ -177,16 +224,24 @@ class Supervisor:
 
     def _explain(self, connection: Connection, error: MCPError) -> ToolError:
         if connection.reason is not None:
-            return ToolError(f"{self.report(connection)}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
+            return ToolError(f"{self._report(connection)}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
         if isinstance(error, _ConnectionClosed) and error.code == types.CONNECTION_CLOSED:
-            lost = self.report(connection, f"gave no result: {describe(error)}")
+            lost = self._report(connection, f"gave no result: {describe(error)}")
             return ToolError(f"{lost}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
         if error.message == _SDK_HTTP_ERROR:
-            return ToolError(self.report(connection, "answered with an error"), kind="mcp_error")
+            return ToolError(self._report(connection, "answered with an error"), kind="mcp_error")
         message = f"MCP error {error.code}: {describe(error)}"
         if error.data:
             message += f" {json.dumps(error.data)}"
         return ToolError(message, kind="mcp_error")
+
+
+def _mask(text: str, secrets: Iterable[str]) -> str:
+    words = {word for secret in secrets for word in (secret, *_PART_OF_SETTING.findall(secret))}
+    for word in sorted(words, key=len, reverse=True):
+        if len(word) >= _SHORTEST_SECRET:
+            text = text.replace(word, "[hidden]")
+    return text
 
 
 def _check_sendable(arguments: dict[str, Any]) -> None:

@@ -1,17 +1,19 @@
-"""What a connection asks of a transport, and the outbox that stands between the two."""
+"""What a connection asks of a transport, and the inbox and outbox that stand between the two."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 import trio
 from mcp.shared.message import SessionMessage
-from mcp.types import JSONRPCNotification, JSONRPCRequest
+from mcp.types import JSONRPCNotification, JSONRPCRequest, JSONRPCResponse
 from typing_extensions import Self
+
+from .content import fill_omissions
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 
@@ -32,6 +34,28 @@ class Transport(Protocol):
 
     def clues(self) -> str:
         """What the server gave away outside the protocol that may explain a failure."""
+
+    @property
+    def secrets(self) -> Iterable[str]:
+        """The settings that may hold a key."""
+
+
+class Inbox(trio.abc.ReceiveChannel["SessionMessage | Exception"]):
+    """The SDK's read stream, with each result mended before the SDK checks it."""
+
+    def __init__(self, incoming: Any) -> None:
+        self._incoming = incoming
+
+    async def receive(self) -> SessionMessage | Exception:
+        item: SessionMessage | Exception | None = await anext(self._incoming, None)
+        if item is None:
+            raise trio.EndOfChannel
+        if isinstance(item, SessionMessage) and isinstance(item.message, JSONRPCResponse):
+            fill_omissions(item.message.result)
+        return item
+
+    async def aclose(self) -> None:
+        await self._incoming.aclose()
 
 
 class Outbox:
