@@ -139,6 +139,14 @@ def measure():
     for name, _, _, at_most, _ in WORKLOADS:
         peer = min(median(plain[name]), median(streaming[name]))
         yield Figure(name, median(ours[name]), "ms", "AsyncMonty", peer, at_most=at_most)
+    gathered = WORKLOADS[1].name
+    yield Figure(
+        f"{gathered}, peer at its defaults",
+        median(ours[gathered]),
+        "ms",
+        "AsyncMonty",
+        median(plain[gathered]),
+    )
     rate, peer_rate = median(ours["rate"]), max(median(plain["rate"]), median(streaming["rate"]))
     yield Figure("fresh programs back to back", rate, "/s", at_least=300)
     yield Figure("the same, beside a peer that reuses its process", rate, "/s", "AsyncMonty", peer_rate)

@@ -120,7 +120,9 @@ async def test_every_ending_keeps_the_prints_and_the_calls(autojump_clock):
 
 
 async def test_a_timeout_keeps_the_prints_and_the_calls(autojump_clock):
-    result = await run_once(WRITES + "await tools.slow()", timeout=5)
+    result = await run_once(
+        WRITES + "await tools.slow()", timeout=5, session_options={"timeouts": Timeouts(grace=30)}
+    )
     assert (ending_of(result), result.elapsed, result.still_running) == (
         ("timeout", "timeout", 4),
         5,
@@ -198,6 +200,7 @@ LOOSE_ENDS = {
     ),
     f"async def main(): {SPAWN}(tools.slow())\nasyncio.run(main())": f"Line 1: tools.slow() {UNFINISHED}",
     f"{SPAWN}(tools.fail())\nawait tools.slow(1)": f"Line 1: A failure was {UNSEEN}: ToolError: no luck",
+    "both = asyncio.gather(tools.fail())\nawait tools.slow(1)": f"A failure was {UNSEEN}: ToolError: no luck",
     f"async def f():\n    1/0\n{SPAWN}(f())\nawait tools.echo()": f"Line 2: A failure was {UNSEEN}",
 }
 

@@ -119,6 +119,10 @@ async def test_a_loop_does_not_change_what_names_mean():
         assert ending_of(await run("for n in range(3):\n    yield n")) == ("failed", "parse_error", 2)
 
 
+async def test_recursion_goes_as_deep_as_in_a_script():
+    assert value_of(await run_once("def depth(n): return n and depth(n - 1) + 1\ndepth(995)")) == 995
+
+
 async def test_the_standard_library_works():
     program = """
         import textwrap, io, enum, uuid, urllib.parse, zoneinfo, hashlib, sqlite3, gzip, logging, os.path
@@ -237,6 +241,16 @@ async def test_cancelling_in_the_program_cancels_the_host_call(autojump_clock):
     """)
     assert (value_of(result), result.elapsed) == (None, 5.1)
     assert [(call.status, call.elapsed) for call in result.calls] == [("interrupted", 0.1)]
+
+
+async def test_main_can_wait_for_all_other_tasks():
+    program = """
+        async def main():
+            asyncio.create_task(tools.add(1, 2))
+            return await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+        asyncio.run(main())
+    """
+    assert value_of(await run_once(program)) == [3]
 
 
 async def test_a_busy_program_still_hears_from_its_calls():

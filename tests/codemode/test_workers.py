@@ -32,7 +32,10 @@ async def test_kept_state_survives_errors_and_stalls(autojump_clock):
         assert (await run("def f(:")).status == "failed"
         assert (await run("gate = asyncio.Event()\nawait gate.wait()\ntotal = 99")).status == "stalled"
         assert value_of(await run("gate.set()\nawait asyncio.sleep(1)\nawait more(1)")) == 9
-        assert value_of(await run("print('still heard')")) is None
+        assert (
+            await run("import decimal\ndecimal.getcontext().prec = 3\nprint('heard')")
+        ).output == "heard\n"
+        assert value_of(await run("decimal.Decimal(1) / 3")) == "0.333"
         failed = await run("pass\nawait more(0)")
         assert failed.error.line == 2
         assert "6 // k" in failed.text
@@ -93,7 +96,7 @@ async def test_a_kept_worker_gives_way_at_the_cap(autojump_clock):
 
 
 async def test_a_dead_fork_server_is_replaced():
-    async with open_programs(keep_state=True) as run:
+    async with open_programs(keep_state=True, max_workers=1) as run:
         for _ in range(2):
             worker = await worker_of(run)
             server = worker.parent()

@@ -19,6 +19,7 @@ _FAILURES = {
 }
 _HINTS = {
     "PermissionError": _NO_ACCESS,
+    "FileNotFoundError": _NO_ACCESS,
     "gaierror": _NO_ACCESS,
     "URLError": _NO_ACCESS,
     "EOFError": "A program has no standard input.",

@@ -17,7 +17,7 @@ from .reach import Reach
 from .real_clock import move_on_after_really, sleep_really
 
 _LEAST_CHECK_INTERVAL = 0.01
-_LOCATE_SECONDS = 0.25
+_LOCATE_SECONDS = 1.0  # all spent only by a worker that is deep in C code
 
 
 class Run:
@@ -47,7 +47,7 @@ class Run:
             line = await self._locate() if error.kind == "unusable_value" else None
             return diagnostics.worker_lost(error, self._limits, line)
         except trio.Cancelled:
-            if line := await self._locate():
+            if line := await self._locate(min(_LOCATE_SECONDS, self._ctx.grace / 4)):
                 self._ctx.note(f"The program was at line {line}.", line=line)
             raise
         finally:
@@ -113,10 +113,10 @@ class Run:
                 return
             await sleep_really(max(left, _LEAST_CHECK_INTERVAL))
 
-    async def _locate(self) -> int | None:
+    async def _locate(self, patience: float = _LOCATE_SECONDS) -> int | None:
         self._calls.cancel(list(self._calls.in_flight))
         with self._ctx.frozen_time():
-            async with move_on_after_really(min(_LOCATE_SECONDS, self._ctx.grace / 2), shield=True):
+            async with move_on_after_really(patience, shield=True):
                 return await self._worker.locate()
         return None
 

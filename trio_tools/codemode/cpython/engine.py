@@ -6,18 +6,22 @@ import sys
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+import trio
+
 assert sys.platform == "linux" or not TYPE_CHECKING
 # ruff: noqa: E402
 
-from ...scopes import open_plain_nursery
+from ...scopes import is_virtual, open_plain_nursery
 from ..engine import EngineOptions
 from ..real_clock import move_on_after_really
 from .fork_server import ForkServer
 from .library import Library
 from .process import WorkerProcess, unavailable
+from .worker import wire
 
 _SPARES = 2
 _START_SECONDS = 60
+_TIDY_DELAY = 0.001
 
 
 class CPythonEngine:
@@ -33,35 +37,38 @@ class CPythonEngine:
         self._numbers = itertools.count()
         self._workers: set[WorkerProcess] = set()
         self._spares: deque[WorkerProcess] = deque()
-        self._closing = False
+        self._retired: list[WorkerProcess] = []
+        self._untidy = trio.Event()
 
     async def __aenter__(self) -> None:
         self._server, self._library = ForkServer(self._options), Library()
         self._exits = contextlib.AsyncExitStack()
         self._nursery = await self._exits.enter_async_context(open_plain_nursery())
         self._nursery.start_soon(self._server.serve, name="trio_tools fork server")
+        self._nursery.start_soon(self._keep_tidy)
 
     async def __aexit__(self, *exc_info: Any) -> bool | None:
-        self._closing = True
-        for worker in list(self._workers):
+        for worker in self._workers:
             worker.close()
         self._nursery.cancel_scope.cancel()
         return await self._exits.__aexit__(*exc_info)
 
     async def new_worker(self) -> WorkerProcess:
+        if self._retired and len(self._spares) < _SPARES:
+            self._tidy(wire.FORK)
         # If the server has died, so has every spare; the last try is with a new server.
         for _ in range(_SPARES + 2):
             try:
-                worker = self._spares.popleft() if self._spares else self._fork()
+                worker = self._spares.popleft() if self._spares else self._fork(wire.FORK)
             except OSError as error:
                 raise unavailable(str(error)) from error
             try:
                 if await self._greet(worker):
                     return worker
             except BaseException:
-                worker.close()
+                self._close(worker)
                 raise
-            worker.close()
+            self._close(worker)
         raise unavailable(str(self._server.launch_error or "its fork server keeps exiting"))
 
     async def _greet(self, worker: WorkerProcess) -> bool:
@@ -72,21 +79,33 @@ class CPythonEngine:
         self._server.kill()
         raise unavailable(f"its fork server did not respond for {_START_SECONDS} s")
 
-    def _fork(self) -> WorkerProcess:
-        worker = WorkerProcess(next(self._numbers), self._server, self._library, self._options.keep_state)
+    def _fork(self, verb: bytes) -> WorkerProcess:
+        number, keep_state = next(self._numbers), self._options.keep_state
+        worker = WorkerProcess(number, self._server, self._library, keep_state, self._retire)
+        self._server.order(verb, number, *worker.connection.worker_ends)
         self._workers.add(worker)
-        self._nursery.start_soon(self._tend, worker)
+        self._nursery.start_soon(worker.connection.pump_output)
         return worker
 
-    async def _tend(self, worker: WorkerProcess) -> None:
-        await worker.connection.pump_output()
-        await worker.closed.wait()
-        self._workers.remove(worker)
-        if worker.has_run and not self._closing:
-            self._top_up()
+    def _close(self, worker: WorkerProcess) -> None:
+        self._workers.discard(worker)
+        worker.close()
 
-    def _top_up(self) -> None:
-        # After a program rather than before it, so that the fork does not compete with it for a core.
+    def _retire(self, worker: WorkerProcess) -> None:
+        self._retired.append(worker)
+        self._untidy.set()
+
+    async def _keep_tidy(self) -> None:
+        while True:
+            await self._untidy.wait()
+            # Killing and forking take longer than a small program, so its result goes out first.
+            await trio.sleep(0 if is_virtual() else _TIDY_DELAY)
+            self._untidy = trio.Event()
+            self._tidy(wire.FORK_SPARE)
+
+    def _tidy(self, verb: bytes) -> None:
+        while self._retired:
+            self._close(self._retired.pop())
         with contextlib.suppress(OSError):  # the next program will report it
             while len(self._spares) < _SPARES and len(self._workers) < self._options.max_workers:
-                self._spares.append(self._fork())
+                self._spares.append(self._fork(verb))

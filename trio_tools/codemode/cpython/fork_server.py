@@ -20,8 +20,11 @@ from .worker import wire
 
 assert sys.platform == "linux" or not TYPE_CHECKING
 
+# A group of its own is out of reach of Ctrl-C. A session would also be scheduled apart from the host, and
+# then neither could yield a shared core to the other.
 _BOOTSTRAP = """
-import sys
+import os, sys
+os.setpgid(0, 0)
 sys.path[:] = sys.argv.pop(), *filter(None, sys.path)
 from worker.server import main
 main()
@@ -73,7 +76,7 @@ class ForkServer:
 
     async def _deliver(self, verb: bytes, worker: int, descriptors: tuple[int, ...]) -> None:
         message = wire.ORDER.pack(verb, worker)
-        if not await self._send(message, descriptors) and verb == wire.FORK:
+        if not await self._send(message, descriptors) and verb in (wire.FORK, wire.FORK_SPARE):
             await self._stop()
             await self._launch()
             await self._send(message, descriptors)
@@ -103,7 +106,6 @@ class ForkServer:
                     stdout=subprocess.DEVNULL,
                     env=_environment(),
                     cwd="/",
-                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
                 )
             except OSError as error:
                 self.launch_error = error

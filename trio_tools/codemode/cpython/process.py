@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import pydantic_core
@@ -27,17 +27,23 @@ _REAP_SECONDS = 10
 
 
 class WorkerProcess:
-    def __init__(self, number: int, server: ForkServer, library: Library, keep_state: bool) -> None:
+    def __init__(
+        self,
+        number: int,
+        server: ForkServer,
+        library: Library,
+        keep_state: bool,
+        retire: Callable[["WorkerProcess"], None],
+    ) -> None:
         self.connection = Connection()
-        self.closed = trio.Event()
-        self.has_run = False
+        self._retire = retire
+        self._has_run = False
         self._number = number
         self._server = server
         self._library = library
         self._keep_state = keep_state
         self._frozen = b"true" if is_virtual() else b"false"
         self._running = False
-        server.order(wire.FORK, number, *self.connection.worker_ends)
 
     async def handshake(self) -> bool:
         """Wait until it is confined, and return whether it is still alive."""
@@ -55,9 +61,9 @@ class WorkerProcess:
         return not self.connection.hung_up
 
     async def start(self, program: Program, now: float) -> Step:
-        if self.has_run:
+        if self._has_run:
             self._server.order(wire.CONTINUE, self._number)
-        self._running = self.has_run = True
+        self._running = self._has_run = True
         self.connection.write = program.write
         fields = pydantic_core.to_json([program.source, program.tools, list(program.functions)])
         return await self._exchange(wire.RUN, b"[%a,%b,%b" % (now, self._frozen, fields[1:]))
@@ -80,12 +86,12 @@ class WorkerProcess:
             if self._running:
                 await self._reap()
         finally:
-            self.close()
+            self.connection.write = None
+            self._retire(self)
 
     def close(self) -> None:
         """Have it killed, without waiting."""
         self.connection.close()
-        self.closed.set()
         self._server.order(wire.KILL, self._number)
 
     async def _exchange(self, kind: bytes, payload: bytes) -> Step:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from .loop import HostLoop
 
+_FRAMES_UNDER_PROGRAM = 20
 _real_time = time.time
 
 
@@ -57,6 +58,7 @@ class _Unclosable(io.FileIO):
 def adapt(loop: HostLoop, wall_clock: WallClock, run: Callable[..., Any]) -> None:
     _adapt_asyncio(loop, run)
     _adapt_time(loop, wall_clock)
+    sys.setrecursionlimit(sys.getrecursionlimit() + _FRAMES_UNDER_PROGRAM)
     _patch(threading.Thread, start=_refuse_thread)
     _patch(concurrent.futures.ThreadPoolExecutor, submit=_submit_inline)
     _patch(concurrent.futures, ProcessPoolExecutor=concurrent.futures.ThreadPoolExecutor)
@@ -93,7 +95,16 @@ def _adapt_asyncio(loop: HostLoop, run: Callable[..., Any]) -> None:
 
         close = __exit__
 
-    _patch(asyncio, run=run, new_event_loop=lambda: loop, set_event_loop=lambda loop: None)
+    def all_tasks(_: object = None) -> "set[asyncio.Task[Any]]":
+        # Code under `asyncio.run` must not find, and wait for, the task that called it.
+        current, tasks = asyncio.current_task(), asyncio.tasks.all_tasks()
+        return {
+            task for task in tasks if task is current or not getattr(task.get_coro(), "cr_running", False)
+        }
+
+    _patch(
+        asyncio, all_tasks=all_tasks, run=run, new_event_loop=lambda: loop, set_event_loop=lambda loop: None
+    )
     if sys.version_info >= (3, 11):
         _patch(asyncio, Runner=Runner)
 

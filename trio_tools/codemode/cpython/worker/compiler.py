@@ -126,6 +126,7 @@ def _uncalled_functions(tree: ast.Module) -> list[tuple[int, str]]:
         (function.lineno, function.name)
         for function in tree.body
         if isinstance(function, _FUNCTIONS)
+        and not function.decorator_list
         and (function.name == "main" or function is tree.body[-1])
         and not any(_mentions(other, function.name) for other in reversed(tree.body) if other is not function)
     ]

@@ -37,8 +37,8 @@ class LooseEnds:
         if error := context.get("exception"):
             self._unobserved(error, None)
 
-    def check_coroutines(self, variables: Iterable[object]) -> None:
-        """Call this once no task is left that could still start them."""
+    def check_leftovers(self, variables: Iterable[Any]) -> None:
+        """Call this once no task is left that could still await them."""
         for coroutine, line in self._calls.unstarted.values():
             if coroutine.cr_frame is not None:
                 self._never_awaited(coroutine, line)
@@ -48,6 +48,8 @@ class LooseEnds:
                 and inspect.getcoroutinestate(value) == inspect.CORO_CREATED
             ):
                 self.on_dropped_coroutine(value)
+            elif issubclass(type(value), asyncio.Future):
+                self._check_failure(value, None)
 
     def check_pending(self, tasks: "Iterable[asyncio.Task[Any]]", lines: dict[Any, int | None]) -> None:
         for task in tasks:
@@ -59,9 +61,12 @@ class LooseEnds:
                 )
 
     def check_failures(self, lines: "dict[asyncio.Task[Any], int | None]") -> None:
-        for task in lines:
-            if task._log_traceback and (error := task.exception()):
-                self._unobserved(error, lines.get(task))
+        for task, line in lines.items():
+            self._check_failure(task, line)
+
+    def _check_failure(self, future: "asyncio.Future[Any]", line: int | None) -> None:
+        if future._log_traceback and (error := future.exception()):
+            self._unobserved(error, line)
 
     def _never_awaited(self, coroutine: Any, line: int | None) -> None:
         self.warn(line, f"{coroutine.__qualname__}() was never awaited, so it did not run.")

@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import contextlib
+import contextvars
 import inspect
 import itertools
 import json
@@ -56,6 +57,7 @@ class Runner:
         self._loose_ends = LooseEnds(self._calls)
         self._wall_clock = compat.WallClock(self._loop)
         self._streams = compat.Streams()
+        self._context = contextvars.Context()
         self._ending: bytes | None = None
         self._value_is_optional = self._is_waiting = False
         # Address space to give back when memory runs out, so that there is room to say where.
@@ -71,6 +73,7 @@ class Runner:
 
     def serve(self, channel: Channel) -> NoReturn:
         self._host = channel
+        self._loop.activate()
         HostLibrary(channel).install(self._toolbox)
         variables = _new_main_module()
         for number in itertools.count(1):
@@ -103,7 +106,7 @@ class Runner:
 
     def _execute(self, compiled: Compiled, variables: dict[str, Any]) -> None:
         loop = self._loop
-        self._main_task = loop.create_task(self._main(compiled, variables))
+        self._main_task = self._context.run(loop.create_task, self._main(compiled, variables))
         try:
             loop.run_until(lambda: self._ending is not None)
         except BaseException as error:  # SystemExit in a task passes through the loop
@@ -114,7 +117,7 @@ class Runner:
             with contextlib.suppress(_Stall, SystemExit, KeyboardInterrupt):
                 self._wind_down(self._other_tasks())
             self._loose_ends.check_failures(loop.task_lines)
-            self._loose_ends.check_coroutines(list(variables.values()))
+            self._loose_ends.check_leftovers(list(variables.values()))
         for line, name in compiled.uncalled:
             self._loose_ends.warn(line, f"{name}() was defined but never called, so it did not run.")
 
@@ -131,6 +134,7 @@ class Runner:
         except BaseException as error:
             self._end_with(error, compiled.value_line)
         variables.pop(VALUE, None)
+        self._context = contextvars.copy_context()  # kept state includes the decimal module's precision
 
     def _run_nested(self, main: Any, **options: object) -> Any:
         """Stand in for `asyncio.run`."""
@@ -193,14 +197,11 @@ class Runner:
     def _end_with(self, error: BaseException, value_line: int | None = None) -> None:
         if isinstance(error, MemoryError):
             self._reserve.close()
+            value_line = None  # there may have been no room for a traceback
         if isinstance(error, SystemExit) and error.code in (None, 0):
             self._return(None, None)
         elif self._ending is None:
-            self._end(
-                endings.uncaught(
-                    error, self._filename, None if isinstance(error, MemoryError) else value_line
-                )
-            )
+            self._end(endings.uncaught(error, self._filename, value_line))
 
     def _end(self, ending: endings.Ending) -> None:
         if self._ending is None:

@@ -57,8 +57,10 @@ class Server:
             self._kill(pid)
 
     def _obey(self, descriptors: list[int], verb: bytes, number: int) -> None:
-        if verb == wire.FORK:
-            self._pids[number] = os.fork() or self._become_worker(*descriptors)
+        if verb in (wire.FORK, wire.FORK_SPARE):
+            self._pids[number] = os.fork() or self._become_worker(
+                *descriptors, warm_up=verb == wire.FORK_SPARE
+            )
         elif number in self._pids and verb == wire.KILL:
             status = self._kill(self._pids.pop(number))
             for descriptor in descriptors:
@@ -75,10 +77,10 @@ class Server:
             return wire.OUT_OF_MEMORY
         return code
 
-    def _become_worker(self, channel: int, output: int) -> NoReturn:
+    def _become_worker(self, channel: int, output: int, *, warm_up: bool) -> NoReturn:
         try:
             _keep_only(channel, output)
-            self._work(Channel(CHANNEL))
+            self._work(Channel(CHANNEL), warm_up)
         except MemoryError:
             os._exit(wire.OUT_OF_MEMORY)
         except BaseException as error:
@@ -86,9 +88,9 @@ class Server:
         finally:
             os._exit(1)
 
-    def _work(self, channel: Channel) -> None:
+    def _work(self, channel: Channel, warm_up: bool) -> None:
         refusal = self._confinement if isinstance(self._confinement, str) else _apply(self._confinement)
-        if refusal is None:
+        if refusal is None and warm_up:
             self._runner.rehearse()  # copies the pages that every program touches, while nobody is waiting
         channel.send(wire.READY, json.dumps(refusal).encode())
         if refusal is None:

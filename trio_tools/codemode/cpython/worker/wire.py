@@ -5,6 +5,7 @@ import struct
 # Host to fork server: a verb and a worker's number, with descriptors attached.
 ORDER = struct.Struct("!cQ")
 FORK = b"F"  # with the worker's channel and its output pipe
+FORK_SPARE = b"S"  # the same, but there is time to warm it up
 KILL = b"K"  # optionally with a socket, which gets the exit status once the worker is gone
 PAUSE = b"P"
 CONTINUE = b"C"
