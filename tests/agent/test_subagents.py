@@ -180,6 +180,19 @@ async def test_a_task_is_not_resumed_twice_at_once(autojump_clock):
     assert sorted(result.error.kind for result in results) == ["task_running", "timeout"]
 
 
+async def test_a_task_whose_tool_lingers_can_be_resumed_at_once(autojump_clock):
+    async def stubborn():
+        with trio.CancelScope(shield=True):
+            await trio.sleep(100)
+
+    helper = agent("helper", Call("c", "stubborn", {}), "Resumed.")
+    async with open_test_session(stubborn, Subagents([helper], timeout=5)) as session:
+        first = await run_task(session, "helper")
+        assert first.still_running
+        assert (await run_task(session, "helper", task_id=first.metadata["task_id"])).value == "Resumed."
+    assert "still running" in rules.result_texts(helper.model.requests[-1].messages)[0]
+
+
 @pytest.mark.parametrize(
     ("step", "options", "status", "cause"),
     [

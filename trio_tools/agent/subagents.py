@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
+
+import trio
 
 from ..results import ErrorInfo, Reply, Status, ToolError
 from ..runtime import Call, Context, Session
@@ -56,7 +58,7 @@ class Agent:
 class _Tasks:
     """A session's own tasks."""
 
-    running: set[str] = field(default_factory=set)
+    running: dict[str, trio.Event] = field(default_factory=dict)
     states: dict[str, dict[object, Any]] = field(default_factory=dict)
     """What each child session keeps between runs when there is no journal."""
 
@@ -113,18 +115,18 @@ class Subagents:
         tasks: _Tasks = ctx.session.state.setdefault(Subagents, _Tasks())
         # The child's id extends its parent's, so no other session can name it.
         child_id = f"{ctx.session_id}/{task_id}"
-        with _claim(tasks, task_id):
-            async with ctx.open_session(
-                child_id, agent=agent.name, tools=agent.tools, allow=agent.allow
-            ) as child:
-                child.state.update(tasks.states.get(task_id, {}))
-                if resumed and not has_messages(child):
-                    raise _unknown_task(agent, task_id)
-                if child.log is None:
-                    tasks.states[task_id] = child.state
-                ctx.metadata["task_id"] = task_id
-                ctx.note(f'To continue this task, call {self._tool.name} with task_id="{task_id}".')
-                result = await _run(agent, child, arguments["prompt"], ctx)
+        async with (
+            _claim(tasks, task_id, ctx.grace),
+            ctx.open_session(child_id, agent=agent.name, tools=agent.tools, allow=agent.allow) as child,
+        ):
+            child.state.update(tasks.states.get(task_id, {}))
+            if resumed and not has_messages(child):
+                raise _unknown_task(agent, task_id)
+            if child.log is None:
+                tasks.states[task_id] = child.state
+            ctx.metadata["task_id"] = task_id
+            ctx.note(f'To continue this task, call {self._tool.name} with task_id="{task_id}".')
+            result = await _run(agent, child, arguments["prompt"], ctx)
         ctx.metadata["usage"] = vars(result.usage).copy()
         return _reply(agent, result)
 
@@ -152,15 +154,19 @@ def _unknown_task(agent: Agent, task_id: str) -> ToolError:
     return ToolError(message, kind="unknown_task")
 
 
-@contextmanager
-def _claim(tasks: _Tasks, task_id: str) -> Iterator[None]:
+@asynccontextmanager
+async def _claim(tasks: _Tasks, task_id: str, grace: float) -> AsyncIterator[None]:
     if task_id in tasks.running:
-        raise ToolError(f"Task {task_id} is still running. Wait for its result.", kind="task_running")
-    tasks.running.add(task_id)
+        # A task that was cancelled can have its result a moment before its session has closed.
+        with trio.move_on_after(grace):
+            await tasks.running[task_id].wait()
+    if task_id in tasks.running:
+        raise ToolError(f"Task {task_id} is still running. Resume it once it has ended.", kind="task_running")
+    tasks.running[task_id] = trio.Event()
     try:
         yield
     finally:
-        tasks.running.remove(task_id)
+        tasks.running.pop(task_id).set()
 
 
 async def _run(agent: Agent, child: Session, prompt: str, ctx: Context[Any]) -> AgentResult:
