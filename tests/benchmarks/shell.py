@@ -1,6 +1,7 @@
 """The cost of a command, of its output, of interrupting many, and of an isolated call."""
 
 import os
+import resource
 import statistics
 import tempfile
 import time
@@ -110,6 +111,8 @@ def measure() -> Iterable[Figure]:
     yield from trio.run(flood)
     yield from trio.run(running_true)
     yield from trio.run(isolated_call)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4 * CROWD), hard))  # A command holds two.
     for name in CROWDS:
         with tempfile.TemporaryDirectory() as directory:
             yield from trio.run(interrupting, name, Path(directory))

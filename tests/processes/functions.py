@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import io
 import os
 import signal
 import subprocess
@@ -92,3 +93,13 @@ def misbehave(how: str) -> object:
         case "signal":
             os.kill(os.getpid(), signal.SIGKILL)
     return threading.Lock()
+
+
+def spoil_stdout(how: str) -> None:
+    if how == "buffer":
+        sys.stdout.reconfigure(write_through=False)
+    elif how == "replace":
+        sys.stdout = io.TextIOWrapper(sys.stdout.buffer)
+    print(how)
+    if how == "close":
+        sys.stdout.close()

@@ -189,6 +189,17 @@ async def test_an_idle_worker_flushes_its_files_when_the_runtime_closes(tmp_path
     assert log.read_text() == "kept"
 
 
+@pytest.mark.parametrize("how", ["buffer", "replace", "close"])
+async def test_what_one_call_does_to_stdout_does_not_reach_the_next(how):
+    async with assert_no_leaks(), open_test_session(isolated(functions.spoil_stdout)) as session:
+        first = await session.call("spoil_stdout", {"how": how})
+        second = await session.call("spoil_stdout", {"how": "nothing"})
+    assert [(each.status, each.output, each.warnings) for each in (first, second)] == [
+        ("ok", f"{how}\n", ()),
+        ("ok", "nothing\n", ()),
+    ]
+
+
 SCRIPT = """
 import dataclasses, trio
 from trio_tools import open_runtime, tool
@@ -205,6 +216,16 @@ async def main():
     async with open_runtime([grow]) as runtime, runtime.open_session() as session:
         print((await session.call("grow", {"box": {"n": 1}})).unwrap() == Box(2))
 """
+POOLED = """
+def following(n):
+    return n + 1
+
+@tool(isolation="process")
+def grow(box: Box) -> Box:
+    import multiprocessing
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return Box(pool.apply_async(following, [box.n]).get(30))
+"""
 GUARDED = 'if __name__ == "__main__":\n    trio.run(main)\n'
 
 
@@ -213,11 +234,21 @@ GUARDED = 'if __name__ == "__main__":\n    trio.run(main)\n'
     [
         (GUARDED, ["app/script.py"], "True"),
         ("from . import sibling\n" + GUARDED, ["-m", "app.script"], "True"),
+        (POOLED + GUARDED, ["app/script.py"], "True"),
+        ("from . import sibling\n" + POOLED + GUARDED, ["-m", "app.script"], "True"),
         ("trio.run(main)", ["app/script.py"], "would run it again"),
         ("trio.run(main)", ["-c", "import app.script"], "starts its program when a worker imports it"),
         ("", ["-c", SCRIPT + GUARDED], "interactive session"),
     ],
-    ids=["script", "module", "unguarded script", "unguarded module", "no file"],
+    ids=[
+        "script",
+        "module",
+        "script with a pool",
+        "module with a pool",
+        "unguarded script",
+        "unguarded module",
+        "no file",
+    ],
 )
 async def test_functions_in_a_main_script(tmp_path, ending, arguments, said):
     (tmp_path / "app").mkdir()

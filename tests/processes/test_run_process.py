@@ -89,4 +89,17 @@ async def test_a_survivor_is_named_in_the_result(tmp_path):
         result = await session.call("orphan")
     started[0].kill()
     assert result.still_running
-    assert f"`sleep 60` (pid {started[0].pid})" in result.text
+    assert f"`sleep` (pid {started[0].pid})" in result.text
+
+
+async def test_the_model_learns_a_leftovers_name_but_not_its_arguments(tmp_path):
+    async def connect(ctx: Context) -> None:
+        done = await ctx.run_process(["sh", "-c", "(sleep 300; : --token hunter2) &"], cwd=tmp_path)
+        commands.extend(process.command for process in done.leftovers)
+
+    commands = []
+    async with assert_no_leaks(), open_test_session(connect) as session:
+        result = await session.call("connect")
+    assert "sh` (pid" in result.text
+    assert "hunter2" not in result.text
+    assert any("hunter2" in command for command in commands)

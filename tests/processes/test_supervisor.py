@@ -3,10 +3,12 @@
 import ctypes
 import os
 import random
+import resource
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import AsyncExitStack
 
 import psutil
 import pytest
@@ -131,6 +133,20 @@ async def test_cancelling_at_any_moment_of_a_launch_leaves_nothing(sh, tmp_path)
                 async with sh("sleep 300; true", grace=0.1, launcher=launcher) as tree:
                     await tree.wait()
         assert running_in(tmp_path) == []
+
+
+async def test_the_server_outgrows_the_limit_on_descriptors_but_commands_keep_it(sh):
+    limit = _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    low = psutil.Process().num_fds() + 20
+    async with assert_no_leaks(), open_launcher() as launcher, AsyncExitStack() as trees:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (low, hard))
+        try:
+            first = await trees.enter_async_context(sh("ulimit -n", launcher=launcher))
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limit)
+        assert int(await read_until(first.stdout, b"\n")) == low
+        for _ in range(low):
+            await trees.enter_async_context(sh("exec sleep 60", launcher=launcher))
 
 
 async def test_a_pid_that_has_passed_to_another_process_is_not_signalled():

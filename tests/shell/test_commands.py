@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 import trio
 
-from tests.processes.watching import linux_only, running_in, until
+from tests.processes.watching import is_alive, linux_only, running_in, until
 from trio_tools import Call, Denied, Shell, Timeouts
 
 
@@ -33,7 +33,7 @@ async def test_it_returns_on_exit_and_says_what_it_stopped(open_shell, tmp_path)
         assert running_in(tmp_path) == []
     assert (result.status, result.output, result.still_running) == ("ok", "hi\n", False)
     assert "Stopped" in result.text
-    assert "sleep 300" in result.text
+    assert "`sleep`" in result.text
     assert "background=true" in result.text
 
 
@@ -192,3 +192,34 @@ async def test_many_commands_interrupted_together_leave_no_process(open_shell, t
 def test_bad_settings_are_named_at_set_up(options, named):
     with pytest.raises((TypeError, ValueError, OSError), match=named):
         Shell(**options)
+
+
+async def test_a_command_is_never_taken_for_an_option_of_the_shell(open_shell):
+    async with open_shell() as session:
+        result = await run(session, "-x; echo next")
+    assert result.ok
+    assert result.output.endswith("not found\nnext\n")
+
+
+@linux_only
+async def test_trees_too_slow_for_the_grace_are_reported_and_still_die(open_shell, tmp_path):
+    daemons, alive_when_delivered = {}, set()
+
+    def on_event(event):
+        if event.kind == "output":
+            daemons[event.call_id] = int(event.text)
+        elif event.kind == "finished" and is_alive(daemons[event.call_id]):
+            alive_when_delivered.add(event.call_id)
+
+    command = "trap '' TERM; setsid -f sh -c 'echo $$; exec sleep 300'; exec sleep 300"
+    options = {"on_event": on_event, "timeouts": Timeouts(grace=0.001)}
+    async with open_shell({"sequential": False}, **options) as session:
+        async with session.turn() as turn:
+            for index in range(40):
+                turn.start(Call(str(index), "shell", {"command": command}))
+            await until(lambda: len(daemons) == 40)
+            session.interrupt()
+        await until(lambda: not running_in(tmp_path))
+    reported = {result.id for result in turn.results if result.still_running}
+    assert reported
+    assert reported >= alive_when_delivered

@@ -125,3 +125,19 @@ async def test_with_no_jobs_allowed_the_model_is_offered_none(open_shell):
         result = await session.call("bash", {"command": "sleep 300 &"})
     assert list(offered.input_schema["properties"]) == ["command", "timeout_seconds"]
     assert "background" not in offered.description + result.text
+
+
+async def test_the_jobs_forgotten_are_those_that_ended_first(open_shell, tmp_path):
+    os.mkfifo(tmp_path / "gate")
+    async with open_shell() as session:
+        long = await start(session, "cat gate")
+        for _ in range(70):
+            await manage(session, await start(session, "true"), "wait")
+        await session.call("shell", {"command": "echo built > gate"})
+        await manage(session, long, "wait")
+        await manage(session, await start(session, "true"), "wait")
+        listed = (await session.call("shell_job")).text.splitlines()
+        forgotten = await manage(session, long + 1)
+    assert len(listed) == 64
+    assert listed[0] == f"Job {long} (`cat gate`) exited with code 0."
+    assert forgotten.error.kind == "invalid_input"

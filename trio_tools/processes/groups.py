@@ -137,5 +137,5 @@ def _name(processes: Iterable[psutil.Process]) -> tuple[ProcessInfo, ...]:
     for process in sorted(processes, key=lambda process: process.pid):
         with suppress(psutil.NoSuchProcess):
             details = process.as_dict(["cmdline", "name"])
-            named.append(ProcessInfo(process.pid, " ".join(details["cmdline"] or [details["name"] or "?"])))
+            named.append(ProcessInfo(process.pid, details["name"] or "?", " ".join(details["cmdline"] or ())))
     return tuple(named)

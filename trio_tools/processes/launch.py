@@ -5,20 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-_MAX_COMMAND_SHOWN = 120
-
 
 class ProcessInfo(NamedTuple):
-    """A process, as a report names it."""
+    """A process. As text it shows its name but not its `command`, whose arguments may hold secrets."""
 
     pid: int
+    name: str
     command: str
 
     def __str__(self) -> str:
-        command = " ".join(self.command.split())
-        if len(command) > _MAX_COMMAND_SHOWN:
-            command = command[:_MAX_COMMAND_SHOWN] + "..."
-        return f"`{command}` (pid {self.pid})"
+        return f"`{self.name}` (pid {self.pid})"
 
 
 @dataclass(frozen=True)

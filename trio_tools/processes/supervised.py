@@ -267,7 +267,8 @@ class _SupervisedTree:
 
     def _lose(self) -> None:
         """With both helpers gone nothing is known, so the command counts as a survivor."""
-        self._end_without_keeper(ProcessInfo(self.pid, os.fsdecode(b" ".join(self._launch.argv))))
+        argv = [os.fsdecode(argument) for argument in self._launch.argv]
+        self._end_without_keeper(ProcessInfo(self.pid, os.path.basename(argv[0]), " ".join(argv)))
 
     def _end_without_keeper(self, *survivors: ProcessInfo) -> None:
         self._survivors = survivors

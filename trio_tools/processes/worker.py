@@ -39,8 +39,11 @@ def _load_file(name: str, path: str, package: str | None) -> None:
     spec = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
     assert spec is not None
     module = sys.modules[name] = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-    if package:  # Run with -m, so it may use relative imports.
-        module.__package__, module.__spec__ = package, None
+    if name == "__main__":
+        # As in the host: relative imports go by these, and so does `multiprocessing`.
+        stem = os.path.splitext(os.path.basename(path))[0]
+        module.__package__ = package
+        module.__spec__ = importlib.machinery.ModuleSpec(f"{package}.{stem}", loader) if package else None
     try:
         loader.exec_module(module)
     except BaseException:
@@ -126,18 +129,28 @@ def _busy_threads() -> set[threading.Thread]:
     return {thread for thread in threading.enumerate() if not thread.name.startswith("Trio thread ")}
 
 
-def _answer(request: bytes) -> tuple[str, bytes, str, bool]:
-    """The outcome, its pickled value or error, a traceback, and whether the call left anything running."""
-    outcome, threads = "unloadable", _busy_threads()
+def _flush(stdout: object) -> bool:
+    """Send what was printed, or it would turn up in another call. False if `stdout` no longer serves."""
+    try:
+        sys.stdout.flush()
+    except Exception:
+        return False
+    return sys.stdout is stdout
+
+
+def _answer(request: bytes) -> tuple[str, bytes, str, bool, bool]:
+    """The fields of the host's `Answer`."""
+    outcome, threads, stdout = "unloadable", _busy_threads(), sys.stdout
     try:
         fn, args, kwargs = _unpack(request)
-        outcome, threads = "raised", _busy_threads()
+        outcome, threads, stdout = "raised", _busy_threads(), sys.stdout
         value = None if args is None else _call(fn, args, kwargs)
         outcome = "unpicklable"
         outcome, body, trace = "returned", _dumps(value), ""
     except BaseException as error:
         body, trace = _dumps(_portable(error)), traceback.format_exc()
-    return outcome, body, trace, _has_children() or not _busy_threads() <= threads
+    left_running = _has_children() or not _busy_threads() <= threads
+    return outcome, body, trace, left_running, _flush(stdout) and not left_running
 
 
 def main() -> None:

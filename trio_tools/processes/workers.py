@@ -26,6 +26,7 @@ class Answer(NamedTuple):
     body: bytes  # the value or error, for `unpack_reply`
     traceback: str
     left_running: bool
+    reusable: bool
 
 
 class Worker:

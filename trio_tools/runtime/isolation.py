@@ -96,6 +96,7 @@ class WorkerPool:
                 answer = await slot.worker.ask(request, ctx.write)
                 if answer is not None and answer.left_running:
                     ctx.warn("The function left threads or processes running; they were stopped.")
+                if answer is not None and not answer.reusable:
                     await slot.worker.retire(min(slot.grace / 2, _LONGEST_EXIT))
         return _outcome(answer, slot.worker)
 

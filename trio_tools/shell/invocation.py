@@ -46,15 +46,15 @@ class Invocation:
     def prepare(self, command: str) -> tuple[list[str], bytes | None]:
         """The arguments that run `command`, and the input that they need."""
         if not command.strip():
-            raise ToolError("The command is empty.", kind="invalid_arguments")
+            raise ToolError("The command is empty.", kind="invalid_input")
         if "\0" in command:
-            raise ToolError("The command contains a NUL character.", kind="invalid_arguments")
+            raise ToolError("The command contains a NUL character.", kind="invalid_input")
         try:
             script = os.fsencode(command)
         except UnicodeEncodeError as error:
-            raise ToolError(f"The command cannot be encoded: {error}.", kind="invalid_arguments") from None
+            raise ToolError(f"The command cannot be encoded: {error}.", kind="invalid_input") from None
         if len(script) <= _LONGEST_ARGUMENT:
-            return [self.executable, "-c", command], None
+            return [self.executable, "-c", "--", command], None
         return [self.executable, "-c", _SCRIPT_FROM_STDIN], script
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
@@ -90,6 +91,7 @@ class Jobs:
         self._nursery = nursery
         self._limit = limit
         self._jobs: dict[int, Job] = {}
+        self._finished: deque[int] = deque()
         self._last_number = 0
 
     async def start(
@@ -100,25 +102,35 @@ class Jobs:
         time_limit: float,
     ) -> Job:
         """Cancelling either ends the command or comes too late to be raised here."""
-        finished = [job for job in self._jobs.values() if job.finished.is_set()]
-        if len(self._jobs) - len(finished) >= self._limit:
+        if sum(not job.finished.is_set() for job in self._jobs.values()) >= self._limit:
             raise ToolError(f"{self._limit} jobs are running, which is the limit: stop one.", kind="limit")
-        for job in finished[:-_FINISHED_KEPT]:
-            del self._jobs[job.number]
         self._last_number += 1
         job = self._jobs[self._last_number] = Job(self._last_number, command, time_limit)
         try:
-            await self._nursery.start(job.run, manager, stdin)
+            await self._nursery.start(self._run, job, manager, stdin)
         except BaseException:
             job.stop()
             self._jobs.pop(job.number, None)
             raise
         return job
 
+    async def _run(
+        self,
+        job: Job,
+        manager: AbstractAsyncContextManager[ProcessTree],
+        stdin: bytes | None,
+        task_status: trio.TaskStatus[None],
+    ) -> None:
+        await job.run(manager, stdin, task_status)
+        # Forgotten in the order of ending: a long job's output must outlast the short ones begun after it.
+        self._finished.append(job.number)
+        if len(self._finished) > _FINISHED_KEPT:
+            self._jobs.pop(self._finished.popleft(), None)
+
     def find(self, number: int | None) -> Job:
         if number not in self._jobs:
             problem = "Say which job." if number is None else f"There is no job {number}."
-            raise ToolError(f"{problem}\n{self}", kind="invalid_arguments")
+            raise ToolError(f"{problem}\n{self}", kind="invalid_input")
         return self._jobs[number]
 
     def __str__(self) -> str:

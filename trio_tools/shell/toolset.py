@@ -171,7 +171,7 @@ async def _wait_for(ctx: Context[Any], job: Job, seconds: float | None) -> None:
             await job.finished.wait()
     except trio.Cancelled:
         ctx.write(job.take_output())
-        ctx.note(f"Only the wait has ended. {job}")
+        ctx.note(f"Only the wait has ended, and a new wait is safe. {job}")
         raise
 
 

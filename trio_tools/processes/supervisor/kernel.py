@@ -16,7 +16,7 @@ _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
 _libc = ctypes.CDLL(None, use_errno=True)
 
 # Not typing.NamedTuple: importing typing would slow every start.
-Process = namedtuple("Process", ["pid", "parent", "born", "zombie"])
+Process = namedtuple("Process", ["pid", "name", "parent", "born", "zombie"])
 
 
 def _call(function: str, *arguments: int | bytes) -> int:
@@ -59,13 +59,15 @@ def _read(pid: int, file: str) -> bytes:
 
 
 def look_up(pid: int) -> Process | None:
-    fields = _read(pid, "stat").rpartition(b")")[2].split(None, 20)
-    return Process(pid, int(fields[1]), int(fields[19]), fields[0] == b"Z") if fields else None
+    head, _, tail = _read(pid, "stat").rpartition(b")")
+    if not (fields := tail.split(None, 20)):
+        return None
+    return Process(pid, head.partition(b"(")[2], int(fields[1]), int(fields[19]), fields[0] == b"Z")
 
 
-def describe(process: Process) -> tuple[int, str]:
-    command = _read(process.pid, "cmdline") or _read(process.pid, "comm")
-    return process.pid, command[:_MAX_COMMAND].replace(b"\0", b" ").decode(errors="replace").strip()
+def describe(process: Process) -> tuple[int, str, str]:
+    command = _read(process.pid, "cmdline")[:_MAX_COMMAND].replace(b"\0", b" ").strip()
+    return process.pid, process.name.decode(errors="replace"), command.decode(errors="replace")
 
 
 def send(process: Process, *signals: int) -> bool:

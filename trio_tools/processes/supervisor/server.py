@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import math
 import os
+import resource
 import select
 import signal
 import socket
@@ -41,6 +42,10 @@ class Server:
         self._control = control
         self._host = host
         self._closing = False
+        # With no descriptor free we could not read /proc, nor end anything. Commands get the old limit.
+        self._file_limit = _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         self._by_keeper: dict[int, Tree] = {}
         self._running: dict[int, Tree] = {}  # by the channel's descriptor
         self._ending: set[Tree] = set()
@@ -94,7 +99,7 @@ class Server:
             channel.close()
             return
         if pid == 0:
-            _become_keeper(channel, server_pid)
+            _become_keeper(channel, server_pid, self._file_limit)
         self._by_keeper[pid] = self._running[channel.fileno()] = Tree(pid, channel, grace)
         self._poll.register(channel, select.EPOLLRDHUP)
 
@@ -150,7 +155,7 @@ class Server:
 
     def _kill(self, tree: Tree, members: list[kernel.Process]) -> None:
         now = time.monotonic()
-        if tree.keeper is not None:
+        if tree.keeper is not None and tree.give_up_at < math.inf:  # The first round was not enough.
             os.kill(tree.keeper, keeper.GRACE_OVER)
         allowed = [kernel.send(process, signal.SIGKILL) for process in members]
         tree.due = now + _KILL_INTERVAL
@@ -158,21 +163,21 @@ class Server:
         if now >= tree.give_up_at or (members and not any(allowed)):
             self._abandon(tree, _name(members))
 
-    def _abandon(self, tree: Tree, survivors: list[tuple[int, str]]) -> None:
+    def _abandon(self, tree: Tree, survivors: list[tuple[int, str, str]]) -> None:
         if tree.keeper is not None:
             del self._by_keeper[tree.keeper]
             os.kill(tree.keeper, signal.SIGKILL)
             # The keeper still had a child, even if /proc hides it from us.
-            survivors = survivors or [(tree.keeper, "an unseen child of the supervisor")]
+            survivors = survivors or [(tree.keeper, "an unseen child of the supervisor", "")]
         self._finish(tree, survivors)
 
-    def _finish(self, tree: Tree, survivors: list[tuple[int, str]]) -> None:
+    def _finish(self, tree: Tree, survivors: list[tuple[int, str, str]]) -> None:
         self._ending.remove(tree)
         _say(tree.channel, wire.ENDED, survivors)
         tree.channel.close()
 
 
-def _name(members: list[kernel.Process]) -> list[tuple[int, str]]:
+def _name(members: list[kernel.Process]) -> list[tuple[int, str, str]]:
     alive = [process for process in members if not process.zombie]
     return [kernel.describe(process) for process in alive[:_MAX_NAMED]]
 
@@ -183,13 +188,15 @@ def _say(channel: socket.socket, *message: object) -> None:
         channel.send(wire.encode(*message), socket.MSG_DONTWAIT)
 
 
-def _become_keeper(channel: socket.socket, server_pid: int) -> None:
+def _become_keeper(channel: socket.socket, server_pid: int, file_limit: tuple[int, int]) -> None:
     try:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # Standard input is the control socket: replacing it leaves a range that is simple to close.
         os.dup2(channel.fileno(), 0)
         os.closerange(3, _descriptor_table_size())
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, file_limit)
         keeper.Keeper(socket.socket(fileno=0), server_pid).serve()
         os._exit(0)
     except ConnectionError:

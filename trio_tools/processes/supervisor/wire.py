@@ -15,8 +15,8 @@ STARTED = "started"  # pid
 REFUSED = "refused"  # errno, message, filename
 EXITED = "exited"  # return code, whether no descendant is left
 EMPTY = "empty"  # the descendants that outlived the command are gone too
-STOPPING = "stopping"  # from the server: (pid, command) of what is about to get TERM
-ENDED = "ended"  # from the server, once the keeper is gone: (pid, command) of what survived
+STOPPING = "stopping"  # from the server: (pid, name, command) of what is about to get TERM
+ENDED = "ended"  # from the server, once the keeper is gone: (pid, name, command) of what survived
 
 
 def encode(*message: object) -> bytes:
