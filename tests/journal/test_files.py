@@ -159,3 +159,15 @@ async def test_many_journals_may_create_one_file_at_once(path):
         for id in "abcdefgh":
             nursery.start_soon(use, id)
     assert [stored_calls(path, id)[0].result.value for id in "abcdefgh"] == [3] * 8
+
+
+@pytest.mark.skipif(os.getuid() == 0, reason="root may write any file")
+async def test_a_read_only_file_is_refused_at_once_and_works_when_put_right(path):
+    await fill(path)
+    path.chmod(0o400)
+    with pytest.raises(JournalError, match="read-only"):
+        async with Journal(path):
+            pass
+    assert list(path.parent.iterdir()) == [path]
+    path.chmod(0o600)
+    await fill(path)

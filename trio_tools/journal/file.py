@@ -62,6 +62,9 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
     with reading(path) as db:
         if not is_blank(db):
             _check_structure(db)
+    # SQLite would open it to read, and leave side files that stay read-only once it has been put right.
+    if not os.access(path, os.W_OK):
+        raise JournalError(f"{path} cannot be used: it is read-only")
     _make_private(path)
     with ExitStack() as on_error:
         db = on_error.enter_context(closing(_connect(path, "mode=rw")))

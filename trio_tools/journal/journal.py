@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, closing
 
 import trio
 
+from ..results import TextLimit
 from ..runtime import SessionLog
 from .errors import JournalError, SessionInUseError
 from .file import locate
@@ -77,6 +78,7 @@ class Journal:
         agent: str | None = None,
         parent_id: str | None = None,
         parent_key: int | None = None,
+        text_limit: TextLimit = TextLimit(),  # noqa: B008
     ) -> AsyncIterator[SessionLog]:
         """Hold a session, new or stored. The runtime calls this.
 
@@ -87,7 +89,7 @@ class Journal:
             raise SessionInUseError(f"session {id!r} is open in this process")
         self._open.add(id)
         try:
-            claim = await writer.submit(lambda store: store.claim(id, agent, parent_id)).wait()
+            claim = await writer.submit(lambda store: store.claim(id, agent, parent_id, text_limit)).wait()
             self._note_child(writer, parent_key, id)
             with closing(JournalLog(writer, claim, self._in_flight)) as log:
                 yield log
@@ -108,7 +110,7 @@ class Journal:
             with trio.CancelScope(shield=True):
                 await writer.submit(lambda store: store.release(id)).wait()
         except JournalError as error:
-            logger.warning("Session %r stays held by this process: %s", id, error)
+            logger.warning("Session %r may stay held by this process: %s", id, error)
 
     def _running(self) -> Writer:
         if self._writer is None:

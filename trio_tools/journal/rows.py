@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pydantic_core
 
-from ..results import ErrorInfo, Image, Result, render_value
+from ..results import ErrorInfo, Image, Result, TextLimit, clip, render_value
 from .errors import DamageError
 
 # Far below SQLite's limit for a row: one that it refused would hold up every later commit.
@@ -57,6 +57,8 @@ def decode_messages(bodies: list[str]) -> list[dict[str, Any]]:
 
 
 def encode_call(id: str, name: str, kind: str, arguments: object) -> str:
+    if isinstance(arguments, Mapping):
+        arguments = dict(arguments)
     return f'{{"id":{encode(id)},"name":{encode(name)},"kind":"{kind}","arguments":{encode(arguments)}}}'
 
 
@@ -80,14 +82,16 @@ def encode_result(result: Result) -> str:
     return _join(fields)
 
 
-def decode_result(id: str, name: str, status: str, stored: str, calls: tuple[Result, ...]) -> Result:
+def decode_result(
+    id: str, name: str, status: str, stored: str, calls: tuple[Result, ...], text_limit: TextLimit
+) -> Result:
     fields = decode(stored)
     return Result(
         id,
         name,
         status,
         value=fields["value"],
-        text=fields["text"],
+        text=clip(fields["text"], text_limit.bytes, text_limit.lines),
         images=tuple(Image(base64.b64decode(i["data"]), i["media_type"]) for i in fields.get("images", ())),
         output=fields.get("output", ""),
         error=ErrorInfo(**fields["error"]) if "error" in fields else None,
@@ -97,6 +101,7 @@ def decode_result(id: str, name: str, status: str, stored: str, calls: tuple[Res
         started=fields.get("started", True),
         still_running=fields.get("still_running", False),
         metadata=fields.get("metadata"),
+        text_limit=text_limit,
     )
 
 

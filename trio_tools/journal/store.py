@@ -9,6 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from ..results import TextLimit
 from . import holders
 from .errors import JournalError, SessionInUseError
 from .file import open_for_writing, transaction
@@ -54,7 +55,7 @@ class Store:
             # A commit that reported an error may have reached the disk all the same.
             self._insert("messages", iter(messages), "ON CONFLICT (session, number) DO NOTHING")
 
-    def claim(self, id: str, agent: str | None, parent_id: str | None) -> Claim:
+    def claim(self, id: str, agent: str | None, parent_id: str | None, text_limit: TextLimit) -> Claim:
         """Take a session, new or stored, and settle the calls that its last holder left."""
         with transaction(self._db):
             key = self._take(id, agent, parent_id)
@@ -63,7 +64,8 @@ class Store:
             ).fetchone()
             messages = self.view.messages(id)
             settle(self._db, key)
-            return Claim(key, next_call, messages, CallTrees(self._db, self.path, key, since=len(messages)))
+            recovered = CallTrees(self._db, self.path, key, text_limit, since=len(messages))
+            return Claim(key, next_call, messages, recovered)
 
     def release(self, id: str) -> None:
         self._db.execute("UPDATE sessions SET holder = NULL WHERE id = ? AND holder = ?", (id, self._holder))

@@ -1,17 +1,19 @@
 """Stored calls as trees of results, and what becomes of those that a dead host left unfinished."""
 
 import sqlite3
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..results import ErrorInfo, Result, Status, compose_text, describe_calls
+from ..results import ErrorInfo, Result, Status, TextLimit, compose_text, describe_calls
 from .errors import decoding
 from .rows import CallRow, decode, decode_result
 
 # A sub-agent's own calls have a parent too, but in another session.
-_TOP = "top.session = :session AND top.parent_session IS NOT :session AND top.messages >= :since"
+_TOP = """top.session = :session AND top.parent_session IS NOT :session
+    AND top.messages >= :since AND top.number >= :first"""
 # A parent is stored before its children. Asking for that means that no damage can make this loop.
 _BELOW = """WITH RECURSIVE below (id, session, number) AS (
     SELECT c.rowid, c.session, c.number FROM calls c CROSS JOIN calls top
@@ -50,18 +52,29 @@ def settle(db: sqlite3.Connection, session: int) -> None:
 
 
 class CallTrees:
-    """A session's top-level calls that ended, if at all, once it had `since` messages.
+    """A session's top-level calls that ended, if at all, once it had `since` messages; or the `last` few.
 
     The rows are read at once and decoded on demand: few callers look at all of a long session.
     """
 
     def __init__(
-        self, db: sqlite3.Connection, path: Path, session: int, *, since: int = 0, live: bool = False
+        self,
+        db: sqlite3.Connection,
+        path: Path,
+        session: int,
+        text_limit: TextLimit,
+        *,
+        since: int = 0,
+        last: int | None = None,
+        live: bool = False,
     ) -> None:
         self._path = path
+        self._text_limit = text_limit
         self._live = live
-        given = {"session": session, "since": since}
-        self._top = db.execute(f"SELECT * FROM calls top WHERE {_TOP} ORDER BY number", given).fetchall()
+        given = {"session": session, "since": since, "first": 0, "last": -1 if last is None else max(last, 0)}
+        query = f"SELECT * FROM calls top WHERE {_TOP} ORDER BY number DESC LIMIT :last"
+        self._top = db.execute(query, given).fetchall()[::-1]
+        given["first"] = CallRow(*self._top[0]).number if self._top else sys.maxsize
         self._nested: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)
         query = (
             f"{_BELOW.format(_TOP)} SELECT * FROM calls WHERE rowid IN (SELECT id FROM below) ORDER BY rowid"
@@ -84,9 +97,11 @@ class CallTrees:
         sessions = tuple(progress.get("sessions", ()))
         result = None
         if row.status is not None and row.result is not None:
-            result = decode_result(call["id"], call["name"], row.status, row.result, _results(nested))
+            result = decode_result(
+                call["id"], call["name"], row.status, row.result, _results(nested), self._text_limit
+            )
         elif row.status is not None or not self._live:
-            result = _cut_short(call, progress, nested, started=row.started is not None)
+            result = _cut_short(call, progress, nested, self._text_limit, started=row.started is not None)
         return StoredCall(
             call["id"], call["name"], call["arguments"], row.queued, row.started, result, nested, sessions
         )
@@ -97,7 +112,12 @@ def _results(calls: tuple[StoredCall, ...]) -> tuple[Result, ...]:
 
 
 def _cut_short(
-    call: dict[str, Any], progress: dict[str, Any], nested: tuple[StoredCall, ...], *, started: bool
+    call: dict[str, Any],
+    progress: dict[str, Any],
+    nested: tuple[StoredCall, ...],
+    text_limit: TextLimit,
+    *,
+    started: bool,
 ) -> Result:
     if started:
         message = "The host stopped during this call. Its outcome is unknown: check what took effect."
@@ -113,6 +133,7 @@ def _cut_short(
         calls=_results(nested),
         started=started,
         metadata={"recovered": True, "sessions": sessions},
+        text_limit=text_limit,
     )
     # A call that left notes has said how to resume it, and a second id would only mislead.
     notes = progress.get("notes") or [f"Its work is kept in the session {each!r}." for each in sessions]

@@ -2,12 +2,14 @@
 
 import os
 import sqlite3
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..results import TextLimit
 from . import holders
 from .errors import JournalError, blaming, decoding
 from .file import is_blank, locate, reading
@@ -19,6 +21,7 @@ _SESSIONS = """SELECT id, agent, parent_id, created,
     (SELECT count(*) FROM calls WHERE session = key),
     holder
 FROM sessions ORDER BY key"""
+_WHOLE = TextLimit(sys.maxsize, sys.maxsize)
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,9 @@ class JournalView:
         """A session's top-level calls, or its `last` few, each with those beneath it."""
         key, holder = self._find(session_id)
         with decoding(self._path):
-            trees = CallTrees(self._db, self._path, key, live=self._process(holder) is not None)
-        first = 0 if last is None else max(0, len(trees) - last)
-        return [trees[index] for index in range(first, len(trees))]
+            live = self._process(holder) is not None
+            trees = CallTrees(self._db, self._path, key, _WHOLE, last=last, live=live)
+        return [trees[index] for index in range(len(trees))]
 
     def _find(self, session_id: str) -> tuple[int, str | None]:
         with blaming(self._path):

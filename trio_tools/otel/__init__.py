@@ -3,7 +3,7 @@
 try:
     import opentelemetry.trace  # noqa: F401
 except ImportError as error:
-    raise ImportError("trio_tools.otel needs OpenTelemetry: pip install 'trio_tools[otel]'") from error
+    raise ImportError("trio_tools.otel needs OpenTelemetry: install the otel extra") from error
 
 from .tracing import Tracing
 
