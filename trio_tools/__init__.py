@@ -18,7 +18,7 @@ from .runtime import (
 )
 from .scopes import StalledError, StallScope, fail_after_stall, move_on_after_stall
 from .shell import Shell
-from .tools import Tool, ToolList, Toolset, open_tools, tool
+from .tools import Tool, ToolList, Toolset, ToolSource, open_tools, tool
 
 __all__ = [
     "Agent",
@@ -46,6 +46,7 @@ __all__ = [
     "Tool",
     "ToolError",
     "ToolList",
+    "ToolSource",
     "ToolTimeoutError",
     "Toolset",
     "Turn",

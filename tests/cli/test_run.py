@@ -48,6 +48,19 @@ def test_prints_then_value(run, spec):
     assert (done.returncode, done.stdout) == (0, "hi\n[3]\n")
 
 
+def test_the_value_has_a_line_of_its_own(run):
+    assert run("-", program='print("a", end="")\n5').stdout == "a\n5\n"
+
+
+def test_a_reader_that_leaves_interrupts_the_program(tmp_path):
+    (tmp_path / "program.py").write_text("import time\nwhile True: print(1); time.sleep(0.01)")
+    command = [*COMMAND, "run", "program.py"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert b"BrokenPipe" not in process.stderr.read()
+    assert process.returncode == 130
+
+
 def test_json_is_all_that_reaches_standard_output(run):
     done = run("-", "--tools", "mine:everything", "--json", program='print("hi")\nawait tools.shout("a")')
     result = json.loads(done.stdout)
@@ -82,6 +95,7 @@ def test_a_program_as_editors_save_it(run, tmp_path, saved):
         (["missing.py"], "cannot read missing.py"),
         (["wide.py"], "Save it as UTF-8"),
         (["-", "--tools", "absent:x"], "cannot import absent"),
+        (["-", "--tools", "wide.py"], "cannot import"),
         (["-", "--tools", "mine:ad"], "did you mean 'add'"),
         (["-", "--tools", "mine:number"], "not a tool"),
         (["-", "--timeout", "-1"], "timeout"),
@@ -93,7 +107,7 @@ def test_bad_usage_names_the_cause(run, tmp_path, arguments, cause):
     done = run(*arguments)
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr
-    assert "Traceback" not in done.stderr
+    assert "trio_tools/cli" not in done.stderr
 
 
 def test_ctrl_c_is_an_interrupt(run, tmp_path):

@@ -2,7 +2,8 @@
 
 import trio
 
-from trio_tools import Call, Context, ToolError, tool
+from trio_tools import Call, Context, Tool, ToolError, tool
+from trio_tools.testing import open_test_session
 
 
 @tool
@@ -45,3 +46,9 @@ def statuses(results):
 async def interrupt_at(when, session):
     await trio.sleep_until(when)
     session.interrupt()
+
+
+async def call(fn, arguments, **options):
+    fn = fn if isinstance(fn, Tool) else tool(fn)
+    async with open_test_session(fn, **options) as session:
+        return await session.call(fn.name, arguments)

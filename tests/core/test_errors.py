@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+import itertools
 import sys
 
 import pytest
@@ -125,8 +126,32 @@ async def test_text_is_never_empty_and_always_valid(value):
     assert result.text.encode().strip()
 
 
-async def test_an_iterator_is_not_used_up():
-    assert list((await returning(iter([1, 2]))).value) == [1, 2]
+async def test_iterators_are_read_once_for_every_reader():
+    result = await returning({"rows": [{"cells": map(str, [1, 2])}]})
+    assert (result.value, result.text) == (
+        {"rows": [{"cells": ["1", "2"]}]},
+        '{"rows":[{"cells":["1","2"]}]}',
+    )
+    assert (await returning(itertools.count())).error.kind == "invalid_output"
+
+
+@pytest.mark.parametrize("slip", [{"error": "boom"}, {"images": Image(b"", "image/png")}, {"text": 1}])
+async def test_a_malformed_reply_fails_that_call_alone(slip):
+    async def sloppy():
+        return Reply(**slip)
+
+    assert isinstance((await result_of(sloppy)).exception, TypeError)
+
+
+async def test_an_error_that_cannot_be_worded_is_still_a_result():
+    class Mute(ToolError):
+        def __str__(self):
+            raise RuntimeError
+
+    async def throw():
+        raise Mute
+
+    assert (await result_of(throw)).error.kind == "internal"
 
 
 async def test_text_shows_a_value_as_it_was_returned():

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from tests.core.mocks import add, batch, interrupt_at, nap, naps, relay, statuses
-from trio_tools import Call, Context, Denied, Timeouts, open_runtime, tool
+from trio_tools import Call, Context, Denied, ErrorInfo, Result, Timeouts, open_runtime, tool
 from trio_tools.testing import dead_await, open_test_session, shields_cleanup
 
 ONE_TWO = {"a": 1, "b": 2}
@@ -262,3 +262,90 @@ async def test_a_sync_tool_uses_its_context_from_its_thread():
     async with open_test_session(work, add) as session:
         result = await session.call("work")
     assert (result.output, result.value) == ("one two", 3)
+
+
+async def leaky(ctx: Context):
+    ctx.note("note hunter2")
+    return {"token": "hunter2"}
+
+
+async def redacts_text(result, ctx):
+    return dataclasses.replace(result, text=result.text.replace("hunter2", "***"))
+
+
+async def adds_a_warning(result, ctx):
+    return dataclasses.replace(result, warnings=("audited",))
+
+
+async def changes_the_value(result, ctx):
+    return dataclasses.replace(result, value={**result.value, "seen": True})
+
+
+async def empties_the_text(result, ctx):
+    return dataclasses.replace(result, text="")
+
+
+async def starts_afresh(result, ctx):
+    return Result("any", result.name, "denied", error=ErrorInfo("policy", "Blocked."))
+
+
+@pytest.mark.parametrize(
+    ("hooks", "shown"),
+    [
+        ([redacts_text, adds_a_warning], "Warning: audited"),
+        ([redacts_text, changes_the_value], "withheld"),
+        ([empties_the_text], "no text"),
+        ([starts_afresh], "Blocked."),
+    ],
+)
+async def test_no_redaction_is_undone(hooks, shown):
+    async with open_test_session(leaky, after=hooks) as session:
+        result = await session.call("leaky", id="c")
+    assert (result.id, shown in result.text, "hunter2" in result.text) == ("c", True, False)
+
+
+async def test_a_value_redacted_in_place_is_redacted_in_the_text():
+    async def reveal():
+        return {"token": "hunter2"}
+
+    async def redact(result, ctx):
+        result.value["token"] = "***"
+
+    async with open_test_session(reveal, after=redact) as session:
+        assert (await session.call("reveal")).text == '{"token":"***"}'
+
+
+async def test_after_hooks_share_the_subtrees_one_grace(autojump_clock, nursery):
+    async def layer(ctx: Context, depth: int):
+        await (ctx.call("layer", {"depth": depth - 1}) if depth else trio.sleep_forever())
+
+    async with open_test_session(layer, after=hangs) as session:
+        nursery.start_soon(interrupt_at, 1, session)
+        assert (await session.call("layer", {"depth": 8})).status == "interrupted"
+        assert trio.current_time() == 2
+
+
+async def test_a_quick_after_hook_passes_a_result_whose_grace_is_spent(autojump_clock, nursery):
+    async with open_test_session(shields_cleanup, after=adds_a_warning) as session:
+        nursery.start_soon(interrupt_at, 1, session)
+        assert (await session.call("shields_cleanup")).warnings == ("audited",)
+
+
+async def test_one_callers_approval_does_not_time_out_another(autojump_clock):
+    async with open_test_session(tool(nap, sequential=True), relay, before=approval(30)) as session:
+        nested = {"name": "nap", "arguments": {"seconds": 1}}
+        results = await session.run([Call(id, "relay", nested, timeout=5) for id in "ab"])
+    assert sorted((result.value, result.elapsed) for result in results) == [("ok", 31), ("ok", 32)]
+
+
+async def test_a_replacement_keeps_the_timeout_and_may_change_an_aliased_argument(autojump_clock):
+    async def wait(ctx: Context, from_: Annotated[str, pydantic.Field(alias="from")]):
+        ctx.write(from_)
+        await trio.sleep_forever()
+
+    async def change(call, ctx):
+        return Call(call.id, call.name, {"from_": "hook"})
+
+    async with open_test_session(wait, before=change) as session:
+        result = await session.call("wait", {"from": "model"}, timeout=5)
+    assert (result.output, result.elapsed) == ("hook", 5)

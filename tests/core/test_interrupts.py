@@ -1,3 +1,5 @@
+import os
+import random
 import signal
 import threading
 
@@ -5,7 +7,7 @@ import pytest
 import trio
 
 from tests.core.mocks import add, batch, interrupt_at, nap, naps, relay, statuses
-from trio_tools import Call, open_runtime
+from trio_tools import Call, Context, open_runtime, tool
 from trio_tools.testing import assert_no_leaks, dead_await, open_test_session, shields_cleanup
 
 
@@ -157,8 +159,8 @@ async def test_another_tasks_call_is_no_part_of_the_turn(autojump_clock, nursery
         results.append(await session.call("nap", {"seconds": 5}))
 
     async with open_test_session(nap) as session:
-        nursery.start_soon(other, session)
         with session.turn() as turn:
+            nursery.start_soon(other, session)
             await trio.sleep(2)
         await trio.sleep(10)
     assert (turn.results, statuses(results)) == ([], ["ok"])
@@ -206,3 +208,46 @@ def test_keyboard_interrupt_is_never_a_result(where):
     with pytest.raises(KeyboardInterrupt):
         trio.run(main)
     assert finished == ["interrupted", "interrupted"]
+
+
+async def test_clean_up_in_an_interrupted_turn_obeys_its_own_scope(autojump_clock):
+    async with open_test_session(dead_await) as session:
+        with session.turn():
+            session.interrupt()
+            with trio.move_on_after(2, shield=True):
+                await session.call("dead_await")
+    assert trio.current_time() == 2
+
+
+# Python drops an exception raised in a finalizer, so a press can be lost; like a user, press again.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_moment_closes_the_runtime():
+    async def busy(ctx: Context):
+        with ctx.paused():
+            await trio.sleep(0.0002)
+        await ctx.call("dead_await", timeout=0.0005)
+
+    def press(delay, armed, done):
+        armed.wait()
+        while not done.wait(delay):
+            os.kill(os.getpid(), signal.SIGINT)
+            delay = 5
+
+    async def main(armed):
+        async with open_test_session(tool(busy, stall_after=1), dead_await, max_concurrency=2) as session:
+            armed.set()
+            while True:
+                await session.run(batch(*["busy"] * 8))
+
+    rng = random.Random(0)
+    for _ in range(100):
+        armed, done = threading.Event(), threading.Event()
+        user = threading.Thread(target=press, args=(rng.uniform(0.005, 0.015), armed, done))
+        user.start()
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                trio.run(main, armed)
+        finally:
+            done.set()
+            armed.set()
+            user.join()

@@ -109,6 +109,15 @@ async def test_allow_narrows_nested_calls_and_child_sessions():
     assert [call.name for call in result.calls] == ["add"]
 
 
+async def test_a_child_sessions_tools_shadow_inherited_ones():
+    async def delegate(ctx: Context):
+        async with ctx.open_session(tools=[tool(lambda: "own", name="add")]) as child:
+            return (await child.call("add")).value
+
+    async with open_test_session(add, delegate) as session:
+        assert (await session.call("delegate")).value == "own"
+
+
 async def test_a_function_may_be_listed_twice():
     async with open_test_session(add.fn, open_tools([add.fn])) as session:
         assert names(session) == ["add"]

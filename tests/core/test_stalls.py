@@ -1,5 +1,6 @@
 import math
 import time
+from contextlib import aclosing, asynccontextmanager
 
 import pytest
 import trio
@@ -147,3 +148,20 @@ async def test_progress_from_outside_counts_as_activity(autojump_clock, nursery)
     async with open_test_session(tool(waits, stall_after=1)) as session:
         result = await session.call("waits")
     assert (result.status, result.elapsed) == ("stalled", 6)
+
+
+async def test_a_sleep_behind_an_opaque_awaitable_or_in_a_resource_is_pending(autojump_clock):
+    async def slowly():
+        await trio.sleep(50)
+        yield []
+
+    async def patient(ctx: Context):
+        async with aclosing(slowly()) as items:
+            await anext(items, None)
+        await ctx.session_resource("key", asynccontextmanager(slowly))
+        async with ctx.open_session(tools=[asynccontextmanager(slowly)()]):
+            await trio.sleep_forever()
+
+    async with open_test_session(tool(patient, stall_after=1)) as session:
+        result = await session.call("patient")
+    assert (result.status, result.elapsed) == ("stalled", 151)

@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.core.mocks import add
+from tests.core.mocks import add, call
 from trio_tools import Context, Tool, tool
-from trio_tools.testing import open_test_session
 from trio_tools.tools import aliases, nearest
 
 
@@ -48,12 +47,6 @@ async def search(
         limit: How many.
     """
     return locals()
-
-
-async def call(fn, arguments, **options):
-    fn = fn if isinstance(fn, Tool) else tool(fn)
-    async with open_test_session(fn, **options) as session:
-        return await session.call(fn.name, arguments)
 
 
 def test_the_schema_comes_from_signature_and_docstring():

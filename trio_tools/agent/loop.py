@@ -13,7 +13,7 @@ import trio
 
 from ..results import Result
 from ..runtime import Call, Session
-from ..scopes import check_seconds
+from ..scopes import check_count, check_seconds
 from .conversation import Conversation
 from .formats import Message, common
 from .model import BrokenReplyError, Model, ModelReply, ModelRequest, Stop, Usage
@@ -116,11 +116,6 @@ def check_settings(model: Model, max_steps: int, request_timeout: float) -> None
     check_count("max_steps", max_steps, 1)
     if check_seconds("request_timeout", request_timeout) is None:
         raise TypeError("request_timeout must be a number; math.inf is no limit")
-
-
-def check_count(setting: str, value: object, least: int) -> None:
-    if type(value) is not int or value < least:
-        raise ValueError(f"{setting} must be an integer of at least {least}, not {value!r}")
 
 
 def _check_callbacks(**callbacks: object) -> None:

@@ -13,9 +13,10 @@ import trio
 
 from ..results import ErrorInfo, Reply, Status, ToolError
 from ..runtime import Call, Context, Session
+from ..scopes import check_count
 from ..tools import Tool
 from .conversation import has_messages
-from .loop import AgentResult, check_count, check_settings, run_agent
+from .loop import AgentResult, check_settings, run_agent
 from .model import Model
 
 _NAME = r"[A-Za-z0-9_-]{1,40}"

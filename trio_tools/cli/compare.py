@@ -25,7 +25,7 @@ from ..compare import (
     render_table,
 )
 from ..tools import nearest
-from .loading import UsageError, _import
+from .loading import UsageError, import_module
 
 T = TypeVar("T", Scenario, Strategy)
 
@@ -86,7 +86,7 @@ def _seconds(text: str) -> float:
 
 
 def _choose(args: argparse.Namespace) -> tuple[list[Scenario], list[Strategy]]:
-    loaded = list(vars(_import(args.load)).values()) if args.load else []
+    loaded = list(vars(import_module(args.load)).values()) if args.load else []
     scenarios, strategies = _own(loaded, Scenario, SCENARIOS), _own(loaded, Strategy, STRATEGIES)
     if args.load and not (scenarios or strategies):
         raise UsageError(f"{args.load} defines no Scenario and no Strategy")

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import traceback
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
@@ -31,7 +32,7 @@ def read_program(path: str) -> str:
 def load_tools(spec: str) -> list[ToolSource]:
     """`module:attribute` is a tool, function or toolset, or a list of them; `module` is its `@tool`s."""
     where, _, attribute = spec.rpartition(":") if ":" in spec and not spec.endswith(".py") else (spec, "", "")
-    module = _import(where)
+    module = import_module(where)
     if not attribute:
         if found := list(dict.fromkeys(each for each in vars(module).values() if isinstance(each, Tool))):
             return [*found]
@@ -47,13 +48,15 @@ def load_tools(spec: str) -> list[ToolSource]:
     raise UsageError(f"{spec} is {type(value).__name__}, not a tool, a function, a toolset or a list of them")
 
 
-def _import(where: str) -> ModuleType:
+def import_module(where: str) -> ModuleType:
     folder, name = (Path(where).parent, Path(where).stem) if where.endswith(".py") else (Path(), where)
     sys.path.insert(0, os.path.abspath(folder))
     try:
         module = importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise UsageError(f"cannot import {where}: {error}") from None
+    except Exception:
+        raise UsageError(f"cannot import {where!r}:\n{traceback.format_exc(limit=-1).rstrip()}") from None
     if where.endswith(".py") and Path(module.__file__ or "").resolve() != Path(where).resolve():
         raise UsageError(f"cannot import {where}: another module is already named {name!r}; rename the file")
     return module

@@ -1,23 +1,20 @@
 """`python -m trio_tools run PROGRAM.py --tools module:attribute`."""
 
 import argparse
-import base64
 import dataclasses
-import json
 import logging
 import signal
 import sys
 from contextlib import AsyncExitStack, redirect_stdout
-from typing import Any, TextIO
+from typing import Any
 
-import pydantic_core
 import trio
 
 from .. import CodeMode, Context, Event, Result, Session, Status, Timeouts, open_runtime
-from ..results import render_value
 from ..scopes import open_plain_nursery
 from ..tools import ToolSource
 from .loading import UsageError, load_mcp_servers, load_tools, read_program
+from .printing import Printer
 
 _EXIT_CODES = {Status.OK: 0, Status.INTERRUPTED: 130}
 _FAILED, _BAD_USAGE = 1, 2
@@ -46,32 +43,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     logging.basicConfig(format="%(message)s")
-    stdout = sys.stdout
+    printer = Printer(sys.stdout, as_json=args.json)
     try:
         with redirect_stdout(sys.stderr):  # what the user's tools print must not mix with the result
             source = read_program(args.program)
             tools = [each for spec in args.tools for each in load_tools(spec)]
             tools += [each for path in args.mcp for each in load_mcp_servers(path)]
-            result = trio.run(_run, source, tools, args, stdout)
+            result = trio.run(_run, source, tools, args, printer)
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return _BAD_USAGE
-    if args.json:
-        print(json.dumps(_as_json(result)))
-    elif not result.ok:
-        print(result.text, file=sys.stderr)
-    else:
-        if result.value is not None:
-            print(render_value(result.value))
-        for warning in result.warnings:
-            print(f"warning: {warning}", file=sys.stderr)
     return _EXIT_CODES.get(result.status, _FAILED)
 
 
-async def _run(source: str, tools: list[ToolSource], args: argparse.Namespace, stdout: TextIO) -> Result:
+async def _run(source: str, tools: list[ToolSource], args: argparse.Namespace, printer: Printer) -> Result:
     def stream(event: Event) -> None:
-        if event.kind == "output" and event.parent_id is None:
-            print(event.text, end="", file=stdout, flush=True)
+        if event.kind == "output" and event.parent_id is None and not printer.write(event.text or ""):
+            session.interrupt()
 
     live: dict[str, Any] = {} if args.json else {"on_event": stream, "after": _without_streamed_output}
     async with AsyncExitStack() as exits:
@@ -81,9 +69,12 @@ async def _run(source: str, tools: list[ToolSource], args: argparse.Namespace, s
             runtime = await exits.enter_async_context(
                 open_runtime([*tools, code_mode], timeouts=timeouts, show_errors=True, **live)
             )
-        except (TypeError, ValueError, RuntimeError, ImportError) as error:
-            raise UsageError(str(error)) from error
-        return await _execute(await runtime.start_session(), source)
+        except Exception as error:
+            raise UsageError(f"cannot start: {type(error).__name__}: {error}") from error
+        session = await runtime.start_session()
+        result = await _execute(session, source)
+        printer.show(result)  # now, because closing waits for any tool that lingers
+        return result
 
 
 async def _without_streamed_output(result: Result, ctx: Context) -> Result | None:
@@ -103,35 +94,3 @@ async def _interrupt_on_ctrl_c(session: Session, task_status: trio.TaskStatus[No
         task_status.started()
         async for _ in signals:
             session.interrupt()
-
-
-def _as_json(result: Result) -> dict[str, Any]:
-    return {
-        "id": result.id,
-        "name": result.name,
-        "status": result.status,
-        "ok": result.ok,
-        "value": _jsonable(result.value),
-        "text": result.text,
-        "output": result.output,
-        "error": result.error and dataclasses.asdict(result.error),
-        "warnings": result.warnings,
-        "images": [
-            {"media_type": image.media_type, "data": base64.b64encode(image.data).decode()}
-            for image in result.images
-        ],
-        "elapsed": result.elapsed,
-        "started": result.started,
-        "still_running": result.still_running,
-        "metadata": _jsonable(dict(result.metadata)),
-        "calls": [_as_json(call) for call in result.calls],
-    }
-
-
-def _jsonable(value: object) -> object:
-    try:
-        return json.loads(
-            pydantic_core.to_json(value, fallback=repr, bytes_mode="base64", inf_nan_mode="strings")
-        )
-    except ValueError:
-        return render_value(value)

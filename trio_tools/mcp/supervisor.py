@@ -249,4 +249,4 @@ def _check_sendable(arguments: dict[str, Any]) -> None:
     try:
         json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
     except (TypeError, ValueError) as error:
-        raise ToolError(f"The arguments cannot be sent as JSON: {error}", kind="invalid_arguments") from error
+        raise ToolError(f"The arguments cannot be sent as JSON: {error}", kind="invalid_input") from error

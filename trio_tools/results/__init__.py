@@ -3,6 +3,7 @@
 from .clipping import TextLimit, clip
 from .errors import Denied, ToolError, ToolTimeoutError
 from .image import Image, images_in
+from .iterators import read_iterators
 from .output import OutputBuffer
 from .rendering import Section, fit, render_value
 from .result import ErrorInfo, Reply, Result, Status
@@ -25,5 +26,6 @@ __all__ = [
     "describe_calls",
     "fit",
     "images_in",
+    "read_iterators",
     "render_value",
 ]

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from ..scopes import check_count
+
 _OMISSION = re.compile(rb"\n\[\.\.\. ([\d,]{1,26}) bytes omitted \.\.\.\]\n")
 OMISSION_BYTES = 64
 OMISSION_LINES = 2
@@ -16,10 +18,8 @@ class TextLimit:
     lines: int = 2000
 
     def __post_init__(self) -> None:
-        for name, least in (("bytes", 1024), ("lines", 40)):
-            value = getattr(self, name)
-            if type(value) is not int or value < least:
-                raise ValueError(f"TextLimit.{name} must be an integer of at least {least}, not {value!r}")
+        check_count("TextLimit.bytes", self.bytes, 1024)
+        check_count("TextLimit.lines", self.lines, 40)
 
 
 def omission(size: int) -> str:

@@ -22,8 +22,8 @@ class Status(str, enum.Enum):
     INTERRUPTED = "interrupted"
     DENIED = "denied"
 
-    __str__ = str.__str__
-    __format__ = str.__format__
+    def __str__(self) -> str:
+        return self.value
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Reply:
     _: KW_ONLY
     text: str | None = None
     images: Sequence[Image] = ()
-    status: Status = Status.OK
+    status: Status | str = Status.OK
     error: ErrorInfo | None = None
     show_output: bool = True
 
@@ -55,6 +55,10 @@ class Reply:
         object.__setattr__(self, "status", Status(self.status))
         if not isinstance(self.text, str | None):
             raise TypeError(f"Reply text must be a string, not {type(self.text).__name__}")
+        if not (isinstance(self.images, Sequence) and all(isinstance(each, Image) for each in self.images)):
+            raise TypeError("Reply images must be a list of Image objects")
+        if not isinstance(self.error, ErrorInfo | None):
+            raise TypeError(f"Reply error must be an ErrorInfo, not {type(self.error).__name__}")
 
 
 class _TextOnDemand:
@@ -102,7 +106,7 @@ class Result:
         name: str,
         status: Status | str,
         value: Any = None,
-        text: str = "",
+        text: str | None = None,
         images: tuple[Image, ...] = (),
         output: str = "",
         error: ErrorInfo | None = None,
@@ -131,8 +135,8 @@ class Result:
         fields["metadata"] = {} if metadata is None else metadata
         fields["exception"] = exception
         fields["text_limit"] = text_limit
-        if text:
-            fields["text"] = text
+        if text is not None:
+            fields["text"] = text or "(no text)"
 
     @property
     def ok(self) -> bool:

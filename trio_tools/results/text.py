@@ -63,11 +63,12 @@ def _nothing(result: "Result") -> str:
 def _state(result: "Result") -> list[str]:
     lines = []
     if not result.started and not result.ok:
-        lines.append("The call never started: nothing ran.")
+        lines.append("The call never started: the tool did not run.")
     elif result.status in ("timeout", "stalled", "interrupted") and not result.still_running:
         lines.append("The call had started, so part of its work may be done.")
     if result.still_running:
-        lines.append("The call had started, and some of its work is still running and may yet take effect.")
+        what = "The call had started, and some of its work" if result.started else "A hook"
+        lines.append(f"{what} is still running and may yet take effect.")
     unanswered = result.error is not None and result.error.kind == "unanswered"
     if advice := _ADVICE.get("unanswered" if unanswered else result.status):
         lines.append(advice)

@@ -6,12 +6,12 @@ from functools import partial
 import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
-from ..results import Result, Section, fit
+from ..results import ErrorInfo, Result, Section, Status, fit
 from . import endings
 from .call import After
 from .context import Context
 from .job import Job, wait_for_all
-from .report import reconcile, report_ending, report_exception, report_step, withhold
+from .report import reconcile, report_ending, report_step, withhold
 from .state import log
 from .step import Abandoned, Step
 
@@ -45,7 +45,7 @@ async def _review(job: Job, draft: Result) -> Result:
     for hook in job.session.policy.after:
         step = Step(job, "after", time_limit(job), conclude_without)
         if job.stopped is not None:
-            step.stop(job.stopped, None)
+            step.stop(job.stopped, job.grace_ends)
         await step.run(partial(_show, hook, result))
         if job.nested is not None:
             await wait_for_all(job.children)
@@ -58,11 +58,9 @@ async def _review(job: Job, draft: Result) -> Result:
 @disable_ki_protection
 async def _show(hook: After, result: Result, step: Step) -> Result:
     answer = await hook(result, Context(step))
-    if answer is None or answer is result:
-        return result
-    if not isinstance(answer, Result):
+    if not isinstance(answer, Result | None):
         raise TypeError(f"an after hook returns None or a Result, not {answer!r}")
-    return reconcile(step.job, result, answer)
+    return reconcile(step.job, result, answer or result)
 
 
 async def _flush(job: Job, result: Result) -> Result:
@@ -107,8 +105,13 @@ async def _carry_on(step: Step) -> None:
 def recover(job: Job, error: BaseException) -> None:
     """Something escaped a call's task. Even a fault of ours must not leave its caller waiting."""
     if not isinstance(error, Abandoned):
-        job.session.runtime.crash(error)
-        _deliver(job, report_exception(job, f"Running {job.name}", error))
+        log.error("the result of %s (%s) could not be made", job.name, job.id, exc_info=error)
+        problem = ErrorInfo(
+            "internal", f"The result of {job.name} could not be made; its outcome is unknown."
+        )
+        _deliver(
+            job, Result(job.id, job.name, Status.FAILED, error=problem, started=job.started, exception=error)
+        )
 
 
 def deliver_now(job: Job) -> None:

@@ -36,6 +36,7 @@ def _from_any_thread(
     """Runs `method` on the event loop, and not at all once the call has its result."""
 
     @wraps(method)
+    @trio.lowlevel.enable_ki_protection
     def on_loop(self: "Context[Any]", /, *args: P.args, **kwargs: P.kwargs) -> None:
         if not trio.lowlevel.in_trio_run():
             with suppress(trio.RunFinishedError):
@@ -141,9 +142,15 @@ class Context(Injected, Generic[Deps]):
         """A child session, whose calls are nested calls of this one.
 
         It inherits the session's tools, hooks, listeners and `deps`, and can only narrow its `allow`.
+        Its own `tools` shadow inherited ones of the same name.
         """
-        async with await self.session._start_child(self._step, id, options) as child:
+        with self._pending():
+            child = await self.session._start_child(self._step, id, options)
+        try:
             yield child
+        finally:
+            with self._pending():
+                await child.aclose()
 
     run_process = commands.run_process
 
@@ -184,6 +191,8 @@ class Context(Injected, Generic[Deps]):
     @_from_any_thread
     def attach(self, image: Image) -> None:
         """Add to `Result.images`."""
+        if not isinstance(image, Image):
+            raise TypeError(f"ctx.attach() takes an Image, not {type(image).__name__}")
         self._job.remark().images.append(image)
 
     @_from_any_thread
@@ -207,12 +216,8 @@ class Context(Injected, Generic[Deps]):
     @contextmanager
     def busy(self) -> Iterator[None]:
         """Do real outside work: the call cannot stall, and a `MockClock` runs at the real rate."""
-        self._excuse(+1)
-        try:
-            with self.real_time():
-                yield
-        finally:
-            self._excuse(-1)
+        with self._pending(), self.real_time():
+            yield
 
     def real_time(self) -> AbstractContextManager[None]:
         """Like `busy`, but the call can still stall."""
@@ -221,6 +226,15 @@ class Context(Injected, Generic[Deps]):
     def frozen_time(self) -> AbstractContextManager[None]:
         """A `MockClock` stands still, for work that should take no virtual time."""
         return self._holding(frozen_time())
+
+    @contextmanager
+    def _pending(self) -> Iterator[None]:
+        """Around a wait for another task, whose progress the stall tracker cannot see."""
+        self._excuse(+1)
+        try:
+            yield
+        finally:
+            self._excuse(-1)
 
     @contextmanager
     def _holding(self, hold: ClockHold) -> Iterator[None]:
@@ -249,10 +263,12 @@ class Context(Injected, Generic[Deps]):
         self, key: Hashable, factory: Callable[[], AbstractAsyncContextManager[T]]
     ) -> T:
         """What `factory()` yields. It is entered once per session, in its own task, and exited with it."""
-        return await self._job.session.resources.get(key, factory)
+        with self._pending():
+            return await self._job.session.resources.get(key, factory)
 
     async def runtime_resource(
         self, key: Hashable, factory: Callable[[], AbstractAsyncContextManager[T]]
     ) -> T:
         """Like `session_resource`, once per runtime."""
-        return await self._step.runtime.resources.get(key, factory)
+        with self._pending():
+            return await self._step.runtime.resources.get(key, factory)

@@ -7,7 +7,7 @@ from typing import Any
 import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
-from ..results import Result, Status, ToolError
+from ..results import Result, Status, ToolError, read_iterators
 from ..tools import InvalidArguments, Tool, nearest
 from . import endings
 from .call import Before, Call, check_call_timeout
@@ -129,6 +129,8 @@ async def _attempt(job: Job) -> Result:
             return failure
     if job.stopped is None and not job.has_slot:
         await job.regain_slot()
+        if job.sequential and (refusal := _refuse_overlap(job)):
+            return refusal
     if (
         job.stopped is None
         and session.log is not None
@@ -177,7 +179,7 @@ async def _ask(hook: Before, step: Step) -> None:
     if answer is None:
         answer = call  # it may have changed the arguments in place
     if isinstance(answer, Call) and answer.name == job.name:
-        job.timeout, answer = answer.timeout, answer.arguments
+        job.timeout, answer = answer.timeout or job.timeout, answer.arguments
     elif not isinstance(answer, Mapping):
         raise TypeError(
             f"a before hook returns None, new arguments or a Call of the same tool, not {answer!r}; "
@@ -210,5 +212,5 @@ async def _run_tool(step: Step) -> Any:
         pool = await step.runtime.resources.get(WorkerPool, partial(WorkerPool, step.runtime.worker_env))
         return await pool.run(Context(step), tool.fn, args, kwargs)
     if tool.is_async:
-        return await tool.fn(*args, **kwargs)
-    return await run_in_thread(step, partial(tool.fn, *args, **kwargs))
+        return read_iterators(await tool.fn(*args, **kwargs))
+    return await run_in_thread(step, lambda: read_iterators(tool.fn(*args, **kwargs)))

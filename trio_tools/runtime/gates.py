@@ -4,6 +4,8 @@ import math
 from collections import deque
 from typing import TYPE_CHECKING
 
+from ..scopes import check_count
+
 if TYPE_CHECKING:
     from .job import Job
 
@@ -62,6 +64,4 @@ class Gate:
 
 
 def check_limit(limit: float) -> float:
-    if limit != math.inf and (type(limit) is not int or limit < 1):
-        raise ValueError(f"max_concurrency must be a positive integer or math.inf, not {limit!r}")
-    return limit
+    return limit if limit == math.inf else check_count("max_concurrency", limit, 1)

@@ -1,6 +1,8 @@
 """One call in flight: its place in the queues and in the tree of calls."""
 
 import contextvars
+import functools
+import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -8,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 from trio.lowlevel import Task, enable_ki_protection
 
-from ..results import Image, OutputBuffer, Reply, Result
+from ..results import Image, OutputBuffer, Result
 from ..scopes import wait_forwarding_cancel
 from ..tools import Tool
 from .endings import CANCELLED, Ending
@@ -32,7 +34,10 @@ class Remarks:
     images: list[Image] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
     line: int | None = None
-    reply: Reply = field(default_factory=Reply)
+    body: str | None = None
+    """Stands in for the value in the text."""
+    show_output: bool = True
+    text_is_a_hooks: bool = False
 
 
 @dataclass(slots=True)
@@ -84,6 +89,7 @@ class Job:
     started: bool = False
     paused: bool = False
     stopped: Ending | None = None
+    grace_ends: float = math.inf
     remarks: Remarks | None = None
     lingering: int = 0
     """Things still running that it, or a call below it, gave up waiting for."""
@@ -208,7 +214,9 @@ class Job:
         if step is not None:
             step.set_waiting(paused=paused, idle=idle)
         if idle and self.has_slot:
-            self._leave_gates(keep=len(self.gates) - _SLOT_GATES)
+            # A hook that waits gives up the tool's lock too, so that no other caller waits for that person.
+            gives_up = _SLOT_GATES + (self.sequential and step is not None and step.role == "before")
+            self._leave_gates(keep=len(self.gates) - gives_up)
         elif not (idle or self.has_slot) and step is not None and step.role == "tool":
             # Running code cannot be made to queue. Usually it takes the slot that its last call is leaving.
             for gate in self.gates[self.gates_passed :]:
@@ -233,8 +241,9 @@ class Job:
         if self.result is not None or self.stopped is not None:
             return
         self.stopped = ending
+        self.grace_ends = self.session.runtime.end_of_grace() if grace_ends is None else grace_ends
         if self.step is not None:
-            self.step.stop(ending, grace_ends)
+            self.step.stop(ending, self.grace_ends)
         elif self.waiting_at is not None:
             self.waiting_at.withdraw(self)
             self._leave_gates()
@@ -285,9 +294,10 @@ class Job:
 async def wait_for_all(jobs: Iterable[Job], on_cancel: Callable[[], bool] = lambda: True) -> None:
     """Wait for every result. A cancellation calls `on_cancel` and, if that says so, is raised at the end."""
     pending = (job for job in jobs if job.result is None)
+    forward_once = functools.cache(on_cancel)
     try:
         for job in pending:
-            await wait_forwarding_cancel(job.waiters, on_cancel)
+            await wait_forwarding_cancel(job.waiters, forward_once)
     except BaseException:
         with trio.CancelScope(shield=True):
             await wait_for_all(pending)

@@ -1,6 +1,7 @@
 """A session's options, and how they add to what it inherits."""
 
 import fnmatch
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -41,23 +42,31 @@ def callbacks(option: str, given: F | Iterable[F] | None) -> tuple[F, ...]:
     return listed
 
 
-def extend(inherited: Policy, own_tools: ToolList | None, options: SessionOptions) -> Policy:
+def extend(
+    inherited: Policy, own_tools: ToolList | None, options: SessionOptions, *, child: bool = False
+) -> Policy:
+    """A `child` session's own tools shadow inherited ones; elsewhere a clash of names is an error."""
     if unknown := options.keys() - SessionOptions.__annotations__.keys():
         raise TypeError(f"unknown session option {min(unknown)!r}")
+    listeners = callbacks("on_event", options.get("on_event"))
+    if any(map(inspect.iscoroutinefunction, listeners)):
+        raise TypeError("on_event must be a sync function; to do async work, have it send to a channel")
     tools, sources, allow = inherited.tools, inherited.sources, inherited.allow
     if own_tools is not None:
         sources = (*sources, own_tools)
     if (narrower := options.get("allow")) is not None:
         allow = (*allow, narrower if callable(narrower) else _matching(narrower))
     if sources is not inherited.sources or allow is not inherited.allow:
-        tools = ToolList.merged(sources, keep=lambda tool: all(allows(tool) for allows in allow))
+        tools = ToolList.merged(
+            sources, keep=lambda tool: all(allows(tool) for allows in allow), later_wins=child
+        )
     return Policy(
         tools,
         sources,
         allow,
         before=(*inherited.before, *callbacks("before", options.get("before"))),
         after=(*callbacks("after", options.get("after")), *inherited.after),
-        listeners=(*inherited.listeners, *callbacks("on_event", options.get("on_event"))),
+        listeners=(*inherited.listeners, *listeners),
         deps=options.get("deps", inherited.deps),
         max_concurrency=check_limit(options.get("max_concurrency", inherited.max_concurrency)),
     )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
-from ..results import Result
+from ..results import Result, TextLimit
 from .events import Event
 
 
@@ -33,6 +33,12 @@ class Recorder(AbstractAsyncContextManager[object], Protocol):
     """A journal. The runtime enters it first and exits it last."""
 
     def open_session(
-        self, id: str, *, agent: str | None, parent_id: str | None, parent_key: int | None = None
+        self,
+        id: str,
+        *,
+        agent: str | None,
+        parent_id: str | None,
+        parent_key: int | None,
+        text_limit: TextLimit,
     ) -> AbstractAsyncContextManager[SessionLog]:
         """For a child session, `parent_id` is its parent session's id and `parent_key` the opening call's."""

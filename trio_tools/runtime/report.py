@@ -9,11 +9,12 @@ from ..results import (
     ErrorInfo,
     Reply,
     Result,
+    Section,
     Status,
     ToolError,
-    clip,
     compose_text,
     describe_calls,
+    fit,
     images_in,
 )
 from ..scopes import leaves
@@ -22,7 +23,7 @@ from .job import Job
 from .state import log
 from .step import Step
 
-_TOLD_IN_TEXT = ("status", "value", "output", "error", "warnings", "calls")
+_TOLD_IN_TEXT = ("status", "value", "output", "error", "calls")
 _MOST_ERRORS = 10
 _NOTICEABLE_OVERRUN = 0.01  # less is a tool that returned within the very turn in which its deadline fell
 _SUBJECTS = {
@@ -87,18 +88,31 @@ def withhold(job: Job, draft: Result, step: Step | None) -> Result:
 
 
 def reconcile(job: Job, old: Result, new: Result) -> Result:
-    """A hook's replacement, as this call's result, with a bounded text that agrees with its fields."""
-    limit = old.text_limit
-    if new.text is not old.text:
-        job.remark().reply = Reply(new.value, text=new.text, show_output=False)
-        text = clip(new.text, limit.bytes, limit.lines)
-    elif any(getattr(new, name) is not getattr(old, name) for name in _TOLD_IN_TEXT):
-        # `dataclasses.replace(result, value=redacted)` carries the old text along, secret and all.
-        if new.value is not old.value:
-            job.remark().reply = Reply(new.value)
+    """What a hook made of `old`, as this call's result, with a bounded text that tells no more than it.
+
+    `dataclasses.replace(result, value=redacted)` carries the old text along, secret and all.
+    """
+    remarks, limit = job.remark(), old.text_limit
+    changed = {name for name in _TOLD_IN_TEXT if getattr(new, name) is not getattr(old, name)}
+    if new is not old and "text" not in vars(new):  # made from scratch
+        changed, remarks.text_is_a_hooks = set(_TOLD_IN_TEXT), False
+    elif new.text is not old.text:
+        changed, remarks.text_is_a_hooks = set(), True
+    if not remarks.text_is_a_hooks:
+        if changed & {"status", "error"}:
+            remarks.notes.clear()
+        if changed & {"status", "error", "value"}:
+            remarks.body = None
         text = _compose(job, new)
+    elif changed:
+        raise ValueError(
+            f"an earlier hook set this result's text, so a hook that changes {min(changed)} must too"
+        )
     else:
-        text = old.text
+        added = (
+            [] if new.text is not old.text else [each for each in new.warnings if each not in old.warnings]
+        )
+        text = fit([Section(new.text), *(Section(f"Warning: {each}") for each in added)], limit)
     return dataclasses.replace(new, id=job.id, text=text, text_limit=limit)
 
 
@@ -124,10 +138,10 @@ def _report_value(job: Job, value: Any) -> Result:
 
 def _report(job: Job, reply: Reply, exception: BaseException | None = None) -> Result:
     remarks = job.remark()
-    remarks.reply = reply
+    remarks.body, remarks.show_output = reply.text, reply.show_output
     error = reply.error
     if error is None and reply.status is not Status.OK:
-        error = ErrorInfo(reply.status.value, f"{job.name}: {reply.status}.")
+        error = ErrorInfo(str(reply.status), f"{job.name}: {reply.status}.")
     if error is not None and error.line is None and remarks.line is not None:
         error = dataclasses.replace(error, line=remarks.line)
     result = Result(
@@ -162,10 +176,10 @@ def _compose(job: Job, result: Result) -> str:
     )
     return compose_text(
         result,
-        body=remarks.reply.text,
+        body=remarks.body,
         notes=remarks.notes,
         calls=describe_calls(result.calls, arguments) if detailed else None,
-        show_output=remarks.reply.show_output,
+        show_output=remarks.show_output,
     )
 
 

@@ -25,7 +25,7 @@ from .resources import host
 from .state import Policy, RuntimeState, SessionState
 from .step import Step
 from .timeouts import Timeouts
-from .turn import Turn
+from .turn import Turn, forward_cancel
 
 
 class Session(trio.abc.AsyncResource):
@@ -89,7 +89,7 @@ class Session(trio.abc.AsyncResource):
         if turn is not None:
             turn._jobs.append(job)
         if job.result is None:
-            on_cancel = job.forward_cancel if turn is None else partial(turn._forward_cancel, [job])
+            on_cancel = job.forward_cancel if turn is None else partial(forward_cancel, [job], turn)
             await wait_forwarding_cancel(job.waiters, on_cancel)
         return job.result or await job.wait()
 
@@ -111,7 +111,7 @@ class Session(trio.abc.AsyncResource):
             turn._jobs += jobs
         if all(job.result is not None for job in jobs):
             await trio.lowlevel.checkpoint()
-        await wait_for_all(jobs, partial((turn or Turn(self))._forward_cancel, jobs))
+        await wait_for_all(jobs, partial(forward_cancel, jobs, turn))
         return [job.result for job in jobs if job.result is not None]
 
     def turn(self) -> Turn:
@@ -158,7 +158,7 @@ class Session(trio.abc.AsyncResource):
             self._turn._interrupt()
 
     def _stop(self, jobs: list[Job], ending: Ending) -> None:
-        grace_ends = self._state.runtime.now() + self.timeouts.grace
+        grace_ends = self._state.runtime.end_of_grace()
         for job in jobs:
             job.stop(ending, grace_ends)
 
@@ -212,12 +212,13 @@ async def start_session(
                 (None, None) if caller is None else (caller.job.session.id, caller.job.key)
             )
             opening = runtime.journal.open_session(
-                id, agent=agent, parent_id=parent_id, parent_key=parent_key
+                id, agent=agent, parent_id=parent_id, parent_key=parent_key, text_limit=runtime.text_limit
             )
             log = await host(runtime.nursery, opening, exits)
         if sources := options.get("tools"):
             own_tools = await open_toolsets(runtime, sources, exits)
-        state = SessionState(runtime, id, agent, extend(inherited, own_tools, options), log, caller)
+        policy = extend(inherited, own_tools, options, child=caller is not None)
+        state = SessionState(runtime, id, agent, policy, log, caller)
         exits.push_async_callback(state.resources.aclose)
         _check_runtime_open(runtime)
         session = runtime.sessions[state] = Session(state, exits.pop_all())

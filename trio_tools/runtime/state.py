@@ -57,13 +57,18 @@ class RuntimeState:
         self.lingering: dict[Step, None] = {}
         self.closed = False
 
-    def crash(self, error: BaseException) -> None:
+    def end_of_grace(self) -> float:
+        return self.now() + self.timeouts.grace
+
+    def raise_ctrl_c(self, error: BaseException) -> None:
         """Close the runtime in good order, and raise `error` out of `open_runtime`."""
 
         async def propagate() -> None:
             raise error
 
-        self.nursery.start_soon(propagate)
+        if not self.nursery.cancel_scope.cancel_called:
+            self.nursery.start_soon(propagate)
+            self.nursery.cancel_scope.cancel()
 
 
 @dataclass(frozen=True)

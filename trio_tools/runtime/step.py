@@ -44,9 +44,9 @@ class Step:
     nursery: trio.Nursery | None = None
     tracker: StallScope | None = None
     spends_time_on_calls: bool = True
-    pauses: tuple[tuple[float, object], ...] = ()
+    pauses: dict[object, float] = field(default_factory=dict)
     """Each open `paused()` block, oldest first, with the time at which it goes unanswered."""
-    holds: frozenset[ClockHold] = frozenset()
+    holds: dict[ClockHold, None] = field(default_factory=dict)
 
     stopped: Ending | None = None
     over: bool = False
@@ -116,7 +116,10 @@ class Step:
         if self.over:
             return
         if (late := self.runtime.now() - self.deadline.at) >= 0:
-            if trio.current_effective_deadline() == -math.inf:
+            # An `after` hook that needs no checkpoint passes its result even when the grace is spent.
+            if trio.current_effective_deadline() == -math.inf and not (
+                self.role == "after" and self.returned
+            ):
                 self._expire()
                 return
             self.overrun = late  # the event loop never got a turn in which to cancel it
@@ -125,14 +128,14 @@ class Step:
         if (self.job.nested is not None and self.job.children) or (
             self.nursery is not None and self.nursery.child_tasks
         ):
-            self._tear_down(endings.CALLER_ENDED, None)
+            self._tear_down(endings.CALLER_ENDED, self.runtime.end_of_grace())
 
     def _note(self, error: BaseException) -> None:
         if is_keyboard_interrupt(error):
             if self.stopped is not endings.INTERRUPT_BY_SIGNAL:
-                self.stop(endings.INTERRUPT_BY_SIGNAL, None)
+                self.stop(endings.INTERRUPT_BY_SIGNAL, self.runtime.end_of_grace())
                 self.stopped = endings.INTERRUPT_BY_SIGNAL
-                self.runtime.crash(next(x for x in leaves(error) if isinstance(x, KeyboardInterrupt)))
+                self.runtime.raise_ctrl_c(next(x for x in leaves(error) if isinstance(x, KeyboardInterrupt)))
             return
         errors = [leaf for leaf in leaves(error) if not isinstance(leaf, trio.Cancelled)]
         if errors:
@@ -142,24 +145,24 @@ class Step:
 
     def set_hold(self, hold: ClockHold, held: bool) -> None:
         if held and self.job.step is self:
-            self.holds |= {hold}
+            self.holds[hold] = None
             hold.acquire()
         else:
-            self.holds -= {hold}
+            self.holds.pop(hold, None)
             hold.release()
 
     def set_pause(self, pause: object, paused: bool) -> None:
         if paused:
-            self.pauses += ((self.runtime.now() + self.runtime.timeouts.approval, pause),)
+            self.pauses[pause] = self.runtime.now() + self.runtime.timeouts.approval
         else:
-            self.pauses = tuple(each for each in self.pauses if each[1] is not pause)
+            self.pauses.pop(pause, None)
         self.job.settle()
 
     def set_waiting(self, *, paused: bool, idle: bool) -> None:
         if self.over:
             return
         if paused or (idle and not self.spends_time_on_calls):
-            self.deadline.pause(give_up_at=self.pauses[0][0] if self.pauses else math.inf)
+            self.deadline.pause(give_up_at=next(iter(self.pauses.values()), math.inf))
         else:
             self.deadline.resume()
         if self.tracker is not None and idle != self._excused:
@@ -180,30 +183,26 @@ class Step:
         self._stop(ending, self.deadline.at + self.runtime.timeouts.grace)
 
     def _stall(self, tracker: StallScope) -> None:
-        self.stop(endings.stalled(tracker.diagnostic), None)
+        self.stop(endings.stalled(tracker.diagnostic), self.runtime.end_of_grace())
 
     # Teardown
 
-    def stop(self, ending: Ending, grace_ends: float | None) -> None:
+    def stop(self, ending: Ending, grace_ends: float) -> None:
         self.check_expiry()
         if self.over:
             return
         if self.role == "after":
             # The tool has finished, and its result is kept if the hook can finish within the grace.
-            self.deadline.cap(self._end_of_grace(grace_ends))
+            self.deadline.cap(grace_ends)
         else:
             self._stop(ending, grace_ends)
 
-    def _stop(self, ending: Ending, grace_ends: float | None) -> None:
+    def _stop(self, ending: Ending, grace_ends: float) -> None:
         self.stopped, self.over = ending, True
         self.deadline.disarm()
         self._tear_down(ending.for_nested_calls(), grace_ends)
 
-    def _end_of_grace(self, shared: float | None) -> float:
-        return self.runtime.now() + self.runtime.timeouts.grace if shared is None else shared
-
-    def _tear_down(self, for_nested_calls: Ending, grace_ends: float | None) -> None:
-        grace_ends = self._end_of_grace(grace_ends)
+    def _tear_down(self, for_nested_calls: Ending, grace_ends: float) -> None:
         for child in self.job.children:
             child.stop(for_nested_calls, grace_ends)
         self._grace_alarm = self.runtime.alarms.set(grace_ends, self._grace_over)
@@ -220,7 +219,7 @@ class Step:
 
     def abandon(self) -> None:
         if not self.over:
-            self._stop(endings.CALLER_ENDED, None)
+            self._stop(endings.CALLER_ENDED, self.runtime.end_of_grace())
         self.abandoned = True
         self.linger()
         self._detach()

@@ -1,6 +1,5 @@
 """The scope that an interrupt cancels."""
 
-import contextvars
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -17,7 +16,12 @@ from .job import Job, wait_for_all
 if TYPE_CHECKING:
     from .session import Session
 
-_ENCLOSING_TURNS = contextvars.ContextVar[tuple["Turn", ...]]("trio_tools turns", default=())
+
+def forward_cancel(jobs: list[Job], turn: "Turn | None") -> bool:
+    """Cancel what a cancelled task waits for. After an interrupt that task gets results, not `Cancelled`."""
+    for job in jobs:
+        job.cancel()
+    return turn is None or not turn.interrupted
 
 
 class Turn:
@@ -53,23 +57,22 @@ class Turn:
             job.stop(endings.INTERRUPT)
         return job
 
+    @enable_ki_protection
     async def wait(self) -> list[Result]:
         """`results`, once they are complete. An interrupt during the wait makes it return."""
         if self.interrupted or all(job.result is not None for job in self._jobs):
             await wait_for_all(self._jobs)
             await trio.lowlevel.checkpoint()
-        await wait_for_all(self._jobs, lambda: self._forward_cancel(self._jobs))
+        await wait_for_all(self._jobs, lambda: forward_cancel(self._jobs, self))
         return self.results
 
     def _encloses_this_task(self) -> bool:
-        return self in _ENCLOSING_TURNS.get()
-
-    def _forward_cancel(self, jobs: list[Job]) -> bool:
-        if self.interrupted:
-            return False
-        for job in jobs:
-            job.cancel()
-        return True
+        task, nursery = trio.lowlevel.current_task(), None
+        while task is not self._task:
+            if (nursery := task.parent_nursery) is None:
+                return False
+            task = nursery.parent_task
+        return nursery not in self._outer_nurseries
 
     def _interrupt(self) -> None:
         self.interrupted = True
@@ -92,7 +95,8 @@ class Turn:
             raise RuntimeError(f"session {self._session.id!r} is already in a turn")
         self._scope.__enter__()
         self._session._turn = self
-        self._token = _ENCLOSING_TURNS.set((*_ENCLOSING_TURNS.get(), self))
+        self._task = trio.lowlevel.current_task()
+        self._outer_nurseries = self._task.child_nurseries
         return self
 
     @enable_ki_protection
@@ -100,7 +104,6 @@ class Turn:
         self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
     ) -> bool:
         self._session._turn = None
-        _ENCLOSING_TURNS.reset(self._token)
         for job in self._jobs:
             if job.result is None:
                 deliver_now(job)

@@ -4,7 +4,7 @@ from .alarms import Alarms
 from .clock import ClockHold, frozen_time, is_virtual, real_time
 from .deadline import Deadline
 from .groups import is_keyboard_interrupt, leaves, open_plain_nursery
-from .seconds import check_seconds
+from .settings import check_count, check_seconds
 from .spin import SpinBreaker
 from .stall import StalledError, StallScope, fail_after_stall, move_on_after_stall
 from .tasks import parked_at, walk_tasks
@@ -17,6 +17,7 @@ __all__ = [
     "SpinBreaker",
     "StallScope",
     "StalledError",
+    "check_count",
     "check_seconds",
     "fail_after_stall",
     "frozen_time",

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from weakref import WeakKeyDictionary
 
 import trio
 from trio.lowlevel import Task
@@ -22,11 +21,14 @@ _REAL_WAITS = frozenset(
 
 
 def has_something_pending(task: Task) -> bool:
-    """Whether `task` is in a finite sleep, a thread, I/O or a tool call."""
+    """Whether `task` is in a finite sleep, a thread, I/O or a tool call, or may be."""
+    frames = [frame for frame, _ in task.iter_await_frames()]
+    if not frames or not str(frames[-1].f_globals.get("__name__")).startswith("trio."):
+        return True  # an awaitable such as anext()'s hides the rest
     return any(
         frame.f_code in _REAL_WAITS
         or (frame.f_code is trio.sleep_until.__code__ and frame.f_locals["deadline"] < math.inf)
-        for frame, _ in task.iter_await_frames()
+        for frame in frames
     )
 
 
@@ -37,7 +39,7 @@ class StepLog(trio.abc.Instrument):
         self.users = 0
         self._now = trio.lowlevel.current_clock().current_time
         self._last_step: dict[Task, float] = {}
-        self._last_exit: WeakKeyDictionary[trio.Nursery, float] = WeakKeyDictionary()
+        self._last_exit: dict[Task, dict[trio.Nursery, float]] = {}
         self._watchers: dict[Task, list[trio.Event]] = {}
         self._exited: Task | None = None
 
@@ -45,7 +47,7 @@ class StepLog(trio.abc.Instrument):
         return self._last_step.get(task, -math.inf)
 
     def last_exit(self, nursery: trio.Nursery) -> float:
-        return self._last_exit.get(nursery, -math.inf)
+        return self._last_exit.get(nursery.parent_task, {}).get(nursery, -math.inf)
 
     def set_on_next_step(self, task: Task, event: trio.Event) -> None:
         self._watchers.setdefault(task, []).append(event)
@@ -54,13 +56,14 @@ class StepLog(trio.abc.Instrument):
         self._exited = task
 
     def after_task_step(self, task: Task) -> None:
+        self._last_exit.pop(task, None)  # its own step is later than any child's exit
         if task is not self._exited:
             self._last_step[task] = self._now()
         else:
             self._exited = None
             self._last_step.pop(task, None)
-            if task.parent_nursery is not None:
-                self._last_exit[task.parent_nursery] = self._now()
+            if (nursery := task.parent_nursery) is not None:
+                self._last_exit.setdefault(nursery.parent_task, {})[nursery] = self._now()
         if task in self._watchers:
             for event in self._watchers.pop(task):
                 event.set()

@@ -52,6 +52,7 @@ class Alarms:
         if self._exact:
             self._aim()
 
+    @trio.lowlevel.enable_ki_protection
     async def run(self) -> NoReturn:
         while True:
             with self._sleep:

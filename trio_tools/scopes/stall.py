@@ -10,7 +10,7 @@ from trio.lowlevel import Task
 from .activity import StepLog, has_something_pending, logging_steps
 from .clock import real_time
 from .groups import open_plain_nursery
-from .seconds import check_seconds
+from .settings import check_seconds
 from .tasks import parked_at, walk_tasks
 
 _MOST_PLACES = 20
@@ -51,6 +51,7 @@ class StallScope:
         if change and not self._excuses:
             self._changed.set()
 
+    @trio.lowlevel.enable_ki_protection
     async def _watch(self, log: StepLog, on_stall: Callable[["StallScope"], None] | None) -> None:
         while True:
             await trio.sleep_until(self._last_activity(log) + self._window)

@@ -2,8 +2,8 @@
 
 from .arguments import InvalidArguments
 from .hosting import Hosted, close_all
+from .introspection import Injected
 from .names import aliases, nearest
-from .signature import Injected
 from .tool import Offer, Tool, ToolOptions, tool
 from .toolsets import ToolList, Toolset, Toolsets, ToolSource, open_tools
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from types import MappingProxyType
 from typing import Any
 
 import pydantic_core
@@ -33,6 +34,8 @@ class Parameters(ABC):
     """What a tool takes: a JSON Schema, a validator, and how to pass validated arguments."""
 
     wants_context: bool
+    outer_names: Mapping[str, str] = MappingProxyType({})
+    """What the model calls each validated argument, which may have an alias."""
 
     @property
     @abstractmethod
@@ -68,10 +71,10 @@ class Parameters(ABC):
         kept = {name for name, value in changed.items() if name in validated and validated[name] is value}
         if len(kept) == len(changed) == len(validated):
             return raw, validated
-        given = {
-            name: value for name, value in _as_object(raw).items() if name in kept or name not in validated
-        }
-        given.update({name: value for name, value in changed.items() if name not in kept})
+        outer = {name: self.outer_names.get(name, name) for name in (*validated, *changed)}
+        replaced = {outer[name] for name in outer.keys() - kept}
+        given = {name: value for name, value in _as_object(raw).items() if name not in replaced}
+        given.update({outer[name]: value for name, value in changed.items() if name not in kept})
         return given, {**self.validate(given), **{name: validated[name] for name in kept}}
 
     def unknown_field(self, name: object) -> str:
@@ -100,7 +103,8 @@ def _as_object(raw: object) -> dict[str, Any]:
 
 def _unwrap(value: Any, schemas: Iterable[object], root: Mapping[str, Any]) -> Any:
     """`value`, with JSON text parsed wherever `schemas` want an object or array and take no string."""
-    options = [option for schema in schemas for option in _options(schema, root)]
+    # Each once: in a recursive union they would multiply at every level.
+    options = {id(option): option for schema in schemas for option in _options(schema, root)}.values()
     types = {name for option in options for name in _types(option)}
     if not types & {"object", "array"}:
         return value

@@ -43,6 +43,7 @@ class Hosted(Generic[T]):
             raise self._error or trio.ClosedResourceError(f"{self._name} was closed while it started")
         return self._value
 
+    @trio.lowlevel.enable_ki_protection
     async def _host(self, manager: AbstractAsyncContextManager[T]) -> None:
         try:
             with self._scope:

@@ -2,58 +2,67 @@
 
 import functools
 import inspect
-import types
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Protocol, get_args, get_origin
 
-import docstring_parser
 import pydantic
+import pydantic_core
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict, get_type_hints
 
 from ..results import Reply
 from .arguments import MAX_ARGUMENT_LENGTH, InvalidArguments, Parameters
+from .docstrings import split_docstring
+from .introspection import innermost, is_injected, layers, read_signature
+
+_CANNOT_DESCRIBE = (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation, TypeError)
 
 
-class Injected:
-    """Base of `Context`: a parameter of such a type is filled by the runtime, never by the model."""
-
-    __slots__ = ()
+class _Validator(Protocol):
+    def validate_json(self, text: str, /) -> dict[str, Any]: ...
+    def validate_python(self, arguments: object, /) -> dict[str, Any]: ...
 
 
 class _LeanSchema(GenerateJsonSchema):
-    """Leaves out what costs tokens and says nothing, and keeps the signature's order."""
+    """Leaves out titles, which cost tokens and say nothing, and defaults that are not JSON."""
 
     ignored_warning_kinds: ClassVar[Any] = {"skipped-choice", "non-serializable-default"}  # type: ignore[misc]
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
+    def encode_default(self, dft: Any) -> Any:
+        try:
+            return json.loads(json.dumps(super().encode_default(dft), allow_nan=False))
+        except ValueError as error:
+            raise pydantic_core.PydanticSerializationError(str(error)) from error
+
 
 class SignatureParameters(Parameters):
     def __init__(self, fn: Callable[..., object], tool_name: str) -> None:
-        signature = _read_signature(fn, tool_name)
-        # The parser dedents again, which without the blank line would flatten a leading "Args:" section.
-        docstring = docstring_parser.parse(f"\n{inspect.getdoc(_innermost(fn)) or ''}")
-        self.description = (docstring.description or "").strip()
-        self._returns = signature.return_annotation
-        # What a partial has bound is the host's choice: the model may not override it.
-        self._bound = frozenset(fn.keywords if isinstance(fn, functools.partial) else ())
-        own = [each for each in signature.parameters.values() if each.name not in self._bound]
-        self._injected = [each.name for each in own if _is_injected(each.annotation)]
-        self._positional = [each.name for each in own if each.kind is each.POSITIONAL_ONLY]
-        self.wants_context = bool(self._injected)
-        described = {each.arg_name: each.description for each in docstring.params}
-        asked = [each for each in own if each.name not in self._injected]
-        self._open_ended = any(each.kind is each.VAR_KEYWORD for each in asked)
+        self.description, described = split_docstring(inspect.getdoc(innermost(fn)) or "")
+        # What a partial has bound is the host's choice: the model may neither see nor override it.
+        self._bound = {
+            name for each in layers(fn) if isinstance(each, functools.partial) for name in each.keywords
+        }
         try:
-            adapter = _adapter(asked, described, _innermost(fn).__module__, self._open_ended)
+            signature = read_signature(fn)
+            own = [each for each in signature.parameters.values() if each.name not in self._bound]
+            self._injected = [each.name for each in own if is_injected(each.annotation)]
+            fields, rest = _fields([each for each in own if each.name not in self._injected], described)
+            adapter = _adapter(fields, rest)
             self._schema = _schema_of(adapter, "validation")
-        except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation, TypeError) as error:
+        except _CANNOT_DESCRIBE as error:
             raise TypeError(f"cannot describe the parameters of tool {tool_name!r}: {error}") from error
-        self._validator = adapter.validator
         del self._schema["title"]
+        self._returns = signature.return_annotation
+        self._positional = [each.name for each in own if each.kind is each.POSITIONAL_ONLY]
+        self._validator: _Validator = adapter.validator
+        self.wants_context = bool(self._injected)
+        self.outer_names = dict(zip(fields, self._schema["properties"], strict=False))
 
     @property
     def schema(self) -> Mapping[str, Any]:
@@ -64,28 +73,34 @@ class SignatureParameters(Parameters):
             return None
         try:
             return _schema_of(pydantic.TypeAdapter(self._returns), "serialization") or None
-        except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation):
+        except _CANNOT_DESCRIBE:
             return None
 
     def validate(self, raw: object) -> dict[str, Any]:
-        arguments: dict[str, Any]
         if type(raw) is str and len(raw) <= MAX_ARGUMENT_LENGTH:
             try:
-                arguments = self._validator.validate_json(raw)
+                return self._validator.validate_json(raw)
             except pydantic.ValidationError:
                 pass
-            else:
-                return arguments
         return super().validate(raw)
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
-            checked: dict[str, Any] = self._validator.validate_python(arguments)
+            return self._validator.validate_python(arguments)
         except pydantic.ValidationError as error:
-            raise InvalidArguments.listing(
-                (problem["loc"], self._explain(problem)) for problem in error.errors(include_input=False)
-            ) from None
-        return checked
+            return self._check_as_json(arguments, error)
+
+    def _check_as_json(self, arguments: dict[str, Any], error: pydantic.ValidationError) -> dict[str, Any]:
+        """A strict model takes a date or an enum's value from JSON, but not from the same data in a dict."""
+        with suppress(TypeError, ValueError):  # they hold more than JSON can
+            text = json.dumps(arguments)
+            try:
+                return self._validator.validate_json(text)
+            except pydantic.ValidationError as json_error:
+                error = json_error
+        raise InvalidArguments.listing(
+            (problem["loc"], self._explain(problem)) for problem in error.errors(include_input=False)
+        ) from None
 
     def _explain(self, problem: Mapping[str, Any]) -> str:
         if problem["type"] != "extra_forbidden":
@@ -93,64 +108,55 @@ class SignatureParameters(Parameters):
         return self.unknown_field(problem["loc"][0]) if len(problem["loc"]) == 1 else "unknown field"
 
     def bind(self, arguments: dict[str, Any], context: object) -> tuple[Sequence[Any], dict[str, Any]]:
-        if not (self._injected or self._positional or self._open_ended):
+        if not (self._injected or self._positional or self._bound):
             return (), arguments
         keywords = {name: value for name, value in arguments.items() if name not in self._bound}
         keywords.update(dict.fromkeys(self._injected, context))
         return [keywords.pop(name) for name in self._positional], keywords
 
 
-def _innermost(fn: Callable[..., object]) -> Callable[..., object]:
-    return _innermost(fn.func) if isinstance(fn, functools.partial) else fn
-
-
-def _read_signature(fn: Callable[..., object], tool_name: str) -> inspect.Signature:
-    try:
-        return inspect.signature(fn, eval_str=True)
-    except NameError as error:
-        raise TypeError(
-            f"cannot read the annotations of tool {tool_name!r}: {error}. "
-            "The types in its signature must be importable from its module at run time."
-        ) from error
-
-
-def _is_injected(annotation: object) -> bool:
-    origin = get_origin(annotation)
-    if origin in (Annotated, Union, types.UnionType):
-        return any(map(_is_injected, get_args(annotation)))
-    kind = origin or annotation
-    return isinstance(kind, type) and issubclass(kind, Injected)
-
-
-def _adapter(
-    parameters: Sequence[inspect.Parameter],
-    described: Mapping[str, str | None],
-    module: str,
-    open_ended: bool,
-) -> pydantic.TypeAdapter[Any]:
-    fields = {}
+def _fields(
+    parameters: Sequence[inspect.Parameter], described: Mapping[str, str]
+) -> tuple[dict[str, object], object]:
+    """The type of each named argument, and of any others: `None` if there may be none."""
+    fields, rest = {}, None
     for parameter in parameters:
+        kind = Any if parameter.annotation is parameter.empty else parameter.annotation
         if parameter.kind is parameter.VAR_POSITIONAL:
             raise TypeError(f"*{parameter.name} has no name that a model could give; take a list instead")
         if parameter.kind is not parameter.VAR_KEYWORD:
-            fields[parameter.name] = _field(parameter, described.get(parameter.name))
-    # A TypedDict, unlike a model, reserves no field names and validates straight into keyword arguments.
-    arguments: Any = TypedDict("Arguments", fields)  # type: ignore[misc]
-    arguments.__module__ = module
-    arguments.__pydantic_config__ = pydantic.ConfigDict(extra="allow" if open_ended else "forbid")
-    return pydantic.TypeAdapter(arguments)
+            fields[parameter.name] = _field(kind, parameter.default, described.get(parameter.name))
+        elif repr(get_origin(kind)).endswith(".Unpack"):  # typing's or typing_extensions'
+            fields.update(_unpacked(get_args(kind)[0]))
+        else:
+            rest = kind
+    return fields, rest
 
 
-def _field(parameter: inspect.Parameter, description: str | None) -> object:
-    kind = Any if parameter.annotation is parameter.empty else parameter.annotation
+def _unpacked(options: Any) -> dict[str, object]:
+    return {
+        name: kind if name in options.__required_keys__ else NotRequired[kind]
+        for name, kind in get_type_hints(options, include_extras=True).items()
+    }
+
+
+def _field(kind: Any, default: object, description: str | None) -> object:
     kind, *extras = get_args(kind) if get_origin(kind) is Annotated else (kind,)
+    if get_origin(kind) is Iterable:  # pydantic would check its items only as the tool reads them
+        kind = list[get_args(kind)]  # type: ignore[misc]
     if description:
         extras.insert(0, pydantic.Field(description=description))
-    if isinstance(parameter.default, FieldInfo):
-        extras.append(parameter.default)
-    elif parameter.default is not parameter.empty:
-        extras.append(pydantic.Field(default=parameter.default))
+    if default is not inspect.Parameter.empty:
+        extras.append(default if isinstance(default, FieldInfo) else pydantic.Field(default=default))
     return Annotated[(kind, *extras)] if extras else kind
+
+
+def _adapter(fields: dict[str, object], rest: object) -> pydantic.TypeAdapter[Any]:
+    # A TypedDict, unlike a model, reserves no field names and validates straight into keyword arguments.
+    make: Any = TypedDict
+    arguments = make("Arguments", fields, **({} if rest is None else {"extra_items": rest}))
+    arguments.__pydantic_config__ = pydantic.ConfigDict(extra="forbid" if rest is None else "allow")
+    return pydantic.TypeAdapter(arguments)
 
 
 def _schema_of(adapter: pydantic.TypeAdapter[Any], mode: JsonSchemaMode) -> dict[str, Any]:

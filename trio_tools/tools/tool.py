@@ -12,6 +12,7 @@ from typing_extensions import ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from ..scopes import check_seconds
 from .arguments import Parameters
+from .introspection import layers
 from .raw_schema import SchemaParameters
 from .signature import SignatureParameters
 
@@ -73,7 +74,8 @@ class Tool(Generic[P, R]):
             raise TypeError(f"tool {self.name!r} cannot take a Context: it runs in another process")
         if inspect.isgeneratorfunction(self.fn) or inspect.isasyncgenfunction(self.fn):
             raise TypeError(f"tool {self.name!r} is a generator: return a value, and stream with ctx.write()")
-        vars(self).update(__doc__=self.fn.__doc__, __name__=getattr(self.fn, "__name__", self.name))
+        name = getattr(self.fn, "__name__", self.name)
+        vars(self).update(__doc__=self.fn.__doc__, __name__=name, __wrapped__=self.fn)
 
     @classmethod
     def from_schema(
@@ -97,7 +99,10 @@ class Tool(Generic[P, R]):
 
     @functools.cached_property
     def is_async(self) -> bool:
-        return any(map(inspect.iscoroutinefunction, (self.fn, type(self.fn).__call__)))
+        # A plain wrapper may run an async function to its end, so only these are looked through.
+        transparent = (functools.partial, types.MethodType, Tool)
+        fn = next(each for each in layers(self.fn) if not isinstance(each, transparent))
+        return any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other options."""
@@ -108,7 +113,10 @@ class Tool(Generic[P, R]):
 
     def __get__(self, instance: object, owner: object = None) -> "Tool[..., R]":
         """Lets `@tool` decorate a method."""
-        if instance is None or next(iter(self.input_schema.get("properties", ())), None) != "self":
+        if instance is None or next(iter(self.input_schema.get("properties", ())), None) not in (
+            "self",
+            "cls",
+        ):
             return self
         method = types.MethodType(self.fn, instance)
         return self.replace(fn=method, parameters=SignatureParameters(method, self.name))
@@ -134,7 +142,7 @@ def tool(
     if not callable(fn):
         raise TypeError(f"tool() takes a function, not {fn!r}; give a name as name=...")
     if name is None:
-        name = getattr(fn.func if isinstance(fn, functools.partial) else fn, "__name__", None)
+        name = next((each.__name__ for each in layers(fn) if hasattr(each, "__name__")), None)
         if name is None or name == "<lambda>":
             raise TypeError(f"{fn!r} has no name of its own: use tool(fn, name=...)")
     parameters = SignatureParameters(fn, name)

@@ -1,11 +1,11 @@
 """Live lists of tools, and the toolsets that they come from."""
 
 import logging
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from types import MappingProxyType
 from typing import Any, TypeAlias
-from weakref import WeakSet
 
 import trio
 
@@ -26,17 +26,26 @@ class ToolList:
     def __init__(self, tools: Iterable[Callable[..., Any]] = ()) -> None:
         self._sources: Sequence[ToolList] = ()
         self._keep: Callable[[Tool], bool] | None = None
-        self._dependents: WeakSet[ToolList] = WeakSet()
+        self._later_wins = False
+        # Not a WeakSet: its callbacks run inside whatever code the collector interrupts, and swallow Ctrl-C.
+        self._dependents: list[weakref.ref[ToolList]] = []
+        self._prune_at = 0
         self.replace(tools)
 
     @classmethod
-    def merged(cls, sources: Iterable["ToolList"], keep: Callable[[Tool], bool] | None = None) -> "ToolList":
+    def merged(
+        cls,
+        sources: Iterable["ToolList"],
+        keep: Callable[[Tool], bool] | None = None,
+        *,
+        later_wins: bool = False,
+    ) -> "ToolList":
         """A list that follows `sources`, holding those of their tools that pass `keep`."""
         merged = cls()
-        merged._sources, merged._keep = list(sources), keep
+        merged._sources, merged._keep, merged._later_wins = list(sources), keep, later_wins
         merged._by_name = merged._gather(strict=True)
         for source in merged._sources:
-            source._dependents.add(merged)
+            source._add_dependent(merged)
         return merged
 
     def replace(self, tools: Iterable[Callable[..., Any]]) -> None:
@@ -70,14 +79,22 @@ class ToolList:
         return len(self.by_name)
 
     def _gather(self, *, strict: bool) -> Mapping[str, Tool]:
+        tools = filter(self._keep, (each for source in self._sources for each in source))
         return _index(
-            filter(self._keep, (each for source in self._sources for each in source)), strict=strict
+            {each.name: each for each in tools}.values() if self._later_wins else tools, strict=strict
         )
+
+    def _add_dependent(self, dependent: "ToolList") -> None:
+        self._dependents.append(weakref.ref(dependent))
+        if len(self._dependents) > self._prune_at:
+            self._dependents = [each for each in self._dependents if each() is not None]
+            self._prune_at = 2 * len(self._dependents)
 
     def _invalidate(self) -> None:
         self._by_name = self._offered = None
-        for dependent in self._dependents:
-            dependent._invalidate()
+        for reference in self._dependents:
+            if (dependent := reference()) is not None:
+                dependent._invalidate()
 
 
 def _index(tools: Iterable[Tool], *, strict: bool) -> Mapping[str, Tool]:

@@ -1,4 +1,4 @@
-"""The one rule for every setting that is a length of time."""
+"""The rules for settings that are a length of time, or a count."""
 
 import math
 from typing import overload
@@ -20,3 +20,11 @@ def check_seconds(setting: str, value: object, *, zero: float = math.inf) -> flo
     if not value >= 0:
         raise ValueError(f"{setting} must be zero or more, not {value!r}")
     return float(value) or zero
+
+
+def check_count(setting: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{setting} must be an integer, not {type(value).__name__} {value!r}")
+    if value < least:
+        raise ValueError(f"{setting} must be at least {least:,}, not {value:,}")
+    return value
