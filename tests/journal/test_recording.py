@@ -264,8 +264,8 @@ async def test_a_session_is_open_in_one_place_at_a_time(path):
 
 async def test_a_child_belongs_to_its_parent(path):
     async with Journal(path) as journal:
-        async with journal.open_session("root"), journal.open_session("child", parent_id="root"):
-            pass
+        async with journal.open_session("root"), journal.open_session("child", parent_id="root") as log:
+            log.add_message({})
         for id in ("root", "child"):
             with pytest.raises(JournalError, match="not a child of session 'stranger'"):
                 async with journal.open_session(id, parent_id="stranger"):

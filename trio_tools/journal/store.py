@@ -25,6 +25,11 @@ _FAMILY = """WITH RECURSIVE family (key, id, holder) AS (
     SELECT key, id, holder FROM sessions WHERE id = ?
     UNION SELECT s.key, s.id, s.holder FROM sessions s JOIN family ON s.parent_id = family.id
 ) SELECT * FROM family"""
+# A model can make up any number of children to resume.
+_DROP_EMPTY_CHILD = """DELETE FROM sessions AS s WHERE id = ? AND holder = ? AND parent_id IS NOT NULL
+    AND NOT EXISTS (SELECT 1 FROM messages WHERE session = s.key)
+    AND NOT EXISTS (SELECT 1 FROM calls WHERE session = s.key)
+    AND NOT EXISTS (SELECT 1 FROM sessions WHERE parent_id = s.id)"""
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,11 @@ class Store:
             return Claim(key, next_call, messages, recovered)
 
     def release(self, id: str) -> None:
-        self._db.execute("UPDATE sessions SET holder = NULL WHERE id = ? AND holder = ?", (id, self._holder))
+        with transaction(self._db):
+            self._db.execute(_DROP_EMPTY_CHILD, (id, self._holder))
+            self._db.execute(
+                "UPDATE sessions SET holder = NULL WHERE id = ? AND holder = ?", (id, self._holder)
+            )
 
     def delete(self, id: str) -> bool:
         with transaction(self._db):

@@ -22,6 +22,7 @@ from ..processes import (
     signal_grace,
 )
 from ..results import OutputBuffer, ToolError
+from ..scopes import check_count
 
 if TYPE_CHECKING:
     from .context import Context
@@ -74,8 +75,7 @@ async def run_process(
     Raises:
         OSError: The command could not be started.
     """
-    if isinstance(max_output, bool) or not isinstance(max_output, int) or max_output < 2:
-        raise ValueError(f"max_output must be a whole number of bytes, at least 2, not {max_output!r}")
+    check_count("max_output", max_output, 2)
     if not isinstance(stdin, str | bytes | None):
         raise TypeError(f"stdin must be the input itself, as str or bytes, not {type(stdin).__name__}")
     stdout, stderr = OutputBuffer(max_output), OutputBuffer(max_output)

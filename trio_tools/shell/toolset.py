@@ -12,7 +12,7 @@ import trio
 from ..processes import StrPath, describe_exit, open_launcher, open_process_tree, signal_grace
 from ..results import ErrorInfo, Reply, Status
 from ..runtime import Context
-from ..scopes import check_seconds
+from ..scopes import check_count, check_seconds
 from ..tools import Tool, tool
 from .invocation import Invocation, explain_launch_failure
 from .jobs import Job, Jobs, open_jobs
@@ -61,11 +61,9 @@ class Shell:
         sequential: bool = True,
         max_jobs: int = 64,
     ) -> None:
-        if isinstance(max_jobs, bool) or not isinstance(max_jobs, int) or max_jobs < 0:
-            raise ValueError(f"max_jobs of Shell must be a whole number, zero or more, not {max_jobs!r}")
         self._invocation = Invocation(executable, cwd, env)
         self._timeout = check_seconds("timeout of Shell", timeout)
-        self._max_jobs = max_jobs
+        self._max_jobs = check_count("max_jobs of Shell", max_jobs, 0)
         self._job_tool = f"{name}_job"
         description = _RUN.format(shell=os.path.basename(self._invocation.executable))
         if max_jobs:
