@@ -317,7 +317,9 @@ async def test_a_value_redacted_in_place_is_redacted_in_the_text():
 
 async def test_after_hooks_share_the_subtrees_one_grace(autojump_clock, nursery):
     async def layer(ctx: Context, depth: int):
-        await (ctx.call("layer", {"depth": depth - 1}) if depth else trio.sleep_forever())
+        if depth:
+            await ctx.call("layer", {"depth": depth - 1})
+        await trio.sleep_forever()
 
     async with open_test_session(layer, after=hangs) as session:
         nursery.start_soon(interrupt_at, 1, session)

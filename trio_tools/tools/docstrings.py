@@ -7,9 +7,12 @@ import docstring_parser
 # The parser alone would drop warnings, examples and closing prose, which a model needs to read.
 _PARAMETER_SECTION = re.compile(
     r"""
-      ^(?:Args|Arguments|Parameters|Params):[ ]*\n (?:[ \t]+.*(?:\n|\Z) | \n)+                    # Google
-    | ^Parameters\n-+\n (?:(?!.+\n-{3}) (?:\*{0,2}\w+(?:,[ ]\w+)*(?:[ ]?:.*)? | [ \t]+.* |)(?:\n|\Z))+  # NumPy
-    | ^[:@](?:param|type)[ ].* (?:\n[ \t]+.*)* \n?                                              # Sphinx
+    # Google
+      ^(?:Args|Arguments|Parameters|Params):[ ]*\n (?:[ \t]+.*(?:\n|\Z) | \n)+
+    # NumPy: entries, their indented text and blank lines, up to the next heading or other prose
+    | ^Parameters\n-+\n (?:(?!.+\n-{3}) (?:\*{0,2}\w+(?:,[ ]\w+)*(?:[ ]?:.*)? | [ \t]+.* |)(?:\n|\Z))+
+    # Sphinx
+    | ^[:@](?:param|type)[ ].* (?:\n[ \t]+.*)* \n?
     """,
     re.MULTILINE | re.VERBOSE,
 )
