@@ -1,5 +1,7 @@
 """Each way in which a program can go wrong, and what the model is told."""
 
+import math
+
 import trio
 
 from tests.codemode.harness import ending_of, open_programs, outcomes, run_once, slow, value_of
@@ -171,6 +173,8 @@ async def test_a_stall_is_reported_at_once_with_its_line(autojump_clock):
 async def test_stall_after_waits_a_window_first(autojump_clock):
     result = await run_once("await asyncio.Future()", stall_after=4)
     assert (result.status, result.elapsed) == ("stalled", 4)
+    result = await run_once("await asyncio.Future()", stall_after=math.inf)
+    assert (result.status, result.elapsed) == ("timeout", 600)
 
 
 async def test_slow_work_is_no_stall(autojump_clock):

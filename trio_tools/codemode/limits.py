@@ -56,11 +56,3 @@ def too_much(reason: str) -> WorkerError:
     return WorkerError(
         f"A value cannot leave the sandbox: {reason}. Send less at once.", kind="unusable_value"
     )
-
-
-def check_count(setting: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{setting} must be an integer, not {type(value).__name__} {value!r}")
-    if value < least:
-        raise ValueError(f"{setting} must be at least {least:,}, not {value:,}")
-    return value

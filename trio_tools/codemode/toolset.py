@@ -10,12 +10,12 @@ from typing import Any, Literal
 
 import trio
 
-from ..scopes import check_seconds
+from ..scopes import check_count, check_seconds
 from ..tools import Tool, ToolList, ToolSource, open_tools, tool
 from .discovery import Catalog, describe
 from .engine import Engine, EngineOptions
 from .execute import Executor, Selection
-from .limits import LEAST_MEMORY, Limits, check_count
+from .limits import LEAST_MEMORY, Limits
 from .pool import open_pool
 from .reach import SEARCH
 
@@ -36,7 +36,8 @@ class CodeMode:
         timeout: Seconds for a whole program. `None` inherits a deadline that counts only the time with
             no nested call in flight.
         compute_time: Real seconds that a program may spend running, as opposed to waiting.
-        stall_after: Seconds to wait before reporting a stall. A stall is certain, so the default is none.
+        stall_after: Seconds to wait before reporting a stall. A stall is certain, so `None` and `0` report
+            it at once. `math.inf` leaves the program to its deadline.
         memory: Bytes that a program may allocate.
         max_calls: Tool calls that a program may make.
         max_workers: Sandboxes that may exist at once. Further programs wait their turn.
@@ -72,7 +73,7 @@ class CodeMode:
         self._limits = Limits(
             timeout=check_seconds("timeout", timeout),
             compute_time=check_seconds("compute_time", 30 if compute_time is None else compute_time),
-            stall_after=_finite(check_seconds("stall_after", stall_after)),
+            stall_after=check_seconds("stall_after", stall_after, zero=0.0),
             memory=check_count("memory (in bytes)", memory, LEAST_MEMORY),
             max_calls=check_count("max_calls", max_calls, 0),
             keep_state=keep_state,
@@ -121,10 +122,6 @@ class CodeMode:
                 offer=executor.offer,
             )
             yield ToolList.merged([given, ToolList([execute])])
-
-
-def _finite(seconds: float | None) -> float | None:
-    return None if seconds == math.inf else seconds
 
 
 def _as_extensions(given: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]) -> dict[str, Tool]:

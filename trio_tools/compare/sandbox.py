@@ -12,8 +12,6 @@ from .strategy import Trial
 if TYPE_CHECKING:
     from .env import Env
 
-_NEVER = 1e9  # a stalled program is always reported; it can only be put off
-
 
 @asynccontextmanager
 async def open_sandbox(trial: Trial) -> AsyncIterator[Runtime | None]:
@@ -21,7 +19,7 @@ async def open_sandbox(trial: Trial) -> AsyncIterator[Runtime | None]:
     if not trial.scenario.has_programs:
         yield None
         return
-    unlimited = CodeMode(timeout=math.inf, compute_time=math.inf, stall_after=_NEVER)
+    unlimited = CodeMode(timeout=math.inf, compute_time=math.inf, stall_after=math.inf)
     tools = [_bridge(trial, work) for work in trial.works]
     async with open_runtime([*tools, unlimited], timeouts=Timeouts(tool=math.inf)) as runtime:
         async with runtime.open_session() as session:
