@@ -13,11 +13,12 @@ import psutil
 import trio
 from pydantic_monty import AsyncMonty
 
+from tests.benchmarks import codemode_floor
 from tests.benchmarks.figures import Figure
 from trio_tools.codemode import CodeMode
 from trio_tools.testing import open_test_session
 
-ROUNDS = 3
+ROUNDS = 5
 REST = 0.01  # between programs, for either side to get its next worker ready
 BACK_TO_BACK = 200
 ROWS = [{"id": n, "name": f"user {n}", "score": n * 0.5, "tags": ["a", "b"]} for n in range(20_000)]
@@ -129,16 +130,28 @@ async def time_monty(samples, stream_async_calls):
         await time_workloads(run, asyncio.sleep, samples)
 
 
+def time_floors(samples):
+    sequential, gathered, *_, three_calls = WORKLOADS
+    for name, code, value, _, repeats in (sequential, three_calls):
+        samples[name] += [codemode_floor.time_program(code, add, value, REST) for _ in range(repeats)]
+    samples[gathered.name] += [
+        trio.run(codemode_floor.time_tasks, add, 1000) for _ in range(gathered.repeats)
+    ]
+
+
 def measure():
-    ours, plain, streaming = (defaultdict(list) for _ in range(3))
+    ours, plain, streaming, floors = (defaultdict(list) for _ in range(4))
     for _ in range(ROUNDS):
         trio.run(time_code_mode, ours)
         asyncio.run(time_monty(plain, False))
         asyncio.run(time_monty(streaming, True))
+        time_floors(floors)
     median = statistics.median
     for name, _, _, at_most, _ in WORKLOADS:
         peer = min(median(plain[name]), median(streaming[name]))
         yield Figure(name, median(ours[name]), "ms", "AsyncMonty", peer, at_most=at_most)
+        if name in floors:
+            yield Figure(f"{name}: the floor", median(floors[name]), "ms", "AsyncMonty", peer)
     gathered = WORKLOADS[1].name
     yield Figure(
         f"{gathered}, peer at its defaults",

@@ -6,6 +6,7 @@ import time
 
 import pytest
 import trio
+from trio.testing import MockClock
 
 from tests.core.mocks import add, batch, nap, relay, statuses
 from trio_tools import Call, Context, Timeouts, ToolTimeoutError, open_runtime, tool
@@ -171,6 +172,7 @@ async def test_hung_threads_use_up_nothing():
 def test_the_interpreter_does_not_wait_for_a_hung_thread():
     program = """
 import trio
+from trio.testing import MockClock
 from trio_tools.testing import blocks_thread, open_test_session
 async def main():
     async with open_test_session(blocks_thread) as session:
@@ -269,3 +271,21 @@ async def test_a_finished_call_leaves_no_deadline_for_the_clock_to_jump_to(autoj
         await session.call("add", {"a": 1, "b": 2})
         await trio.to_thread.run_sync(time.sleep, 0.02)
         assert trio.current_time() == 0
+
+
+@pytest.mark.parametrize("clock", [None, MockClock(autojump_threshold=0)], ids=["real", "virtual"])
+def test_a_program_spends_no_inherited_time_on_its_calls(clock):
+    async def program(ctx: Context):
+        for _ in range(2):
+            await ctx.call("nap", {"seconds": 0.6}, timeout=60)
+        await trio.sleep_forever()
+
+    async def main():
+        async with open_test_session(
+            nap, tool(program, kind="program"), timeouts=Timeouts(tool=0.5)
+        ) as session:
+            return await session.call("program")
+
+    result = trio.run(main, clock=clock)
+    assert (result.status, statuses(result.calls)) == ("timeout", ["ok", "ok"])
+    assert result.elapsed == 1.7 if clock else 1.7 <= result.elapsed < 60

@@ -13,7 +13,21 @@ from trio_tools import Call, Context, Timeouts, ToolError, open_runtime, tool
 from trio_tools.testing import assert_no_leaks
 
 GRACE, APPROVAL = 1, 6
-ACTS = ["sleep", "sleep", "pause", "call", "call", "start", "task", "hang", "raise", "shield", "swallow"]
+ACTS = [
+    "sleep",
+    "sleep",
+    "pause",
+    "call",
+    "call",
+    "start",
+    "delegate",
+    "task",
+    "hang",
+    "raise",
+    "shield",
+    "swallow",
+]
+NESTING = ("call", "start", "delegate")
 
 
 @dataclass
@@ -34,9 +48,9 @@ class World:
     def grow(self, depth):
         rng = self.rng
         acts = [
-            (act, self.grow(depth - 1) if act in ("call", "start") else rng.randrange(9) / 2)
+            (act, self.grow(depth - 1) if act in NESTING else rng.randrange(9) / 2)
             for act in rng.choices(ACTS, k=rng.randrange(5))
-            if depth or act not in ("call", "start")
+            if depth or act not in NESTING
         ]
         name = rng.choice(["act", "act", "alone", "watched"])
         node = Node(next(self.numbers), name, rng.randrange(1, 20) / 2, rng.choice([0, 0, 0, 2, 9]), acts)
@@ -55,6 +69,9 @@ class World:
         if seconds := self.nodes[call.arguments["number"]].approval:
             await self.pause(ctx, seconds)
 
+    async def review(self, result, ctx):
+        await trio.lowlevel.checkpoint()
+
     async def act(self, ctx: Context, number: int):
         self.ran.add(ctx.call_id)
         self.running.add(ctx.call_id)
@@ -71,6 +88,10 @@ class World:
             call = ctx.start(what.tool, {"number": what.number}, timeout=what.timeout)
             if act == "call":
                 await call.wait()
+        elif act == "delegate":
+            async with ctx.open_session() as child:
+                id = f"{ctx.call_id}.child{what.number}"
+                await child.call(what.tool, {"number": what.number}, timeout=what.timeout, id=id)
         elif act == "pause":
             await self.pause(ctx, what * 2)
         elif act == "task":
@@ -119,7 +140,9 @@ async def play(seed):
         async with open_runtime(
             tools, timeouts=timeouts, before=world.approve, on_event=world.listen
         ) as runtime:
-            session = await runtime.start_session(max_concurrency=rng.choice([1, 2, 64]))
+            session = await runtime.start_session(
+                max_concurrency=rng.choice([1, 2, 64]), after=rng.choice([None, world.review])
+            )
             async with trio.open_nursery() as nursery:
                 with trio.CancelScope() as scope, session.turn() as turn:
                     nursery.start_soon(end, session, scope)

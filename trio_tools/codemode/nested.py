@@ -1,7 +1,7 @@
 """The calls that a program has in flight."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -30,9 +30,12 @@ class _Flight:
 
 
 class NestedCalls:
-    def __init__(self, ctx: Context, reach: Reach, max_calls: int) -> None:
+    def __init__(
+        self, ctx: Context, reach: Reach, max_calls: int, on_all_answered: Callable[[], None]
+    ) -> None:
         self._ctx = ctx
         self._reach = reach
+        self._on_all_answered = on_all_answered
         self._limits = {
             "tool calls": max_calls,
             "searches": MAX_SEARCHES,
@@ -40,7 +43,7 @@ class NestedCalls:
         }
         self._counts = dict.fromkeys(self._limits, 0)
         self._held = self._unknown = 0
-        self._waiter = trio.lowlevel.ParkingLot()
+        self._waiter: trio.lowlevel.Task | None = None
         self._answers: list[Answer] = []
         self.in_flight: dict[int, _Flight] = {}
         self.images: deque[Image] = deque(maxlen=MAX_IMAGES)
@@ -74,7 +77,12 @@ class NestedCalls:
                 )
 
     async def wait_for_result(self) -> None:
-        await self._waiter.park()
+        self._waiter = trio.lowlevel.current_task()
+        await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
+
+    def _stop_waiting(self, raise_cancel: object) -> trio.lowlevel.Abort:
+        self._waiter = None
+        return trio.lowlevel.Abort.SUCCEEDED
 
     def take_answers(self) -> list[Answer]:
         answers, self._answers = self._answers, []
@@ -104,5 +112,8 @@ class NestedCalls:
         if answer is not None:
             del self.in_flight[id]
             self._answers.append(answer)
-        if self._waiter:
-            self._waiter.unpark_all()
+        if self._waiter is not None:
+            waiter, self._waiter = self._waiter, None
+            if not self.in_flight:
+                self._on_all_answered()
+            trio.lowlevel.reschedule(waiter)

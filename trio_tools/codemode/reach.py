@@ -1,6 +1,6 @@
 """What one session's programs can call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import trio
@@ -18,7 +18,8 @@ class Reach:
         self.catalog = Catalog(tools)
         self.paths = tuple(self.catalog.paths)
         self.functions = {SEARCH: _search_tool(self.catalog), **extensions}
-        self._parameters: dict[str, dict[str, str]] = {}
+        self._parameters: dict[str, tuple[dict[str, str], Set[str]]] = {}
+        """By tool: the schema's name for each Python name, and the names that are the same in both."""
 
     def bind(self, request: Request, *, suggest: bool) -> tuple[str | Tool, dict[str, Any]]:
         """Return what to call and its arguments by name, or raise `ToolError`.
@@ -31,8 +32,9 @@ class Reach:
             message = self.no_such_tool(name.removeprefix("tools.")) if suggest else f"There is no {name}."
             raise ToolError(message, kind="unknown_tool")
         if name not in self._parameters:
-            self._parameters[name] = parameter_names(target)
-        return function or target.name, _by_name(request, self._parameters[name], target)
+            names = parameter_names(target)
+            self._parameters[name] = names, {each for each in names if names[each] == each}
+        return function or target.name, _by_name(request, *self._parameters[name], target)
 
     def no_such_tool(self, path: str) -> str:
         path = path[:200]
@@ -44,8 +46,10 @@ class Reach:
         return f"There is no tool named tools.{path}. {advice}"
 
 
-def _by_name(request: Request, names: Mapping[str, str], target: Tool) -> dict[str, Any]:
+def _by_name(request: Request, names: Mapping[str, str], plain: Set[str], target: Tool) -> dict[str, Any]:
     args, kwargs = request.args, request.kwargs
+    if not args and kwargs.keys() <= plain:
+        return kwargs
     if not kwargs and _is_argument_dict(args, names, target):
         args, kwargs = [], args[0]
     if len(args) > len(names):

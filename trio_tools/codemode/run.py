@@ -26,9 +26,10 @@ class Run:
         self._worker = worker
         self._reach = reach
         self._limits = limits
-        self._calls = NestedCalls(ctx, reach, limits.max_calls)
+        self._calls = NestedCalls(ctx, reach, limits.max_calls, self._resume_early)
         self._virtual = is_virtual()
         self._scope = trio.CancelScope()
+        self._resumed: Awaitable[Step] | None = None
         self._computed = 0.0
         self._computing_since: float | None = None
         self._printed = self._printed_lines = 0
@@ -76,7 +77,16 @@ class Run:
             if step.wake_at is None and not (calls.in_flight or calls.has_answers):
                 raise WorkerError("The sandbox broke its protocol: it waited for nothing.")
             await self._wait(step.wake_at)
-            step = await self._compute(worker.resume(calls.take_answers(), trio.current_time()))
+            resumed, self._resumed = self._resumed or self._resume(), None
+            step = await self._compute(resumed)
+
+    def _resume(self) -> Awaitable[Step]:
+        return self._worker.resume(self._calls.take_answers(), trio.current_time())
+
+    def _resume_early(self) -> None:
+        """Let the worker go on now, so that it works while Trio gets round to waking this task."""
+        if not self._virtual:
+            self._resumed = self._resume()
 
     async def _compute(self, exchange: Awaitable[Step]) -> Step:
         self._computing_since = started = time.perf_counter()

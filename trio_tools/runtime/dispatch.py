@@ -8,6 +8,7 @@ import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
 from ..results import Result, Status, ToolError, read_iterators
+from ..scopes import is_virtual
 from ..tools import InvalidArguments, Tool, nearest
 from . import endings
 from .call import Before, Call, check_call_timeout
@@ -66,7 +67,7 @@ def submit(
     if job.stopped is not None:  # by a listener
         job.gates = ()
     job.advance()
-    if caller is not None:
+    if caller is not None and job.began is None:  # else `advance` has done it
         caller.job.settle()
     return job
 
@@ -143,6 +144,8 @@ async def _attempt(job: Job) -> Result:
     step = Step(job, "tool", time_limit(job), conclude_without)
     if tool.kind == "program" and job.timeout is None and tool.timeout is None:
         step.spends_time_on_calls = False
+        if not is_virtual():  # an early alarm would make a MockClock jump
+            step.deadline.loosen()
     stall_after = tool.stall_after or session.runtime.timeouts.stall_after
     await step.run(_run_tool, nursery=tool.parameters.wants_context, stall_after=stall_after)
     if job.nested is not None:

@@ -191,10 +191,9 @@ class Job:
         await self.slot_regained.wait()
 
     def _leave_gates(self, keep: int = 0) -> None:
-        self.has_slot = False
-        while self.gates_passed > keep:
-            self.gates_passed -= 1
-            self.gates[self.gates_passed].leave()
+        held, self.gates_passed, self.has_slot = self.gates[keep : self.gates_passed], keep, False
+        for gate in held[::-1]:
+            gate.leave()
 
     # The tree
 

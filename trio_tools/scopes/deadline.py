@@ -11,7 +11,7 @@ from .alarms import Alarms
 class Deadline:
     """A `move_on_at` scope that can be paused, and that calls `on_expiry` from outside when it expires."""
 
-    __slots__ = ("_alarm", "_alarms", "_latest", "_on_expiry", "at", "remaining", "scope")
+    __slots__ = ("_alarm", "_alarms", "_latest", "_loose", "_on_expiry", "at", "remaining", "scope")
 
     def __init__(self, alarms: Alarms, at: float, on_expiry: Callable[[], None]) -> None:
         self.scope = trio.move_on_at(at)
@@ -19,6 +19,7 @@ class Deadline:
         self.remaining: float | None = None  # set while paused
         self._alarms = alarms
         self._latest = math.inf
+        self._loose = False
         self._on_expiry: Callable[[], None] | None = on_expiry
         self._alarm = alarms.set(at, on_expiry)
 
@@ -40,6 +41,15 @@ class Deadline:
         self._latest = latest
         self._move(self.at)
 
+    def loosen(self) -> None:
+        """For a clock that stops and starts very often: from now on only the alarm enforces it.
+
+        Moving a scope's deadline is slow. An alarm can be left to ring early, and be set again then.
+        """
+        self._loose = True
+        self.scope.deadline = math.inf
+        self._set_alarm()
+
     def disarm(self) -> None:
         """Never call `on_expiry`, and never move again."""
         self._alarms.clear(self._alarm)
@@ -47,7 +57,20 @@ class Deadline:
 
     def _move(self, at: float) -> None:
         at = min(at, self._latest)
-        if self._on_expiry is not None and at != self.at:
-            self._alarms.clear(self._alarm)
-            self.scope.deadline = self.at = at
-            self._alarm = self._alarms.set(at, self._on_expiry)
+        if self._on_expiry is None or at == self.at:
+            return
+        self.at = at
+        if not self._loose:
+            self.scope.deadline = at
+        if not self._loose or at < self._alarm[0]:
+            self._set_alarm()
+
+    def _set_alarm(self) -> None:
+        self._alarms.clear(self._alarm)
+        self._alarm = self._alarms.set(self.at, self._ring)
+
+    def _ring(self) -> None:
+        if trio.current_time() < self.at:
+            self._set_alarm()
+        elif self._on_expiry is not None:
+            self._on_expiry()

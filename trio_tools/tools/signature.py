@@ -77,11 +77,13 @@ class SignatureParameters(Parameters):
             return None
 
     def validate(self, raw: object) -> dict[str, Any]:
-        if type(raw) is str and len(raw) <= MAX_ARGUMENT_LENGTH:
-            try:
+        try:  # well-formed arguments need none of the forgiveness below
+            if type(raw) is dict:
+                return self._validator.validate_python(raw)
+            if type(raw) is str and len(raw) <= MAX_ARGUMENT_LENGTH:
                 return self._validator.validate_json(raw)
-            except pydantic.ValidationError:
-                pass
+        except (pydantic.ValidationError, RecursionError):
+            pass
         return super().validate(raw)
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,7 @@ class Connection:
         self._poller.register(self._channel, select.POLLIN)
         self._poller.register(self._output, select.POLLIN)
         self._frames = FrameReader()
+        self._unsent: memoryview | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.write: Callable[[str], None] | None = None
         """Where the worker's prints go."""
@@ -52,24 +53,25 @@ class Connection:
     def hung_up(self) -> bool:
         return any(events & select.POLLHUP for _, events in self._poller.poll(0))
 
-    async def send(self, kind: bytes, payload: bytes) -> None:
-        """If the worker is gone, the next `receive` says so."""
-        frame: bytes | memoryview = wire.HEADER.pack(kind, len(payload)) + payload
-        while True:
-            try:
-                sent = self._socket.send(frame, socket.MSG_NOSIGNAL)
-            except BlockingIOError:
-                sent = 0
-            except ConnectionError:
-                return
-            if sent == len(frame):
-                return
-            frame = memoryview(frame)[sent:]
-            await trio.lowlevel.wait_writable(self._channel)
+    def post(self, kind: bytes, payload: bytes) -> None:
+        """Send what fits now; `receive` sends the rest. If the worker is gone, `receive` says so."""
+        self._send(wire.HEADER.pack(kind, len(payload)) + payload)
+
+    def _send(self, data: bytes | memoryview) -> None:
+        try:
+            sent = self._socket.send(data, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            sent = 0
+        except ConnectionError:
+            sent = len(data)
+        self._unsent = memoryview(data)[sent:] if sent < len(data) else None
 
     async def receive(self) -> tuple[bytes, bytearray]:
         """Return the next frame, having passed on all that was printed before it; or raise `EOFError`."""
-        ready = self._spin()
+        while self._unsent is not None:
+            await trio.lowlevel.wait_writable(self._channel)
+            self._send(self._unsent)
+        ready = bool(self._poller.poll(0)) or self._spin()
         while (frame := self._frames.next_frame()) is None:
             if not ready:
                 await trio.lowlevel.wait_readable(self._channel)

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING
 
 import pydantic_core
@@ -66,11 +66,13 @@ class WorkerProcess:
         self._running = self._has_run = True
         self.connection.write = program.write
         fields = pydantic_core.to_json([program.source, program.tools, list(program.functions)])
-        return await self._exchange(wire.RUN, b"[%a,%b,%b" % (now, self._frozen, fields[1:]))
+        self.connection.post(wire.RUN, b"[%a,%b,%b" % (now, self._frozen, fields[1:]))
+        return await self._next_step()
 
-    async def resume(self, answers: Sequence[Answer], now: float) -> Step:
+    def resume(self, answers: Sequence[Answer], now: float) -> Coroutine[None, None, Step]:
         listed = b",".join([_encode_answer(answer) for answer in answers])
-        return await self._exchange(wire.RESUME, b"[%a,%b,[%b]]" % (now, self._frozen, listed))
+        self.connection.post(wire.RESUME, b"[%a,%b,[%b]]" % (now, self._frozen, listed))
+        return self._next_step()
 
     async def locate(self) -> int | None:
         self._server.order(wire.LOCATE, self._number)
@@ -94,13 +96,12 @@ class WorkerProcess:
         self.connection.close()
         self._server.order(wire.KILL, self._number)
 
-    async def _exchange(self, kind: bytes, payload: bytes) -> Step:
+    async def _next_step(self) -> Step:
         connection = self.connection
         try:
-            await connection.send(kind, payload)
             kind, reply = await connection.receive()
             while kind == wire.NEED:
-                await connection.send(wire.FOUND, await self._library.supply(*parse_need(reply)))
+                connection.post(wire.FOUND, await self._library.supply(*parse_need(reply)))
                 kind, reply = await connection.receive()
         except EOFError:
             raise _crash(await self._reap()) from None
