@@ -1,5 +1,6 @@
 """What a program cannot do, tried only on files, listeners and processes that each test makes."""
 
+import mmap
 import os
 import socket
 import subprocess
@@ -103,6 +104,12 @@ async def test_no_process_can_be_started_signalled_or_watched(tmp_path):
         await assert_all_refused(attempts, touch=touch, pid=bystander.pid, PIDFD_OPEN=434)
         bystander.communicate(b"\n")
     assert (bystander.returncode, os.listdir(tmp_path)) == (0, [])
+
+
+async def test_it_gets_no_shared_memory_which_its_limit_would_not_bound():
+    flags = (mmap.MAP_SHARED, mmap.MAP_SHARED | mmap.MAP_PRIVATE)
+    await assert_all_refused([f"__import__('mmap').mmap(-1, 4096, {each})" for each in flags])
+    assert value_of(await run_once("import mmap\nlen(mmap.mmap(-1, 4096, mmap.MAP_PRIVATE))")) == 4096
 
 
 async def test_its_own_limits_cannot_be_lifted():

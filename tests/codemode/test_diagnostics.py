@@ -11,6 +11,10 @@ from trio_tools.tools import tool
 
 MISTAKES = {
     "def f(:": ("parse_error", "Nothing ran"),
+    "help(tools.add)": ("uncaught_exception", "search_tools"),
+    "import nest_asyncio": ("uncaught_exception", "Leave it out"),
+    "await asyncio.gather([tools.add(1, 2)])": ("uncaught_exception", "gather(*calls)"),
+    "for n in range(2): pass\nnext(iter([]))": ("uncaught_exception", ": StopIteration"),
     "const x = 1;": ("parse_error", "only Python"),
     "break": ("parse_error", "outside loop"),
     "for x in 'a': break\nreturn 1\nbreak": ("parse_error", "outside loop"),

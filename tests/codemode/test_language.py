@@ -258,3 +258,44 @@ async def test_a_busy_program_still_hears_from_its_calls():
         "t = asyncio.create_task(tools.add(1, 2))\nwhile not t.done(): await asyncio.sleep(0)\nt.result()"
     )
     assert value_of(await run_once(program)) == 3
+
+
+async def test_prints_through_a_buffered_stream_of_its_own_are_kept():
+    program = "import io, sys\nsys.stdout = io.TextIOWrapper(sys.stdout.buffer, 'utf-8')\nprint('heard')\n"
+    for keep_state in (False, True):
+        async with open_programs(keep_state=keep_state) as run:
+            for ending in ("", "1/0", "await asyncio.Future()"):
+                assert (await run(program + ending)).output == "heard\n"
+
+
+PAGES = """
+async def pages():
+    try:
+        yield 1
+        yield 2
+    finally:
+        print(await tools.echo("closed"))
+async def first():
+    async for page in pages():
+        break
+"""
+
+
+async def test_a_half_read_asynchronous_generator_is_closed():
+    outputs = {
+        "await first()": "closed\n",
+        "asyncio.run(first())\nprint('after')": "closed\nafter\n",
+        "held = pages()\nawait anext(held)": "closed\n",
+    }
+    async with open_programs() as run:
+        for ending, output in outputs.items():
+            result = await run(PAGES + ending)
+            assert (result.status, result.output, result.warnings) == ("ok", output, ()), ending
+    async with open_programs(keep_state=True) as run:
+        await run(PAGES + "held = pages()\nawait anext(held)")
+        assert value_of(await run("await anext(held)")) == 2
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it still takes coroutines")
+async def test_wait_is_explained():
+    assert "create_task" in (await run_once("await asyncio.wait([tools.add(1, 2)])")).error.message

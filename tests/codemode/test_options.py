@@ -8,10 +8,21 @@ from importlib.util import find_spec
 import pytest
 import trio
 
-from tests.codemode.harness import add, echo, open_programs, run_in, run_once, slow, value_of
+from tests.codemode.harness import (
+    add,
+    echo,
+    is_alive,
+    open_programs,
+    run_in,
+    run_once,
+    slow,
+    until,
+    value_of,
+    worker_of,
+)
 from trio_tools.codemode import CodeMode
 from trio_tools.runtime import Context, Timeouts, open_runtime
-from trio_tools.testing import open_test_session
+from trio_tools.testing import assert_no_leaks, open_test_session
 from trio_tools.tools import ToolList, tool
 
 
@@ -43,6 +54,16 @@ async def test_tools_may_be_functions_toolsets_names_and_patterns():
         live.replace([tool(echo, name="live.two")])
         assert "two" in offered(session)["execute"].description
         assert value_of(await run_in(session, "await tools.live.two(5)")) == 5
+
+
+async def test_a_name_that_matches_nothing_is_logged_once(caplog):
+    async with open_runtime([add, echo, CodeMode(["add", "ecko", "later.*"])]) as runtime:
+        for extra in ([], [slow]):
+            async with runtime.open_session(tools=extra) as session:
+                assert value_of(await run_in(session, "dir(tools)")) == ["add"]
+    (message,) = caplog.messages
+    assert "'ecko'" in message
+    assert "Did you mean 'echo'?" in message
 
 
 async def test_each_session_reaches_only_its_own_tools():
@@ -141,8 +162,16 @@ async def test_no_program_runs_unconfined(change, reason, tmp_path, monkeypatch,
     source = await trio.Path(find_spec("pyseccomp").origin).read_text()
     assert change[0] in source
     (tmp_path / "pyseccomp.py").write_text(source.replace(*change))
-    monkeypatch.syspath_prepend(tmp_path)
-    result = await run_once(f"open({str(tmp_path / 'marker')!r}, 'w')")
+    async with open_programs(keep_state=True, max_workers=1) as run:
+        worker = await worker_of(run)
+        monkeypatch.syspath_prepend(tmp_path)
+        worker.parent().kill()
+        await until(lambda: not is_alive(worker))
+        result = await run(f"open({str(tmp_path / 'marker')!r}, 'w')")
+    async with assert_no_leaks():
+        with pytest.raises(RuntimeError, match=reason):
+            async with open_runtime([CodeMode()]):
+                pytest.fail("it opened")
     assert (result.status, result.error.kind) == ("failed", "sandbox_unavailable")
     assert reason in result.error.message
     assert reason in caplog.text

@@ -41,6 +41,12 @@ async def test_kept_state_survives_errors_and_stalls(autojump_clock):
         assert "6 // k" in failed.text
 
 
+async def test_a_kept_coroutine_is_reported_only_by_the_program_that_made_it():
+    async with open_programs(keep_state=True) as run:
+        assert len((await run("async def f(): pass\nheld = f()")).warnings) == 1
+        assert value_of(await run("1")) == 1
+
+
 async def test_after_a_kill_the_result_says_that_state_was_reset(autojump_clock):
     async with open_programs(keep_state=True, timeout=5) as run:
         for program in ("await tools.slow()", "import os; os._exit(1)", "bytearray(2**33)"):
@@ -171,3 +177,9 @@ def test_the_server_and_its_workers_end_when_the_host_is_killed():
             host.kill()
     assert len(family) >= 2
     trio.run(until, lambda: not any(map(is_alive, family)))
+
+
+def test_a_host_needs_no_standard_error():
+    host = "import os, trio\nfrom tests.codemode.harness import run_once\nos.close(2)\n"
+    command = [sys.executable, "-c", f"{host}print(trio.run(run_once, '6 * 7').text)"]
+    assert subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=60) == b"42\n"

@@ -25,6 +25,12 @@ _HINTS = {
     "EOFError": "A program has no standard input.",
     "RecursionError": "Check that the recursion ends, or write it as a loop.",
 }
+_HINTS_BY_NAME = {
+    "true": "In Python that is `True`.",
+    "false": "In Python that is `False`.",
+    "null": "In Python that is `None`.",
+    "help": f"`await {SEARCH}(name)` shows a tool's stub and description.",
+}
 
 
 def located(remark: Remark) -> str:
@@ -70,12 +76,11 @@ def output_limit(line: int | None) -> Reply:
 def worker_lost(error: WorkerError, limits: Limits, line: int | None = None) -> Reply:
     if error.kind == "memory_limit":
         return _memory_limit(limits, None, "")
-    hint = (
-        "Try a simpler program, without very deep recursion or ctypes."
-        if error.kind == "worker_crash"
-        else ""
-    )
-    return _failed(error.kind, line, str(error), hint)
+    hints = {
+        "worker_crash": "Try a simpler program, without very deep recursion or ctypes.",
+        "sandbox_unavailable": "Nothing ran, and the fault is not the program's.",
+    }
+    return _failed(error.kind, line, str(error), hints.get(error.kind, ""))
 
 
 def _returned(ending: Returned) -> Reply:
@@ -115,17 +120,14 @@ def _kind_and_hint(error: Raised, reach: Reach) -> tuple[str, str]:
 
 
 def _hint(error: Raised, reach: Reach) -> str:
-    if (
-        error.type == "ModuleNotFoundError"
-        and (error.name or "").partition(".")[0] in sys.stdlib_module_names
-    ):
-        return "That module is not available here: do without it."
     if error.type == "ModuleNotFoundError":
-        return (
-            f'Only the standard library is here. Use a tool instead: `await {SEARCH}("keywords")` finds them.'
-        )
+        return _hint_for_module(error.name or "")
     if error.type == "NameError" and error.name:
         return _hint_for_name(error.name, reach)
+    if "Passing coroutines is forbidden" in error.message:
+        return "Wrap each in `asyncio.create_task(...)`, or use `asyncio.gather`."
+    if "unhashable type: 'list'" in error.message and "gather(" in error.traceback:
+        return "If that list went to `asyncio.gather`, unpack it: `asyncio.gather(*calls)`."
     if "coroutine" in error.message and error.type in ("TypeError", "AttributeError"):
         return "A call gives its result only when awaited: write `await tools.name(...)`."
     if error.type == "AttributeError" and error.message.startswith("'dict' object"):
@@ -133,11 +135,19 @@ def _hint(error: Raised, reach: Reach) -> str:
     return _HINTS.get(error.type, "Correct the program, leaving out calls that have already done their work.")
 
 
+def _hint_for_module(name: str) -> str:
+    if name == "nest_asyncio":
+        return "Leave it out: `asyncio.run` and top-level `await` work here without it."
+    if name.partition(".")[0] in sys.stdlib_module_names:
+        return "That module is not available here: do without it."
+    return f'Only the standard library is here. Use a tool instead: `await {SEARCH}("keywords")` finds them.'
+
+
 def _hint_for_name(name: str, reach: Reach) -> str:
     if name in sys.stdlib_module_names and name not in reach.catalog.paths:
         return f"Add `import {name}`."
-    if literal := {"true": "True", "false": "False", "null": "None"}.get(name):
-        return f"In Python that is `{literal}`."
+    if name in _HINTS_BY_NAME and name not in reach.catalog.paths:
+        return _HINTS_BY_NAME[name]
     if any(path.startswith(f"{name}.") for path in reach.paths):
         return f"Its tools are under `tools.{name}`."
     if meant := nearest(name, reach.paths):

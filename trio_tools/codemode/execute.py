@@ -10,7 +10,7 @@ import pydantic
 
 from ..results import Reply
 from ..runtime import Context
-from ..tools import Tool, ToolList
+from ..tools import Tool, ToolList, nearest
 from . import diagnostics
 from .discovery import Catalog
 from .engine import Raised, WorkerError
@@ -32,14 +32,27 @@ class Selection:
     ) -> None:
         self._given = given
         self._patterns = patterns
+        self._unchecked = [each for each in patterns or () if not set(each) & set("*?[")]
         self._latest: tuple[Mapping[str, Tool], Reach] | None = None
         # Sessions with the same tools share one catalog, which is costly to build for thousands.
         self._reach = functools.lru_cache(_CACHED_SELECTIONS)(lambda tools: Reach(tools, extensions))
 
     def reach(self, session_tools: Mapping[str, Tool]) -> Reach:
         if self._latest is None or self._latest[0] is not session_tools:
+            self._check_names(session_tools)
             self._latest = session_tools, self._reach(tuple(filter(self._includes, session_tools.values())))
         return self._latest[1]
+
+    def _check_names(self, session_tools: Mapping[str, Tool]) -> None:
+        # Only a warning, and only once: another session may have the tool, or a server may list it later.
+        names, self._unchecked = self._unchecked, []
+        for name in names:
+            if name not in session_tools:
+                meant = nearest(name, session_tools)
+                advice = f" Did you mean {meant!r}?" if meant else ""
+                _log.warning(
+                    "CodeMode(tools=...) names %r, but the session has no such tool.%s", name, advice
+                )
 
     def _includes(self, tool: Tool) -> bool:
         if tool.kind == "program":

@@ -48,7 +48,7 @@ def weigh(json: bytes | bytearray) -> int:
     """Estimate, without parsing it, the memory that a worker's JSON will take; refuse it if too much."""
     containers = json.count(b"[") + json.count(b"{")
     if containers > MAX_CONTAINERS:
-        raise too_much(f"it holds more than {MAX_CONTAINERS:,} lists and dicts")
+        raise too_much(f"it holds more than {MAX_CONTAINERS:,} lists and dicts, or brackets in text")
     return len(json) + _CONTAINER_COST * containers + _ITEM_COST * json.count(b",")
 
 

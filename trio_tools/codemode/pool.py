@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import trio
 
 from ..scopes import frozen_time, open_plain_nursery
-from .engine import Engine, Worker
+from .engine import Engine, Worker, WorkerError
 
 
 class Seat:
@@ -94,6 +94,12 @@ class Pool:
 
 @asynccontextmanager
 async def open_pool(engine: Engine, max_workers: int, idle_timeout: float) -> AsyncIterator[Pool]:
+    """Raise `RuntimeError` if no worker can be had, so that the host learns it before a model does."""
     async with engine, open_plain_nursery() as nursery:
-        yield Pool(engine, nursery, max_workers, idle_timeout)
+        pool = Pool(engine, nursery, max_workers, idle_timeout)
+        try:
+            await pool.discard(await pool.take(Seat()))
+        except WorkerError as error:
+            raise RuntimeError(str(error)) from error.__cause__
+        yield pool
         nursery.cancel_scope.cancel()

@@ -26,7 +26,8 @@ class CodeMode:
     """A toolset with one tool, `execute(code)`, that runs a model's Python program in a sandbox.
 
     Cancelling a call of `execute` kills its worker and cancels the calls that the program has in flight.
-    The result keeps the prints and the outcome of each call.
+    The result keeps the prints and the outcome of each call. Entering the toolset raises `RuntimeError`
+    if no sandbox can start.
 
     Args:
         tools: What programs may call: functions, tools and toolsets, which are added to the session's

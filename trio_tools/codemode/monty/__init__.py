@@ -8,7 +8,7 @@ if sys.version_info < (3, 11):
 try:
     import pydantic_monty  # noqa: F401
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError('engine="monty" needs trio_tools installed with the monty extra') from error
+    raise ModuleNotFoundError('engine="monty" needs the monty extra, which is not installed') from error
 
 from .engine import MontyEngine
 

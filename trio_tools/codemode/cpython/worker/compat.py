@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import concurrent.futures
+import contextlib
 import contextvars
 import io
 import math
@@ -45,6 +46,12 @@ class Streams:
     def restore(self) -> None:
         out = io.TextIOWrapper(self._raw, "utf-8", "backslashreplace", write_through=True)
         vars(sys).update(stdout=out, stderr=out, __stdout__=out, __stderr__=out, stdin=io.StringIO())
+
+    def flush(self) -> None:
+        """The program may have put buffered streams in their place."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
 
     def mute(self) -> None:
         sys.stdout = sys.stderr = io.StringIO()

@@ -18,6 +18,7 @@ _SECCOMP_MODE_FILTER = 2
 _INSTRUCTION_SIZE = 8
 _FUTEX_PRIVATE, _FUTEX_CLOCK_REALTIME = 128, 256
 _FUTEX_WAIT, _FUTEX_WAKE, _FUTEX_WAIT_BITSET = 0, 1, 9
+_PRIVATE_MEMORY = mmap.MAP_ANONYMOUS | mmap.MAP_PRIVATE
 _SYSTEM_CLOCKS = 16  # higher ids name the CPU clocks of other processes
 
 _ALWAYS_ALLOWED = (
@@ -69,7 +70,8 @@ def _compile_filter(seccomp: Any) -> bytes:
     allow("recvfrom", 0, seccomp.EQ, CHANNEL)
     for descriptor in (1, 2, CHANNEL):
         allow("write", 0, seccomp.EQ, descriptor)
-    allow("mmap", 3, seccomp.MASKED_EQ, mmap.MAP_ANONYMOUS, mmap.MAP_ANONYMOUS)
+    # Shared memory keeps all its pages while one is mapped, so the address space would not bound it.
+    allow("mmap", 3, seccomp.MASKED_EQ, _PRIVATE_MEMORY | mmap.MAP_SHARED, _PRIVATE_MEMORY)
     allow("madvise", 2, seccomp.EQ, mmap.MADV_DONTNEED)
     for name in ("clock_gettime", "clock_getres"):
         allow(name, 0, seccomp.LT, _SYSTEM_CLOCKS)

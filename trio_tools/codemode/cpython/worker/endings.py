@@ -30,6 +30,8 @@ def unparsable(error: Exception) -> Ending:
 
 def uncaught(error: BaseException, filename: str, value_line: int | None) -> Ending:
     """An error with none of the program's frames came from awaiting or sending its value."""
+    if isinstance(error.__cause__, StopIteration) and line_of(error, filename) is None:
+        error = error.__cause__  # it became a RuntimeError only because the top level runs as a coroutine
     # "Unhandled errors in a TaskGroup" tells a model nothing, so the first of them stands for the group.
     first, *others = _leaves(error)
     parts = [f"{_traceback(cause)}{summary(cause)}\n\nWhich led to:\n" for cause in _causes(first)]

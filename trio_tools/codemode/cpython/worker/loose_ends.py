@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import types
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,6 +19,7 @@ class LooseEnds:
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
         self._counts: dict[tuple[int | None, str], int] = {}
+        self._reported: weakref.WeakSet[Any] = weakref.WeakSet()  # kept variables outlive their program
         self.filename = ""
 
     def warn(self, line: int | None, text: str) -> None:
@@ -46,7 +48,9 @@ class LooseEnds:
             if (
                 type(value) is types.CoroutineType
                 and inspect.getcoroutinestate(value) == inspect.CORO_CREATED
+                and value not in self._reported
             ):
+                self._reported.add(value)
                 self.on_dropped_coroutine(value)
             elif issubclass(type(value), asyncio.Future):
                 self._check_failure(value, None)

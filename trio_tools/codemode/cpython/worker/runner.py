@@ -21,6 +21,7 @@ from . import compat, endings, wire
 from .calls import Calls
 from .channel import Channel
 from .compiler import VALUE, Compiled, compile_program
+from .generators import Generators
 from .imports import HostLibrary
 from .loop import HostLoop
 from .loose_ends import LooseEnds
@@ -55,6 +56,7 @@ class Runner:
         self._calls = Calls(self._loop)
         self._toolbox = Toolbox(self._calls)
         self._loose_ends = LooseEnds(self._calls)
+        self._generators = Generators(self._loop)
         self._wall_clock = compat.WallClock(self._loop)
         self._streams = compat.Streams()
         self._context = contextvars.Context()
@@ -88,6 +90,7 @@ class Runner:
 
     def _run_program(self, variables: dict[str, Any], filename: str) -> None:
         self._streams.restore()
+        self._generators.watch()
         self._loop.set_exception_handler(self._loose_ends.on_loop_error)
         self._ending, self._value_is_optional = None, False
         self._filename = self._loose_ends.filename = filename
@@ -116,6 +119,7 @@ class Runner:
         else:
             with contextlib.suppress(_Stall, SystemExit, KeyboardInterrupt):
                 self._wind_down(self._other_tasks())
+                self._generators.finish(only_dropped=self._keep_state)
             self._loose_ends.check_failures(loop.task_lines)
             self._loose_ends.check_leftovers(list(variables.values()))
         for line, name in compiled.uncalled:
@@ -146,6 +150,7 @@ class Runner:
         finally:
             if self._ending is None:
                 self._wind_down([task for task in self._loop.pending_tasks() if task not in earlier])
+                self._generators.finish(only_dropped=True)
 
     def _other_tasks(self) -> "list[asyncio.Task[Any]]":
         return [task for task in self._loop.pending_tasks() if task is not self._main_task]
@@ -209,6 +214,7 @@ class Runner:
 
     def _report_ending(self) -> None:
         assert self._ending is not None
+        self._streams.flush()
         remarks = _diagnostic(self._loose_ends.take())
         self._calls.clear()
         self._host.send(wire.STEP, b"[%b,null,%b,%b]" % (self._calls.take_news(), self._ending, remarks))

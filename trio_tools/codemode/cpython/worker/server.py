@@ -23,6 +23,7 @@ _SIGNALS = {wire.PAUSE: signal.SIGSTOP, wire.CONTINUE: signal.SIGCONT, wire.LOCA
 
 
 def main() -> NoReturn:
+    os.open(os.devnull, os.O_WRONLY)  # or, if the host has no standard error, a channel would take its number
     Server(**json.loads(sys.argv[1])).serve(socket.socket(fileno=0))
     os._exit(0)
 
