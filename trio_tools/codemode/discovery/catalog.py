@@ -14,6 +14,7 @@ from .ranking import Ranking
 from .stubs import write_stub
 
 MAX_PAGE = 50
+_LONGEST_NAME = 1000  # cleaning a name is slow, and runs on the event loop
 
 
 class Catalog:
@@ -43,7 +44,7 @@ class Catalog:
         if not isinstance(query, str) or not isinstance(namespace, str | None):
             raise ToolError("query and namespace must be strings.", kind="invalid_input")
         ranked = self._ranking.rank(query, self._within(namespace) if namespace else range(len(self._order)))
-        self._put_first(to_path(query.strip().removeprefix("tools.")[:1000]), ranked)
+        self._put_first(to_path(query.strip().removeprefix("tools.")[:_LONGEST_NAME]), ranked)
         end = offset + min(limit, MAX_PAGE)
         return {
             "total": len(ranked),
@@ -60,6 +61,7 @@ class Catalog:
             ranked.insert(0, position)
 
     def _within(self, namespace: str) -> range:
+        namespace = namespace[:_LONGEST_NAME]
         for prefix in (to_path(namespace), to_path(namespace.removeprefix("tools."))):
             # "/" is the character after ".", so the namespace's paths lie between the two.
             start, stop = (bisect.bisect_left(self._order, prefix + end) for end in "./")
