@@ -1,5 +1,6 @@
 """Time, memory, output and calls; and virtual time."""
 
+import pydantic
 import pytest
 import trio
 
@@ -142,3 +143,27 @@ async def test_a_program_repeats_exactly_under_a_virtual_clock(autojump_clock):
         *(["a", 1], ["c", 1], ["b", 2], ["d", 2], ["a", 2], ["c", 2]),
         *(["gave up", 2.5], ["b", 3], ["d", 3]),
     ]
+
+
+class Tagged(pydantic.BaseModel):
+    tags: list[str]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "cause"),
+    [
+        ("[1] * 900_000", "invalid_input", "items.0: Input should be a valid string\n"),
+        ("[], {'tags': [1] * 50_000}", "invalid_input", "50,000 values are invalid"),
+        ("['a'] * 1_100_000", "unusable_value", "more than 1,000,000 items"),
+    ],
+)
+async def test_a_flood_of_items_is_refused_without_listing_them(arguments, kind, cause):
+    async def tag(items: list[str], more: Tagged = Tagged(tags=[])) -> None: ...  # noqa: B008
+
+    result = await run_once(f"await tools.tag({arguments})", tag)
+    assert (result.error.kind, cause in result.error.message) == (kind, True)
+
+
+async def test_an_integer_too_long_for_json_is_no_crash():
+    result = await run_once("import sys\ngetattr(sys, 'set_int_max_str_digits', id)(0)\n10**5000")
+    assert result.error.kind == "unusable_value"

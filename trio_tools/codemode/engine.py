@@ -141,7 +141,8 @@ class Worker(Protocol):
 
     async def start(self, program: Program, now: float) -> Step: ...
 
-    async def resume(self, answers: Sequence[Answer], now: float) -> Step: ...
+    async def resume(self, answers: Sequence[Answer], now: float) -> Step:
+        """May be a plain function that sends at once and returns a coroutine, which is always awaited."""
 
     async def locate(self) -> int | None:
         """Return the line that a program cut short was at, if that can be told. It may never return."""

@@ -11,7 +11,16 @@ from ..results import Image, Result, ToolError
 from ..runtime import Context, RunningCall
 from .answers import answer_for, refusal
 from .engine import Answer, Step, WorkerError
-from .limits import MAX_ARGUMENTS, MAX_EXTENSION_CALLS, MAX_IMAGES, MAX_SEARCHES
+from .limits import (
+    MAX_ARGUMENTS,
+    MAX_EXTENSION_CALLS,
+    MAX_IMAGES,
+    MAX_ITEMS,
+    MAX_SEARCHES,
+    count_items,
+    may_hold_too_many_items,
+    too_much,
+)
 from .reach import SEARCH, Reach
 
 _MAX_SUGGESTIONS = 5  # each scans every tool's name, on the event loop
@@ -93,7 +102,10 @@ class NestedCalls:
         self._held += step.size
         if self._held > MAX_ARGUMENTS:
             raise CallLimitError(f"{MAX_ARGUMENTS // 2**20} MiB of arguments", step.calls[0].line)
+        is_large = may_hold_too_many_items(step.size)
         for request in step.calls:
+            if is_large and count_items(request.args, request.kwargs) > MAX_ITEMS:
+                raise too_much(f"the arguments of {request.name[:200]} hold more than {MAX_ITEMS:,} items")
             sort = "tool calls"
             if request.name in self._reach.functions:
                 sort = "searches" if request.name == SEARCH else "calls of host functions"

@@ -18,6 +18,9 @@ from .arguments import MAX_ARGUMENT_LENGTH, InvalidArguments, Parameters
 from .docstrings import split_docstring
 from .introspection import innermost, is_injected, layers, read_signature
 
+_MOST_ERRORS = 10_000  # pydantic lists all of its errors or none, at about 2 kB each
+_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
+_USER_DATA = ("default", "expected", "members", "metadata")
 _CANNOT_DESCRIBE = (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation, TypeError)
 
 
@@ -60,7 +63,7 @@ class SignatureParameters(Parameters):
         del self._schema["title"]
         self._returns = signature.return_annotation
         self._positional = [each.name for each in own if each.kind is each.POSITIONAL_ONLY]
-        self._validator: _Validator = adapter.validator
+        self._validator: _Validator = pydantic_core.SchemaValidator(_failing_fast(adapter.core_schema))
         self.wants_context = bool(self._injected)
         self.outer_names = dict(zip(fields, self._schema["properties"], strict=False))
 
@@ -82,7 +85,9 @@ class SignatureParameters(Parameters):
                 return self._validator.validate_python(raw)
             if type(raw) is str and len(raw) <= MAX_ARGUMENT_LENGTH:
                 return self._validator.validate_json(raw)
-        except (pydantic.ValidationError, RecursionError):
+        except pydantic.ValidationError as error:
+            _refuse_if_many(error)
+        except RecursionError:
             pass
         return super().validate(raw)
 
@@ -100,6 +105,7 @@ class SignatureParameters(Parameters):
                 return self._validator.validate_json(text)
             except pydantic.ValidationError as json_error:
                 error = json_error
+        _refuse_if_many(error)
         raise InvalidArguments.listing(
             (problem["loc"], self._explain(problem)) for problem in error.errors(include_input=False)
         ) from None
@@ -115,6 +121,24 @@ class SignatureParameters(Parameters):
         keywords = {name: value for name, value in arguments.items() if name not in self._bound}
         keywords.update(dict.fromkeys(self._injected, context))
         return [keywords.pop(name) for name in self._positional], keywords
+
+
+def _failing_fast(schema: Any) -> Any:
+    """A copy of a core schema whose collections stop at their first bad item, however many there are."""
+    if type(schema) in (list, tuple):
+        return type(schema)(map(_failing_fast, schema))
+    if type(schema) is not dict:
+        return schema
+    is_node = isinstance(schema.get("type"), str)  # and not a table of fields, which may have any names
+    copy = {
+        key: item if is_node and key in _USER_DATA else _failing_fast(item) for key, item in schema.items()
+    }
+    return {**copy, "fail_fast": True} if is_node and schema["type"] in _COLLECTIONS else copy
+
+
+def _refuse_if_many(error: pydantic.ValidationError) -> None:
+    if (count := error.error_count()) > _MOST_ERRORS:
+        raise InvalidArguments(f"{count:,} values are invalid; send a few of them to see why") from None
 
 
 def _fields(

@@ -118,4 +118,6 @@ def _parse(adapter: TypeAdapter[Any], payload: bytes | bytearray) -> Any:
         first = error.errors(include_input=False)[0]["msg"]
     if "recursion limit" in first:
         raise too_much("it is nested about 200 levels deep, or more")
+    if "number out of range" in first:
+        raise too_much("it holds an integer of more than 4,300 digits, which must go as a string")
     raise protocol_error("a malformed frame")

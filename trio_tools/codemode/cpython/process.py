@@ -130,9 +130,7 @@ class WorkerProcess:
 
 
 def unavailable(reason: str) -> WorkerError:
-    return WorkerError(
-        f"The program did not run. The sandbox cannot start: {reason}.", kind="sandbox_unavailable"
-    )
+    return WorkerError(f"The sandbox cannot start: {reason}.", kind="sandbox_unavailable")
 
 
 def _encode_answer(answer: Answer) -> bytes:

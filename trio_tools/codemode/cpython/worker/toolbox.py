@@ -63,8 +63,9 @@ class Toolbox:
         pass
 
 
+# A tool, a namespace of tools, or both. Its own attributes are mangled, to leave every name free.
 class Node:
-    """A tool, a namespace of tools, or both. Its own attributes are mangled, to leave every name free."""
+    """Await a call of a tool. `await search_tools(name)` shows its parameters and what it does."""
 
     __spec__ = None
     __path__ = ()
