@@ -13,7 +13,7 @@ from tests.mcp.servers import SDK_SERVER
 from trio_tools.mcp import McpServer
 from trio_tools.testing import open_test_session
 
-ROUNDS = 21
+ROUNDS = 61
 CALLS = 64
 PEER = "bare SDK client"
 

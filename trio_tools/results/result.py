@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from types import NoneType
 from typing import Any
 
 from ..scopes import StalledError
@@ -52,12 +53,15 @@ class Reply:
     show_output: bool = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "status", Status(self.status))
-        if not isinstance(self.text, str | None):
+        if type(self.status) is not Status:
+            object.__setattr__(self, "status", Status(self.status))
+        if not isinstance(self.text, (str, NoneType)):
             raise TypeError(f"Reply text must be a string, not {type(self.text).__name__}")
-        if not (isinstance(self.images, Sequence) and all(isinstance(each, Image) for each in self.images)):
+        if not (
+            isinstance(self.images, (tuple, list)) and all(isinstance(each, Image) for each in self.images)
+        ):
             raise TypeError("Reply images must be a list of Image objects")
-        if not isinstance(self.error, ErrorInfo | None):
+        if not isinstance(self.error, (ErrorInfo, NoneType)):
             raise TypeError(f"Reply error must be an ErrorInfo, not {type(self.error).__name__}")
 
 

@@ -258,6 +258,11 @@ class Job:
 
     def deliver(self, result: Result) -> None:
         self.result, self.last_step = result, None
+        if self.on_result is not None:  # first, so that a sandbox works while the books are done
+            try:
+                self.on_result(result)
+            except Exception:
+                log.exception("on_result raised for %s", self.name)
         self.session.jobs.pop(self, None)
         if (parent := self.parent) is not None:
             siblings = parent.nest()
@@ -269,11 +274,6 @@ class Job:
         self._leave_gates()
         while self.waiters:
             trio.lowlevel.reschedule(self.waiters.pop())
-        if self.on_result is not None:
-            try:
-                self.on_result(result)
-            except Exception:
-                log.exception("on_result raised for %s", self.name)
 
     def forward_cancel(self) -> bool:
         self.cancel()

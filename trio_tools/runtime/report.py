@@ -152,7 +152,7 @@ def _report(job: Job, reply: Reply, exception: BaseException | None = None) -> R
         images=(*images_in(reply.value), *reply.images, *remarks.images),
         output=remarks.output.getvalue(),
         error=error,
-        calls=tuple(job.nest().results),
+        calls=() if job.nested is None else tuple(job.nested.results),
         warnings=tuple(remarks.warnings),
         elapsed=job.elapsed(),
         started=job.started,
@@ -166,7 +166,7 @@ def _report(job: Job, reply: Reply, exception: BaseException | None = None) -> R
 
 
 def _compose(job: Job, result: Result) -> str:
-    remarks, arguments = job.remark(), job.nest().arguments
+    remarks, arguments = job.remark(), [] if job.nested is None else job.nested.arguments
     # An ordinary tool's nested calls are the host's business; a program's or a sub-agent's are the model's.
     detailed = (
         not result.ok

@@ -71,11 +71,13 @@ class Connection:
         while self._unsent is not None:
             await trio.lowlevel.wait_writable(self._channel)
             self._send(self._unsent)
-        ready = bool(self._poller.poll(0)) or self._spin()
+        ready = self._poller.poll(0) or self._spin()
+        # The kernel looks at the pipe second, so it sees whatever was printed before a frame that it saw.
+        may_have_printed = ready != [(self._channel, select.POLLIN)]
         while (frame := self._frames.next_frame()) is None:
             if not ready:
                 await trio.lowlevel.wait_readable(self._channel)
-            ready = False
+            ready = []
             try:
                 data = self._socket.recv(_READ_SIZE)
             except BlockingIOError:
@@ -85,7 +87,7 @@ class Connection:
             if not data:
                 raise EOFError
             self._frames.feed(data)
-        if self._poller.poll(0):
+        if may_have_printed and self._poller.poll(0):
             self.pass_on_output()
         return frame
 
@@ -115,13 +117,11 @@ class Connection:
             os.close(self._output)
             self._output = -1
 
-    def _spin(self) -> bool:
+    def _spin(self) -> list[tuple[int, int]]:
         poll = self._poller.poll
         if trio.lowlevel.current_statistics().tasks_runnable:
-            return False
+            return []
         give_up = time.perf_counter() + _SPIN_SECONDS
-        while not poll(0):
-            if time.perf_counter() > give_up:
-                return False
+        while not (events := poll(0)) and time.perf_counter() < give_up:
             os.sched_yield()
-        return True
+        return events
