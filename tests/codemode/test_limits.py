@@ -5,7 +5,8 @@ import pytest
 import trio
 
 from tests.codemode.harness import ending_of, open_programs, outcomes, run_once, value_of
-from trio_tools.runtime import Timeouts
+from trio_tools import CodeMode, Timeouts
+from trio_tools.testing import open_test_session, swallows_cancellation
 
 RUNAWAYS = [
     "while True: pass",
@@ -167,3 +168,10 @@ async def test_a_flood_of_items_is_refused_without_listing_them(arguments, kind,
 async def test_an_integer_too_long_for_json_is_no_crash():
     result = await run_once("import sys\ngetattr(sys, 'set_int_max_str_digits', id)(0)\n10**5000")
     assert result.error.kind == "unusable_value"
+
+
+async def test_a_call_that_spins_on_its_cancellation_does_not_hold_up_a_program(autojump_clock):
+    async with open_test_session(swallows_cancellation, CodeMode()) as session:
+        assert (await session.call("swallows_cancellation", timeout=5)).still_running
+        result = await session.call("execute", {"code": "await asyncio.sleep(2); await asyncio.sleep(3)"})
+    assert (result.status, result.elapsed) == ("ok", 5)

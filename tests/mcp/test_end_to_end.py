@@ -1,7 +1,10 @@
 """MCP tools as a provider and a program see them."""
 
 import re
+import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -50,3 +53,14 @@ async def test_a_program_survives_a_crash_and_its_interruption_reaches_the_serve
         assert [call.status for call in result.calls] == ["failed", "interrupted"]
         assert "disk on fire" in result.output
         await until(lambda: unruly.received("notifications/cancelled"))
+
+
+@needs_sandbox
+@pytest.mark.skipif(shutil.which("git") is None, reason="the git server needs git")
+def test_the_example_combines_two_published_servers(tmp_path):
+    example = Path(__file__).parents[2] / "notes" / "examples" / "mcp_time_and_git.py"
+    done = subprocess.run(
+        [sys.executable, example], cwd=tmp_path, capture_output=True, text=True, timeout=100
+    )
+    assert done.returncode == 0, done.stderr
+    assert '{"Fix the build":"22:40","Start":"10:15"}' in done.stdout

@@ -8,7 +8,7 @@ import trio
 
 from ..results import Reply
 from ..runtime import Context
-from ..scopes import is_virtual
+from ..scopes import is_virtual, wait_until_idle
 from . import diagnostics
 from .engine import Ending, Program, Remark, Stalled, Step, Worker, WorkerError
 from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
@@ -109,10 +109,8 @@ class Run:
             with trio.move_on_at(wake_at):
                 await calls.wait_for_result()
         if self._virtual:
-            from trio.testing import wait_all_tasks_blocked  # slow to import, and loaded with the clock
-
             # Everything due at this instant happens first, so that each run sees the same batches.
-            await wait_all_tasks_blocked()
+            await wait_until_idle()
 
     async def _watch_compute_time(self) -> None:
         while True:

@@ -10,6 +10,21 @@ from .clock import is_virtual, mock_clock
 
 _LEAST_STEPS = 10
 _STEPS_OF_KNOWN_SPINNER = 100
+_IDLE_WAITERS = trio.lowlevel.RunVar[set[trio.CancelScope] | None]("trio_tools idle waiters", default=None)
+
+
+async def wait_until_idle() -> None:
+    """`wait_all_tasks_blocked`, except that a cancelled call which never blocks is not waited for."""
+    from trio.testing import wait_all_tasks_blocked  # slow to import, and loaded with the MockClock
+
+    waiters = _IDLE_WAITERS.get() or set()
+    _IDLE_WAITERS.set(waiters)
+    with trio.CancelScope() as scope:
+        waiters.add(scope)
+        try:
+            await wait_all_tasks_blocked()
+        finally:
+            waiters.remove(scope)
 
 
 class SpinBreaker(trio.abc.Instrument):
@@ -48,7 +63,7 @@ class SpinBreaker(trio.abc.Instrument):
         if (self._has_spun and self._steps >= _STEPS_OF_KNOWN_SPINNER) or (
             self._steps >= _LEAST_STEPS and time.perf_counter() - self._since >= self._patience
         ):
-            self._jump()
+            self._act_as_if_idle()
 
     def _is_watched(self, task: Task) -> bool:
         while task not in self._watched:
@@ -57,10 +72,15 @@ class SpinBreaker(trio.abc.Instrument):
             task = task.parent_nursery.parent_task
         return True
 
-    def _jump(self) -> None:
+    def _act_as_if_idle(self) -> None:
         clock = mock_clock()
         assert clock is not None
         gap = trio.lowlevel.current_statistics().seconds_to_next_deadline
-        if clock.autojump_threshold < math.inf and 0 < gap < math.inf:
+        if waiters := _IDLE_WAITERS.get():  # as in Trio, they go before a jump
+            for scope in waiters:
+                scope.cancel()
+        elif clock.autojump_threshold < math.inf and 0 < gap < math.inf:
             clock.jump(gap)
-            self._steps, self._has_spun = 0, True
+        else:
+            return
+        self._steps, self._has_spun = 0, True
