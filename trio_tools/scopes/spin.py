@@ -44,6 +44,7 @@ class SpinBreaker(trio.abc.Instrument):
     def watch(self, task: Task) -> None:
         if is_virtual():
             self._watched.add(task)
+            self._steps = 0  # it has yet to show that it will not stop
             trio.lowlevel.add_instrument(self)
 
     def forget(self, task: Task) -> None:
