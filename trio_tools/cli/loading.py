@@ -67,7 +67,5 @@ def load_mcp_servers(path: str) -> list[ToolSource]:
         from ..mcp import load_servers
 
         return [*load_servers(path)]
-    except ImportError as error:
-        raise UsageError(f"--mcp needs the mcp extra (pip install '.[mcp]'): {error}") from None
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         raise UsageError(str(error)) from None

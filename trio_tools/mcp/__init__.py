@@ -1,5 +1,10 @@
 """The tools of MCP servers, over stdio or HTTP. Needs the `mcp` extra."""
 
+from importlib.util import find_spec
+
+if find_spec("mcp") is None:
+    raise ImportError("trio_tools.mcp needs the MCP SDK: install the mcp extra")
+
 from .config import load_servers
 from .server import McpServer
 

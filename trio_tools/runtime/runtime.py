@@ -115,7 +115,7 @@ async def _close_sessions(state: RuntimeState) -> None:
 def _log_lingering(state: RuntimeState) -> None:
     holders = defaultdict(list)
     for step in state.lingering:
-        if not step.in_thread:
+        if step.lingers_in_a_task:
             holders[step.job.name, whereabouts(step)].append(step.job.id)
     for (name, where), (first, *others) in holders.items():
         calls = f"{first} and {len(others)} more" if others else first

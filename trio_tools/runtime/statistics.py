@@ -42,7 +42,7 @@ def take_statistics(runtime: RuntimeState) -> Statistics:
 
 
 def whereabouts(step: Step) -> str:
-    if step.in_thread:
+    if not step.lingers_in_a_task:
         return "a thread"
     tasks = [step.task, *walk_tasks(step.task.child_nurseries)]
     # A task with children still running is usually just waiting for them.

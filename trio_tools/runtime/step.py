@@ -71,6 +71,11 @@ class Step:
     def succeeded(self) -> bool:
         return self.returned and self.error is None and self.stopped is None and not self.abandoned
 
+    @property
+    def lingers_in_a_task(self) -> bool:
+        """For a step that lingers: whether it does so in a task, and not in a thread."""
+        return self.abandoned and not self.in_thread
+
     async def run(self, body: Body, *, nursery: bool = True, stall_after: float | None = None) -> None:
         """Leaves the outcome in this step's fields. A body with no `Context` cannot reach a nursery."""
         job = self.job
