@@ -47,8 +47,6 @@ async def _review(job: Job, draft: Result) -> Result:
         if job.stopped is not None:
             step.stop(job.stopped, job.grace_ends)
         await step.run(partial(_show, hook, result))
-        if job.nested is not None:
-            await wait_for_all(job.children)
         if not step.succeeded:
             return withhold(job, draft, step)
         result = step.value
@@ -125,12 +123,15 @@ def deliver_now(job: Job) -> None:
         step.abandon()
     result = job.final
     if result is None:
-        step = job.last_step
-        if step is not None and (step.role == "tool" or not step.succeeded):
-            result = job.draft or report_step(job, step)
-        else:
-            result = job.draft or job.refusal or report_ending(job, job.stopped or endings.CALLER_ENDED)
+        result = job.draft or _outcome_so_far(job)
         if job.session.policy.after:
             result = withhold(job, result, None)
         job.session.record(job.event("finished", result=result))
     _deliver(job, result)
+
+
+def _outcome_so_far(job: Job) -> Result:
+    step = job.last_step
+    if step is not None and (step.role == "tool" or not step.succeeded):
+        return report_step(job, step)
+    return job.refusal or report_ending(job, job.stopped or endings.CALLER_ENDED)

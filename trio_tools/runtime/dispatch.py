@@ -16,7 +16,7 @@ from .conclusion import conclude, conclude_without, recover, time_limit
 from .context import Context
 from .gates import Gate
 from .isolation import WorkerPool
-from .job import Job, wait_for_all
+from .job import Job
 from .report import report_ending, report_error, report_exception, report_step
 from .state import SessionState
 from .step import Body, Role, Step
@@ -148,8 +148,6 @@ async def _attempt(job: Job) -> Result:
             step.deadline.loosen()
     stall_after = tool.stall_after or session.runtime.timeouts.stall_after
     await step.run(_run_tool, nursery=tool.parameters.wants_context, stall_after=stall_after)
-    if job.nested is not None:
-        await wait_for_all(job.children)
     return report_step(job, step)
 
 
@@ -168,8 +166,6 @@ async def _prelude(job: Job, role: Role, body: Body) -> Result | None:
     """Run something that must succeed before the tool may; if it does not, the call's result."""
     step = Step(job, role, time_limit(job), conclude_without)
     await step.run(body, nursery=role == "before")
-    if job.nested is not None:
-        await wait_for_all(job.children)
     return None if step.succeeded else report_step(job, step)
 
 

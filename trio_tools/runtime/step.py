@@ -11,7 +11,7 @@ from exceptiongroup import BaseExceptionGroup
 from ..scopes import ClockHold, Deadline, StallScope, is_keyboard_interrupt, leaves, move_on_after_stall
 from . import endings
 from .endings import Ending
-from .job import Job
+from .job import Job, wait_for_all
 from .state import RuntimeState, log
 
 Role: TypeAlias = Literal["before", "journal", "tool", "after"]
@@ -105,6 +105,8 @@ class Step:
             self.stop_lingering()
             raise Abandoned
         self._detach()
+        if job.nested is not None:  # results go out children first
+            await wait_for_all(job.children)
 
     async def _run_body(self, body: Body) -> None:
         try:
