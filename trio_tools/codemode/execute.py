@@ -92,7 +92,7 @@ class Executor:
         if seat.lost_state is not None:
             ctx.note(f"The variables of earlier programs were reset before this one: {seat.lost_state}.")
             seat.lost_state = None
-        run = Run(ctx, worker, reach, self._limits)
+        run = Run(ctx, worker, reach, self._limits, pool.alarms)
         try:
             return await run.execute(source)
         finally:

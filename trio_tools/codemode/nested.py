@@ -1,7 +1,7 @@
 """The calls that a program has in flight."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -58,10 +58,6 @@ class NestedCalls:
         self.images: deque[Image] = deque(maxlen=MAX_IMAGES)
         self.image_count = 0
 
-    @property
-    def has_answers(self) -> bool:
-        return bool(self._answers)
-
     def cancel(self, ids: Sequence[int]) -> None:
         for id in ids:
             flight = self.in_flight.pop(id, None)
@@ -85,9 +81,21 @@ class NestedCalls:
                     target, arguments, on_result=partial(self._on_result, request.id, flight)
                 )
 
-    async def wait_for_result(self) -> None:
+    async def wait(self, until: float | None) -> None:
+        """Wait for any result, or until that time."""
+        if self._answers:
+            await trio.lowlevel.checkpoint()
+        elif until is not None:
+            with trio.move_on_at(until):
+                await self._park()
+        elif self.in_flight:
+            await self._park()
+        else:
+            raise WorkerError("The sandbox broke its protocol: it waited for nothing.")
+
+    def _park(self) -> Awaitable[None]:
         self._waiter = trio.lowlevel.current_task()
-        await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
+        return trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
 
     def _stop_waiting(self, raise_cancel: object) -> trio.lowlevel.Abort:
         self._waiter = None

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from ..scopes import frozen_time, open_plain_nursery
+from ..scopes import Alarms, frozen_time, open_plain_nursery
 from .engine import Engine, Worker, WorkerError
 
 
@@ -20,6 +20,9 @@ class Seat:
 
 class Pool:
     def __init__(self, engine: Engine, nursery: trio.Nursery, max_workers: int, idle_timeout: float) -> None:
+        self.alarms = Alarms()
+        """For its programs' limits, which would otherwise cost a task each."""
+        nursery.start_soon(self.alarms.run)
         self._engine = engine
         self._nursery = nursery
         self._idle_timeout = idle_timeout

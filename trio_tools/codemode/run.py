@@ -1,47 +1,46 @@
 """Drives one program in lock step, and holds it to its limits."""
 
-import math
-import time
 from collections.abc import Awaitable
 
 import trio
 
 from ..results import Reply
 from ..runtime import Context
-from ..scopes import is_virtual, wait_until_idle
+from ..scopes import Alarms, wait_until_idle
 from . import diagnostics
+from .compute import ComputeMeter
 from .engine import Ending, Program, Remark, Stalled, Step, Worker, WorkerError
 from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
 from .nested import CallLimitError, NestedCalls
 from .reach import Reach
-from .real_clock import move_on_after_really, sleep_really
+from .real_clock import move_on_after_really
 
-_LEAST_CHECK_INTERVAL = 0.01
 _LOCATE_SECONDS = 1.0  # all spent only by a worker that is deep in C code
 
 
 class Run:
-    def __init__(self, ctx: Context, worker: Worker, reach: Reach, limits: Limits) -> None:
+    def __init__(self, ctx: Context, worker: Worker, reach: Reach, limits: Limits, alarms: Alarms) -> None:
         self._ctx = ctx
         self._worker = worker
         self._reach = reach
         self._limits = limits
         self._calls = NestedCalls(ctx, reach, limits.max_calls, self._resume_early)
-        self._virtual = is_virtual()
+        self._virtual = alarms.exact
+        self._now = alarms.now
         self._scope = trio.CancelScope()
         self._resumed: Awaitable[Step] | None = None
-        self._computed = 0.0
-        self._computing_since: float | None = None
+        self._meter = ComputeMeter(limits.compute_time, self._scope.cancel, alarms)
         self._printed = self._printed_lines = 0
         self.ending: Ending | None = None
         """Set if the program ended by itself, which leaves its worker fit for another."""
 
     async def execute(self, source: str) -> Reply:
-        if self._limits.compute_time < math.inf:
-            self._ctx.nursery.start_soon(self._watch_compute_time)
+        program = Program(source, self._reach.paths, self._reach.functions.keys(), self._write)
+        first = self._worker.start(program, self._now())  # it compiles while the limits are set up
+        self._meter.watch(self._ctx.nursery)
         try:
             with self._scope:
-                self.ending = await self._drive(source)
+                self.ending = await self._drive(first)
         except CallLimitError as error:
             return diagnostics.call_limit(error.limit, error.line)
         except WorkerError as error:
@@ -52,7 +51,9 @@ class Run:
                 self._ctx.note(f"The program was at line {line}.", line=line)
             raise
         finally:
-            self._attach_images()
+            self._meter.close()
+            if self._calls.image_count:
+                self._attach_images()
         if self._printed_too_much:
             return diagnostics.output_limit(None if self.ending else await self._locate())
         if self.ending is None:
@@ -61,65 +62,39 @@ class Run:
             await trio.sleep(self._limits.stall_after)
         return diagnostics.reply_for(self.ending, self._reach, self._limits)
 
-    async def _drive(self, source: str) -> Ending:
-        calls, worker = self._calls, self._worker
-        program = Program(source, self._reach.paths, self._reach.functions.keys(), self._write)
-        step = await self._compute(worker.start(program, trio.current_time()))
+    async def _drive(self, exchange: Awaitable[Step]) -> Ending:
+        calls, meter = self._calls, self._meter
         while True:
+            meter.start()
+            step = await (self._with_clock_held(exchange) if self._virtual else exchange)
+            meter.stop()
             for warning in step.warnings:
                 self._ctx.warn(diagnostics.located(warning))
-            calls.cancel(step.cancelled)
+            if step.cancelled:
+                calls.cancel(step.cancelled)
             if step.ending is not None:
-                self._abandon_calls()
+                if calls.in_flight:
+                    self._abandon_calls()
                 return step.ending
             if step.calls:
                 calls.start(step)
-            if step.wake_at is None and not (calls.in_flight or calls.has_answers):
-                raise WorkerError("The sandbox broke its protocol: it waited for nothing.")
-            await self._wait(step.wake_at)
-            resumed, self._resumed = self._resumed or self._resume(), None
-            step = await self._compute(resumed)
+            await calls.wait(step.wake_at)
+            if self._virtual:
+                # Everything due at this instant happens first, so that each run sees the same batches.
+                await wait_until_idle()
+            exchange, self._resumed = self._resumed or self._resume(), None
 
     def _resume(self) -> Awaitable[Step]:
-        return self._worker.resume(self._calls.take_answers(), trio.current_time())
+        return self._worker.resume(self._calls.take_answers(), self._now())
 
     def _resume_early(self) -> None:
         """Let the worker go on now, so that it works while Trio gets round to waking this task."""
         if not self._virtual:
             self._resumed = self._resume()
 
-    async def _compute(self, exchange: Awaitable[Step]) -> Step:
-        self._computing_since = started = time.perf_counter()
-        try:
-            if not self._virtual:
-                return await exchange
-            with self._ctx.frozen_time():
-                return await exchange
-        finally:
-            self._computed += time.perf_counter() - started
-            self._computing_since = None
-
-    async def _wait(self, wake_at: float | None) -> None:
-        calls = self._calls
-        if calls.has_answers:
-            await trio.lowlevel.checkpoint()
-        elif wake_at is None:
-            await calls.wait_for_result()
-        else:
-            with trio.move_on_at(wake_at):
-                await calls.wait_for_result()
-        if self._virtual:
-            # Everything due at this instant happens first, so that each run sees the same batches.
-            await wait_until_idle()
-
-    async def _watch_compute_time(self) -> None:
-        while True:
-            running = 0.0 if self._computing_since is None else time.perf_counter() - self._computing_since
-            left = self._limits.compute_time - self._computed - running
-            if left <= 0:
-                self._scope.cancel()
-                return
-            await sleep_really(max(left, _LEAST_CHECK_INTERVAL))
+    async def _with_clock_held(self, exchange: Awaitable[Step]) -> Step:
+        with self._ctx.frozen_time():
+            return await exchange
 
     async def _locate(self, patience: float = _LOCATE_SECONDS) -> int | None:
         self._calls.cancel(list(self._calls.in_flight))

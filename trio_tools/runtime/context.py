@@ -130,10 +130,9 @@ class Context(Injected, Generic[Deps]):
     ) -> RunningCall:
         """Begin a nested call, which is cancelled if it is still in flight when this one ends."""
         job = self._job
-        id = f"{job.id}.{len(job.nest().results) + 1}"
-        return job.session.public._submit(
-            id, name, arguments, timeout, caller=self._step, order=job.nest().order, on_result=on_result
-        )
+        nested = job.nested or job.nest()
+        id = f"{job.id}.{len(nested.results) + 1}"
+        return job.session.public._submit(id, name, arguments, timeout, self._step, nested.order, on_result)
 
     @asynccontextmanager
     async def open_session(

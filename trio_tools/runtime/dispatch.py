@@ -8,7 +8,6 @@ import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
 from ..results import Result, Status, ToolError, read_iterators
-from ..scopes import is_virtual
 from ..tools import InvalidArguments, Tool, nearest
 from . import endings
 from .call import Before, Call, check_call_timeout
@@ -32,7 +31,6 @@ def submit(
     target: str | Tool,
     arguments: object,
     timeout: float | None,
-    *,
     caller: Step | None,
     order: Gate | None = None,
     on_result: Callable[[Result], object] | None = None,
@@ -60,14 +58,16 @@ def submit(
             job.deliver(report_ending(job, endings.CALLER_ENDED))
             return job
         caller.job.adopt(job)
+    is_only_child = caller is not None and len(job.siblings.in_flight) == 1
     if caller is session.caller:
         session.jobs[job] = None
     job.refusal = _prepare(job, target, order)
-    job.emit("queued", arguments=arguments)
-    if job.stopped is not None:  # by a listener
-        job.gates = ()
+    if session.observed:
+        job.emit("queued", arguments=arguments)
+        if job.stopped is not None:  # by a listener
+            job.gates = ()
     job.advance()
-    if caller is not None and job.began is None:  # else `advance` has done it
+    if is_only_child and caller is not None:
         caller.job.settle()
     return job
 
@@ -77,7 +77,10 @@ def _prepare(job: Job, target: str | Tool, order: Gate | None) -> Result | None:
     tool = job.tool = session.policy.tools.by_name.get(target) if isinstance(target, str) else target
     if tool is None:
         return _no_such_tool(job)
-    if job.parent is not None and (problem := _nesting_problem(job, tool)):
+    if job.depth > MAX_DEPTH:
+        return report_error(job, "nesting", f"Calls are nested more than {MAX_DEPTH} deep.")
+    if tool.sequential and _is_inside_itself(job):
+        problem = f"{job.name} is sequential, so it cannot be called from inside itself."
         return report_error(job, "nesting", problem)
     try:
         job.validated = tool.parameters.validate(job.arguments)
@@ -103,13 +106,11 @@ def _no_such_tool(job: Job) -> Result:
     return report_error(job, "unknown_tool", f"There is no tool named {job.name[:200]!r}. {hint}")
 
 
-def _nesting_problem(job: Job, tool: Tool) -> str | None:
-    depth, ancestor = 0, job.parent
-    while ancestor is not None:
-        if tool.sequential and ancestor.name == job.name and ancestor.session is job.session:
-            return f"{job.name} is sequential, so it cannot be called from inside itself."
-        depth, ancestor = depth + 1, ancestor.parent
-    return f"Calls are nested more than {MAX_DEPTH} deep." if depth > MAX_DEPTH else None
+def _is_inside_itself(job: Job) -> bool:
+    ancestor = job.parent
+    while ancestor is not None and not (ancestor.name == job.name and ancestor.session is job.session):
+        ancestor = ancestor.parent
+    return ancestor is not None
 
 
 @enable_ki_protection
@@ -141,11 +142,8 @@ async def _attempt(job: Job) -> Result:
     if job.stopped is not None:
         return report_ending(job, job.stopped)
 
-    step = Step(job, "tool", time_limit(job), conclude_without)
-    if tool.kind == "program" and job.timeout is None and tool.timeout is None:
-        step.spends_time_on_calls = False
-        if not is_virtual():  # an early alarm would make a MockClock jump
-            step.deadline.loosen()
+    inherits_as_a_program = tool.kind == "program" and job.timeout is None and tool.timeout is None
+    step = Step(job, "tool", time_limit(job), conclude_without, not inherits_as_a_program)
     stall_after = tool.stall_after or session.runtime.timeouts.stall_after
     await step.run(_run_tool, nursery=tool.parameters.wants_context, stall_after=stall_after)
     return report_step(job, step)

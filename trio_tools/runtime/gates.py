@@ -24,13 +24,23 @@ class Gate:
         self._nested: deque[Job] = deque()
         self._top_level: deque[Job] = deque()
 
-    def enter(self, job: "Job") -> bool:
-        """Let `job` in, or queue it; a queued job is told its turn through `Job.admit`."""
-        if not (self._nested or self._top_level) and self._take(job):
-            return True
+    def take(self, job: "Job") -> bool:
+        """Let `job` in, if there is room and nobody waits ahead of it."""
+        if self._alone or self.inside >= self._limit:
+            return False
+        if (queue := self._nested or self._top_level) and queue[0] is not job:
+            return False
+        if self._barrier and job.sequential:
+            if self.inside:
+                return False
+            self._alone = True
+        self.inside += 1
+        return True
+
+    def queue(self, job: "Job") -> None:
+        """Have `job` wait. It is told its turn through `Job.admit`."""
         (self._top_level if job.parent is None else self._nested).append(job)
         job.waiting_at = self
-        return False
 
     def leave(self) -> None:
         self.inside -= 1
@@ -42,22 +52,12 @@ class Gate:
         job.waiting_at = None
         self._serve()
 
-    def _take(self, job: "Job") -> bool:
-        if self._alone or self.inside >= self._limit:
-            return False
-        if self._barrier and job.sequential:
-            if self.inside:
-                return False
-            self._alone = True
-        self.inside += 1
-        return True
-
     def _serve(self) -> None:
         while queue := self._nested or self._top_level:
             job = queue[0]
             if job.waiting_at is not self:
                 queue.popleft()
-            elif self._take(job):
+            elif self.take(job):
                 queue.popleft().admit()
             else:
                 return

@@ -1,7 +1,6 @@
 """One call in flight: its place in the queues and in the tree of calls."""
 
 import contextvars
-import functools
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -71,6 +70,9 @@ class Job:
     validated: dict[str, Any] = field(init=False)
     sequential: bool = False
     parent: "Job | None" = None
+    siblings: NestedCalls = field(init=False)
+    """Its parent's calls, if it has a parent."""
+    depth: int = 0
     index: int = 0
     """Its place among its parent's calls."""
     nested: NestedCalls | None = None
@@ -127,7 +129,7 @@ class Job:
 
     def elapsed(self) -> float:
         # Rounded so that virtual times stay exact whatever the clock read at the start.
-        return 0.0 if self.began is None else round(self.session.runtime.now() - self.began, 9)
+        return 0.0 if self.began is None else round((self.session.runtime.now() - self.began) * 1e9) / 1e9
 
     def event(self, kind: EventKind, **details: Any) -> Event:
         session, parent = self.session, self.parent
@@ -160,7 +162,8 @@ class Job:
     def advance(self) -> None:
         """Pass the remaining gates, or wait at one."""
         for gate in self.gates[self.gates_passed :]:
-            if not gate.enter(self):
+            if not gate.take(self):
+                gate.queue(self)
                 # Another task will let it in, but it must run with its own caller's context variables.
                 self.context = self.context or contextvars.copy_context()
                 return
@@ -172,8 +175,9 @@ class Job:
         runtime = self.session.runtime
         self.began = runtime.now()
         if self.parent is not None:
-            self.parent.nest().running += 1
-            self.parent.settle()
+            self.siblings.running += 1
+            if self.siblings.paused:
+                self.parent.settle()
         if self.context is None:
             runtime.calls.start_soon(self.main, self, name=self.name)
         else:
@@ -198,15 +202,15 @@ class Job:
     # The tree
 
     def adopt(self, child: "Job") -> None:
-        nested = self.nest()
-        child.parent, child.index = self, len(nested.results)
+        nested = child.siblings = self.nested or self.nest()
+        child.parent, child.depth, child.index = self, self.depth + 1, len(nested.results)
         nested.results.append(None)
         nested.arguments.append(child.arguments)
         nested.in_flight[child] = None
 
     def settle(self) -> None:
         """Bring its clock, its slot and its parent in line with its pauses and its nested calls."""
-        step, nested = self.step, self.nest()
+        step, nested = self.step, self.nested or self.nest()
         own_pause = step is not None and bool(step.pauses)
         paused = own_pause or 0 < nested.running == nested.paused
         idle = own_pause or bool(nested.in_flight)
@@ -224,7 +228,7 @@ class Job:
         if paused != self.paused and self.result is None:
             self.paused = paused
             if self.parent is not None:
-                self.parent.nest().paused += 1 if paused else -1
+                self.siblings.paused += 1 if paused else -1
                 self.parent.settle()
 
     def count_lingering(self, change: int) -> None:
@@ -265,12 +269,13 @@ class Job:
                 log.exception("on_result raised for %s", self.name)
         self.session.jobs.pop(self, None)
         if (parent := self.parent) is not None:
-            siblings = parent.nest()
+            siblings = self.siblings
             del siblings.in_flight[self]
             siblings.results[self.index] = result
             siblings.running -= self.began is not None
             siblings.paused -= self.paused
-            parent.settle()
+            if parent.paused or siblings.paused or not siblings.in_flight:
+                parent.settle()
         self._leave_gates()
         while self.waiters:
             trio.lowlevel.reschedule(self.waiters.pop())
@@ -293,7 +298,14 @@ class Job:
 async def wait_for_all(jobs: Iterable[Job], on_cancel: Callable[[], bool] = lambda: True) -> None:
     """Wait for every result. A cancellation calls `on_cancel` and, if that says so, is raised at the end."""
     pending = (job for job in jobs if job.result is None)
-    forward_once = functools.cache(on_cancel)
+    verdict: bool | None = None
+
+    def forward_once() -> bool:
+        nonlocal verdict
+        if verdict is None:
+            verdict = on_cancel()
+        return verdict
+
     try:
         for job in pending:
             await wait_forwarding_cancel(job.waiters, forward_once)

@@ -85,7 +85,7 @@ class Session(trio.abc.AsyncResource):
         turn = self._turn and self._own_turn()
         await trio.lowlevel.checkpoint_if_cancelled()
         self._check_open()
-        job = submit(self._state, id, name, arguments, timeout, caller=self._state.caller)
+        job = submit(self._state, id, name, arguments, timeout, self._state.caller)
         if turn is not None:
             turn._jobs.append(job)
         if job.result is None:
@@ -177,16 +177,7 @@ class Session(trio.abc.AsyncResource):
     def _begin(self, call: Call, order: Gate, on_result: Callable[[Result], object] | None = None) -> Job:
         self._check_open()
         state = self._state
-        return submit(
-            state,
-            call.id,
-            call.name,
-            call.arguments,
-            call.timeout,
-            caller=state.caller,
-            order=order,
-            on_result=on_result,
-        )
+        return submit(state, call.id, call.name, call.arguments, call.timeout, state.caller, order, on_result)
 
     async def _start_child(self, caller: Step, id: str | None, options: SessionOptions) -> "Session":
         self._check_open()

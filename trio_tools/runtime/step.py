@@ -37,13 +37,13 @@ class Step:
     role: Role
     seconds: float
     on_abandon: Callable[["Step"], None]
+    spends_time_on_calls: bool = True
     runtime: RuntimeState = field(init=False)
     task: trio.lowlevel.Task = field(init=False)
     deadline: Deadline = field(init=False)
 
     nursery: trio.Nursery | None = None
     tracker: StallScope | None = None
-    spends_time_on_calls: bool = True
     pauses: dict[object, float] = field(default_factory=dict)
     """Each open `paused()` block, oldest first, with the time at which it goes unanswered."""
     holds: dict[ClockHold, None] = field(default_factory=dict)
@@ -65,7 +65,9 @@ class Step:
     def __post_init__(self) -> None:
         self.runtime = runtime = self.job.session.runtime
         self.task = trio.lowlevel.current_task()
-        self.deadline = Deadline(runtime.alarms, runtime.now() + self.seconds, self._expire)
+        self.deadline = Deadline(
+            runtime.alarms, self.seconds, self._expire, restless=not self.spends_time_on_calls
+        )
 
     @property
     def succeeded(self) -> bool:
@@ -105,7 +107,7 @@ class Step:
             self.stop_lingering()
             raise Abandoned
         self._detach()
-        if job.nested is not None:  # results go out children first
+        if job.nested is not None and job.nested.in_flight:  # results go out children first
             await wait_for_all(job.children)
 
     async def _run_body(self, body: Body) -> None:
@@ -132,7 +134,7 @@ class Step:
             self.overrun = late  # the event loop never got a turn in which to cancel it
         self.over = True
         self.deadline.disarm()
-        if (self.job.nested is not None and self.job.children) or (
+        if (self.job.nested is not None and self.job.nested.in_flight) or (
             self.nursery is not None and self.nursery.child_tasks
         ):
             self._tear_down(endings.CALLER_ENDED, self.runtime.end_of_grace())
@@ -169,7 +171,7 @@ class Step:
         if self.over:
             return
         if paused or (idle and not self.spends_time_on_calls):
-            self.deadline.pause(give_up_at=next(iter(self.pauses.values()), math.inf))
+            self.deadline.pause(next(iter(self.pauses.values())) if self.pauses else math.inf)
         else:
             self.deadline.resume()
         if self.tracker is not None and idle != self._excused:

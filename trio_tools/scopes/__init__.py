@@ -1,6 +1,6 @@
 """Time and cancellation, for any Trio code. This layer knows nothing of tools."""
 
-from .alarms import Alarms
+from .alarms import Alarm, Alarms
 from .clock import ClockHold, frozen_time, is_virtual, real_time
 from .deadline import Deadline
 from .groups import is_keyboard_interrupt, leaves, open_plain_nursery
@@ -11,6 +11,7 @@ from .tasks import parked_at, walk_tasks
 from .waiting import wait_forwarding_cancel
 
 __all__ = [
+    "Alarm",
     "Alarms",
     "ClockHold",
     "Deadline",

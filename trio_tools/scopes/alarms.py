@@ -23,13 +23,14 @@ class Alarms:
     """Calls each callback at its time, for as long as `run` runs."""
 
     def __init__(self) -> None:
+        self.now = trio.lowlevel.current_clock().current_time
         self._heap: list[Alarm] = []
         self._pending = 0
         self._order = itertools.count()
         self._sleep = trio.CancelScope()
         self._wakes_at = math.inf
         # Waking for nothing is harmless on a real clock, but would make a MockClock jump.
-        self._exact = is_virtual()
+        self.exact = is_virtual()
 
     def set(self, when: float, callback: Callable[[], None]) -> Alarm:
         alarm = [when, next(self._order), callback]
@@ -49,7 +50,7 @@ class Alarms:
         elif len(self._heap) > 2 * self._pending + _SPARE_ENTRIES:
             self._heap = [entry for entry in self._heap if entry[2] is not None]
             heapify(self._heap)
-        if self._exact:
+        if self.exact:
             self._aim()
 
     @trio.lowlevel.enable_ki_protection
@@ -62,7 +63,7 @@ class Alarms:
             self._aim()
 
     def _ring_due(self) -> None:
-        now = trio.current_time()
+        now = self.now()
         due = []
         while self._heap and self._heap[0][0] <= now:
             due.append(heappop(self._heap))

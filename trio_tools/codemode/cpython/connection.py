@@ -46,12 +46,14 @@ class Connection:
         """Where the worker's prints go."""
 
     @property
-    def has_news(self) -> bool:
-        return any(descriptor == self._channel for descriptor, _ in self._poller.poll(0))
-
-    @property
     def hung_up(self) -> bool:
-        return any(events & select.POLLHUP for _, events in self._poller.poll(0))
+        ready = self._poller.poll(0)
+        return bool(ready) and any(events & select.POLLHUP for _, events in ready)
+
+    async def wait_for_news(self) -> None:
+        if self._output < 0:
+            raise trio.ClosedResourceError
+        await trio.lowlevel.wait_readable(self._channel)
 
     def post(self, kind: bytes, payload: bytes) -> None:
         """Send what fits now; `receive` sends the rest. If the worker is gone, `receive` says so."""

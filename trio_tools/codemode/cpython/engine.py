@@ -38,10 +38,12 @@ class CPythonEngine:
         self._workers: set[WorkerProcess] = set()
         self._spares: deque[WorkerProcess] = deque()
         self._retired: list[WorkerProcess] = []
-        self._untidy = trio.Event()
+        self._until_tidying = trio.CancelScope()
 
     async def __aenter__(self) -> None:
         self._server, self._library = ForkServer(self._options), Library()
+        # Killing and forking take longer than a small program, so its result goes out first.
+        self._tidy_delay = 0 if is_virtual() else _TIDY_DELAY
         self._exits = contextlib.AsyncExitStack()
         self._nursery = await self._exits.enter_async_context(open_plain_nursery())
         self._nursery.start_soon(self._server.serve, name="trio_tools fork server")
@@ -59,7 +61,7 @@ class CPythonEngine:
         # If the server has died, so has every spare; the last try is with a new server.
         for _ in range(_SPARES + 2):
             try:
-                worker = self._spares.popleft() if self._spares else self._fork(wire.FORK)
+                worker = self._take_spare() if self._spares else self._fork(wire.FORK)
             except OSError as error:
                 raise unavailable(str(error)) from error
             try:
@@ -71,20 +73,28 @@ class CPythonEngine:
             self._close(worker)
         raise unavailable(str(self._server.launch_error or "its fork server keeps exiting"))
 
+    def _take_spare(self) -> WorkerProcess:
+        """The one that rehearsed last, whose memory the processor still holds; else the first to be ready."""
+        return self._spares.pop() if self._spares[-1].greeted.is_set() else self._spares.popleft()
+
     async def _greet(self, worker: WorkerProcess) -> bool:
-        if worker.connection.has_news:
-            return await worker.handshake()
-        async with move_on_after_really(_START_SECONDS):
-            return await worker.handshake()
-        self._server.kill()
-        raise unavailable(f"its fork server did not respond for {_START_SECONDS} s")
+        """Wait until it is confined, and return whether it is still alive."""
+        if not worker.greeted.is_set():
+            async with move_on_after_really(_START_SECONDS) as waiting:
+                await worker.greeted.wait()
+            if waiting.cancelled_caught and not worker.greeted.is_set():
+                self._server.kill()
+                raise unavailable(f"its fork server did not respond for {_START_SECONDS} s")
+        if worker.refusal is not None:
+            raise worker.refusal
+        return worker.is_alive
 
     def _fork(self, verb: bytes) -> WorkerProcess:
         number, keep_state = next(self._numbers), self._options.keep_state
         worker = WorkerProcess(number, self._server, self._library, keep_state, self._retire)
         self._server.order(verb, number, *worker.connection.worker_ends)
         self._workers.add(worker)
-        self._nursery.start_soon(worker.connection.pump_output)
+        self._nursery.start_soon(worker.attend)
         return worker
 
     def _close(self, worker: WorkerProcess) -> None:
@@ -93,14 +103,14 @@ class CPythonEngine:
 
     def _retire(self, worker: WorkerProcess) -> None:
         self._retired.append(worker)
-        self._untidy.set()
+        if len(self._retired) == 1:
+            self._until_tidying.deadline = trio.current_time() + self._tidy_delay
 
     async def _keep_tidy(self) -> None:
         while True:
-            await self._untidy.wait()
-            # Killing and forking take longer than a small program, so its result goes out first.
-            await trio.sleep(0 if is_virtual() else _TIDY_DELAY)
-            self._untidy = trio.Event()
+            with self._until_tidying:
+                await trio.sleep_forever()
+            self._until_tidying = trio.CancelScope()
             self._tidy(wire.FORK_SPARE)
 
     def _tidy(self, verb: bytes) -> None:

@@ -36,6 +36,9 @@ class WorkerProcess:
         retire: Callable[["WorkerProcess"], None],
     ) -> None:
         self.connection = Connection()
+        self.greeted = trio.Event()
+        """Set once it is confined, has refused, or has died."""
+        self.refusal: WorkerError | None = None
         self._retire = retire
         self._has_run = False
         self._number = number
@@ -45,29 +48,32 @@ class WorkerProcess:
         self._frozen = b"true" if is_virtual() else b"false"
         self._running = False
 
-    async def handshake(self) -> bool:
-        """Wait until it is confined, and return whether it is still alive."""
+    async def attend(self) -> None:
+        """Take its greeting, then pass on its prints until it is closed."""
         try:
+            await self.connection.wait_for_news()
             kind, payload = await self.connection.receive()
-        except EOFError:
-            return False
-        refusal = parse_refusal(payload) if kind == wire.READY else "it gave no greeting"
-        if refusal is not None:
-            raise unavailable(refusal)
-        return self.is_alive
+            if (reason := parse_refusal(payload) if kind == wire.READY else "it gave no greeting") is not None:
+                self.refusal = unavailable(reason)
+        except WorkerError as error:
+            self.refusal = error
+        except (EOFError, trio.ClosedResourceError):
+            pass
+        self.greeted.set()
+        await self.connection.pump_output()
 
     @property
     def is_alive(self) -> bool:
         return not self.connection.hung_up
 
-    async def start(self, program: Program, now: float) -> Step:
+    def start(self, program: Program, now: float) -> Coroutine[None, None, Step]:
         if self._has_run:
             self._server.order(wire.CONTINUE, self._number)
         self._running = self._has_run = True
         self.connection.write = program.write
         fields = pydantic_core.to_json([program.source, program.tools, list(program.functions)])
         self.connection.post(wire.RUN, b"[%a,%b,%b" % (now, self._frozen, fields[1:]))
-        return await self._next_step()
+        return self._next_step()
 
     def resume(self, answers: Sequence[Answer], now: float) -> Coroutine[None, None, Step]:
         listed = b",".join([_encode_answer(answer) for answer in answers])

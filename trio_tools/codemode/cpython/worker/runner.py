@@ -131,7 +131,7 @@ class Runner:
             if compiled.code.co_flags & inspect.CO_COROUTINE:
                 value = await value
             value = variables.pop(VALUE, value)
-            while inspect.isawaitable(value):
+            while _is_awaitable(value):
                 self._value_is_optional = isinstance(value, asyncio.Task)
                 value = await value
             self._return(value, compiled.assigned)
@@ -219,6 +219,11 @@ class Runner:
         self._calls.clear()
         self._host.send(wire.STEP, b"[%b,null,%b,%b]" % (self._calls.take_news(), self._ending, remarks))
         self._loop.clear()
+
+
+def _is_awaitable(value: object) -> bool:
+    # An abstract base class is slow to judge a type that it has not met, as in a fresh worker.
+    return hasattr(type(value), "__await__") or (type(value) is types.GeneratorType and inspect.isawaitable(value))
 
 
 def _diagnostic(data: object) -> bytes:
