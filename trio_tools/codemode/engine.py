@@ -28,8 +28,7 @@ class EngineOptions:
     """The host enforces it; an engine may use it as a backstop."""
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(NamedTuple):
     source: str
     """Free of fences, indentation and carriage returns, with the model's line numbers."""
     tools: Collection[str]
@@ -105,7 +104,8 @@ class Stalled:
 Ending = Returned | Raised | Stalled
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """What a worker did since it was last resumed."""
 
     calls: Sequence[Request] = ()

@@ -18,6 +18,7 @@ LEAST_MEMORY = 16 * 2**20
 MAX_CONTAINERS = 1_000_000
 MAX_ITEMS = 1_000_000  # in one call's arguments, which are validated on the event loop
 _CONTAINER_COST, _ITEM_COST = 96, 48
+LEAST_WEIGHT_OF_TOO_MANY_ITEMS = MAX_ITEMS * _ITEM_COST
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,6 @@ def weigh(json: bytes | bytearray) -> int:
     if containers > MAX_CONTAINERS:
         raise too_much(f"it holds more than {MAX_CONTAINERS:,} lists and dicts, or brackets in text")
     return len(json) + _CONTAINER_COST * containers + _ITEM_COST * json.count(b",")
-
-
-def may_hold_too_many_items(weight: int) -> bool:
-    return weight > MAX_ITEMS * _ITEM_COST
 
 
 def count_items(*containers: list[Any] | dict[str, Any]) -> int:

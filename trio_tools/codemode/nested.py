@@ -1,7 +1,7 @@
 """The calls that a program has in flight."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,18 +10,18 @@ import trio
 from ..results import Image, Result, ToolError
 from ..runtime import Context, RunningCall
 from .answers import answer_for, refusal
-from .engine import Answer, Step, WorkerError
+from .engine import Answer, Request, Step, WorkerError
 from .limits import (
+    LEAST_WEIGHT_OF_TOO_MANY_ITEMS,
     MAX_ARGUMENTS,
     MAX_EXTENSION_CALLS,
     MAX_IMAGES,
     MAX_ITEMS,
     MAX_SEARCHES,
     count_items,
-    may_hold_too_many_items,
     too_much,
 )
-from .reach import SEARCH, Reach
+from .reach import FUNCTION_CALLS, SEARCHES, TOOL_CALLS, Callee, Reach
 
 _MAX_SUGGESTIONS = 5  # each scans every tool's name, on the event loop
 
@@ -33,8 +33,7 @@ class CallLimitError(Exception):
 
 @dataclass(slots=True)
 class _Flight:
-    name: str
-    line: int | None
+    request: Request
     call: RunningCall | None = None
 
 
@@ -45,12 +44,8 @@ class NestedCalls:
         self._ctx = ctx
         self._reach = reach
         self._on_all_answered = on_all_answered
-        self._limits = {
-            "tool calls": max_calls,
-            "searches": MAX_SEARCHES,
-            "calls of host functions": MAX_EXTENSION_CALLS,
-        }
-        self._counts = dict.fromkeys(self._limits, 0)
+        self._limits = {TOOL_CALLS: max_calls, SEARCHES: MAX_SEARCHES, FUNCTION_CALLS: MAX_EXTENSION_CALLS}
+        self._left = self._limits.copy()
         self._held = self._unknown = 0
         self._waiter: trio.lowlevel.Task | None = None
         self._answers: list[Answer] = []
@@ -66,36 +61,35 @@ class NestedCalls:
 
     def start(self, step: Step) -> None:
         """Start the step's calls; or none of them, if they would pass a limit."""
-        self._count(step)
-        for request in step.calls:
-            if request.id in self.in_flight:
+        for request, callee in self._admit(step):
+            id = request.id
+            if id in self.in_flight:
                 raise WorkerError("The sandbox broke its protocol: it reused the id of a call.")
-            flight = self.in_flight[request.id] = _Flight(request.name, request.line)
+            flight = self.in_flight[id] = _Flight(request)
             try:
-                target, arguments = self._reach.bind(request, suggest=self._unknown < _MAX_SUGGESTIONS)
+                if callee is None:
+                    raise self._unknown_tool(request.name)
+                arguments = callee.bind(request)
             except ToolError as error:
-                self._unknown += error.kind == "unknown_tool"
-                self._land(request.id, flight, refusal(request.id, error.kind, str(error)))
+                self._land(flight, refusal(id, error.kind, str(error)))
             else:
                 flight.call = self._ctx.start(
-                    target, arguments, on_result=partial(self._on_result, request.id, flight)
+                    callee.target, arguments, on_result=partial(self._on_result, flight)
                 )
 
     async def wait(self, until: float | None) -> None:
         """Wait for any result, or until that time."""
         if self._answers:
             await trio.lowlevel.checkpoint()
-        elif until is not None:
-            with trio.move_on_at(until):
-                await self._park()
-        elif self.in_flight:
-            await self._park()
-        else:
+            return
+        if until is None and not self.in_flight:
             raise WorkerError("The sandbox broke its protocol: it waited for nothing.")
-
-    def _park(self) -> Awaitable[None]:
         self._waiter = trio.lowlevel.current_task()
-        return trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
+        if until is None:
+            await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
+        else:
+            with trio.move_on_at(until):
+                await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
 
     def _stop_waiting(self, raise_cancel: object) -> trio.lowlevel.Abort:
         self._waiter = None
@@ -106,31 +100,43 @@ class NestedCalls:
         answers.sort()  # by id: Trio's scheduling order is random
         return answers
 
-    def _count(self, step: Step) -> None:
+    def _admit(self, step: Step) -> list[tuple[Request, Callee | None]]:
         self._held += step.size
         if self._held > MAX_ARGUMENTS:
             raise CallLimitError(f"{MAX_ARGUMENTS // 2**20} MiB of arguments", step.calls[0].line)
-        is_large = may_hold_too_many_items(step.size)
+        if step.size > LEAST_WEIGHT_OF_TOO_MANY_ITEMS:
+            for request in step.calls:
+                if count_items(request.args, request.kwargs) > MAX_ITEMS:
+                    raise too_much(
+                        f"the arguments of {request.name[:200]} hold more than {MAX_ITEMS:,} items"
+                    )
+        admitted, left = [], self._left
         for request in step.calls:
-            if is_large and count_items(request.args, request.kwargs) > MAX_ITEMS:
-                raise too_much(f"the arguments of {request.name[:200]} hold more than {MAX_ITEMS:,} items")
-            sort = "tool calls"
-            if request.name in self._reach.functions:
-                sort = "searches" if request.name == SEARCH else "calls of host functions"
-            self._counts[sort] += 1
-            if self._counts[sort] > self._limits[sort]:
+            callee = self._reach.find(request.name)
+            sort = TOOL_CALLS if callee is None else callee.counts_as
+            if not left[sort]:
                 raise CallLimitError(f"{self._limits[sort]:,} {sort}", request.line)
+            left[sort] -= 1
+            admitted.append((request, callee))
+        return admitted
 
-    def _on_result(self, id: int, flight: _Flight, result: Result) -> None:
+    def _unknown_tool(self, name: str) -> ToolError:
+        self._unknown += 1
+        if self._unknown > _MAX_SUGGESTIONS:
+            return ToolError(f"There is no {name}.", kind="unknown_tool")
+        return ToolError(self._reach.no_such_tool(name.removeprefix("tools.")), kind="unknown_tool")
+
+    def _on_result(self, flight: _Flight, result: Result) -> None:
         if result.images:
             self.images += result.images
             self.image_count += len(result.images)
-        self._land(id, flight, answer_for(id, result) if self.in_flight.get(id) is flight else None)
+        id = flight.request.id
+        self._land(flight, answer_for(id, result) if self.in_flight.get(id) is flight else None)
 
-    def _land(self, id: int, flight: _Flight, answer: Answer | None) -> None:
+    def _land(self, flight: _Flight, answer: Answer | None) -> None:
         flight.call = None
         if answer is not None:
-            del self.in_flight[id]
+            del self.in_flight[answer.id]
             self._answers.append(answer)
         if self._waiter is not None:
             waiter, self._waiter = self._waiter, None

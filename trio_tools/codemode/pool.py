@@ -1,11 +1,11 @@
 """Caps the workers in use, and keeps a session's worker between its programs."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import trio
 
-from ..scopes import Alarms, frozen_time, open_plain_nursery
+from ..scopes import Alarms, frozen_time, is_virtual, open_plain_nursery
 from .engine import Engine, Worker, WorkerError
 
 
@@ -24,6 +24,7 @@ class Pool:
         """For its programs' limits, which would otherwise cost a task each."""
         nursery.start_soon(self.alarms.run)
         self._engine = engine
+        self._hold_clock = frozen_time if is_virtual() else nullcontext
         self._nursery = nursery
         self._idle_timeout = idle_timeout
         self._slots = trio.Semaphore(max_workers)
@@ -36,14 +37,14 @@ class Pool:
                 return worker
             seat.lost_state = "their sandbox was ended from outside"
             await self.discard(worker)
-        if not self._slots.value and self._idle:
+        if self._idle and not self._slots.value:
             self._evict_longest_idle()
         try:
             self._slots.acquire_nowait()
         except trio.WouldBlock:
             await self._slots.acquire()
         try:
-            with frozen_time():
+            with self._hold_clock():
                 return await self._engine.new_worker()
         except BaseException:
             self._slots.release()
@@ -51,7 +52,7 @@ class Pool:
 
     async def discard(self, worker: Worker) -> None:
         try:
-            with frozen_time():
+            with self._hold_clock():
                 await worker.aclose()
         finally:
             self._slots.release()

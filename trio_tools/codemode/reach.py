@@ -1,6 +1,7 @@
 """What one session's programs can call."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import trio
@@ -11,6 +12,40 @@ from .discovery import Catalog, parameter_names
 from .engine import Request
 
 SEARCH = "search_tools"
+TOOL_CALLS, SEARCHES, FUNCTION_CALLS = "tool calls", "searches", "calls of host functions"
+
+
+@dataclass(frozen=True, slots=True)
+class Callee:
+    """A tool or host function, as a program calls it."""
+
+    tool: Tool
+    target: str | Tool
+    """What to start. A tool goes by its name, so that the session's `allow` has the last word."""
+    counts_as: str
+    names: Mapping[str, str]
+    """The schema's name for each Python name."""
+    plain_names: frozenset[str]
+    """Those that are the same in both."""
+
+    def bind(self, request: Request) -> dict[str, Any]:
+        """Return the arguments by the schema's names, or raise `ToolError`."""
+        args, kwargs, names = request.args, request.kwargs, self.names
+        if not args and self.plain_names.issuperset(kwargs):
+            return kwargs
+        if not kwargs and _is_argument_dict(args, names, self.tool):
+            args, kwargs = [], args[0]
+        if len(args) > len(names):
+            raise ToolError(
+                f"{request.name}({', '.join(names)}) takes {len(names)} arguments, but got {len(args)}.",
+                kind="invalid_input",
+            )
+        arguments = dict(zip(names.values(), args, strict=False))
+        for key, value in kwargs.items():
+            if (name := names.get(key, key)) in arguments:
+                raise ToolError(f"{request.name}() got two values for {key!r}.", kind="invalid_input")
+            arguments[name] = value
+        return arguments
 
 
 class Reach:
@@ -18,23 +53,20 @@ class Reach:
         self.catalog = Catalog(tools)
         self.paths = tuple(self.catalog.paths)
         self.functions = {SEARCH: _search_tool(self.catalog), **extensions}
-        self._parameters: dict[str, tuple[dict[str, str], Set[str]]] = {}
-        """By tool: the schema's name for each Python name, and the names that are the same in both."""
+        self._callees: dict[str, Callee] = {}
 
-    def bind(self, request: Request, *, suggest: bool) -> tuple[str | Tool, dict[str, Any]]:
-        """Return what to call and its arguments by name, or raise `ToolError`.
-
-        A tool goes by its name, so that the session's `allow` has the last word.
-        """
-        name, function = request.name, self.functions.get(request.name)
-        target = function or self.catalog.paths.get(name.removeprefix("tools."))
-        if target is None:
-            message = self.no_such_tool(name.removeprefix("tools.")) if suggest else f"There is no {name}."
-            raise ToolError(message, kind="unknown_tool")
-        if name not in self._parameters:
-            names = parameter_names(target)
-            self._parameters[name] = names, {each for each in names if names[each] == each}
-        return function or target.name, _by_name(request, *self._parameters[name], target)
+    def find(self, name: str) -> Callee | None:
+        """What a program means by `tools.github.search`, or by `search_tools`."""
+        if callee := self._callees.get(name):
+            return callee
+        function = self.functions.get(name)
+        if (found := function or self.catalog.paths.get(name.removeprefix("tools."))) is None:
+            return None
+        counts_as = TOOL_CALLS if function is None else SEARCHES if name == SEARCH else FUNCTION_CALLS
+        names = parameter_names(found)
+        plain = frozenset(each for each in names if names[each] == each)
+        callee = self._callees[name] = Callee(found, function or found.name, counts_as, names, plain)
+        return callee
 
     def no_such_tool(self, path: str) -> str:
         path = path[:200]
@@ -44,25 +76,6 @@ class Reach:
         meant = nearest(path, self.paths)
         advice = f"Did you mean tools.{meant}?" if meant else f'Find tools with `await {SEARCH}("keywords")`.'
         return f"There is no tool named tools.{path}. {advice}"
-
-
-def _by_name(request: Request, names: Mapping[str, str], plain: Set[str], target: Tool) -> dict[str, Any]:
-    args, kwargs = request.args, request.kwargs
-    if not args and kwargs.keys() <= plain:
-        return kwargs
-    if not kwargs and _is_argument_dict(args, names, target):
-        args, kwargs = [], args[0]
-    if len(args) > len(names):
-        raise ToolError(
-            f"{request.name}({', '.join(names)}) takes {len(names)} arguments, but got {len(args)}.",
-            kind="invalid_input",
-        )
-    arguments = dict(zip(names.values(), args, strict=False))
-    for key, value in kwargs.items():
-        if (name := names.get(key, key)) in arguments:
-            raise ToolError(f"{request.name}() got two values for {key!r}.", kind="invalid_input")
-        arguments[name] = value
-    return arguments
 
 
 def _is_argument_dict(args: list[Any], names: Mapping[str, str], target: Tool) -> bool:

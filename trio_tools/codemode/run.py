@@ -116,8 +116,8 @@ class Run:
 
     def _abandon_calls(self) -> None:
         for flight in list(self._calls.in_flight.values())[:20]:
-            text = f"{flight.name}() had not finished when the program ended, and was cancelled."
-            self._ctx.warn(diagnostics.located(Remark(flight.line, text)))
+            text = f"{flight.request.name}() had not finished when the program ended, and was cancelled."
+            self._ctx.warn(diagnostics.located(Remark(flight.request.line, text)))
         self._calls.cancel(list(self._calls.in_flight))
 
     def _attach_images(self) -> None:

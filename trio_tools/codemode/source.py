@@ -17,6 +17,8 @@ def clean_source(text: str) -> str:
             "Fetch large data with a tool instead of writing it into the program.",
             kind="source_limit",
         )
+    if text[:1].isalpha() and "\r" not in text:
+        return text
     lines = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
     _blank_fence(lines)
     indent = _indentation(lines)

@@ -6,7 +6,7 @@ from .image import Image, images_in
 from .iterators import read_iterators
 from .output import OutputBuffer
 from .rendering import Section, fit, render_value
-from .result import ErrorInfo, Reply, Result, Status
+from .result import ErrorInfo, Reply, Result, Status, plain_result
 from .text import compose_text, describe_calls
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "describe_calls",
     "fit",
     "images_in",
+    "plain_result",
     "read_iterators",
     "render_value",
 ]

@@ -9,7 +9,7 @@ from typing import Any
 from ..scopes import StalledError
 from .clipping import TextLimit
 from .errors import Denied, ToolError, ToolTimeoutError
-from .image import Image
+from .image import Image, images_in
 from .text import compose_text
 
 
@@ -154,3 +154,13 @@ class Result:
             raise StalledError(self.text) from self.exception
         error_type = {Status.TIMEOUT: ToolTimeoutError, Status.DENIED: Denied}.get(self.status, ToolError)
         raise error_type(self.text, kind=self.error.kind if self.error else self.status) from self.exception
+
+
+def plain_result(id: str, name: str, value: Any, elapsed: float, text_limit: TextLimit) -> Result:
+    """The result of a call that only returned a value. Its other fields are the class's defaults."""
+    result = Result.__new__(Result)
+    fields = result.__dict__
+    fields["id"], fields["name"], fields["status"], fields["value"] = id, name, Status.OK, value
+    fields["images"], fields["elapsed"], fields["metadata"] = images_in(value), elapsed, {}
+    fields["text_limit"] = text_limit
+    return result

@@ -124,29 +124,31 @@ async def _main(job: Job) -> None:
 async def _attempt(job: Job) -> Result:
     session, tool = job.session, job.tool
     assert tool is not None
+    if (job.sequential or session.has_preludes) and (refusal := await _clear_to_run(job)):
+        return refusal
+    if job.stopped is not None:
+        return report_ending(job, job.stopped)
+    inherits_as_a_program = tool.kind == "program" and job.timeout is None and tool.timeout is None
+    step = Step(job, "tool", time_limit(job), conclude_without, not inherits_as_a_program)
+    stall_after = tool.stall_after or session.runtime.timeouts.stall_after
+    await step.run(_run_tool, tool.parameters.wants_context, stall_after)
+    return report_step(job, step)
+
+
+async def _clear_to_run(job: Job) -> Result | None:
+    """Pass the hooks and the journal. If either keeps the tool from running, the call's result."""
     if job.sequential and (refusal := _refuse_overlap(job)):
         return refusal
-    for hook in session.policy.before:
+    for hook in job.session.policy.before:
         if job.stopped is None and (failure := await _prelude(job, "before", partial(_ask, hook))):
             return failure
     if job.stopped is None and not job.has_slot:
         await job.regain_slot()
         if job.sequential and (refusal := _refuse_overlap(job)):
             return refusal
-    if (
-        job.stopped is None
-        and session.log is not None
-        and (failure := await _prelude(job, "journal", _record))
-    ):
-        return failure
-    if job.stopped is not None:
-        return report_ending(job, job.stopped)
-
-    inherits_as_a_program = tool.kind == "program" and job.timeout is None and tool.timeout is None
-    step = Step(job, "tool", time_limit(job), conclude_without, not inherits_as_a_program)
-    stall_after = tool.stall_after or session.runtime.timeouts.stall_after
-    await step.run(_run_tool, nursery=tool.parameters.wants_context, stall_after=stall_after)
-    return report_step(job, step)
+    if job.stopped is None and job.session.log is not None:
+        return await _prelude(job, "journal", _record)
+    return None
 
 
 def _refuse_overlap(job: Job) -> Result | None:

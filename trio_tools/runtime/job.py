@@ -211,16 +211,18 @@ class Job:
     def settle(self) -> None:
         """Bring its clock, its slot and its parent in line with its pauses and its nested calls."""
         step, nested = self.step, self.nested or self.nest()
-        own_pause = step is not None and bool(step.pauses)
-        paused = own_pause or 0 < nested.running == nested.paused
-        idle = own_pause or bool(nested.in_flight)
+        if step is not None and step.pauses:
+            paused = idle = True
+        else:
+            paused, idle = 0 < nested.paused == nested.running, bool(nested.in_flight)
         if step is not None:
-            step.set_waiting(paused=paused, idle=idle)
-        if idle and self.has_slot:
-            # A hook that waits gives up the tool's lock too, so that no other caller waits for that person.
-            gives_up = _SLOT_GATES + (self.sequential and step is not None and step.role == "before")
-            self._leave_gates(keep=len(self.gates) - gives_up)
-        elif not (idle or self.has_slot) and step is not None and step.role == "tool":
+            step.set_waiting(paused, idle)
+        if idle:
+            if self.has_slot:
+                # A hook that waits gives up the tool's lock too, or other callers would wait for that person.
+                gives_up = _SLOT_GATES + (self.sequential and step is not None and step.role == "before")
+                self._leave_gates(len(self.gates) - gives_up)
+        elif not self.has_slot and step is not None and step.role == "tool":
             # Running code cannot be made to queue. Usually it takes the slot that its last call is leaving.
             for gate in self.gates[self.gates_passed :]:
                 gate.inside += 1

@@ -16,6 +16,7 @@ from ..results import (
     describe_calls,
     fit,
     images_in,
+    plain_result,
 )
 from ..scopes import leaves
 from .endings import Ending
@@ -121,15 +122,7 @@ def _report_value(job: Job, value: Any) -> Result:
         return _report(job, value)
     if job.remarks is not None or job.lingering or job.nested is not None:
         return _report(job, Reply(value))
-    result = Result(
-        job.id,
-        job.name,
-        Status.OK,
-        value,
-        images=images_in(value),
-        elapsed=job.elapsed(),
-        text_limit=job.session.runtime.text_limit,
-    )
+    result = plain_result(job.id, job.name, value, job.elapsed(), job.session.runtime.text_limit)
     # Text is composed at first use, but a model must read a mutable value as it was when returned.
     if job.parent is None and not isinstance(value, (str, int, float)):
         _ = result.text

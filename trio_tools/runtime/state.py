@@ -104,6 +104,7 @@ class SessionState:
         self.resources = Resources(self.runtime.nursery)
         self.jobs: dict[Job, None] = {}
         self.observed = bool(self.policy.listeners) or self.log is not None
+        self.has_preludes = bool(self.policy.before) or self.log is not None
         self.tool_timeout = self.runtime.timeouts.inherited(self.agent)
         self.task_timeout = self.runtime.timeouts.inherited(self.agent, task=True)
         self.closed = False

@@ -65,9 +65,7 @@ class Step:
     def __post_init__(self) -> None:
         self.runtime = runtime = self.job.session.runtime
         self.task = trio.lowlevel.current_task()
-        self.deadline = Deadline(
-            runtime.alarms, self.seconds, self._expire, restless=not self.spends_time_on_calls
-        )
+        self.deadline = Deadline(runtime.alarms, self.seconds, self._expire, not self.spends_time_on_calls)
 
     @property
     def succeeded(self) -> bool:
@@ -78,7 +76,7 @@ class Step:
         """For a step that lingers: whether it does so in a task, and not in a thread."""
         return self.abandoned and not self.in_thread
 
-    async def run(self, body: Body, *, nursery: bool = True, stall_after: float | None = None) -> None:
+    async def run(self, body: Body, nursery: bool = True, stall_after: float | None = None) -> None:
         """Leaves the outcome in this step's fields. A body with no `Context` cannot reach a nursery."""
         job = self.job
         if job.result is not None:
@@ -167,7 +165,7 @@ class Step:
             self.pauses.pop(pause, None)
         self.job.settle()
 
-    def set_waiting(self, *, paused: bool, idle: bool) -> None:
+    def set_waiting(self, paused: bool, idle: bool) -> None:
         if self.over:
             return
         if paused or (idle and not self.spends_time_on_calls):

@@ -17,9 +17,7 @@ class Deadline:
 
     __slots__ = ("_alarm", "_alarms", "_latest", "_loose", "_on_expiry", "at", "remaining", "scope")
 
-    def __init__(
-        self, alarms: Alarms, seconds: float, on_expiry: Callable[[], None], *, restless: bool = False
-    ) -> None:
+    def __init__(self, alarms: Alarms, seconds: float, on_expiry: Callable[[], None], restless: bool) -> None:
         self.at = at = alarms.now() + seconds
         self.remaining: float | None = None  # set while paused
         self._alarms = alarms

@@ -18,7 +18,7 @@ from .worker import wire
 assert sys.platform == "linux" or not TYPE_CHECKING
 
 # A worker that has little to do replies sooner than a sleeping host wakes.
-_SPIN_SECONDS = 200e-6
+_SPIN_SECONDS = 400e-6
 _READ_SIZE = 2**16
 _PIPE_CAPACITY = 2**20
 

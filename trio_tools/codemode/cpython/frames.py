@@ -9,6 +9,7 @@ from ..engine import Ending, Raised, Remark, Request, Returned, Stalled, Step, W
 from ..limits import too_much, weigh
 from .worker import wire
 
+_HEADER_SIZE = wire.HEADER.size
 _MAX_REMARKS = 50
 _MAX_SHORT_FRAME = 4096
 _MAX_SIZES = {wire.STEP: wire.MAX_FRAME} | dict.fromkeys(
@@ -31,15 +32,15 @@ class FrameReader:
 
     def next_frame(self) -> tuple[bytes, bytearray] | None:
         buffer = self._buffer
-        if len(buffer) < wire.HEADER.size:
+        if len(buffer) < _HEADER_SIZE:
             return None
         kind, size = wire.HEADER.unpack_from(buffer)
         if size > _MAX_SIZES.get(kind, -1):
             raise protocol_error("a frame that is too long, or of no known kind")
-        end = wire.HEADER.size + size
+        end = _HEADER_SIZE + size
         if len(buffer) < end:
             return None
-        payload = buffer[wire.HEADER.size : end]
+        payload = buffer[_HEADER_SIZE:end]
         del buffer[:end]
         return kind, payload
 

@@ -53,7 +53,9 @@ class WorkerProcess:
         try:
             await self.connection.wait_for_news()
             kind, payload = await self.connection.receive()
-            if (reason := parse_refusal(payload) if kind == wire.READY else "it gave no greeting") is not None:
+            if (
+                reason := parse_refusal(payload) if kind == wire.READY else "it gave no greeting"
+            ) is not None:
                 self.refusal = unavailable(reason)
         except WorkerError as error:
             self.refusal = error

@@ -25,6 +25,7 @@ class HostLoop(asyncio.BaseEventLoop):
     """
 
     _ready: deque[asyncio.Handle]
+    _task_factory: object
     _asyncgen_firstiter_hook: Any
     _asyncgen_finalizer_hook: Any
 
@@ -69,7 +70,10 @@ class HostLoop(asyncio.BaseEventLoop):
     def create_task(self, coro: Any, **options: Any) -> "asyncio.Task[Any]":
         if len(self.task_lines) >= self._prune_at:
             self._forget_settled_tasks()
-        task = super().create_task(coro, **options)
+        if options or self._task_factory is not None:
+            task = super().create_task(coro, **options)
+        else:
+            task = asyncio.Task(coro, loop=self)
         self.task_lines[task] = calling_line()
         return task
 

@@ -1,22 +1,33 @@
-"""A stand-in for the host, for running one small program before any real one."""
+"""A stand-in for the host, for running small programs before any real one."""
 
 import json
-from typing import Any
 
-_PROGRAM = """
+from . import wire
+from .channel import Channel
+
+# One with a top-level loop and one without, as those are compiled in different ways.
+PROGRAMS = (
+    """
+found = []
+for n in range(2):
+    found += await asyncio.gather(tools.echo(n), tools.echo(value=[n]))
+{"all": [each for each in found if each]}
+""",
+    """
 first = await tools.echo(value=1)
-rest = await asyncio.gather(tools.echo(2), tools.echo(value=[first]))
-{"all": [first, *rest]}
-"""
+await tools.echo(value=first)
+""",
+)
 
 
-class PretendHost:
-    def __init__(self) -> None:
-        self._next: list[Any] = [0.0, False, _PROGRAM, ["echo"], ["search_tools"]]
+class PretendHost(Channel):
+    def __init__(self, program: str) -> None:
+        self._next = [0.0, False, program, ["echo"], ["search_tools"]]
 
     def send(self, kind: bytes, payload: bytes) -> None:
         calls = json.loads(payload)[0]
         self._next = [0.0, False, [[id, None, 1] for id, *_ in calls]]
 
-    def receive_json(self) -> Any:
-        return self._next
+    def _first_bytes(self) -> bytes:
+        payload = json.dumps(self._next).encode()
+        return wire.HEADER.pack(wire.RESUME, len(payload)) + payload

@@ -12,7 +12,7 @@ import os
 import sys
 import types
 import warnings
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn
 
 assert sys.platform == "linux" or not TYPE_CHECKING
 # ruff: noqa: E402
@@ -26,7 +26,7 @@ from .imports import HostLibrary
 from .loop import HostLoop
 from .loose_ends import LooseEnds
 from .places import FILENAME_PREFIX, calling_line, remember_source
-from .rehearsal import PretendHost
+from .rehearsal import PROGRAMS, PretendHost
 from .toolbox import Toolbox
 from .values import encode
 from .waits import cancel_unless_deadlocked
@@ -37,18 +37,12 @@ _UNWIND_ITERATIONS = 100
 _to_json = json.JSONEncoder().encode
 
 
-class Host(Protocol):
-    def send(self, kind: bytes, payload: bytes) -> None: ...
-
-    def receive_json(self) -> Any: ...
-
-
 class _Stall(BaseException):
     """Unwinds the stack of a stalled program whose variables are to be kept."""
 
 
 class Runner:
-    _host: Host
+    _host: Channel
 
     def __init__(self, *, keep_state: bool) -> None:
         self._keep_state = keep_state
@@ -69,9 +63,10 @@ class Runner:
         sys.set_coroutine_origin_tracking_depth(1)
 
     def rehearse(self) -> None:
-        self._host = PretendHost()
         self._loop.activate()
-        self._run_program(_new_main_module(), f"{FILENAME_PREFIX}>")
+        for program in PROGRAMS:
+            self._host = PretendHost(program)
+            self._run_program(_new_main_module(), f"{FILENAME_PREFIX}>")
 
     def serve(self, channel: Channel) -> NoReturn:
         self._host = channel
@@ -223,7 +218,9 @@ class Runner:
 
 def _is_awaitable(value: object) -> bool:
     # An abstract base class is slow to judge a type that it has not met, as in a fresh worker.
-    return hasattr(type(value), "__await__") or (type(value) is types.GeneratorType and inspect.isawaitable(value))
+    return hasattr(type(value), "__await__") or (
+        type(value) is types.GeneratorType and inspect.isawaitable(value)
+    )
 
 
 def _diagnostic(data: object) -> bytes:

@@ -39,10 +39,13 @@ def encode(value: object, what: str) -> bytes:
 
 def _dump(value: object) -> str:
     try:
-        return _to_json(value)
+        return "".join(_to_json(value, 0))
     except TypeError:
         # The encoder never asks about keys. Walking every value for the rare date or enum key would be slow.
-        return _to_json(_with_plain_keys(value))
+        _entered.clear()
+        return "".join(_to_json(_with_plain_keys(value), 0))
+    finally:
+        _entered.clear()
 
 
 def _refuse_repeated_keys(pairs: list[tuple[Any, object]]) -> dict[Any, object]:
@@ -118,4 +121,8 @@ def _plain_key(key: object) -> object:
 
 _CONVERTED_KEY = re.compile(rb'":(?:(?<=\d":)|(?<=true":)|(?<=false":)|(?<=null":))')
 _SCALARS = (str, int, float, type(None))
-_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_simplify).encode
+_entered: dict[int, object] = {}  # the containers being encoded, to tell a cycle
+# JSONEncoder builds one of these for each value, which takes longer than encoding a call.
+_to_json = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    _entered, _simplify, json.encoder.encode_basestring, None, ":", ",", False, False, True
+)
