@@ -181,7 +181,7 @@ class Job:
         if self.context is None:
             runtime.calls.start_soon(self.main, self, name=self.name)
         else:
-            self.context.run(lambda: runtime.calls.start_soon(self.main, self, name=self.name))
+            self.context.run(runtime.calls.start_soon, self.main, self, name=self.name)  # type: ignore[arg-type]
 
     def admit(self) -> None:
         self.waiting_at = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import sys
 from collections import deque
 from typing import TYPE_CHECKING, Any
@@ -57,6 +58,8 @@ class CPythonEngine:
 
     async def new_worker(self) -> WorkerProcess:
         if self._retired and len(self._spares) < _SPARES:
+            # Programs are coming too fast for a spare to rehearse.
+            self._until_tidying.deadline = math.inf
             self._tidy(wire.FORK)
         # If the server has died, so has every spare; the last try is with a new server.
         for _ in range(_SPARES + 2):
