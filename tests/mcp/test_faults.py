@@ -45,7 +45,7 @@ async def test_every_call_in_flight_fails_and_waiting_calls_share_one_replacemen
             await until(lambda: len(unruly.calls()) == 5)
             os.kill(unruly.received("launched")[0]["pid"], signal.SIGKILL)
             await turn.wait()
-        assert ["killed by signal 9" in result.text for result in turn.results] == [True] * 5
+        assert ["killed by SIGKILL" in result.text for result in turn.results] == [True] * 5
 
         results = await session.run([Call(f"c{index}", "u.pid", {}) for index in range(5)])
         assert len({result.unwrap() for result in results}) == 1

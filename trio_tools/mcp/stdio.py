@@ -18,7 +18,7 @@ import trio
 from mcp import types
 from mcp.shared.message import SessionMessage
 
-from ..processes import ProcessTree, open_process_tree
+from ..processes import ProcessTree, describe_exit, open_process_tree
 from ..scopes import real_time
 from .transport import MAX_MESSAGE_BYTES, Wire
 
@@ -112,13 +112,7 @@ class StdioTransport:
             with trio.move_on_after(_DRAIN):
                 await self._stdout_ended.wait()
                 await self._stderr_ended.wait()
-        lost(_describe_exit(tree.returncode))
-
-
-def _describe_exit(code: int | None) -> str:
-    if code is None:
-        return "closed its stdin or stdout"
-    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+        lost("closed its stdin or stdout" if tree.returncode is None else describe_exit(tree.returncode))
 
 
 def _parse(line: bytearray) -> types.JSONRPCMessage | None:
