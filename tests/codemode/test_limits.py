@@ -1,5 +1,8 @@
 """Time, memory, output and calls; and virtual time."""
 
+import time
+from typing import Annotated
+
 import pydantic
 import pytest
 import trio
@@ -175,3 +178,47 @@ async def test_a_call_that_spins_on_its_cancellation_does_not_hold_up_a_program(
         assert (await session.call("swallows_cancellation", timeout=5)).still_running
         result = await session.call("execute", {"code": "await asyncio.sleep(2); await asyncio.sleep(3)"})
     assert (result.status, result.elapsed) == ("ok", 5)
+
+
+async def test_computing_adds_up_across_calls_for_each_program_alone():
+    busy = """
+        import time
+        while True:
+            until = time.perf_counter() + 0.02
+            while time.perf_counter() < until: pass
+            await tools.add(1, 2)
+    """
+    results = {}
+
+    async def keep(name, code):
+        results[name] = await run(code)
+
+    async with open_programs(compute_time=0.5) as run, trio.open_nursery() as nursery:
+        nursery.start_soon(keep, "waiting", "await tools.slow(1.5)")
+        nursery.start_soon(keep, "busy", busy)
+    assert (results["busy"].error.kind, value_of(results["waiting"])) == ("compute_limit", "slept 1.5")
+    assert len(results["busy"].calls) <= 26
+
+
+async def test_a_batch_that_is_slow_to_validate_gives_way():
+    order = []
+
+    def slowly(n):
+        time.sleep(0.02)
+        order.append("validated")
+        return n
+
+    async def check(n: Annotated[int, pydantic.AfterValidator(slowly)]) -> int:
+        order.append("ran")
+        return n
+
+    result = await run_once("await asyncio.gather(*map(tools.check, range(5)))", check)
+    assert value_of(result) == [0, 1, 2, 3, 4]
+    assert order.index("ran") < 5
+
+
+async def test_a_tools_long_integer_reaches_the_program_whole():
+    async def long() -> list[int]:
+        return [-(7**9000), 1]
+
+    assert value_of(await run_once("await tools.long() == [-(7**9000), 1]", long)) is True

@@ -16,7 +16,7 @@ LEAST_MEMORY = 16 * 2**20
 
 # A small item costs the host many times the bytes that it takes to send.
 MAX_CONTAINERS = 1_000_000
-MAX_ITEMS = 1_000_000  # in one call's arguments, which are validated on the event loop
+MAX_ITEMS = 1_000_000  # in one call's arguments, which pydantic validates without giving way
 _CONTAINER_COST, _ITEM_COST = 96, 48
 LEAST_WEIGHT_OF_TOO_MANY_ITEMS = MAX_ITEMS * _ITEM_COST
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from time import perf_counter
 
 import trio
 
@@ -23,6 +24,7 @@ from .limits import (
 )
 from .reach import FUNCTION_CALLS, SEARCHES, TOOL_CALLS, Callee, Reach
 
+_LONGEST_STRETCH = 0.01  # starting a call validates its arguments, on the event loop
 _MAX_SUGGESTIONS = 5  # each scans every tool's name, on the event loop
 
 
@@ -59,9 +61,13 @@ class NestedCalls:
             if flight is not None and flight.call is not None:
                 flight.call.cancel()
 
-    def start(self, step: Step) -> None:
+    async def start(self, step: Step) -> None:
         """Start the step's calls; or none of them, if they would pass a limit."""
+        give_way_at = perf_counter() + _LONGEST_STRETCH
         for request, callee in self._admit(step):
+            if perf_counter() > give_way_at:
+                await trio.lowlevel.checkpoint()
+                give_way_at = perf_counter() + _LONGEST_STRETCH
             id = request.id
             if id in self.in_flight:
                 raise WorkerError("The sandbox broke its protocol: it reused the id of a call.")

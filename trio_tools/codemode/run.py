@@ -77,7 +77,7 @@ class Run:
                     self._abandon_calls()
                 return step.ending
             if step.calls:
-                calls.start(step)
+                await calls.start(step)
             await calls.wait(step.wake_at)
             if self._virtual:
                 # Everything due at this instant happens first, so that each run sees the same batches.

@@ -7,7 +7,7 @@ from typing import Any
 import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
-from ..results import Result, Status, ToolError, read_iterators
+from ..results import Result, Status, read_iterators
 from ..tools import InvalidArguments, Tool, nearest
 from . import endings
 from .call import Before, Call, check_call_timeout
@@ -20,6 +20,7 @@ from .report import report_ending, report_error, report_exception, report_step
 from .state import SessionState
 from .step import Body, Role, Step
 from .threads import run_in_thread
+from .validation import describe_invalid, revise_arguments, validate_in_bulk
 
 MAX_DEPTH = 64
 
@@ -83,9 +84,9 @@ def _prepare(job: Job, target: str | Tool, order: Gate | None) -> Result | None:
         problem = f"{job.name} is sequential, so it cannot be called from inside itself."
         return report_error(job, "nesting", problem)
     try:
-        job.validated = tool.parameters.validate(job.arguments)
+        job.validated = tool.parameters.validate_at_once(job.arguments)
     except InvalidArguments as error:
-        return report_error(job, "invalid_input", f"Invalid arguments for {job.name}: {error}")
+        return report_error(job, "invalid_input", describe_invalid(job, error))
     except Exception as error:
         return report_exception(job, f"Validating the arguments of {job.name}", error)
     job.gates = session.slots
@@ -124,6 +125,12 @@ async def _main(job: Job) -> None:
 async def _attempt(job: Job) -> Result:
     session, tool = job.session, job.tool
     assert tool is not None
+    if (
+        job.validated is None
+        and job.stopped is None
+        and (refusal := await _prelude(job, "validation", validate_in_bulk))
+    ):
+        return refusal
     if (job.sequential or session.has_preludes) and (refusal := await _clear_to_run(job)):
         return refusal
     if job.stopped is not None:
@@ -172,7 +179,7 @@ async def _prelude(job: Job, role: Role, body: Body) -> Result | None:
 @disable_ki_protection
 async def _ask(hook: Before, step: Step) -> None:
     job = step.job
-    assert job.tool is not None
+    assert job.tool is not None and job.validated is not None
     call = Call(job.id, job.name, dict(job.validated), job.timeout)
     answer = await hook(call, Context(step))
     if answer is None:
@@ -184,10 +191,7 @@ async def _ask(hook: Before, step: Step) -> None:
             f"a before hook returns None, new arguments or a Call of the same tool, not {answer!r}; "
             "to refuse the call, raise Denied"
         )
-    try:
-        job.arguments, job.validated = job.tool.parameters.revise(job.arguments, job.validated, answer)
-    except InvalidArguments as error:
-        raise ToolError(f"A hook gave {job.name} invalid arguments: {error}", kind="hook") from None
+    await revise_arguments(job, answer)
 
 
 async def _record(step: Step) -> None:
@@ -200,7 +204,7 @@ async def _record(step: Step) -> None:
 @disable_ki_protection
 async def _run_tool(step: Step) -> Any:
     job, tool = step.job, step.job.tool
-    assert tool is not None
+    assert tool is not None and job.validated is not None
     parameters = tool.parameters
     args, kwargs = parameters.bind(job.validated, Context(step) if parameters.wants_context else None)
     if job.session.policy.listeners:

@@ -67,7 +67,8 @@ class Job:
     waiters: list[Task]
 
     tool: Tool | None = None
-    validated: dict[str, Any] = field(init=False)
+    validated: dict[str, Any] | None = None
+    """Bulky arguments are validated only once the call has left the queue."""
     sequential: bool = False
     parent: "Job | None" = None
     siblings: NestedCalls = field(init=False)

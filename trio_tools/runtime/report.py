@@ -28,6 +28,7 @@ _TOLD_IN_TEXT = ("status", "value", "output", "error", "calls")
 _MOST_ERRORS = 10
 _NOTICEABLE_OVERRUN = 0.01  # less is a tool that returned within the very turn in which its deadline fell
 _SUBJECTS = {
+    "validation": "Validating the arguments of {}",
     "before": "A hook before {}",
     "journal": "Recording the start of {}",
     "tool": "{}",
@@ -178,7 +179,7 @@ def _compose(job: Job, result: Result) -> str:
 
 def _failure(job: Job, step: Step) -> Reply:
     subject = _SUBJECTS[step.role].format(job.name)
-    kind = {"tool": "exception", "journal": "journal"}.get(step.role, "hook")
+    kind = {"validation": "exception", "tool": "exception", "journal": "journal"}.get(step.role, "hook")
     raised = None if step.error is None else _raised(job, subject, kind, step.error)
     if (ending := step.stopped) is not None:
         subject = job.name if ending.status is Status.INTERRUPTED else subject

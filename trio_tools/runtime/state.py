@@ -102,6 +102,8 @@ class SessionState:
         self.slots = (Gate(self.policy.max_concurrency), self.runtime.slots)
         self.locks: dict[str, Gate] = defaultdict(partial(Gate, 1))
         self.resources = Resources(self.runtime.nursery)
+        # One thread at a time: each busy one slows the event loop by taking turns with it.
+        self.validating = trio.CapacityLimiter(1)
         self.jobs: dict[Job, None] = {}
         self.observed = bool(self.policy.listeners) or self.log is not None
         self.has_preludes = bool(self.policy.before) or self.log is not None

@@ -14,7 +14,7 @@ from .endings import Ending
 from .job import Job, wait_for_all
 from .state import RuntimeState, log
 
-Role: TypeAlias = Literal["before", "journal", "tool", "after"]
+Role: TypeAlias = Literal["validation", "before", "journal", "tool", "after"]
 Body: TypeAlias = Callable[["Step"], Awaitable[Any]]
 
 # Unwinding a few nested scopes takes a few turns of the event loop, however short the grace or late the loop.

@@ -14,6 +14,7 @@ MAX_ARGUMENT_LENGTH = 32 * 1024 * 1024
 _MOST_PROBLEMS = 10
 _LONGEST_PROBLEM = 400
 _MOST_ENCODINGS = 3
+_MOST_ITEMS_AT_ONCE = 1000  # a few milliseconds of validating in Python
 
 
 class InvalidArguments(ValueError):
@@ -42,40 +43,48 @@ class Parameters(ABC):
     def schema(self) -> Mapping[str, Any]: ...
 
     @abstractmethod
-    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def check(self, arguments: dict[str, Any], in_thread: bool) -> dict[str, Any]:
         """Validate `arguments` as they are, or raise `InvalidArguments`."""
 
     @abstractmethod
     def bind(self, arguments: dict[str, Any], context: object) -> tuple[Sequence[Any], dict[str, Any]]:
         """The positional and keyword arguments of the tool's function."""
 
-    def validate(self, raw: object) -> dict[str, Any]:
-        """Validate a mapping, JSON text or nothing, forgiving JSON text where a container belongs."""
+    def validate_at_once(self, raw: object) -> dict[str, Any] | None:
+        """Like `validate`, but `None` if that would hold up the event loop."""
+        arguments = _as_object(raw)
+        return None if _is_bulky(arguments) else self.validate(arguments, in_thread=False)
+
+    def validate(self, raw: object, *, in_thread: bool) -> dict[str, Any]:
+        """Validate a mapping, JSON text or nothing, forgiving JSON text where a container belongs.
+
+        In one of Trio's threads, it may raise the `Cancelled` of the task that waits for it.
+        """
         arguments = _as_object(raw)
         try:
             try:
-                return self.check(arguments)
+                return self.check(arguments, in_thread)
             except InvalidArguments:
-                return self.check(_unwrap(arguments, [self.schema], self.schema))
+                return self.check(_unwrap(arguments, [self.schema], self.schema), in_thread)
         except RecursionError:
             raise InvalidArguments("the arguments are nested too deeply") from None
 
     def revise(
         self, raw: object, validated: dict[str, Any], changed: object
-    ) -> tuple[object, dict[str, Any]]:
-        """The raw and validated arguments after a hook has turned `validated` into `changed`.
+    ) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        """If a hook changed `validated`: the new raw arguments, and the validated ones that it left alone.
 
-        What it left alone keeps its value, since a validator may not take its own output, nor a default.
+        The latter keep their values, since a validator may not take its own output, nor a default.
         """
         changed = _as_object(changed)
         kept = {name for name, value in changed.items() if name in validated and validated[name] is value}
         if len(kept) == len(changed) == len(validated):
-            return raw, validated
+            return None
         outer = {name: self.outer_names.get(name, name) for name in (*validated, *changed)}
         replaced = {outer[name] for name in outer.keys() - kept}
         given = {name: value for name, value in _as_object(raw).items() if name not in replaced}
         given.update({outer[name]: value for name, value in changed.items() if name not in kept})
-        return given, {**self.validate(given), **{name: validated[name] for name in kept}}
+        return given, {name: validated[name] for name in kept}
 
     def unknown_field(self, name: object) -> str:
         known = list(self.schema.get("properties", ()))
@@ -101,8 +110,22 @@ def _as_object(raw: object) -> dict[str, Any]:
     raise InvalidArguments(f"the arguments must be a JSON object, not {type(raw).__name__}")
 
 
+def _is_bulky(arguments: dict[str, Any]) -> bool:
+    count, pending = 0, list[object]([arguments])
+    while pending and count <= _MOST_ITEMS_AT_ONCE:
+        value = pending.pop()
+        if isinstance(value, str):
+            count += value.count(",")  # it may turn out to be JSON text
+        elif isinstance(value, (dict, list)):
+            count += len(value)
+            pending += islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS_AT_ONCE)
+    return count > _MOST_ITEMS_AT_ONCE
+
+
 def _unwrap(value: Any, schemas: Iterable[object], root: Mapping[str, Any]) -> Any:
     """`value`, with JSON text parsed wherever `schemas` want an object or array and take no string."""
+    if not isinstance(value, (str, dict, list)):
+        return value
     # Each once: in a recursive union they would multiply at every level.
     options = {id(option): option for schema in schemas for option in _options(schema, root)}.values()
     types = {name for option in options for name in _types(option)}
@@ -120,7 +143,8 @@ def _unwrap(value: Any, schemas: Iterable[object], root: Mapping[str, Any]) -> A
             for key, item in value.items()
         }
     if isinstance(value, list):
-        return [_unwrap(item, [option.get("items") for option in options], root) for item in value]
+        item_schemas = [option.get("items") for option in options]
+        return [_unwrap(item, item_schemas, root) for item in value]
     return value
 
 

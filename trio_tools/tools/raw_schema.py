@@ -1,9 +1,13 @@
 """Parameters given as a JSON Schema."""
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
+
+import trio
 
 from .arguments import InvalidArguments, Parameters
 
@@ -26,8 +30,12 @@ class SchemaParameters(Parameters):
             raise ValueError(
                 f"the input schema of {tool_name!r} is invalid at {error.json_path}: {error.message}"
             ) from None
+        # With "$schema", a reference to the root would go back to the dialect's own validator.
+        rules = {keyword: value for keyword, value in self._schema.items() if keyword != "$schema"}
         # An empty registry retrieves nothing, so a remote $ref is an error rather than a request.
-        self._validator = dialect(self._schema, registry=referencing.Registry())
+        self._validator = functools.cache(
+            lambda in_thread: _adapt(dialect, in_thread)(rules, registry=referencing.Registry())
+        )
         self._unresolvable = referencing.exceptions.Unresolvable
         self.wants_context = _takes_context(handler, tool_name)
 
@@ -35,12 +43,14 @@ class SchemaParameters(Parameters):
     def schema(self) -> Mapping[str, Any]:
         return self._schema
 
-    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def check(self, arguments: dict[str, Any], in_thread: bool) -> dict[str, Any]:
         try:
-            if self._validator.is_valid(arguments):
+            errors = self._validator(in_thread).iter_errors(arguments)
+            if (first := next(errors, None)) is None:
                 return arguments
-            errors = self._validator.iter_errors(arguments)
-            raise InvalidArguments.listing((error.absolute_path, error.message) for error in errors)
+            raise InvalidArguments.listing(
+                (each.absolute_path, each.message) for each in chain([first], errors)
+            )
         except self._unresolvable as error:
             raise InvalidArguments(
                 f"the tool's schema refers to {error.ref!r}, which it does not contain and is never fetched"
@@ -48,6 +58,42 @@ class SchemaParameters(Parameters):
 
     def bind(self, arguments: dict[str, Any], context: object) -> tuple[Sequence[Any], dict[str, Any]]:
         return ((arguments, context) if self.wants_context else (arguments,)), {}
+
+
+@functools.cache
+def _adapt(dialect: Any, in_thread: bool) -> Any:
+    import jsonschema
+
+    keywords = {**dialect.VALIDATORS, "uniqueItems": _unique_items}
+    if in_thread:
+        keywords = {name: functools.partial(_unless_cancelled, rule) for name, rule in keywords.items()}
+    return jsonschema.validators.extend(dialect, keywords)  # type: ignore[no-untyped-call]
+
+
+def _unless_cancelled(rule: Callable[..., object], *args: object) -> object:
+    trio.from_thread.check_cancelled()
+    return rule(*args)
+
+
+def _unique_items(validator: Any, wanted: bool, instance: Any, schema: object) -> Iterator[Exception]:
+    """jsonschema's own rule compares every pair of objects: seconds for a few thousand."""
+    import jsonschema
+
+    if wanted and validator.is_type(instance, "array") and len(set(map(_identity, instance))) < len(instance):
+        yield jsonschema.ValidationError(f"{instance!r} has non-unique elements")
+
+
+def _identity(value: object) -> Hashable:
+    """Equal for the values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
+    if isinstance(value, dict):
+        return frozenset((key, _identity(item)) for key, item in value.items())
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_identity, value))
+    if isinstance(value, bool):
+        return bool, value
+    if isinstance(value, (int, float)) and value % 1 == 0:
+        return int, hex(int(value))  # integers can be chosen so that their own hashes collide
+    return value if isinstance(value, Hashable) else (id, id(value))
 
 
 def _takes_context(handler: Callable[..., object], tool_name: str) -> bool:

@@ -79,7 +79,7 @@ class SignatureParameters(Parameters):
         except _CANNOT_DESCRIBE:
             return None
 
-    def validate(self, raw: object) -> dict[str, Any]:
+    def validate_at_once(self, raw: object) -> dict[str, Any] | None:
         try:  # well-formed arguments need none of the forgiveness below
             if type(raw) is dict:
                 return self._validator.validate_python(raw)
@@ -89,9 +89,9 @@ class SignatureParameters(Parameters):
             _refuse_if_many(error)
         except RecursionError:
             pass
-        return super().validate(raw)
+        return super().validate_at_once(raw)
 
-    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def check(self, arguments: dict[str, Any], in_thread: bool) -> dict[str, Any]:
         try:
             return self._validator.validate_python(arguments)
         except pydantic.ValidationError as error:

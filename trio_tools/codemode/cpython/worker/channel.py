@@ -1,5 +1,6 @@
 """The worker's end of its connection to the host."""
 
+import decimal
 import json
 import os
 import socket
@@ -29,7 +30,11 @@ class Channel:
             frame = frame[os.write(self._descriptor, frame) :]
 
     def receive_json(self) -> Any:
-        return _decode(self.receive().decode())[0]
+        text = self.receive().decode()
+        try:
+            return _decode(text)[0]
+        except ValueError:  # `int` refuses over 4,300 digits
+            return json.loads(text, parse_int=lambda digits: int(decimal.Decimal(digits)))
 
     def receive(self) -> bytes:
         """Wait for the host's one outstanding frame. Exit if the host has gone."""
