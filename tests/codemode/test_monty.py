@@ -79,6 +79,13 @@ VALUES = {
     "from tools.math.deep import *\nimport json, tools.math as m\nawait plus(1, await m(1, 1))": 3,
     "list = type = json = 0\nawait tools.echo({1: 2}.keys())": [1],
     "[await tools.echo(id) for id in range(2)]": [0, 1],
+    "[f'{id}' for [id, _] in [(1, 2)]]": ["1"],
+    "for n in (1, 2):\n    seen = str(max)\n    max = n\nseen, min(n, 3), dict.fromkeys('a')": [
+        "1",
+        2,
+        {"a": None},
+    ],
+    "tools = [2]\ntools.append(1)\n(lambda tools: tools.get('a'))({'a': tools})": [2, 1],
     "f'{await tools.add(1, 2)} tools.add(' + '''\nreturn tools.add()'''": "3 tools.add(\nreturn tools.add()",
     "sum(await asyncio.gather(*[tools.add(n, 0) for n in range(1500)]))": 1124250,
     "[t['name'] for t in (await search_tools('plus'))['tools']]": ["tools.math.deep.plus"],

@@ -13,7 +13,7 @@ from .endings import STAND_INS
 from .rewriting import BRIDGE
 
 _PRELUDE = resources.files(__name__.rpartition(".")[0]).joinpath("prelude.py").read_text(encoding="utf-8")
-_LOOP_TARGETS = re.compile(r"\bfor\b([\w\s,()*]{1,200}?)\bin\b")
+_MAYBE_VARIABLE = re.compile(r"(?<![\w.])[a-z]+(?![\w(])")
 _BUILTINS = frozenset(name for name in dir(builtins) if name.islower() and name.isalpha())
 
 
@@ -30,7 +30,8 @@ def prepare(session: MontySession, program: Program) -> None:
     lines = ["import asyncio", f"tools = {BRIDGE}_root = {BRIDGE}.connect(*{BRIDGE}_host)"]
     for name, value in provided.items():
         lines += [f"{name} = {value}", f"tools.{name} = getattr(tools, {name!r}, {name})"]
-    # In a top-level `[id for id in ids]`, Monty reads the built-in unless there is a global of that name.
-    for name in _BUILTINS.intersection(re.findall(r"\w+", " ".join(_LOOP_TARGETS.findall(program.source)))):
+    # Where a top-level name is read further up than it is bound, as in `[id for id in ids]`, Monty reads
+    # the built-in unless there is a global of that name.
+    for name in _BUILTINS.intersection(_MAYBE_VARIABLE.findall(program.source)):
         lines += [f"try: {name} = {name}", "except NameError: pass"]
     session.feed_run("\n".join(lines), inputs={f"{BRIDGE}_host": (call_the_host, list(program.tools))})

@@ -36,7 +36,7 @@ class Rewritten:
 def rewrite(program: Program) -> Rewritten:
     """Pass the program's value through `finish`, tell calls their lines, and make `tools` importable."""
     statements = split(program.source)
-    callees = {"tools", *program.functions}
+    callees = {*program.functions, *(f"tools.{path}" for path in (*program.tools, *program.functions))}
     last, assigned = _last_statement(statements)
     edits: list[_Edit] = []
     for statement in statements:
@@ -80,11 +80,12 @@ def _mark_calls(statement: Statement, callees: Collection[str]) -> list[_Edit]:
     edits: list[_Edit] = []
     tokens, words = statement.tokens, ["", *statement.words, "", ""]
     for start, token in enumerate(tokens):
-        if token.string in callees and words[start] not in (".", "def", "class", "case"):
+        if token.string.isidentifier() and words[start] not in (".", "def", "class", "case"):
             end = start + 1
             while words[end + 1] == ".":
                 end += 2
-            if words[end + 1] == "(":
+            # Only a tool's whole name: `tools` may be the program's own list, whose methods are not values.
+            if words[end + 1] == "(" and "".join(words[start + 1 : end + 1]) in callees:
                 edits += _around(tokens[start:end], f"{BRIDGE}.at({token.start[0]}, ", ")", [])
     return edits
 
