@@ -121,6 +121,23 @@ value, await tools.echo(value)
     assert (await run(engine, code)).value == [[*expected, 2**70, float("inf")]] * 2
 
 
+async def test_replacements_in_regular_expressions(engine):
+    code = r"""
+import re, re as regex
+class Own:
+    def sub(self, text): return text
+digits = {"all": [re.compile(r"(\d+)")]}
+[
+    re.sub(r"([a-z])([A-Z])", r"\1_\2", "camelCase"),
+    regex.sub("(?P<x>a)", repl=r"\g<x>\t\\n\\1$1", string="Aa", count=1, flags=re.I),
+    "<" + digits["all"][0].sub(r"\1px", re.compile(" ").sub(r"\n", "1 2")),
+    "" if not(re).sub("a", "", "a") else "left",
+    Own().sub(r"\1_"),
+]
+"""
+    assert (await run(engine, code)).value == ["camel_Case", "A\t\\n\\1$1a", "<1px\n2px", "", r"\1_"]
+
+
 DIAGNOSTICS = [
     ("x = 1\ny = (", "parse_error", 2, "Nothing ran"),
     ("x = 1\n  y = 2", "parse_error", 2, "Nothing ran"),

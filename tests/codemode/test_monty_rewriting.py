@@ -15,10 +15,11 @@ WORDS = (
     "tools . ( ) [ ] { } : ; , = * # \\ ' ''' f'{ if def return from import as lambda main __name__ == é 1"
 )
 PIECES = [*WORDS.split(), " ", " ", "\n", "\n", "\n  ", "\t", "\f", "\0", "from tools import ", "tools.a("]
+PIECES += [".sub(", "tools.b.sub("]
 
 
 def rewritten(source):
-    return rewriting.rewrite(Program(source, ["a", "b.c"], ["search_tools"], print)).source
+    return rewriting.rewrite(Program(source, ["a", "b.sub"], ["search_tools"], print)).source
 
 
 @pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore::DeprecationWarning")

@@ -7,12 +7,14 @@ import datetime
 import decimal
 import json
 import pathlib
+import re
 from typing import Any
 
 _MAX_JSON = 15 * 2**20
 _LISTS = ("deque", "range", "dict_keys", "dict_values", "dict_items")
 _AWAITABLES = ("coroutine", "Task")
 _SCALARS = (str, int, float, bool, type(None))
+_ESCAPES = {"a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
 
 _send: Any = None
 _unstarted: dict[int, tuple[str, int | None]] = {}
@@ -61,6 +63,36 @@ def _attach(path: str, callee: Any, namespaces: dict[str, Any]) -> None:
 
 def at(line: int, callee: Any) -> Any:
     return Callee(callee.__callee__[0], line) if isinstance(callee, Callee) else callee
+
+
+def mended(owner: Any) -> Any:
+    """Monty's own `sub` reads `\\1_` as one group, which is empty, and leaves `\\n` as two characters."""
+    if type(owner) is type(re) and hasattr(owner, "sub"):  # each import makes a new module
+        return _Module()
+    return _Pattern(owner) if isinstance(owner, re.Pattern) else owner
+
+
+class _Module:
+    def sub(self, pattern: Any, repl: Any, *args: Any, **kwargs: Any) -> Any:
+        return re.sub(pattern, _template(repl), *args, **kwargs)
+
+
+class _Pattern:
+    def __init__(self, pattern: Any) -> None:
+        self._pattern = pattern
+
+    def sub(self, repl: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._pattern.sub(_template(repl), *args, **kwargs)
+
+
+def _template(repl: Any) -> Any:
+    if not isinstance(repl, str) or "\\" not in repl:
+        return repl
+    parts = re.split(r"\\([1-9][0-9]?|.)", repl)
+    for index in range(1, len(parts), 2):
+        code = parts[index]
+        parts[index] = f"\\g<{code}>" if code[0] in "123456789" else _ESCAPES.get(code, f"\\{code}")
+    return "".join(parts)
 
 
 async def _call(number: int, args: Any, kwargs: Any) -> Any:

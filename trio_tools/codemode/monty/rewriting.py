@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tokenize import TokenInfo
 
 from ..engine import Program, Remark
-from .statements import Statement, split
+from .statements import CLOSING, OPENING, Statement, split
 
 BRIDGE = "_trio_tools"
 
@@ -40,12 +40,13 @@ def rewrite(program: Program) -> Rewritten:
     last, assigned = _last_statement(statements)
     edits: list[_Edit] = []
     for statement in statements:
+        inner = [*_mark_calls(statement, callees), *_mend_substitutions(statement)]
         if replacement := _replace_import(statement, program.tools):
             edits.append(replacement)
         elif statement is last:
-            edits += _around(statement.tokens, f"return {_FINISH}", "))", _mark_calls(statement, callees))
+            edits += _around(statement.tokens, f"return {_FINISH}", "))", inner)
         else:
-            edits += _finish_return(statement, _mark_calls(statement, callees))
+            edits += _finish_return(statement, inner)
     source = f"{_apply(edits, program.source)}\n\n{_FINISH}None))"
     return Rewritten(source, assigned, list(_uncalled(statements)))
 
@@ -88,6 +89,22 @@ def _mark_calls(statement: Statement, callees: Collection[str]) -> list[_Edit]:
             if words[end + 1] == "(" and "".join(words[start + 1 : end + 1]) in callees:
                 edits += _around(tokens[start:end], f"{BRIDGE}.at({token.start[0]}, ", ")", [])
     return edits
+
+
+def _mend_substitutions(statement: Statement) -> Iterator[_Edit]:
+    """Pass the `x` of each `x.sub(` through `mended`."""
+    words = statement.words
+    starts = [0]  # where the latest operand starts, within each open bracket
+    for index, (before, word) in enumerate(itertools.pairwise(["", *words])):
+        follows_operand = before in CLOSING or (before.isidentifier() and not keyword.iskeyword(before))
+        if word in CLOSING:
+            starts.pop()
+        elif "." not in (before, word) and not (word in OPENING and follows_operand):
+            starts[-1] = index
+        if word in OPENING:
+            starts.append(index + 1)
+        elif follows_operand and words[index : index + 3] == [".", "sub", "("]:
+            yield from _around(statement.tokens[starts[-1] : index], f"({BRIDGE}.mended(", "))", [])
 
 
 def _replace_import(statement: Statement, paths: Collection[str]) -> _Edit | None:

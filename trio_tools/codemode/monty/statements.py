@@ -13,6 +13,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from tokenize import TokenInfo
 
+OPENING = ("(", "[", "{")
+CLOSING = (")", "]", "}")
+
 _COMPOUND = {
     "if",
     "elif",
@@ -92,9 +95,9 @@ def _tokens(source: str) -> Iterator[tuple[TokenInfo, int]]:
             kind = tokenize.tok_name[token.type]
             in_strings -= kind.endswith("STRING_END")
             if not in_strings and token.type not in _IGNORED:
-                depth -= token.string in (")", "]", "}")
+                depth -= token.string in CLOSING
                 if depth < 0:
                     return
                 yield token, depth
-                depth += token.string in ("(", "[", "{")
+                depth += token.string in OPENING
             in_strings += kind.endswith("STRING_START")
