@@ -117,6 +117,7 @@ async def test_schemas_as_an_mcp_server_emits_them():
         ({"type": ["null", "string"]}, "str | None"),
         ({"type": "integer", "nullable": True}, "int | None"),
         ({"oneOf": [{"const": "a", "title": "A"}, {"const": "b"}]}, "Literal['a', 'b']"),
+        ({"anyOf": [{"anyOf": [{"not": {}}, {"type": "string"}]}, {"type": "null"}]}, "str | None"),
         ({"enum": [0.5, 1.5]}, "float"),
         ({"enum": [str(n) for n in range(500)]}, "str"),
         ({"type": "string", "anyOf": [{"format": "date"}, {"format": "time"}]}, "str"),
@@ -173,6 +174,29 @@ def test_alternative_sets_of_arguments():
     assert stub_of(taking(oneOf=[case("get", "id"), case("find", "query")])) == (
         "async def f(action: Literal['get', 'find'], id: str = ..., query: str = ...) -> Any: ..."
     )
+
+
+def test_an_object_keeps_the_fields_of_its_alternatives():
+    def having(*keys):
+        return {"properties": {key: {"type": "string"} for key in keys}, "required": list(keys)}
+
+    schema = {**having("kind"), "oneOf": [having("id", "url"), having("id", "path")]}
+    assert stub_of(BLANK.replace(output_schema=schema)).splitlines()[1:-1] == [
+        "    kind: str",
+        "    id: str",
+        "    url: NotRequired[str]",
+        "    path: NotRequired[str]",
+    ]
+
+
+def test_remarks_on_alternatives():
+    def f(
+        day: Annotated[datetime.date, pydantic.Field(description="In UTC.")] | None,
+        size: Annotated[int, pydantic.Field(le=0)] | Annotated[int, pydantic.Field(ge=10, le=99)],
+    ): ...
+
+    [function] = ast.parse(stub_of(tool(f))).body
+    assert ast.get_docstring(function) == "day: In UTC. (date)\nsize: (<= 0 or >= 10, <= 99)"
 
 
 def test_references_that_multiply_give_a_bounded_stub():

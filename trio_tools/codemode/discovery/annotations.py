@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from .names import is_identifier, to_class_name
 from .prose import one_line
-from .schemas import Schema, alternatives, flatten, mapping, sequence, string
+from .schemas import Schema, alternatives, as_one_object, flatten, mapping, sequence, string
 
 _SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _TYPING_NAMES = {"Any", "Literal", "NotRequired", "TypedDict"}
@@ -49,15 +49,22 @@ BRIEF = Detail(classes=4, fields=24, choices=12, remarks=False)
 def remark(schema: object, root: Schema) -> str:
     """What an annotation cannot say of a field: its description, format and bounds."""
     own = flatten(schema, root)
-    parts = [own, *map(mapping, alternatives(own))]
-    bounds = [
-        template.format(part[key])
-        for part in parts
+    choices = [flatten(choice, root) for choice in alternatives(own)]
+    either = " or ".join(dict.fromkeys(filter(None, map(_bounds, choices))))
+    bounds = one_line(", ".join(filter(None, [_bounds(own), either])), 200)
+    # A field that may be null is often described in its other alternative.
+    not_null = [choice for choice in choices if choice.get("type") != "null"]
+    described = not_null[0] if len(not_null) == 1 and "description" not in own else own
+    suffix = f"({bounds})" if bounds else ""
+    return f"{one_line(string(described.get('description')), 400)} {suffix}".strip()
+
+
+def _bounds(schema: Schema) -> str:
+    return ", ".join(
+        template.format(schema[key])
         for key, template in _BOUNDS.items()
-        if key in part and not isinstance(part[key], bool)
-    ]
-    suffix = f"({one_line(', '.join(bounds), 200)})" if bounds else ""
-    return f"{one_line(string(own.get('description')), 400)} {suffix}".strip()
+        if key in schema and not isinstance(schema[key], bool)
+    )
 
 
 class Annotator:
@@ -113,7 +120,7 @@ class Annotator:
         if kind == "array":
             return self._array(schema, root, hint)
         if kind == "object":
-            return self._object(schema, root, hint)
+            return self._object(as_one_object(schema, root), root, hint)
         return _SCALARS.get(kind, "Any")
 
     def _array(self, schema: Schema, root: Schema, hint: str) -> str:

@@ -24,7 +24,9 @@ def string(value: object) -> str:
 
 
 def alternatives(schema: Schema) -> list[Any]:
-    return sequence(schema.get("anyOf")) + sequence(schema.get("oneOf"))
+    """Those that some value can match: Zod writes an absent value as `{"not": {}}`."""
+    choices = sequence(schema.get("anyOf")) + sequence(schema.get("oneOf"))
+    return [choice for choice in choices if choice not in (False, {"not": {}})]
 
 
 def follow(reference: str, root: Schema) -> Schema:
@@ -58,8 +60,11 @@ def flatten(schema: object, root: Schema) -> Schema:
 
 
 def arguments_of(root: Schema) -> Schema:
-    """A tool's input as one object. A field that only some alternatives have is optional."""
-    schema = flatten(root, root)
+    return as_one_object(flatten(root, root), root)
+
+
+def as_one_object(schema: Schema, root: Schema) -> Schema:
+    """`schema` with the fields of its alternatives. A field that only some of them have is optional."""
     choices = [flatten(choice, root) for choice in alternatives(schema)]
     if not choices:
         return schema
