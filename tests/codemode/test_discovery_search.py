@@ -103,6 +103,12 @@ def test_a_name_outranks_a_description_and_strangers_are_left_out():
     assert CATALOG.search("zebra") == {"total": 0, "tools": [], "next_offset": None}
 
 
+@pytest.mark.parametrize(("query", "name"), [("running", "run"), ("tagged", "list_tags"), ("adding", "add")])
+def test_an_ending_may_double_a_consonant(query, name):
+    catalog = Catalog(map(named, ["run", "list_tags", "add", "admin"]))
+    assert [entry["name"] for entry in catalog.search(query)["tools"]] == [f"tools.{name}"]
+
+
 def test_an_exact_name_is_first():
     catalog = Catalog([named("b.a_x"), named("x.a_b")])
     assert catalog.search("x.a_b")["tools"][0]["name"] == "tools.x.a_b"

@@ -21,7 +21,7 @@ _WORD_BREAKS = bytes.maketrans(
     (string.punctuation + string.whitespace).encode(), b" " * len(string.punctuation + string.whitespace)
 )
 _INNER_CAPITAL = re.compile(r"[A-Z](?:(?<=[a-z0-9].)|(?<=[A-Z].)(?=[a-z]{2}))")
-_ENDING = re.compile(r"(?<=...)(?:ies|ied|ing|ions?|e[ds]?|y|(?<![su])s)$")
+_ENDING = re.compile(r"(?<=...)(?:(?<=([bgmnprt]))\1(?:ing|ed)|ies|ied|ing|ions?|e[ds]?|y|(?<![su])s)$")
 _FILLER = frozenset(
     {"a", "an", "and", "are", "by", "can", "do", "for", "from", "how", "i", "in", "is", "it", "me", "my"}
     | {"of", "on", "or", "that", "the", "this", "to", "tool", "tools", "what", "which", "with"}
