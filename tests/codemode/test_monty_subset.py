@@ -25,7 +25,18 @@ LACKING = {
     "`re.sub` takes no function": "import re\nre.sub('a', lambda match: 'b', 'a')",
     "cannot be cancelled": "asyncio.create_task(asyncio.sleep(1)).cancel()",
     "`return_exceptions`": "await asyncio.gather(return_exceptions=True)",
+    "`key=d.get`": "max({1: 2}, key={1: 2}.get)",
+    "`str.lower`": "sorted('a', key=str.lower)",
+    "exception takes one string": "ValueError(404)",
+    "`__bool__`": "class A:\n    def __bool__(self): return False\nassert not A()",
+    "`__len__`": "class A:\n    def __len__(self): return 0\nassert not A()",
+    "final newline": "import re\nassert re.match('a$', 'a\\n')",
+    **{
+        f"`{call.partition('(')[0]}`": f"next({call})"
+        for call in ("zip('a')", "enumerate('a')", "reversed('a')")
+    },
     **{name: f"x = {name}" for name in subset.MISSING_BUILTINS.split()},
+    **{name: f"import {name.partition('.')[0]}\nx = {name}" for name in subset.MISSING_MEMBERS.split()},
 }
 
 

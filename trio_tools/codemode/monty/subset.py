@@ -5,14 +5,18 @@ MODULES = (
     "functools hashlib itertools json keyword math os.path pathlib random re statistics sys time tomllib "
     "typing unicodedata"
 )
-MISSING_BUILTINS = "ascii bytearray callable dir globals super vars"
+MISSING_BUILTINS = "ascii bytearray callable dir exit globals super vars"
+MISSING_MEMBERS = "sys.exit collections.OrderedDict dataclasses.asdict typing.TypedDict typing.NamedTuple"
 ASYNCIO = "gather create_task wait sleep run"
 
 LANGUAGE_NOTES = (
     "This is a subset of Python. It has no `yield`, `del`, `async with`, `async for`, `except*`, decorators "
     "on methods (`@property`), subclasses of exceptions or of built-in types, or ordering by `__lt__`. "
-    "A generator expression is a list: use `next(iter(...))`. `re.sub` takes no function.",
-    f"Missing built-ins: {MISSING_BUILTINS}.",
+    "Methods are not values: write `key=lambda k: d[k]`, not `key=d.get` or `str.lower`. An exception takes "
+    "one string. `__bool__` and `__len__` do not make an object false.",
+    "A generator expression is a list, as are `zip`, `enumerate` and `reversed`: use `next(iter(...))`.",
+    "`re.sub` takes no function, and `$` does not match before a final newline.",
+    f"Missing built-ins: {MISSING_BUILTINS}. Also missing: {MISSING_MEMBERS}.",
     f"The only modules, some of them partial: {MODULES}. Local time is UTC.",
     f"`asyncio` has only: {ASYNCIO}. Tasks cannot be cancelled, and `gather` has no `return_exceptions`: "
     "catch errors inside an `async def` instead.",
