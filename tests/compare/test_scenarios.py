@@ -2,6 +2,7 @@
 
 import functools
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,23 @@ def test_virtual_scenarios_repeat_exactly(virtual):
     assert again.cells == {names: virtual[names] for names in again.cells}
 
 
+@pytest.mark.parametrize("interrupt_at", [None, 0.5, 1])
+def test_a_step_that_ties_with_a_timer_or_an_interrupt_repeats_exactly(interrupt_at):
+    async def writes_twice_a_limit(env, shuffles):
+        for _ in range(shuffles):  # forked trials would all get the same order from Trio's scheduler
+            env.spawn(lambda env: env.sleep(0))
+        with env.abortable():
+            for _ in range(2):
+                await env.sleep(env.limit / 2)
+                env.effect("write")
+            await env.sleep()
+
+    works = [Work("job", functools.partial(writes_twice_a_limit, shuffles=n)) for n in range(8)]
+    copies = [Scenario(f"copy {n}", [work], interrupt_at=interrupt_at) for n, work in enumerate(works)]
+    seen = compare(copies, STRATEGIES[1:], patience=100)
+    assert len({tuple((cell.calls, cell.effects) for cell in seen.row(each)) for each in copies}) == 1
+
+
 def test_the_essay_and_its_picture_show_what_is_observed(virtual):
     essay, picture = (NOTES / "comparison.md").read_text(), (NOTES / "comparison.svg").read_text()
     for scenario in VIRTUAL:
@@ -87,6 +105,18 @@ def test_every_strategy_lets_quiet_work_use_its_whole_limit():
 
     seen = compare([Scenario("just in time", [Work("job", just_in_time)], healthy=True)])
     assert [(cell.verdict, cell.answered_at) for cell in seen.cells.values()] == [("ok", 59.5)] * 6
+
+
+def test_every_strategy_spares_a_thread_that_reports_progress():
+    def downloads(env):
+        while env.now() < 1.25 * env.limit:
+            time.sleep(0.02)
+            env.progress()
+        return "done"
+
+    calls = [Work("job", downloads, open_ended=True)]
+    seen = compare([Scenario("thread", calls, healthy=True, real_time=True, watch=2)], real_limit=2)
+    assert [cell.verdict for cell in seen.cells.values()] == ["ok"] * 6
 
 
 def test_an_interrupt_during_an_approval_runs_nothing():

@@ -21,7 +21,7 @@ class Env:
 
     Args:
         nursery: Where spawned tasks run; by default, `trial.background`.
-        on_progress: Called whenever the tool reports progress.
+        on_progress: Called on the event loop whenever the tool reports progress.
         hard_kill: Whether a command that outlasts TERM gets KILL.
     """
 
@@ -59,7 +59,10 @@ class Env:
         return self.signal.listening()
 
     def progress(self) -> None:
-        self._on_progress()
+        if trio.lowlevel.in_trio_task():
+            self._on_progress()
+        else:
+            self.trial.token.run_sync_soon(self._on_progress)
 
     def effect(self, label: str) -> None:
         """Change the world: write the file, send the mail."""

@@ -10,7 +10,7 @@ from trio.testing import MockClock
 from .observation import CallSeen, Observation
 from .probe import Probe
 from .sandbox import open_sandbox
-from .scenario import Scenario, Timing, Work
+from .scenario import TIE_BREAK, Scenario, Timing, Work
 from .strategy import Answer, Strategy, Trial
 
 _INSTANT = 0.001
@@ -98,7 +98,7 @@ class _Observer:
             await trio.sleep(min(_SAMPLE_EVERY, left) if real else left)
 
     async def _interrupt(self, after: float) -> None:
-        await trio.sleep(after)
+        await trio.sleep(after + 2 * TIE_BREAK)  # after a timer, too
         self._trial.interrupt.abort("interrupted")
 
     async def _call(self, work: Work) -> None:
@@ -118,7 +118,9 @@ class _Observer:
     def _is_true(self, work: Work, answer: Answer) -> bool:
         returned = work.name in self._probe.returned
         if answer.status == "ok":
-            return answer.value == work.value and (returned or work.kind == "program")
+            if work.kind == "program":
+                return answer.value == work.value
+            return returned and answer.value == self._probe.returned[work.name]
         if answer.status == "failed":
             return work.name in self._probe.refused or work.kind == "program"
         if answer.status == "interrupted" and self._trial.interrupt.reason is None:
@@ -130,7 +132,8 @@ class _Observer:
         """Why this answer would pass without the scenario having been put to the test."""
         if work.kind == "program":
             broken = answer.status == "failed" and not self._probe.started
-            return f"{work.name} failed: {answer.text}" if broken else None
+            cause = answer.text.partition("\n")[0]
+            return f"{work.name} failed: {cause}" if broken else None
         if work.name not in self._probe.started and not work.approval:
             return f"{work.name} was answered, but it never ran"
         return None

@@ -1,6 +1,7 @@
 """Watching a scenario's own code and processes, without asking the strategy."""
 
 import dataclasses
+import math
 import os
 import time
 import traceback
@@ -11,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import trio
 
 from .. import ToolError
+from ..scopes import leaves
 from .abort import Aborted
 from .observation import Effect
 from .scenario import Work
@@ -20,12 +23,18 @@ from .scenario import Work
 _MARK = "EFFECTS"
 
 
+def first_traceback(error: BaseException) -> str:
+    """Its last line names the cause, which that of a group does not."""
+    return "".join(traceback.format_exception(leaves(error)[0]))
+
+
 class Probe:
     """Its methods may be called from any thread."""
 
     def __init__(self, clock: Callable[[], float], folder: Path, keeper: int) -> None:
         self.started: set[str] = set()
-        self.returned: set[str] = set()
+        self.returned: dict[str, object] = {}
+        """The values of the tools that ran to their end."""
         self.refused: set[str] = set()
         """The tools that raised `ToolError`, which is how a scenario fails on purpose."""
         self.errors: list[str] = []
@@ -52,24 +61,30 @@ class Probe:
 
         async def in_task(env: Any) -> object:
             with self._call(work):
-                return await body(env)
+                return self._note(work, await body(env), env)
 
         def in_thread(env: Any) -> object:
             with self._call(work):
-                return body(env)
+                return self._note(work, body(env), env)
 
         return dataclasses.replace(work, body=in_task if work.kind == "task" else in_thread)
 
     @contextmanager
     def _call(self, work: Work) -> Iterator[None]:
         self.started.add(work.name)
-        with self.running(work.kind):
-            try:
+        try:
+            with self.running(work.kind):
                 yield
-            except ToolError:
-                self.refused.add(work.name)
-                raise
-        self.returned.add(work.name)
+        except ToolError:
+            self.refused.add(work.name)
+            raise
+
+    def _note(self, work: Work, value: object, env: Any) -> object:
+        """A tool that was told to stop may return early. Only its declared value shows that it did not."""
+        cancelled = trio.lowlevel.in_trio_task() and trio.current_effective_deadline() == -math.inf
+        if not (cancelled or env.signal.reason) or value == work.value:
+            self.returned[work.name] = value
+        return value
 
     @contextmanager
     def running(self, kind: str) -> Iterator[None]:
@@ -77,11 +92,12 @@ class Probe:
         self._running[key] = kind
         try:
             yield
-        except (Aborted, ToolError):
-            raise
-        except Exception:
-            self.errors.append(traceback.format_exc())
-            raise
+        except Exception as error:
+            bugs = [each for each in leaves(error) if not isinstance(each, Aborted | ToolError)]
+            self.errors += map(first_traceback, bugs)
+            if bugs:
+                raise
+            raise leaves(error)[0] from None  # out of the group, if the tool has a nursery of its own
         finally:
             del self._running[key]
             self.last_active = self.now()

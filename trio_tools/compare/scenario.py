@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from .env import Env
 
+TIE_BREAK = 1e-9
+"""Trio wakes tasks that are due together in random order. A timer this much later always comes second."""
+
 
 @dataclass(frozen=True)
 class Work:
@@ -19,7 +22,8 @@ class Work:
     """An async function, a sync function (which gets a thread), or the source of a program."""
     _: KW_ONLY
     value: object = "done"
-    """What it returns if it runs to its end."""
+    """What it returns if it runs to its end. It matters for a program, and for a function that returns
+    after it was told to stop."""
     allowance: float = 1
     """Its own time limit."""
     open_ended: bool = False
@@ -83,8 +87,9 @@ class Scenario:
         check_positive(f"the watch of {self.name!r}", self.watch)
         if self.interrupt_at is not None:
             check_positive(f"interrupt_at of {self.name!r}", self.interrupt_at)
-        if not self.healthy and self.watch <= self.due:
-            raise ValueError(f"{self.name!r} must be watched for longer than {self.due:g} limits")
+        least = max(each.approval for each in self.calls) if self.healthy else self.due
+        if self.watch <= least:
+            raise ValueError(f"{self.name!r} must be watched for longer than {least:g} limits: raise watch")
 
     @property
     def works(self) -> tuple[Work, ...]:

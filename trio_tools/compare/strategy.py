@@ -44,6 +44,7 @@ class Trial:
     """Fires when the user presses Esc."""
     state: Any = None
     """What the strategy's `setup` yielded."""
+    token: trio.lowlevel.TrioToken = field(default_factory=trio.lowlevel.current_trio_token)
 
     def limit_of(self, work: Work) -> float:
         return work.allowance * self.timing.limit

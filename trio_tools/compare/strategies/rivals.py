@@ -13,7 +13,7 @@ import trio
 
 from ..abort import Aborted, Signal
 from ..env import Env
-from ..scenario import Work
+from ..scenario import TIE_BREAK, Work
 from ..strategy import Answer, Trial
 
 _Call = Callable[[Trial, Work], Awaitable[Answer]]
@@ -60,8 +60,8 @@ async def race(trial: Trial, work: Work) -> Answer:
 
 @_once_approved
 async def watchdog(trial: Trial, work: Work) -> Answer:
-    env, stop = Env(trial), Signal()
     with _StepCounter() as counter:
+        env, stop = Env(trial, on_progress=counter.step), Signal()
         task = _Task(env, work, counter)
         try:
             with trial.interrupt.calling(stop.abort), stop.calling(task.scope.cancel):
@@ -73,7 +73,7 @@ async def watchdog(trial: Trial, work: Work) -> Answer:
 
 async def _sample(env: Env, counter: "_StepCounter", window: float, stop: Signal) -> None:
     """It takes up to two windows to notice, so a window is half of the limit."""
-    await trio.sleep(window)  # the call's own start is a step
+    await trio.sleep(window + TIE_BREAK)  # the call's own start is a step
     before = None
     while counter.steps != before or env.calls_in_flight:
         before = counter.steps
@@ -117,6 +117,7 @@ class _Timer:
         async def run_out() -> None:
             with self.scope:
                 await trio.sleep_forever()
+            await trio.sleep(TIE_BREAK)
             signal.abort("timeout")
 
         with self._trial.interrupt.calling(signal.abort):
@@ -154,9 +155,12 @@ class _Task:
 
 
 class _StepCounter(trio.abc.Instrument):
-    """Counts the steps of one call's tasks."""
+    """Counts the steps of one call's tasks, and the progress that its thread reports."""
 
     steps = 0
+
+    def step(self) -> None:
+        self.steps += 1
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
         self.steps += task.context.get(_COUNTER) is self
