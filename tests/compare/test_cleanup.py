@@ -10,8 +10,9 @@ from contextlib import suppress
 
 import psutil
 import pytest
+import trio
 
-from trio_tools.compare import STRATEGIES, Scenario, Work, compare
+from trio_tools.compare import STRATEGIES, Answer, Env, Scenario, Strategy, Work, compare
 
 RACE = STRATEGIES[2]
 
@@ -90,3 +91,45 @@ def test_nothing_is_left_if_the_command_is_stopped(tmp_path, signum, status):
         finally:
             harness.kill()
     wait_until(lambda: all(map(is_gone, started)) and not os.path.exists(folder))
+
+
+CTRL_C_WHILE_FORKING = """
+import os, signal, psutil
+from trio_tools.compare import SCENARIOS, compare
+
+harness = os.getpid()
+signal.signal(signal.SIGINT, signal.default_int_handler)
+os.register_at_fork(after_in_parent=lambda: os.getpid() == harness and signal.raise_signal(signal.SIGINT))
+try:
+    compare(SCENARIOS[:1])
+except KeyboardInterrupt:
+    print("interrupted", psutil.Process().children())
+"""
+
+
+def test_ctrl_c_while_a_trial_starts_is_not_lost_and_leaves_nothing():
+    ran = subprocess.run([sys.executable, "-c", CTRL_C_WHILE_FORKING], capture_output=True, timeout=60)
+    assert (ran.stdout, ran.stderr) == (b"interrupted []\n", b"")
+
+
+def test_a_trial_does_not_inherit_the_held_ctrl_c():
+    async def looks(env):
+        env.effect(str(signal.SIGINT in signal.pthread_sigmask(signal.SIG_BLOCK, [])))
+
+    seen = compare([Scenario("mask", [Work("job", looks)])], [RACE])
+    assert seen["mask", "race"].effects[0].label == "False"
+
+
+def test_a_command_that_signals_its_own_group_does_not_stop_the_cleanup(tmp_path):
+    class SameGroup(Env):
+        async def run_arguments(self, arguments):
+            await trio.run_process(arguments)
+
+    async def call(trial, work):
+        return Answer("ok", await SameGroup(trial).perform(work))
+
+    async def body(env):
+        await env.run(f"trap 'kill 0' EXIT; echo $EFFECTS > {tmp_path}/record")
+
+    compare([Scenario("kill 0", [Work("shell", body)], real_time=True, watch=600)], [Strategy("plain", call)])
+    assert not os.path.exists((tmp_path / "record").read_text().strip())

@@ -80,6 +80,43 @@ def test_a_tool_may_fail_on_purpose():
     assert {(cell.verdict, cell.calls[0].status) for cell in seen.cells.values()} == {("ok", "failed")}
 
 
+def verdicts(body, **options):
+    scenario = Scenario("mine", [Work("job", body)], **options)
+    return [cell.verdict for cell in compare([scenario]).row(scenario)]
+
+
+@pytest.mark.parametrize("value", [None, 42])
+def test_an_answer_is_held_against_what_the_tool_really_returned(value):
+    async def returns(env):
+        return value
+
+    assert verdicts(returns, healthy=True) == ["ok"] * 6
+    assert one_cell(returns, says(Answer("ok", "done"), after=2)).verdict == "untrue"
+
+
+def test_a_tool_that_returns_because_it_was_stopped_has_not_finished():
+    async def gives_up(env):
+        with suppress(BaseException), env.abortable():
+            await env.sleep()
+        return "half of it"
+
+    assert verdicts(gives_up) == ["hangs", "untrue", "lingers", "untrue", "untrue", "ok"]
+
+
+def test_a_tool_may_be_aborted_or_fail_inside_its_own_nursery():
+    async def waits(env):
+        async with trio.open_nursery():
+            with env.abortable():
+                await env.sleep()
+
+    async def refuses(env):
+        async with trio.open_nursery():
+            raise ToolError("no such file")
+
+    assert verdicts(waits) == ["hangs", "ok", "lingers", "ok", "ok", "ok"]
+    assert verdicts(refuses) == ["ok"] * 6
+
+
 def test_a_loop_that_never_turns_again_hangs():
     async def blocks(env):
         time.sleep(3600)  # noqa: ASYNC251
@@ -100,6 +137,11 @@ def test_a_tool_that_spins_on_cancellation_lingers():
 
 async def has_a_bug(env):
     return 1 / 0
+
+
+async def has_a_bug_in_a_nursery(env):
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(has_a_bug, env)
 
 
 async def runs_a_command(env):
@@ -129,6 +171,7 @@ async def cannot_start(trial):
     [
         (has_a_bug, RUNTIME, "ZeroDivisionError"),
         (has_a_bug, STRATEGIES[0], "ZeroDivisionError"),
+        (has_a_bug_in_a_nursery, RUNTIME, "ZeroDivisionError"),
         (runs_a_command, RUNTIME, "needs real_time=True"),
         ("while True pass", RUNTIME, "job failed"),
         ("while True pass", STRATEGIES[1], "job failed"),
@@ -141,7 +184,7 @@ async def cannot_start(trial):
 def test_a_broken_trial_is_an_error_and_never_a_pass(body, strategy, cause):
     cell = one_cell(body, strategy)
     assert cell.verdict == "error"
-    assert cause in cell.error
+    assert cause in cell.error.splitlines()[-1]  # the line that the details and the picture show
 
 
 JOB = Work("job", quick)
@@ -163,6 +206,7 @@ JOB = Work("job", quick)
         (lambda: Scenario("s", [Work("job", time.sleep)]), "real_time=True"),
         (lambda: Scenario("s", [JOB], wanted="audit"), "list of side effects"),
         (lambda: Scenario("s", [JOB], watch=1), "longer than 1 limits"),
+        (lambda: Scenario("s", [Work("job", quick, approval=5)], healthy=True), "longer than 5 limits"),
         (lambda: Scenario("s", [JOB], nested=[Work("inner", "1")]), "cannot call a program"),
         (lambda: Strategy("s", None), "async function"),
         (lambda: Answer("finished"), "finished"),

@@ -9,12 +9,12 @@ import ctypes
 import dataclasses
 import logging
 import os
+import signal
 import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from pathlib import Path
 
@@ -22,6 +22,7 @@ import psutil
 
 from .observation import Observation
 from .observer import nothing_seen, observe
+from .probe import first_traceback
 from .scenario import Scenario, Timing
 from .strategy import Strategy
 
@@ -49,16 +50,18 @@ class Cell:
         lifeline, self._lifeline = Pipe(duplex=False)
 
         def trial(folder: Path) -> None:
+            os.setsid()  # a command's `kill 0` must not reach the keeper
             _keep_out_of_the_table()
             try:
                 observe(scenario, strategy, timing, folder, os.getppid(), sender.send)
-            except BaseException:
-                sender.send(dataclasses.replace(self.seen, frozen=False, error=traceback.format_exc()))
+            except BaseException as error:
+                sender.send(dataclasses.replace(self.seen, frozen=False, error=first_traceback(error)))
 
         def keeper() -> None:
             for cell in (self, *others):
                 cell._let_go()
             os.setsid()  # Ctrl-C is for the harness
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
             with tempfile.TemporaryDirectory(prefix="trio_tools-compare-") as folder:
                 try:
@@ -91,6 +94,17 @@ class Cell:
     def _let_go(self) -> None:
         self.reports.close()
         self._lifeline.close()
+
+
+@contextmanager
+def ctrl_c_held() -> Iterator[None]:
+    """Python drops a KeyboardInterrupt raised in a fork's hooks, and one just after would lose the child."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _fork(main: Callable[[], None]) -> int:

@@ -119,7 +119,7 @@ def _run(
     if sys.platform != "linux":
         raise NotImplementedError("the comparison needs Linux, to find and end what a strategy leaks")
     else:
-        from .cells import Cell
+        from .cells import Cell, ctrl_c_held
 
         # Virtual trials use the processor flat out, which would make real-time answers look late.
         for real_time in (False, True):
@@ -129,14 +129,15 @@ def _run(
                 while waiting or running:
                     while waiting and len(running) < jobs:
                         scenario, strategy = waiting.popleft()
-                        running.append(
-                            Cell(scenario, strategy, Timing.of(scenario, real_limit), patience, running)
-                        )
+                        timing = Timing.of(scenario, real_limit)
+                        with ctrl_c_held():
+                            running.append(Cell(scenario, strategy, timing, patience, running))
                     soonest = min(cell.gives_up_at for cell in running)
                     wait([cell.reports for cell in running], soonest - time.monotonic())
                     for cell in [cell for cell in running if cell.is_over()]:
-                        running.remove(cell)
-                        yield cell.close()
+                        seen = cell.close()
+                        running.remove(cell)  # only now, in case Ctrl-C cuts the closing short
+                        yield seen
             finally:
                 for cell in running:
                     cell.close()
