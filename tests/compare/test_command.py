@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import subprocess
 import sys
 from xml.etree import ElementTree
 
@@ -67,6 +68,26 @@ def test_json_of_a_users_own_scenario_and_strategy(run, tmp_path):
     assert "impatient" in ElementTree.parse(tmp_path / "mine.svg").getroot().itertext()
 
 
+def test_what_a_loaded_file_prints_stays_out_of_the_json(run, tmp_path):
+    (tmp_path / "mine.py").write_text(MINE + "print('loading')")
+    _, out, err = run("--load", "mine.py", "--json", "--strategy", "race")
+    assert len(json.loads(out)["cells"]) == 1
+    assert "loading" in err
+
+
+def test_json_for_a_reader_that_has_gone():
+    command = [sys.executable, "-m", "trio_tools", "compare", "--json", "--scenario=dead await"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_a_picture_that_cannot_be_written(run, tmp_path):
+    (tmp_path / "link.svg").symlink_to("absent/picture.svg")
+    status, _, err = run("--scenario", "dead await", "--strategy", "race", "--svg", "link.svg")
+    assert (status, err) == (2, "error: cannot write link.svg: No such file or directory\n")
+
+
 def test_a_broken_scenario_fails_the_command_and_is_explained_once(run, tmp_path):
     (tmp_path / "mine.py").write_text(MINE.replace("env.limit", "env.limt"))
     status, out, err = run("--load", "mine.py", "--strategy", "race", "--strategy", "watchdog")
@@ -117,3 +138,27 @@ def test_names_stay_text():
     drawn = list(ElementTree.fromstring(render_svg(seen)).itertext())
     assert all(name + suffix in shown for suffix in (" ", "1", "2", "3"))
     assert all(name + suffix in drawn for suffix in ("", "1", "3"))
+
+
+CONTROLS = r"""
+from trio_tools.compare import Scenario, Work
+
+ODD = "a\x1b[2J\x00\udc80z"
+
+async def writes(env):
+    await env.sleep(2 * env.limit)
+    env.effect(ODD)
+
+async def breaks(env):
+    raise ValueError(ODD)
+
+scenarios = [Scenario(f.__name__, [Work("job", f)], group=ODD, about=ODD) for f in (writes, breaks)]
+"""
+
+
+def test_control_characters_are_spelled_out(run, tmp_path):
+    (tmp_path / "mine.py").write_text(CONTROLS)
+    _, out, err = run("--load", "mine.py", "--strategy", "race", "--details", "--svg", "mine.svg")
+    _, listed, _ = run("--load", "mine.py", "--list")
+    drawn = "".join(ElementTree.parse(tmp_path / "mine.svg").getroot().itertext())
+    assert [text.count(r"a\x1b[2J\x00\udc80z") for text in (out, err, listed, drawn)] == [5, 1, 2, 3]

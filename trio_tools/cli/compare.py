@@ -3,7 +3,9 @@
 import argparse
 import json
 import math
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,8 +26,10 @@ from ..compare import (
     render_svg,
     render_table,
 )
+from ..compare.table import printable
 from ..tools import nearest
 from .loading import UsageError, import_module
+from .printing import Printer
 
 T = TypeVar("T", Scenario, Strategy)
 
@@ -66,13 +70,13 @@ def main(args: argparse.Namespace) -> int:
         comparison = _run(scenarios, strategies, args.real_limit, errors)
         _show(comparison, args, console)
         if args.svg:
-            args.svg.write_text(render_svg(comparison), encoding="utf-8")
+            _draw(comparison, args.svg)
     except (UsageError, NotImplementedError, PermissionError) as error:
         errors.print(Text(f"error: {error}"), soft_wrap=True)
         return 2
     broken = {cell.error: cell for cell in reversed(comparison.cells.values()) if cell.error}
     for text, cell in broken.items():
-        errors.print(Text(f"\n{cell.scenario}, {cell.strategy}: {text}"), soft_wrap=True)
+        errors.print(Text(f"\n{cell.scenario}, {cell.strategy}: {printable(text)}"), soft_wrap=True)
     return 1 if broken else 0
 
 
@@ -86,7 +90,8 @@ def _seconds(text: str) -> float:
 
 
 def _choose(args: argparse.Namespace) -> tuple[list[Scenario], list[Strategy]]:
-    loaded = list(vars(import_module(args.load)).values()) if args.load else []
+    with redirect_stdout(sys.stderr):  # what the file prints would spoil the JSON
+        loaded = list(vars(import_module(args.load)).values()) if args.load else []
     scenarios, strategies = _own(loaded, Scenario, SCENARIOS), _own(loaded, Strategy, STRATEGIES)
     if args.load and not (scenarios or strategies):
         raise UsageError(f"{args.load} defines no Scenario and no Strategy")
@@ -121,7 +126,7 @@ def _listing(scenarios: Sequence[Scenario], strategies: Sequence[Strategy]) -> T
     for title, items in (("Scenarios", scenarios), ("Strategies", strategies)):
         grid.add_row(title, "", style="bold")
         for each in items:
-            grid.add_row(Text(f" {each.name}"), Text(each.about))
+            grid.add_row(Text(f" {each.name}"), Text(printable(each.about)))
     return grid
 
 
@@ -147,8 +152,15 @@ def _run(scenarios: list[Scenario], strategies: list[Strategy], limit: float, co
 
 def _show(comparison: Comparison, args: argparse.Namespace, console: Console) -> None:
     if args.json:
-        print(json.dumps(comparison.to_json(), indent=2))
+        Printer(sys.stdout, as_json=True).write(json.dumps(comparison.to_json(), indent=2) + "\n")
         return
     if args.details:
         console.print(render_details(comparison))
     console.print(render_table(comparison, console.width))
+
+
+def _draw(comparison: Comparison, path: Path) -> None:
+    try:
+        path.write_text(render_svg(comparison), encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

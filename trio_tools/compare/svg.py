@@ -5,7 +5,7 @@ from html import escape
 
 from .harness import Comparison
 from .observation import Observation, Verdict
-from .table import LATE_EFFECT, describe, describe_limits, totals
+from .table import LATE_EFFECT, describe, describe_limits, printable, totals
 
 _MARGIN, _ROW, _HEADING, _LINE = 20, 25, 28, 19
 _WORD, _TRACK, _GAP = 46, 68, 16
@@ -117,7 +117,7 @@ def _tone(verdict: str) -> str:
 
 def _text(x: float, y: float, text: str, classes: str = "") -> str:
     style = f' class="{classes}"' if classes else ""
-    return f'<text x="{x}" y="{y}"{style}>{escape(text)}</text>'
+    return f'<text x="{x}" y="{y}"{style}>{escape(printable(text))}</text>'
 
 
 def _box(x: float, y: float, width: float, height: float, classes: str) -> str:

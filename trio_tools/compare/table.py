@@ -46,7 +46,7 @@ def _page(comparison: Comparison, strategies: list[str], names: int, timed: bool
 
     yield line("", [Text(_heading(each, timed)) for each in strategies], "bold")
     for group, scenarios in comparison.groups().items():
-        yield Text(group, "bold")
+        yield Text(printable(group), "bold")
         for scenario in scenarios:
             yield line(scenario.name, [_cell(comparison[scenario.name, each], timed) for each in strategies])
     yield Text(f"Of {len(comparison.scenarios)}", "bold")
@@ -87,6 +87,11 @@ def seconds(value: float) -> str:
     return f"{value:.0f}s" if value >= 10 or value == int(value) else f"{value:.1f}s"
 
 
+def printable(text: str) -> str:
+    """With whatever could steer a terminal, or break XML, spelled out."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+
+
 def render_details(comparison: Comparison) -> RenderableType:
     """Every observation, in words."""
     lines: list[RenderableType] = []
@@ -96,12 +101,13 @@ def render_details(comparison: Comparison) -> RenderableType:
             grid.add_column(overflow="fold")
         for cell in comparison.row(scenario):
             grid.add_row(Text(f" {cell.strategy}"), _word(cell.verdict), Text(describe(cell)))
-        lines += [Text.assemble((scenario.name, "bold"), "  ", (scenario.about, "dim")), grid, Text()]
+        title = Text.assemble((scenario.name, "bold"), "  ", (printable(scenario.about), "dim"))
+        lines += [title, grid, Text()]
     return Group(*lines)
 
 
 def describe(cell: Observation) -> str:
-    return cell.error.strip().splitlines()[-1] if cell.error else "; ".join(_facts(cell))
+    return printable(cell.error.strip().splitlines()[-1] if cell.error else "; ".join(_facts(cell)))
 
 
 def _facts(cell: Observation) -> Iterator[str]:
