@@ -1,7 +1,9 @@
 """Kept state, the cap on workers, and that no process outlives its use."""
 
+import itertools
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -183,3 +185,19 @@ def test_a_host_needs_no_standard_error():
     host = "import os, trio\nfrom tests.codemode.harness import run_once\nos.close(2)\n"
     command = [sys.executable, "-c", f"{host}print(trio.run(run_once, '6 * 7').text)"]
     assert subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=60) == b"42\n"
+
+
+async def test_an_interrupt_in_the_turn_in_which_a_worker_greets_harms_no_later_program():
+    async def interrupt_and_stay_busy(interrupt_at, busy_at):
+        for turn in range(busy_at):
+            if turn == interrupt_at:
+                run.session.interrupt()
+            await trio.lowlevel.checkpoint()
+        time.sleep(0.03)  # noqa: ASYNC251 (the greetings all arrive before the host's next turn)
+
+    async with open_programs() as run:
+        for interrupt_at, later in itertools.product(range(3, 9), (1, 2, 3)):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(interrupt_and_stay_busy, interrupt_at, interrupt_at + later)
+                await run.session.run(programs(*"123456"))
+        assert value_of(await run("1 + 1")) == 2

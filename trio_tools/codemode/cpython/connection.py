@@ -51,9 +51,11 @@ class Connection:
         return bool(ready) and any(events & select.POLLHUP for _, events in ready)
 
     async def wait_for_news(self) -> None:
+        if self._output >= 0:
+            await trio.lowlevel.wait_readable(self._channel)
+        # Trio does not tell a task that it has already woken of a close.
         if self._output < 0:
             raise trio.ClosedResourceError
-        await trio.lowlevel.wait_readable(self._channel)
 
     def post(self, kind: bytes, payload: bytes) -> None:
         """Send what fits now; `receive` sends the rest. If the worker is gone, `receive` says so."""
@@ -78,7 +80,7 @@ class Connection:
         may_have_printed = ready != [(self._channel, select.POLLIN)]
         while (frame := self._frames.next_frame()) is None:
             if not ready:
-                await trio.lowlevel.wait_readable(self._channel)
+                await self.wait_for_news()
             ready = []
             try:
                 data = self._socket.recv(_READ_SIZE)

@@ -1,6 +1,11 @@
 """A stand-in for the host, for running small programs before any real one."""
 
 import json
+import sys
+from typing import TYPE_CHECKING
+
+assert sys.platform == "linux" or not TYPE_CHECKING
+# ruff: noqa: E402
 
 from . import wire
 from .channel import Channel

@@ -218,9 +218,8 @@ class Runner:
 
 def _is_awaitable(value: object) -> bool:
     # An abstract base class is slow to judge a type that it has not met, as in a fresh worker.
-    return hasattr(type(value), "__await__") or (
-        type(value) is types.GeneratorType and inspect.isawaitable(value)
-    )
+    may_be = hasattr(type(value), "__await__") or type(value) is types.GeneratorType
+    return may_be and inspect.isawaitable(value)
 
 
 def _diagnostic(data: object) -> bytes:
