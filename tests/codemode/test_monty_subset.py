@@ -48,6 +48,15 @@ async def test_what_is_said_to_be_missing_is_missing():
             assert not (await session.call("execute", {"code": code})).ok, claim
 
 
+async def test_a_method_used_as_a_value_gets_a_hint_that_works():
+    async with open_test_session(CodeMode(engine="monty")) as session:
+        failed = await session.call("execute", {"code": "d = {1: 2}\nmax(d, key=d.get)"})
+        assert "`lambda x: d.get(x)`" in failed.text
+        assert (
+            await session.call("execute", {"code": "d = {1: 2}\nmax(d, key=lambda x: d.get(x))"})
+        ).value == 1
+
+
 async def test_the_modules_and_asyncio_are_as_listed():
     async with open_test_session(CodeMode(engine="monty")) as session:
 

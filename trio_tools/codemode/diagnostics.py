@@ -1,5 +1,6 @@
 """What a model reads when a program ends: what happened, at which line, and what to do about it."""
 
+import re
 import sys
 
 from ..results import ErrorInfo, Reply, Status
@@ -130,7 +131,9 @@ def _hint(error: Raised, reach: Reach) -> str:
         return "If that list went to `asyncio.gather`, unpack it: `asyncio.gather(*calls)`."
     if "coroutine" in error.message and error.type in ("TypeError", "AttributeError"):
         return "A call gives its result only when awaited: write `await tools.name(...)`."
-    if error.type == "AttributeError" and error.message.startswith("'dict' object"):
+    if error.type == "AttributeError" and (missing := re.match(r"'dict' object .*'(\w+)'", error.message)):
+        if hasattr(dict, missing[1]):  # only on Monty, where a method can only be called
+            return f"A method is not a value here: write `lambda x: d.{missing[1]}(x)`."
         return 'Results are plain dicts: write `item["key"]`.'
     return _HINTS.get(error.type, "Correct the program, leaving out calls that have already done their work.")
 
