@@ -1,15 +1,17 @@
 """Arguments that take long to validate do not hold up other calls."""
 
 import json
+from typing import Annotated
 
 import jsonschema
 import pytest
 import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import AfterValidator
 
 from tests.core.mocks import add, batch, call, statuses
-from trio_tools import Tool
+from trio_tools import Context, Tool
 from trio_tools.testing import open_test_session
 
 MANY = list(range(5000))
@@ -30,9 +32,9 @@ async def typed(items: list[int]) -> int:
 
 def endless():
     """Each of 60 levels checks the next one twice."""
-    levels = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)}
-    draft = "https://json-schema.org/draft/2020-12/schema"
-    return taking("endless", {"$ref": "#/$defs/0"}, **{"$schema": draft, "$defs": {**levels, "60": {}}})
+    draft = {"$schema": "http://json-schema.org/draft-07/schema#"}
+    levels = {str(n): {**draft, "allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)}
+    return taking("endless", {"$ref": "#/$defs/0"}, **{"$defs": {**levels, "60": {}}})
 
 
 @pytest.mark.parametrize("target", [taking("typed", NUMBERS), typed])
@@ -47,6 +49,26 @@ async def test_a_bad_item_among_them_is_named(target):
     result = await call(target, {"items": [*MANY, "x"]})
     assert (result.status, result.error.kind, result.started) == ("failed", "invalid_input", False)
     assert result.text.startswith("Invalid arguments for typed: items.5000: ")
+    assert result.exception is None
+
+
+async def test_the_caller_may_reuse_its_dict():
+    async def label(arguments):
+        return arguments["label"]
+
+    async def fan_out(ctx: Context):
+        target, arguments = Tool.from_schema(label, name="label", input_schema={}), {"items": MANY}
+        calls = [ctx.start(target, arguments) for arguments["label"] in "abc"]
+        return [(await each.wait()).value for each in calls]
+
+    assert (await call(fan_out, {})).value == ["a", "b", "c"]
+
+
+async def test_a_typed_tools_validators_run_on_the_event_loop():
+    async def where(items: Annotated[list[int], AfterValidator(lambda _: trio.lowlevel.in_trio_run())]):
+        return items
+
+    assert (await call(where, {"items": str(MANY)})).value is True
 
 
 async def test_their_validation_ends_at_the_deadline_and_frees_its_thread():

@@ -1,4 +1,6 @@
 import contextvars
+import gc
+import weakref
 
 import trio
 
@@ -119,3 +121,18 @@ async def test_a_queued_call_has_its_own_callers_context_variables(autojump_cloc
         for name in "abc":
             nursery.start_soon(request, name)
     assert seen == {"a": "a", "b": "b", "c": "c"}
+
+
+async def test_a_call_cancelled_in_a_full_queue_is_not_kept(autojump_clock):
+    class Arguments(dict): ...
+
+    async with open_test_session(nap, max_concurrency=1) as session, trio.open_nursery() as nursery:
+        nursery.start_soon(session.call, "nap", {"seconds": 10})
+        await trio.sleep(1)
+        arguments = Arguments(seconds=1)
+        with trio.move_on_after(1):
+            await session.call("nap", arguments)
+        reference, arguments = weakref.ref(arguments), None
+        await trio.sleep(1)
+        gc.collect()
+        assert reference() is None

@@ -8,7 +8,7 @@ import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
 from ..results import Result, Status, read_iterators
-from ..tools import InvalidArguments, Tool, nearest
+from ..tools import BulkyArguments, InvalidArguments, Tool, nearest
 from . import endings
 from .call import Before, Call, check_call_timeout
 from .conclusion import conclude, conclude_without, recover, time_limit
@@ -20,7 +20,7 @@ from .report import report_ending, report_error, report_exception, report_step
 from .state import SessionState
 from .step import Body, Role, Step
 from .threads import run_in_thread
-from .validation import describe_invalid, revise_arguments, validate_in_bulk
+from .validation import report_invalid, revise_arguments, validate_bulky
 
 MAX_DEPTH = 64
 
@@ -84,9 +84,11 @@ def _prepare(job: Job, target: str | Tool, order: Gate | None) -> Result | None:
         problem = f"{job.name} is sequential, so it cannot be called from inside itself."
         return report_error(job, "nesting", problem)
     try:
-        job.validated = tool.parameters.validate_at_once(job.arguments)
+        job.validated = tool.parameters.validate(job.arguments)
+    except BulkyArguments as bulky:
+        job.bulky = bulky.arguments
     except InvalidArguments as error:
-        return report_error(job, "invalid_input", describe_invalid(job, error))
+        return report_invalid(job, error)
     except Exception as error:
         return report_exception(job, f"Validating the arguments of {job.name}", error)
     job.gates = session.slots
@@ -125,25 +127,25 @@ async def _main(job: Job) -> None:
 async def _attempt(job: Job) -> Result:
     session, tool = job.session, job.tool
     assert tool is not None
-    if (
-        job.validated is None
-        and job.stopped is None
-        and (refusal := await _prelude(job, "validation", validate_in_bulk))
-    ):
-        return refusal
-    if (job.sequential or session.has_preludes) and (refusal := await _clear_to_run(job)):
+    if (job.bulky or job.sequential or session.has_preludes) and (refusal := await _clear_to_run(job)):
         return refusal
     if job.stopped is not None:
         return report_ending(job, job.stopped)
-    inherits_as_a_program = tool.kind == "program" and job.timeout is None and tool.timeout is None
-    step = Step(job, "tool", time_limit(job), conclude_without, not inherits_as_a_program)
+    stops_for_calls = tool.kind == "program" and job.timeout is None and tool.timeout is None
+    step = Step(job, "tool", time_limit(job), conclude_without, stops_for_calls)
     stall_after = tool.stall_after or session.runtime.timeouts.stall_after
     await step.run(_run_tool, tool.parameters.wants_context, stall_after)
     return report_step(job, step)
 
 
 async def _clear_to_run(job: Job) -> Result | None:
-    """Pass the hooks and the journal. If either keeps the tool from running, the call's result."""
+    """Pass all that comes before the tool. If something keeps it from running, the call's result."""
+    if (
+        job.bulky
+        and job.stopped is None
+        and (failure := await _prelude(job, "validation", validate_bulky) or job.refusal)
+    ):
+        return failure
     if job.sequential and (refusal := _refuse_overlap(job)):
         return refusal
     for hook in job.session.policy.before:
@@ -179,7 +181,7 @@ async def _prelude(job: Job, role: Role, body: Body) -> Result | None:
 @disable_ki_protection
 async def _ask(hook: Before, step: Step) -> None:
     job = step.job
-    assert job.tool is not None and job.validated is not None
+    assert job.tool is not None
     call = Call(job.id, job.name, dict(job.validated), job.timeout)
     answer = await hook(call, Context(step))
     if answer is None:
@@ -204,7 +206,7 @@ async def _record(step: Step) -> None:
 @disable_ki_protection
 async def _run_tool(step: Step) -> Any:
     job, tool = step.job, step.job.tool
-    assert tool is not None and job.validated is not None
+    assert tool is not None
     parameters = tool.parameters
     args, kwargs = parameters.bind(job.validated, Context(step) if parameters.wants_context else None)
     if job.session.policy.listeners:

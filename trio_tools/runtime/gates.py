@@ -53,7 +53,7 @@ class Gate:
         self._serve()
 
     def _serve(self) -> None:
-        while self.inside < self._limit and (queue := self._nested or self._top_level):
+        while queue := self._nested or self._top_level:
             job = queue[0]
             if job.waiting_at is not self:
                 queue.popleft()

@@ -67,8 +67,9 @@ class Job:
     waiters: list[Task]
 
     tool: Tool | None = None
-    validated: dict[str, Any] | None = None
-    """Bulky arguments are validated only once the call has left the queue."""
+    validated: dict[str, Any] = field(init=False)
+    bulky: dict[str, Any] | None = None
+    """Its arguments, if they are to be validated only once it has left the queue."""
     sequential: bool = False
     parent: "Job | None" = None
     siblings: NestedCalls = field(init=False)
@@ -130,7 +131,7 @@ class Job:
 
     def elapsed(self) -> float:
         # Rounded so that virtual times stay exact whatever the clock read at the start.
-        return 0.0 if self.began is None else round((self.session.runtime.now() - self.began) * 1e9) / 1e9
+        return 0.0 if self.began is None else round(self.session.runtime.now() - self.began, 9)
 
     def event(self, kind: EventKind, **details: Any) -> Event:
         session, parent = self.session, self.parent

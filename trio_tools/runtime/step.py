@@ -37,7 +37,8 @@ class Step:
     role: Role
     seconds: float
     on_abandon: Callable[["Step"], None]
-    spends_time_on_calls: bool = True
+    stops_for_calls: bool = False
+    """Whether its clock stops while it has nested calls in flight."""
     runtime: RuntimeState = field(init=False)
     task: trio.lowlevel.Task = field(init=False)
     deadline: Deadline = field(init=False)
@@ -65,7 +66,7 @@ class Step:
     def __post_init__(self) -> None:
         self.runtime = runtime = self.job.session.runtime
         self.task = trio.lowlevel.current_task()
-        self.deadline = Deadline(runtime.alarms, self.seconds, self._expire, not self.spends_time_on_calls)
+        self.deadline = Deadline(runtime.alarms, self.seconds, self._expire, self.stops_for_calls)
 
     @property
     def succeeded(self) -> bool:
@@ -168,7 +169,7 @@ class Step:
     def set_waiting(self, paused: bool, idle: bool) -> None:
         if self.over:
             return
-        if paused or (idle and not self.spends_time_on_calls):
+        if paused or (idle and self.stops_for_calls):
             self.deadline.pause(next(iter(self.pauses.values())) if self.pauses else math.inf)
         else:
             self.deadline.resume()

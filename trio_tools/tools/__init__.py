@@ -1,6 +1,6 @@
 """Describing a tool, and gathering tools from toolsets."""
 
-from .arguments import InvalidArguments
+from .arguments import BulkyArguments, InvalidArguments
 from .hosting import Hosted, close_all
 from .introspection import Injected
 from .names import aliases, nearest
@@ -8,6 +8,7 @@ from .tool import Offer, Tool, ToolOptions, tool
 from .toolsets import ToolList, Toolset, Toolsets, ToolSource, open_tools
 
 __all__ = [
+    "BulkyArguments",
     "Hosted",
     "Injected",
     "InvalidArguments",

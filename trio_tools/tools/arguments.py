@@ -1,10 +1,10 @@
 """Arguments as models really send them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeAlias
 
 import pydantic_core
 
@@ -15,6 +15,9 @@ _MOST_PROBLEMS = 10
 _LONGEST_PROBLEM = 400
 _MOST_ENCODINGS = 3
 _MOST_ITEMS_AT_ONCE = 1000  # a few milliseconds of validating in Python
+_TOO_DEEP = "the arguments are nested too deeply"
+
+InThread: TypeAlias = Callable[[Callable[[], dict[str, Any]]], Awaitable[dict[str, Any]]]
 
 
 class InvalidArguments(ValueError):
@@ -31,6 +34,13 @@ class InvalidArguments(ValueError):
         return cls("; ".join(x if len(x) <= _LONGEST_PROBLEM else f"{x[:half]}...{x[-half:]}" for x in lines))
 
 
+class BulkyArguments(Exception):
+    """Validating these at once would hold up the event loop: pass them to `validate_bulky`."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+
+
 class Parameters(ABC):
     """What a tool takes: a JSON Schema, a validator, and how to pass validated arguments."""
 
@@ -43,31 +53,42 @@ class Parameters(ABC):
     def schema(self) -> Mapping[str, Any]: ...
 
     @abstractmethod
-    def check(self, arguments: dict[str, Any], in_thread: bool) -> dict[str, Any]:
+    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Validate `arguments` as they are, or raise `InvalidArguments`."""
+
+    @abstractmethod
+    async def check_bulky(self, arguments: dict[str, Any], in_thread: InThread) -> dict[str, Any]:
+        """Like `check`, giving way to other tasks as far as it can."""
 
     @abstractmethod
     def bind(self, arguments: dict[str, Any], context: object) -> tuple[Sequence[Any], dict[str, Any]]:
         """The positional and keyword arguments of the tool's function."""
 
-    def validate_at_once(self, raw: object) -> dict[str, Any] | None:
-        """Like `validate`, but `None` if that would hold up the event loop."""
+    def validate(self, raw: object) -> dict[str, Any]:
+        """Validate a mapping, JSON text or nothing, forgiving JSON text where a container belongs."""
         arguments = _as_object(raw)
-        return None if _is_bulky(arguments) else self.validate(arguments, in_thread=False)
-
-    def validate(self, raw: object, *, in_thread: bool) -> dict[str, Any]:
-        """Validate a mapping, JSON text or nothing, forgiving JSON text where a container belongs.
-
-        In one of Trio's threads, it may raise the `Cancelled` of the task that waits for it.
-        """
-        arguments = _as_object(raw)
+        _refuse_bulk(arguments, count_in_text=False)
         try:
             try:
-                return self.check(arguments, in_thread)
+                return self.check(arguments)
             except InvalidArguments:
-                return self.check(_unwrap(arguments, [self.schema], self.schema), in_thread)
+                _refuse_bulk(arguments, count_in_text=True)
+                return self.check(self._forgive(arguments))
         except RecursionError:
-            raise InvalidArguments("the arguments are nested too deeply") from None
+            raise InvalidArguments(_TOO_DEEP) from None
+
+    async def validate_bulky(self, arguments: dict[str, Any], in_thread: InThread) -> dict[str, Any]:
+        try:
+            try:
+                return await self.check_bulky(arguments, in_thread)
+            except InvalidArguments:
+                return await self.check_bulky(await in_thread(lambda: self._forgive(arguments)), in_thread)
+        except RecursionError:
+            raise InvalidArguments(_TOO_DEEP) from None
+
+    def _forgive(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        forgiven: dict[str, Any] = _unwrap(arguments, [self.schema], self.schema)
+        return forgiven
 
     def revise(
         self, raw: object, validated: dict[str, Any], changed: object
@@ -110,16 +131,17 @@ def _as_object(raw: object) -> dict[str, Any]:
     raise InvalidArguments(f"the arguments must be a JSON object, not {type(raw).__name__}")
 
 
-def _is_bulky(arguments: dict[str, Any]) -> bool:
+def _refuse_bulk(arguments: dict[str, Any], *, count_in_text: bool) -> None:
     count, pending = 0, list[object]([arguments])
-    while pending and count <= _MOST_ITEMS_AT_ONCE:
+    while pending:
         value = pending.pop()
-        if isinstance(value, str):
-            count += value.count(",")  # it may turn out to be JSON text
-        elif isinstance(value, (dict, list)):
+        if isinstance(value, (dict, list)):
             count += len(value)
             pending += islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS_AT_ONCE)
-    return count > _MOST_ITEMS_AT_ONCE
+        elif count_in_text and isinstance(value, str):
+            count += value.count(",")
+        if count > _MOST_ITEMS_AT_ONCE:
+            raise BulkyArguments(arguments)
 
 
 def _unwrap(value: Any, schemas: Iterable[object], root: Mapping[str, Any]) -> Any:

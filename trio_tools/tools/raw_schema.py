@@ -7,9 +7,10 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+import attrs
 import trio
 
-from .arguments import InvalidArguments, Parameters
+from .arguments import InThread, InvalidArguments, Parameters
 
 
 class SchemaParameters(Parameters):
@@ -30,12 +31,9 @@ class SchemaParameters(Parameters):
             raise ValueError(
                 f"the input schema of {tool_name!r} is invalid at {error.json_path}: {error.message}"
             ) from None
-        # With "$schema", a reference to the root would go back to the dialect's own validator.
-        rules = {keyword: value for keyword, value in self._schema.items() if keyword != "$schema"}
         # An empty registry retrieves nothing, so a remote $ref is an error rather than a request.
-        self._validator = functools.cache(
-            lambda in_thread: _adapt(dialect, in_thread)(rules, registry=referencing.Registry())
-        )
+        self._validator = _adapt(dialect, False)(self._schema, registry=referencing.Registry())
+        self._dialect = dialect
         self._unresolvable = referencing.exceptions.Unresolvable
         self.wants_context = _takes_context(handler, tool_name)
 
@@ -43,9 +41,16 @@ class SchemaParameters(Parameters):
     def schema(self) -> Mapping[str, Any]:
         return self._schema
 
-    def check(self, arguments: dict[str, Any], in_thread: bool) -> dict[str, Any]:
+    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._check_with(self._validator, arguments)
+
+    async def check_bulky(self, arguments: dict[str, Any], in_thread: InThread) -> dict[str, Any]:
+        validator = _recast(self._validator, _adapt(self._dialect, True))
+        return await in_thread(lambda: self._check_with(validator, arguments))
+
+    def _check_with(self, validator: Any, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
-            errors = self._validator(in_thread).iter_errors(arguments)
+            errors = validator.iter_errors(arguments)
             if (first := next(errors, None)) is None:
                 return arguments
             raise InvalidArguments.listing(
@@ -61,13 +66,26 @@ class SchemaParameters(Parameters):
 
 
 @functools.cache
-def _adapt(dialect: Any, in_thread: bool) -> Any:
+def _adapt(dialect: Any, cancellable: bool) -> Any:
+    """A validator class like `dialect`. A cancellable one is for Trio's threads."""
     import jsonschema
 
+    def evolve(validator: Any, **changes: object) -> Any:
+        # Where a subschema has a "$schema", jsonschema goes back to a class of its own.
+        evolved = own_evolve(validator, **changes)
+        cls: Any = type(evolved)
+        return evolved if cls is adapted else _recast(evolved, _adapt(cls, cancellable))
+
     keywords = {**dialect.VALIDATORS, "uniqueItems": _unique_items}
-    if in_thread:
+    if cancellable:
         keywords = {name: functools.partial(_unless_cancelled, rule) for name, rule in keywords.items()}
-    return jsonschema.validators.extend(dialect, keywords)  # type: ignore[no-untyped-call]
+    adapted = jsonschema.validators.extend(dialect, keywords)  # type: ignore[no-untyped-call]
+    own_evolve, adapted.evolve = adapted.evolve, evolve
+    return adapted
+
+
+def _recast(validator: Any, cls: Any) -> Any:
+    return cls(**{each.alias: getattr(validator, each.name) for each in attrs.fields(cls) if each.init})
 
 
 def _unless_cancelled(rule: Callable[..., object], *args: object) -> object:
@@ -85,7 +103,7 @@ def _unique_items(validator: Any, wanted: bool, instance: Any, schema: object) -
 
 def _identity(value: object) -> Hashable:
     """Equal for the values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return frozenset((key, _identity(item)) for key, item in value.items())
     if isinstance(value, (list, tuple)):
         return tuple(map(_identity, value))
@@ -93,7 +111,7 @@ def _identity(value: object) -> Hashable:
         return bool, value
     if isinstance(value, (int, float)) and value % 1 == 0:
         return int, hex(int(value))  # integers can be chosen so that their own hashes collide
-    return value if isinstance(value, Hashable) else (id, id(value))
+    return value if isinstance(value, Hashable) else (repr, repr(value))
 
 
 def _takes_context(handler: Callable[..., object], tool_name: str) -> bool:

@@ -14,7 +14,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from typing_extensions import NotRequired, TypedDict, get_type_hints
 
 from ..results import Reply
-from .arguments import MAX_ARGUMENT_LENGTH, InvalidArguments, Parameters
+from .arguments import MAX_ARGUMENT_LENGTH, InThread, InvalidArguments, Parameters
 from .docstrings import split_docstring
 from .introspection import innermost, is_injected, layers, read_signature
 
@@ -79,7 +79,7 @@ class SignatureParameters(Parameters):
         except _CANNOT_DESCRIBE:
             return None
 
-    def validate_at_once(self, raw: object) -> dict[str, Any] | None:
+    def validate(self, raw: object) -> dict[str, Any]:
         try:  # well-formed arguments need none of the forgiveness below
             if type(raw) is dict:
                 return self._validator.validate_python(raw)
@@ -89,13 +89,17 @@ class SignatureParameters(Parameters):
             _refuse_if_many(error)
         except RecursionError:
             pass
-        return super().validate_at_once(raw)
+        return super().validate(raw)
 
-    def check(self, arguments: dict[str, Any], in_thread: bool) -> dict[str, Any]:
+    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
             return self._validator.validate_python(arguments)
         except pydantic.ValidationError as error:
             return self._check_as_json(arguments, error)
+
+    async def check_bulky(self, arguments: dict[str, Any], in_thread: InThread) -> dict[str, Any]:
+        # A thread would not help: pydantic keeps the GIL. And a tool's own validators expect this one.
+        return self.check(arguments)
 
     def _check_as_json(self, arguments: dict[str, Any], error: pydantic.ValidationError) -> dict[str, Any]:
         """A strict model takes a date or an enum's value from JSON, but not from the same data in a dict."""
