@@ -26,7 +26,7 @@ from ..compare import (
     render_svg,
     render_table,
 )
-from ..compare.table import printable
+from ..results import printable
 from ..tools import nearest
 from .loading import UsageError, import_module
 from .printing import Printer

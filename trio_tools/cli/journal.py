@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..journal import JournalError, JournalView, StoredCall, StoredSession, read_journal
-from ..results import render_value
+from ..results import printable, render_value
 
 _OVERVIEW_SESSIONS, _OVERVIEW_CALLS = 5, 10
 _BRIEF = 200
@@ -128,6 +128,4 @@ def _brief(text: str) -> str:
 
 def _text(stored: str, style: str = "") -> Text:
     """Never markup, and with whatever could steer a terminal spelled out."""
-    if not stored.isprintable():
-        stored = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in stored)
-    return Text.assemble((str(stored), style))
+    return Text.assemble((printable(stored, keep=""), style))

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from html import escape
 
+from ..results import printable
 from .harness import Comparison
 from .observation import Observation, Verdict
-from .table import LATE_EFFECT, describe, describe_limits, printable, totals
+from .table import LATE_EFFECT, describe, describe_limits, totals
 
 _MARGIN, _ROW, _HEADING, _LINE = 20, 25, 28, 19
 _WORD, _TRACK, _GAP = 46, 68, 16

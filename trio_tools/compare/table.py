@@ -9,6 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from ..results import printable
 from .harness import Comparison
 from .observation import Observation, Verdict
 
@@ -85,11 +86,6 @@ def describe_limits(comparison: Comparison) -> str:
 
 def seconds(value: float) -> str:
     return f"{value:.0f}s" if value >= 10 or value == int(value) else f"{value:.1f}s"
-
-
-def printable(text: str) -> str:
-    """With whatever could steer a terminal, or break XML, spelled out."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 def render_details(comparison: Comparison) -> RenderableType:

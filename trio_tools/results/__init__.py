@@ -5,7 +5,7 @@ from .errors import Denied, ToolError, ToolTimeoutError
 from .image import Image, images_in
 from .iterators import read_iterators
 from .output import OutputBuffer
-from .rendering import Section, fit, render_value
+from .rendering import Section, fit, printable, render_value
 from .result import ErrorInfo, Reply, Result, Status, plain_result
 from .text import compose_text, describe_calls
 
@@ -27,6 +27,7 @@ __all__ = [
     "fit",
     "images_in",
     "plain_result",
+    "printable",
     "read_iterators",
     "render_value",
 ]

@@ -37,6 +37,13 @@ def _safe_repr(value: object) -> str:
         return f"<{type(value).__name__} that cannot be shown>"
 
 
+def printable(text: str, *, keep: str = "\n") -> str:
+    """`text` with whatever could steer a terminal, or break XML, spelled out."""
+    if text.isprintable():
+        return str(text)
+    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
+
+
 def fit(sections: Sequence[Section], limit: TextLimit) -> str:
     """Join `sections` within `limit`. Short ones stay whole; long ones share the rest equally."""
     texts = [f"{heading}\n{body}" if heading else body for body, heading in sections if body]
