@@ -24,6 +24,7 @@ class Pool:
         """For its programs' limits, which would otherwise cost a task each."""
         nursery.start_soon(self.alarms.run)
         self._engine = engine
+        # A hold does nothing on a real clock, but finding that out shows in a small program's time.
         self._hold_clock = frozen_time if is_virtual() else nullcontext
         self._nursery = nursery
         self._idle_timeout = idle_timeout

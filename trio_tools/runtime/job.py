@@ -1,6 +1,7 @@
 """One call in flight: its place in the queues and in the tree of calls."""
 
 import contextvars
+import functools
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -302,14 +303,7 @@ class Job:
 async def wait_for_all(jobs: Iterable[Job], on_cancel: Callable[[], bool] = lambda: True) -> None:
     """Wait for every result. A cancellation calls `on_cancel` and, if that says so, is raised at the end."""
     pending = (job for job in jobs if job.result is None)
-    verdict: bool | None = None
-
-    def forward_once() -> bool:
-        nonlocal verdict
-        if verdict is None:
-            verdict = on_cancel()
-        return verdict
-
+    forward_once = functools.cache(on_cancel)
     try:
         for job in pending:
             await wait_forwarding_cancel(job.waiters, forward_once)

@@ -83,9 +83,9 @@ class CPythonEngine:
     async def _greet(self, worker: WorkerProcess) -> bool:
         """Wait until it is confined, and return whether it is still alive."""
         if not worker.greeted.is_set():
-            async with move_on_after_really(_START_SECONDS) as waiting:
+            async with move_on_after_really(_START_SECONDS):
                 await worker.greeted.wait()
-            if waiting.cancelled_caught and not worker.greeted.is_set():
+            if not worker.greeted.is_set():
                 self._server.kill()
                 raise unavailable(f"its fork server did not respond for {_START_SECONDS} s")
         if worker.refusal is not None:

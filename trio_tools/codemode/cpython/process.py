@@ -53,9 +53,8 @@ class WorkerProcess:
         try:
             await self.connection.wait_for_news()
             kind, payload = await self.connection.receive()
-            if (
-                reason := parse_refusal(payload) if kind == wire.READY else "it gave no greeting"
-            ) is not None:
+            reason = parse_refusal(payload) if kind == wire.READY else "it gave no greeting"
+            if reason is not None:
                 self.refusal = unavailable(reason)
         except WorkerError as error:
             self.refusal = error
