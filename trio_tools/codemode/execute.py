@@ -1,6 +1,5 @@
 """The `execute` tool of an open `CodeMode`."""
 
-import fnmatch
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +9,7 @@ import pydantic
 
 from ..results import Reply
 from ..runtime import Context
-from ..tools import Tool, ToolList, nearest
+from ..tools import Tool, ToolList, is_pattern, name_matches, nearest
 from . import diagnostics
 from .discovery import Catalog
 from .engine import Raised, WorkerError
@@ -32,7 +31,7 @@ class Selection:
     ) -> None:
         self._given = given
         self._patterns = patterns
-        self._unchecked = [each for each in patterns or () if not set(each) & set("*?[")]
+        self._unchecked = [each for each in patterns or () if not is_pattern(each)]
         self._latest: tuple[Mapping[str, Tool], Reach] | None = None
         # Sessions with the same tools share one catalog, which is costly to build for thousands.
         self._reach = functools.lru_cache(_CACHED_SELECTIONS)(lambda tools: Reach(tools, extensions))
@@ -59,7 +58,7 @@ class Selection:
             return False
         if self._patterns is None or tool.name in self._given.by_name:
             return True
-        return any(tool.name == each or fnmatch.fnmatchcase(tool.name, each) for each in self._patterns)
+        return any(name_matches(tool.name, each) for each in self._patterns)
 
 
 class Executor:

@@ -8,7 +8,6 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 import mcp
@@ -18,7 +17,7 @@ from mcp import MCPError, types
 from ..results import Reply, ToolError
 from ..runtime import Context
 from ..scopes import open_plain_nursery
-from ..tools import Tool, ToolList
+from ..tools import Tool, ToolList, name_matches
 from .connection import FAREWELL, Connection, Patience, backoff, describe
 from .content import drop_foreign_patterns, to_reply, value_schema, wraps_result
 from .transport import Transport
@@ -45,16 +44,12 @@ class Settings:
     stall_after: float | None
 
     def offers(self, tool: str) -> bool:
-        included = any(_matches(tool, pattern) for pattern in self.include)
-        return included and not any(_matches(tool, pattern) for pattern in self.exclude)
+        included = any(name_matches(tool, pattern) for pattern in self.include)
+        return included and not any(name_matches(tool, pattern) for pattern in self.exclude)
 
     def unmatched(self, tools: Sequence[str]) -> list[str]:
         patterns = (pattern for pattern in (*self.include, *self.exclude) if pattern != "*")
-        return [pattern for pattern in patterns if not any(_matches(tool, pattern) for tool in tools)]
-
-
-def _matches(tool: str, pattern: str) -> bool:
-    return tool == pattern or fnmatchcase(tool, pattern)
+        return [pattern for pattern in patterns if not any(name_matches(tool, pattern) for tool in tools)]
 
 
 @asynccontextmanager

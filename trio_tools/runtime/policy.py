@@ -1,13 +1,12 @@
 """A session's options, and how they add to what it inherits."""
 
-import fnmatch
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from typing_extensions import TypedDict
 
-from ..tools import Tool, ToolList, ToolSource
+from ..tools import Tool, ToolList, ToolSource, is_pattern, name_matches
 from .call import After, Before
 from .events import Listener
 from .gates import check_limit
@@ -76,5 +75,5 @@ def _matching(patterns: Iterable[str]) -> Callable[[Tool], bool]:
     names = {patterns} if isinstance(patterns, str) else set(patterns)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"allow must hold tool names or patterns, not {patterns!r}")
-    globs = [name for name in names if "*" in name or "?" in name]
-    return lambda tool: tool.name in names or any(fnmatch.fnmatchcase(tool.name, glob) for glob in globs)
+    globs = [name for name in names if is_pattern(name)]
+    return lambda tool: tool.name in names or any(name_matches(tool.name, glob) for glob in globs)

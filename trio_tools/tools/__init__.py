@@ -3,7 +3,7 @@
 from .arguments import BulkyArguments, InvalidArguments
 from .hosting import Hosted, close_all
 from .introspection import Injected
-from .names import aliases, nearest
+from .names import aliases, is_pattern, name_matches, nearest
 from .tool import Offer, Tool, ToolOptions, tool
 from .toolsets import ToolList, Toolset, Toolsets, ToolSource, open_tools
 
@@ -21,6 +21,8 @@ __all__ = [
     "Toolsets",
     "aliases",
     "close_all",
+    "is_pattern",
+    "name_matches",
     "nearest",
     "open_tools",
     "tool",

@@ -1,6 +1,7 @@
-"""Finding the name that was meant, and names that a stricter audience accepts."""
+"""Selecting tools by name, finding the name that was meant, and names that a stricter audience accepts."""
 
 import difflib
+import fnmatch
 import hashlib
 import heapq
 from collections import Counter
@@ -8,6 +9,15 @@ from collections.abc import Callable, Iterable
 
 _LONGEST_COMPARED = 128
 _SHORTLIST = 50
+
+
+def is_pattern(text: str) -> bool:
+    return "*" in text or "?" in text
+
+
+def name_matches(name: str, pattern: str) -> bool:
+    """Whether `pattern` selects the tool `name`. Without a `*` or a `?`, it is only a name."""
+    return name == pattern or (is_pattern(pattern) and fnmatch.fnmatchcase(name, pattern))
 
 
 def nearest(name: str, candidates: Iterable[str]) -> str | None:

@@ -30,6 +30,7 @@ class ToolOptions(TypedDict, total=False):
     timeout: float | None
     stall_after: float | None
     sequential: bool
+    shield: bool
     isolation: Literal["process"] | None
     metadata: Mapping[str, Any] | None
     kind: Literal["tool", "task", "program"]
@@ -52,6 +53,8 @@ class Tool(Generic[P, R]):
     """The stall tracker's window. `None` inherits; `0` or `math.inf` turns it off."""
     sequential: bool = False
     """A barrier among its siblings, and never run twice at once in a session."""
+    shield: bool = False
+    """For a sync tool: never cancel its thread, not even at a wait."""
     isolation: Literal["process"] | None = None
     """`"process"` runs it in a worker process that can be killed."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
