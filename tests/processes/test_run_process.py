@@ -3,7 +3,7 @@ import trio
 
 from tests.processes.watching import linux_only, running_in, until
 from trio_tools import Context, Timeouts
-from trio_tools.runtime import commands
+from trio_tools.processes import commands
 from trio_tools.testing import assert_no_leaks, open_test_session
 
 

@@ -1,7 +1,9 @@
 """Starting and ending process trees."""
 
+from .commands import CompletedCommand, run_process
 from .environment import INHERITED_VARIABLES, check_environment
 from .exits import describe_exit
+from .isolation import WorkerPool
 from .launch import Launcher, ProcessInfo
 from .pipes import feed, relay_text
 from .shipping import check_importable, pack_call, unpack_reply
@@ -11,11 +13,13 @@ from .workers import Answer, Worker, open_worker
 __all__ = [
     "INHERITED_VARIABLES",
     "Answer",
+    "CompletedCommand",
     "Launcher",
     "ProcessInfo",
     "ProcessTree",
     "StrPath",
     "Worker",
+    "WorkerPool",
     "check_environment",
     "check_importable",
     "describe_exit",
@@ -25,6 +29,7 @@ __all__ = [
     "open_worker",
     "pack_call",
     "relay_text",
+    "run_process",
     "signal_grace",
     "unpack_reply",
 ]

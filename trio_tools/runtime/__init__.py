@@ -1,7 +1,7 @@
 """The runtime, its sessions and turns, and the one path that every call takes."""
 
+from ..processes import CompletedCommand
 from .call import After, Before, Call, RunningCall
-from .commands import CompletedCommand
 from .context import Context
 from .events import Event, Listener
 from .policy import SessionOptions

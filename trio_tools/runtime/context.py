@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, cast
 import trio
 from typing_extensions import TypeVar, Unpack
 
+from .. import processes
 from ..results import Image, Result
 from ..scopes import ClockHold, frozen_time, real_time
 from ..tools import Injected, Tool
-from . import commands
 from .call import Arguments, RunningCall
 from .step import Step
 
@@ -151,7 +151,7 @@ class Context(Injected, Generic[Deps]):
             with self._pending():
                 await child.aclose()
 
-    run_process = commands.run_process
+    run_process = processes.run_process
 
     # Saying things that outlive a timeout
 
@@ -217,6 +217,18 @@ class Context(Injected, Generic[Deps]):
         """Do real outside work: the call cannot stall, and a `MockClock` runs at the real rate."""
         with self._pending(), self.real_time():
             yield
+
+    @contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        """Wait for `what` before any real work. A call that ends in this block never started, and says why."""
+        self._job.started = False
+        try:
+            with self._pending():
+                yield
+        except trio.Cancelled:
+            self.note(f"It was still waiting for {what}.")
+            raise
+        self._job.started = True
 
     def real_time(self) -> AbstractContextManager[None]:
         """Like `busy`, but the call can still stall."""

@@ -7,6 +7,7 @@ from typing import Any
 import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
+from ..processes import WorkerPool
 from ..results import Result, Status, read_iterators
 from ..tools import BulkyArguments, InvalidArguments, Tool, nearest
 from . import endings
@@ -14,7 +15,6 @@ from .call import Before, Call, check_call_timeout
 from .conclusion import conclude, conclude_without, recover, time_limit
 from .context import Context
 from .gates import Gate
-from .isolation import WorkerPool
 from .job import Job
 from .report import report_ending, report_error, report_exception, report_step
 from .state import SessionState

@@ -9,6 +9,7 @@ from typing import Any
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from ..processes import check_importable
 from ..results import Result
 from ..scopes import wait_forwarding_cancel
 from ..tools import Tool, ToolList, Toolsets, ToolSource
@@ -17,7 +18,6 @@ from .call import Arguments, Call
 from .dispatch import submit
 from .endings import Ending
 from .gates import Gate
-from .isolation import check_importable
 from .job import Job, wait_for_all
 from .policy import SessionOptions, extend
 from .recording import SessionLog

@@ -4,31 +4,41 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Protocol, TypeVar
 
 import trio
 
-from ..processes import (
-    ProcessInfo,
-    ProcessTree,
-    StrPath,
-    describe_exit,
-    feed,
-    open_launcher,
-    open_process_tree,
-    relay_text,
-    signal_grace,
-)
 from ..results import OutputBuffer, ToolError
 from ..scopes import check_count
-
-if TYPE_CHECKING:
-    from .context import Context
+from .exits import describe_exit
+from .launch import ProcessInfo
+from .pipes import feed, relay_text
+from .tree import ProcessTree, StrPath, open_launcher, open_process_tree, signal_grace
 
 _DRAIN = 0.25  # For a filter such as `> >(tee log)`, which ends just after the command.
 _MAX_OUTPUT = 16 * 1024 * 1024
+
+
+T = TypeVar("T")
+
+
+class CallContext(Protocol):
+    """What this layer needs of the `Context` of the call that it works for."""
+
+    @property
+    def grace(self) -> float: ...
+    def write(self, text: str) -> None: ...
+    def note(self, text: str) -> None: ...
+    def warn(self, text: str) -> None: ...
+    def left_running(self, what: str) -> None: ...
+    def busy(self) -> AbstractContextManager[None]: ...
+    def waiting_for(self, what: str) -> AbstractContextManager[None]: ...
+    async def runtime_resource(
+        self, key: Hashable, factory: Callable[[], AbstractAsyncContextManager[T]]
+    ) -> T: ...
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,7 @@ class CompletedCommand:
 
 
 async def run_process(
-    ctx: Context[Any],
+    ctx: CallContext,
     command: Sequence[StrPath],
     *,
     cwd: StrPath | None = None,
@@ -103,13 +113,13 @@ async def run_process(
     return CompletedCommand(returncode, stdout.getvalue(), stderr.getvalue(), truncated, tree.leftovers)
 
 
-async def end_tree(ctx: Context[Any], tree: ProcessTree) -> None:
+async def end_tree(ctx: CallContext, tree: ProcessTree) -> None:
     await tree.end()
     for process in tree.survivors:
         ctx.left_running(f"process {process}")
 
 
-async def _see_out(ctx: Context[Any], tree: ProcessTree) -> int:
+async def _see_out(ctx: CallContext, tree: ProcessTree) -> int:
     try:
         returncode = await tree.wait()
         with trio.move_on_after(_DRAIN):
@@ -119,7 +129,7 @@ async def _see_out(ctx: Context[Any], tree: ProcessTree) -> int:
         await end_tree(ctx, tree)
 
 
-def _tee(kept: OutputBuffer, ctx: Context[Any]) -> Callable[[str], None]:
+def _tee(kept: OutputBuffer, ctx: CallContext) -> Callable[[str], None]:
     def write(text: str) -> None:
         kept.write(text)
         ctx.write(text)

@@ -7,30 +7,18 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
-from ..processes import (
-    Answer,
-    Worker,
-    check_environment,
-    check_importable,
-    describe_exit,
-    open_launcher,
-    open_worker,
-    pack_call,
-    signal_grace,
-    unpack_reply,
-)
 from ..results import ToolError
 from ..scopes import open_plain_nursery, real_time
-from .commands import end_tree
-
-if TYPE_CHECKING:
-    from .context import Context
-
-__all__ = ["WorkerPool", "WorkerTraceback", "check_importable"]
+from .commands import CallContext, end_tree
+from .environment import check_environment
+from .exits import describe_exit
+from .shipping import pack_call, unpack_reply
+from .tree import open_launcher, signal_grace
+from .workers import Answer, Worker, open_worker
 
 _START_TIMEOUT = 120.0
 _LONGEST_EXIT = 1.0  # A leftover thread can hold up the interpreter's exit for ever.
@@ -84,7 +72,7 @@ class WorkerPool:
 
     async def run(
         self,
-        ctx: Context[Any],
+        ctx: CallContext,
         fn: Callable[..., object],
         args: Sequence[object],
         kwargs: Mapping[str, object],
@@ -101,7 +89,7 @@ class WorkerPool:
         return _outcome(answer, slot.worker)
 
     @asynccontextmanager
-    async def _borrow(self, ctx: Context[Any], fn: Callable[..., object]) -> AsyncIterator[_Slot]:
+    async def _borrow(self, ctx: CallContext, fn: Callable[..., object]) -> AsyncIterator[_Slot]:
         try:
             slot = await self._acquire(fn, signal_grace(ctx.grace))
         except trio.Cancelled:
