@@ -7,6 +7,7 @@ from .isolation import WorkerPool
 from .launch import Launcher, ProcessInfo
 from .pipes import feed, relay_text
 from .shipping import check_importable, pack_call, unpack_reply
+from .supervisor import landlock
 from .tree import ProcessTree, StrPath, open_launcher, open_process_tree, signal_grace
 from .workers import Answer, Worker, open_worker
 
@@ -24,6 +25,7 @@ __all__ = [
     "check_importable",
     "describe_exit",
     "feed",
+    "landlock",
     "open_launcher",
     "open_process_tree",
     "open_worker",

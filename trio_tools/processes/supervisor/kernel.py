@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
 from collections import namedtuple
+
+from .landlock import call
 
 assert sys.platform == "linux"
 
@@ -13,36 +14,27 @@ _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _MAX_COMMAND = 256
 # By number, because portable builds of Python, such as conda's, leave out `os.pidfd_open`.
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
-_libc = ctypes.CDLL(None, use_errno=True)
 
 # Not typing.NamedTuple: importing typing would slow every start.
 Process = namedtuple("Process", ["pid", "name", "parent", "born", "zombie"])
 
 
-def _call(function: str, *arguments: int | bytes) -> int:
-    words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
-    result: int = getattr(_libc, function)(*words)
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
-
-
 def adopt_orphans() -> None:
-    _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def signal_on_parent_death(number: int) -> None:
-    _call("prctl", _PR_SET_PDEATHSIG, number, 0, 0, 0)
+    call("prctl", _PR_SET_PDEATHSIG, number, 0, 0, 0)
 
 
 def set_name(name: bytes) -> None:
-    _call("prctl", _PR_SET_NAME, name, 0, 0, 0)
+    call("prctl", _PR_SET_NAME, name, 0, 0, 0)
 
 
 def open_pidfd(pid: int) -> int | None:
     """None if the process is gone, or the kernel has no pidfds."""
     try:
-        return _call("syscall", _SYS_PIDFD_OPEN, pid, 0)
+        return call("syscall", _SYS_PIDFD_OPEN, pid, 0)
     except OSError:
         return None
 
@@ -81,7 +73,7 @@ def send(process: Process, *signals: int) -> bool:
                 if pidfd is None:
                     os.kill(process.pid, number)
                 else:
-                    _call("syscall", _SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+                    call("syscall", _SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
     except ProcessLookupError:
         pass
     except PermissionError:
