@@ -1,6 +1,8 @@
 """Describing a tool, and gathering tools from toolsets."""
 
 from .arguments import BulkyArguments, InvalidArguments
+from .checker import SchemaChecker
+from .dialects import read_schema
 from .hosting import Hosted, close_all
 from .introspection import Injected
 from .names import aliases, is_pattern, name_matches, nearest
@@ -13,6 +15,7 @@ __all__ = [
     "Injected",
     "InvalidArguments",
     "Offer",
+    "SchemaChecker",
     "Tool",
     "ToolList",
     "ToolOptions",
@@ -25,5 +28,6 @@ __all__ = [
     "name_matches",
     "nearest",
     "open_tools",
+    "read_schema",
     "tool",
 ]

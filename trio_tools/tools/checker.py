@@ -1,0 +1,246 @@
+"""Checking a value against a JSON Schema, in time proportional to the value's size.
+
+jsonschema-rs decides what fits. Its own errors list every way in which every alternative fails, which is
+exponential in a recursive union, and each copies the value. So we find out what is wrong by descending from
+the root, into the likeliest alternative only.
+"""
+
+import functools
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, TypeAlias
+
+from .dialects import Schema, resolve, types_of
+from .names import nearest
+from .sizes import TooLarge, count_values
+
+Path: TypeAlias = tuple[object, ...]
+Problem: TypeAlias = tuple[Sequence[object], str]
+
+_MOST_PROBLEMS = 10
+_LONGEST_PROBLEM = 400
+_RULES = {
+    "type": "is not of type {}",
+    "const": "is not {}",
+    "enum": "is not one of {}",
+    "minimum": "is less than the minimum of {}",
+    "maximum": "is greater than the maximum of {}",
+    "exclusiveMinimum": "is not greater than {}",
+    "exclusiveMaximum": "is not less than {}",
+    "multipleOf": "is not a multiple of {}",
+    "minLength": "is shorter than {} characters",
+    "maxLength": "is longer than {} characters",
+    "pattern": "does not match {}",
+    "minItems": "has fewer than {} items",
+    "maxItems": "has more than {} items",
+    "uniqueItems": "has non-unique elements",
+    "minProperties": "has fewer than {} fields",
+    "maxProperties": "has more than {} fields",
+    "dependentRequired": "lacks a field that another one needs: {}",
+    "propertyNames": "has a field whose name does not fit {}",
+    "not": "must not fit {}",
+}
+_LAST_RESORTS = {
+    "contains": "has too few or too many items that fit {}",
+    "unevaluatedProperties": "has a field that the schema does not allow",
+    "unevaluatedItems": "has an item that the schema does not allow",
+}
+_brief = reprlib.Repr()
+_brief.maxlevel, _brief.maxstring = 2, 80
+
+
+def summarize(problems: Iterable[Problem]) -> str:
+    """The first few pairs of a path into a value and what is wrong there, as one line."""
+    lines = dict.fromkeys(
+        f"{'.'.join(map(str, path))}: {problem}" if path else problem
+        for path, problem in islice(problems, _MOST_PROBLEMS)
+    )
+    half = _LONGEST_PROBLEM // 2
+    return "; ".join(x if len(x) <= _LONGEST_PROBLEM else f"{x[:half]}...{x[-half:]}" for x in lines)
+
+
+def unknown_field(name: object, schema: Mapping[str, Any]) -> str:
+    known = schema.get("properties", {})
+    if meant := nearest(str(name), known):
+        return f"unknown field; did you mean {meant!r}?"
+    return f"unknown field; the fields are: {', '.join(known) or 'none'}"
+
+
+class SchemaChecker:
+    """Checks values against a schema that `read_schema` gave. It is compiled at the first check."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._root = schema
+        self._compiled: dict[tuple[int, str | None], Callable[[Any], bool]] = {}
+
+    def fits(self, value: object) -> bool:
+        """Whether `value` is valid. Only for one whose depth is known to be modest, such as parsed JSON."""
+        try:
+            return self._is_valid(value)
+        except ValueError:  # a rule applies to something that JSON cannot hold
+            return False
+
+    def explain(self, value: object) -> str | None:
+        """What is wrong with `value`, in a line for a model, or `None` if it is valid."""
+        try:
+            count_values(value)
+            if self.fits(value):
+                return None
+            return summarize(self._problems(self._root, value, (), set())) or "it does not fit the schema"
+        except TooLarge as error:
+            return f"it is too large to check: it has {error}"
+        except RecursionError:
+            return "it does not fit the schema, and is nested too deeply to say where"
+
+    @functools.cached_property
+    def _is_valid(self) -> Callable[[Any], bool]:
+        return self._compile(self._root)
+
+    def _compile(self, schema: Schema) -> Callable[[Any], bool]:
+        import jsonschema_rs  # here, since it adds a quarter to the time that `import trio_tools` takes
+
+        return jsonschema_rs.Draft202012Validator(schema, offline=True).is_valid
+
+    def _passes(self, schema: Schema | bool, value: object, keyword: str | None = None) -> bool:
+        """Whether `value` fits a part of the schema, or one keyword of that part."""
+        if isinstance(schema, bool):
+            return schema
+        if (key := (id(schema), keyword)) not in self._compiled:
+            part = schema if keyword is None else {keyword: schema[keyword]}
+            self._compiled[key] = self._compile(self._standalone(part))
+        try:
+            return self._compiled[key](value)
+        except ValueError:
+            return False
+
+    def _standalone(self, part: Schema) -> Schema:
+        if "'$ref'" not in repr(part):
+            return part
+        # Its references lead into the root, so it joins the root's definitions and is entered from outside.
+        root = {**self._root, "$id": "urn:root", "$defs": {**self._root.get("$defs", {}), "$part": part}}
+        return {"$ref": "urn:root#/$defs/$part", "$defs": {"root": root}}
+
+    def _problems(self, schema: Any, value: Any, path: Path, seen: set[int]) -> Iterator[Problem]:
+        """`seen` holds the parts already applied to this value: references may loop, or meet again."""
+        if id(schema) in seen or self._passes(schema, value):
+            return
+        seen.add(id(schema))
+        if schema is False:
+            yield path, "no value is allowed here"
+            return
+        found = False
+        for problem in self._own_problems(schema, value, path, seen):
+            found = True
+            yield problem
+        if not found and (keyword := next((each for each in _LAST_RESORTS if each in schema), None)):
+            yield path, f"{_brief.repr(value)} {_LAST_RESORTS[keyword].format(schema[keyword])}"
+
+    def _own_problems(self, schema: Schema, value: Any, path: Path, seen: set[int]) -> Iterator[Problem]:
+        for keyword, rule in _RULES.items():
+            if keyword in schema and not self._passes(schema, value, keyword):
+                why = keyword == "not" and isinstance(schema["not"], dict) and schema["not"].get("$comment")
+                yield path, why or f"{_brief.repr(value)} {rule.format(repr(schema[keyword]))}"
+                if keyword == "type":
+                    return
+        if isinstance(value, dict):
+            yield from self._field_problems(schema, value, path)
+        elif isinstance(value, (list, tuple)):
+            prefix, rest = schema.get("prefixItems", ()), schema.get("items", True)
+            for index, item in enumerate(value):
+                part = prefix[index] if index < len(prefix) else rest
+                if not self._passes(part, item):
+                    yield from self._problems(part, item, (*path, index), set())
+        for part in self._also(schema, value):
+            yield from self._problems(part, value, path, seen)
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in schema and not self._passes(schema, value, keyword):
+                yield from self._union_problems(schema[keyword], value, path, seen)
+
+    def _field_problems(self, schema: Schema, value: dict[Any, Any], path: Path) -> Iterator[Problem]:
+        for name in schema.get("required", ()):
+            if name not in value:
+                yield path, f"{name!r} is a required property"
+        for name, item in value.items():
+            parts = [schema["properties"][name]] if name in schema.get("properties", ()) else []
+            for pattern, part in schema.get("patternProperties", {}).items():
+                if self._passes(_matching(pattern), name):
+                    parts.append(part)
+            if not parts and schema.get("additionalProperties") is False:
+                yield (*path, name), unknown_field(name, schema)
+                continue
+            for part in parts or [schema.get("additionalProperties", True)]:
+                yield from self._problems(part, item, (*path, name), set())
+
+    def _also(self, schema: Schema, value: object) -> Iterator[object]:
+        """The other parts that `value` must fit."""
+        if "$ref" in schema:
+            yield resolve(schema["$ref"], self._root)
+        yield from schema.get("allOf", ())
+        if "if" in schema:
+            yield schema.get("then" if self._passes(schema["if"], value) else "else", True)
+        if isinstance(value, dict):
+            yield from (part for name, part in schema.get("dependentSchemas", {}).items() if name in value)
+
+    def _union_problems(
+        self, choices: list[Any], value: Any, path: Path, seen: set[int]
+    ) -> Iterator[Problem]:
+        if any(self._passes(choice, value) for choice in choices):
+            yield path, f"{_brief.repr(value)} fits more than one alternative, and must fit exactly one"
+            return
+        outlines = [(choice, self._outline(choice)) for choice in choices if choice is not False]
+        typed = [(choice, each) for choice, each in outlines if self._passes(_typed(*types_of(each)), value)]
+        if not typed:
+            types = [*dict.fromkeys(name for _, each in outlines for name in types_of(each))]
+            yield path, f"{_brief.repr(value)} is not of type {types}"
+        elif isinstance(value, dict):
+            wrong = [self._wrong_tags(outline, value) for _, outline in typed]
+            if len(wrong) > 1 and (name := next((n for n in wrong[0] if all(n in w for w in wrong)), None)):
+                tags = [tag for each in wrong for tag in each[name]]
+                yield (*path, name), f"{_brief.repr(value[name])} is not one of {tags}"
+            else:
+                ranks = [
+                    (len(w), _distance(outline, value)) for w, (_, outline) in zip(wrong, typed, strict=True)
+                ]
+                yield from self._problems(typed[ranks.index(min(ranks))][0], value, path, seen)
+        elif isinstance(value, (list, tuple)) or len(typed) == 1:
+            yield from self._problems(typed[0][0], value, path, seen)
+        else:
+            each = (why for choice, _ in typed for _, why in self._problems(choice, value, path, seen))
+            yield path, ", and ".join(islice(each, _MOST_PROBLEMS))
+
+    def _outline(self, schema: Schema | bool) -> Schema:
+        """Enough of a part to tell it from its alternatives: itself, over what it refers to and extends."""
+        outline: Schema = {}
+        parts = [schema]
+        for part in islice(parts, 32):
+            if isinstance(part, dict):
+                fields = {**part.get("properties", {}), **outline.get("properties", {})}
+                outline = {**part, **outline, "properties": fields}
+                parts += [resolve(part["$ref"], self._root)] if "$ref" in part else []
+                parts += part.get("allOf", ())
+        return outline
+
+    def _wrong_tags(self, outline: Schema, value: dict[str, Any]) -> dict[str, list[object]]:
+        """The fields that may hold only certain values and do not, each with those values."""
+        fields = {name: self._outline(part) for name, part in outline["properties"].items() if name in value}
+        tags = {
+            name: [each["const"]] if "const" in each else each.get("enum") for name, each in fields.items()
+        }
+        return {name: allowed for name, allowed in tags.items() if allowed and value[name] not in allowed}
+
+
+def _distance(outline: Schema, value: dict[str, Any]) -> int:
+    missing = sum(name not in value for name in outline.get("required", ()))
+    return missing - 2 * sum(name in value for name in outline["properties"])
+
+
+# Cached because the checker knows a part by its identity.
+@functools.cache
+def _matching(pattern: str) -> Schema:
+    return {"pattern": pattern}
+
+
+@functools.cache
+def _typed(*names: str) -> Schema:
+    return {"type": list(names)}
