@@ -1,23 +1,26 @@
-"""The `mcpServers` file."""
+"""Settings files."""
 
 import json
+import os
+import re
 import sys
 
 import pytest
 
 from tests.mcp.servers import names, open_checked_session
-from trio_tools.mcp import load_servers
+from trio_tools import Timeouts
+from trio_tools.mcp import load_servers, load_timeouts
 
 URL = "http://localhost/mcp"
 
 
 @pytest.fixture
 def load(tmp_path):
-    def load(content, encoding="utf-8"):
+    def load(content, encoding="utf-8", **options):
         path = tmp_path / "mcp.json"
         text = content if isinstance(content, str) else json.dumps({"mcpServers": content})
         path.write_bytes(text.encode(encoding))
-        return load_servers(path)
+        return load_servers(path, **options)
 
     return load
 
@@ -93,14 +96,29 @@ def test_the_spellings_of_other_clients(load, caplog):
         ("", "not valid JSON"),
         ('/* one\ntwo */ {\n"mcpServers" {}}', "line 3 column 14"),
         pytest.param('"' + '\\"' * 200_000, "not valid JSON", id="unclosed"),
-        ({"s": {"command": ""}}, '\'s\': needs "command" or "url" with a value'),
-        ({"s": {"url": URL, "env": {"KEY": "secret"}}}, "'s': env: not a setting"),
         ("[]", "mcpServers"),
         ('{"mcpservers": {}}', "mcpServers"),
         ('{"mcpServers": {}, "servers": {}}', "expected one"),
         ('{"mcpServers": {"s": {"command": "a"}, "s": {"command": "b"}}}', "'s' appears twice"),
         pytest.param("[" * 200_000, "mcp.json", id="deep"),
         pytest.param(" " * (17 * 2**20), "larger than 16 MiB", id="large"),
+        ('{"mcp": {}, "experimental": {"mcp_timeout": "1m"}}', "mcp_timeout must be .* milliseconds"),
+    ],
+)
+def test_a_file_that_is_not_understood_is_refused_with_the_place(load, content, cause):
+    with pytest.raises(ValueError, match=cause) as caught:
+        load(content)
+    assert "mcp.json: " in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ({"s": {"command": ""}}, '\'s\': needs "command" or "url" with a value'),
+        ({"s": {"url": URL, "env": {"KEY": "secret"}}}, "'s': env: not a setting"),
+        ({"s": {"command": ["serve"], "timeout": -1}}, "'s': timeout must be a positive number"),
+        ({"s": {"command": ["serve", "{file:absent}"]}}, "command.1: cannot read {file:absent}"),
+        ({"s": {"command": "serve", "args": ["${config:key}"]}}, "is not an environment variable"),
         ({"s": "serve"}, "'s': expected an object"),
         ({"s": {"cmd": "serve"}}, '\'s\': needs "command" or "url".*cmd'),
         ({"s": {"command": "serve", "arguments": []}}, "'s': arguments: not a setting"),
@@ -114,13 +132,72 @@ def test_the_spellings_of_other_clients(load, caplog):
             {"s": {"command": "serve", "args": ["secret${UNSET_VARIABLE}"]}},
             "args.0: .*UNSET_VARIABLE is not set",
         ),
-        ({"s": {"command": "serve", "args": ["${input:key}"]}}, "input:key} is not an environment variable"),
+        ({"s": {"command": "serve", "args": ["${input:key}"]}}, "no value was given for ..input:key"),
         ({"s": {"type": "ws", "url": URL}}, "'s': type"),
         ({"s": {"url": "localhost/secret"}}, "'s': url must start"),
     ],
 )
-def test_what_is_not_understood_is_refused_with_its_place(load, content, cause):
-    with pytest.raises(ValueError, match=cause) as caught:
-        load(content)
-    assert "mcp.json: " in str(caught.value)
-    assert "secret" not in str(caught.value).partition("mcp.json")[2]
+def test_an_entry_that_is_not_understood_fails_with_its_place(load, content, cause):
+    (server,) = load(content)
+    assert server.state == "failed"
+    assert re.search(cause, server.error)
+    assert "mcp.json: " in server.error
+    assert "secret" not in server.error.partition("mcp.json")[2]
+
+
+async def test_a_bad_entry_fails_alone(load, unruly, caplog):
+    entry = {"command": sys.executable, "args": unruly.arguments()}
+    bad, good = load({"bad": {**entry, "sandboxEnabled": True}, "good": entry})
+    async with open_checked_session(bad, good) as session:
+        assert (await session.call("good.echo")).ok
+        assert not await bad.connect()
+    assert caplog.messages == [bad.error]
+    assert len(unruly.received("launched")) == 1
+
+
+async def test_the_inputs_and_variables_of_vs_code(load, unruly):
+    env = {"A": "${input:key}", "B": "${input:region}", "C": "a${pathSeparator}b${/}", "D": None}
+    inputs = [{"id": "key", "default": "overruled"}, {"id": "region", "default": "north"}]
+    servers = {"s": {"command": sys.executable, "args": unruly.arguments(), "env": env}}
+    text = json.dumps({"inputs": inputs, "servers": servers})
+    async with open_checked_session(*load(text, inputs={"key": "given"})) as session:
+        seen = json.loads((await session.call("s.surroundings")).unwrap())["env"]
+    assert [seen.get(name) for name in env] == ["given", "north", f"a{os.sep}b{os.sep}", None]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+async def test_the_settings_of_opencode(load, unruly, tmp_path, monkeypatch, version):
+    monkeypatch.setenv("TOKEN", "t")
+    (tmp_path / "key.txt").write_text("from a file\n")
+    env = {"A": "<{env:TOKEN}>", "B": "{file:key.txt}", "C": "{env:UNSET_VARIABLE}", "D": "${TOKEN}"}
+    entry = {"type": "local", "command": [sys.executable, *unruly.arguments()], "environment": env}
+    servers = {
+        "servers": {**entry, "timeout": 45_000 if version == 1 else {"execution": 45_000}},
+        "plain": entry,
+        "off": {"enabled": False},
+    }
+    settings = {"experimental": {"tool_timeout": 120_000}, "agent": {"plan": {"tool_timeout": 500}}}
+    if version == 1:
+        settings["mcp"], settings["experimental"]["mcp_timeout"] = servers, 90_000
+    else:
+        settings["mcp"] = {"servers": servers, "timeout": {"startup": 60_000, "execution": 90_000}}
+    async with open_checked_session(*load(json.dumps(settings))) as session:
+        seen = json.loads((await session.call("plain.surroundings")).unwrap())["env"]
+        assert {(tool.metadata["server"], tool.timeout) for tool in session.tools} == {
+            ("servers", 45),
+            ("plain", 90),
+        }
+    assert [seen[name] for name in env] == ["<t>", "from a file", "", "${TOKEN}"]
+    assert load_timeouts(tmp_path / "mcp.json") == Timeouts(tool=120, agents={"plan": 0.5})
+
+    async with open_checked_session(load(json.dumps(settings), timeout=7)[0]) as session:
+        assert {tool.timeout for tool in session.tools} == {7}
+
+
+def test_a_gateway_to_this_same_file_is_left_out(load, tmp_path):
+    entries = {
+        "same": {"command": "trio-tools", "args": ["serve", "--mcp", str(tmp_path / "mcp.json")]},
+        "relative": {"command": ["trio-tools", "serve", "--mcp=./mcp.json"], "cwd": str(tmp_path)},
+        "other": {"command": "trio-tools", "args": ["serve", "--mcp", str(tmp_path / "other.json")]},
+    }
+    assert [server.name for server in load(entries)] == ["other"]

@@ -1,4 +1,4 @@
-"""What `run` reads: the user's program, tools and MCP servers."""
+"""Reading the user's program and tools."""
 
 import importlib
 import importlib.util
@@ -10,7 +10,8 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from types import ModuleType
 
-from ..tools import Tool, ToolSource, nearest
+from .. import Tool, ToolSource
+from ..tools import nearest
 
 
 class UsageError(Exception):
@@ -60,12 +61,3 @@ def import_module(where: str) -> ModuleType:
     if where.endswith(".py") and Path(module.__file__ or "").resolve() != Path(where).resolve():
         raise UsageError(f"cannot import {where}: another module is already named {name!r}; rename the file")
     return module
-
-
-def load_mcp_servers(path: str) -> list[ToolSource]:
-    try:
-        from ..mcp import load_servers
-
-        return [*load_servers(path)]
-    except (ImportError, OSError, ValueError) as error:
-        raise UsageError(str(error)) from None

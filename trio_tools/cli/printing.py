@@ -15,7 +15,7 @@ from ..results import Result, render_value
 class Printer:
     def __init__(self, stdout: TextIO, *, as_json: bool) -> None:
         self._stdout = stdout
-        self._as_json = as_json
+        self.as_json = as_json
         self._mid_line = False
 
     def write(self, text: str) -> bool:
@@ -30,7 +30,7 @@ class Printer:
         return True
 
     def show(self, result: Result) -> None:
-        if self._as_json:
+        if self.as_json:
             self.write(json.dumps(_as_json(result)) + "\n")
         elif not result.ok:
             print(result.text, file=sys.stderr)

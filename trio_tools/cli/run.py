@@ -10,10 +10,10 @@ from typing import Any
 
 import trio
 
-from .. import CodeMode, Context, Event, Result, Session, Status, Timeouts, open_runtime
+from .. import Context, Event, Result, Session, Status, Timeouts, ToolSource, open_runtime
 from ..scopes import open_plain_nursery
-from ..tools import ToolSource
-from .loading import UsageError, load_mcp_servers, load_tools, read_program
+from .loading import UsageError, read_program
+from .options import add_options, load_options
 from .printing import Printer
 
 _EXIT_CODES = {Status.OK: 0, Status.INTERRUPTED: 130}
@@ -22,23 +22,8 @@ _FAILED, _BAD_USAGE = 1, 2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", metavar="PROGRAM.py", help="the program, or - for standard input")
-    parser.add_argument(
-        "--tools",
-        action="append",
-        default=[],
-        metavar="MODULE:ATTRIBUTE",
-        help="a tool, function or toolset, or a list of them; a module or file alone gives its @tools",
-    )
-    parser.add_argument("--mcp", action="append", default=[], metavar="FILE", help="an mcpServers JSON file")
     parser.add_argument("--json", action="store_true", help="print the whole result as one JSON object")
-    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for the whole program")
-    parser.add_argument("--tool-timeout", type=float, metavar="SECONDS", help="for each call (default 600)")
-    parser.add_argument(
-        "--compute-time", type=float, default=30, metavar="SECONDS", help="for its own computing (default 30)"
-    )
-    parser.add_argument(
-        "--engine", choices=["cpython", "monty"], default="cpython", help="monty runs off Linux"
-    )
+    add_options(parser)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -47,27 +32,24 @@ def main(args: argparse.Namespace) -> int:
     try:
         with redirect_stdout(sys.stderr):  # what the user's tools print must not mix with the result
             source = read_program(args.program)
-            tools = [each for spec in args.tools for each in load_tools(spec)]
-            tools += [each for path in args.mcp for each in load_mcp_servers(path)]
-            result = trio.run(_run, source, tools, args, printer)
+            tools, timeouts = load_options(args, code_mode=True)
+            result = trio.run(_run, source, tools, timeouts, printer)
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return _BAD_USAGE
     return _EXIT_CODES.get(result.status, _FAILED)
 
 
-async def _run(source: str, tools: list[ToolSource], args: argparse.Namespace, printer: Printer) -> Result:
+async def _run(source: str, tools: list[ToolSource], timeouts: Timeouts, printer: Printer) -> Result:
     def stream(event: Event) -> None:
         if event.kind == "output" and event.parent_id is None and not printer.write(event.text or ""):
             session.interrupt()
 
-    live: dict[str, Any] = {} if args.json else {"on_event": stream, "after": _without_streamed_output}
+    live: dict[str, Any] = {} if printer.as_json else {"on_event": stream, "after": _without_streamed_output}
     async with AsyncExitStack() as exits:
         try:
-            code_mode = CodeMode(timeout=args.timeout, compute_time=args.compute_time, engine=args.engine)
-            timeouts = Timeouts(tool=args.tool_timeout)
             runtime = await exits.enter_async_context(
-                open_runtime([*tools, code_mode], timeouts=timeouts, show_errors=True, **live)
+                open_runtime(tools, timeouts=timeouts, show_errors=True, **live)
             )
         except Exception as error:
             raise UsageError(f"cannot start: {type(error).__name__}: {error}") from error

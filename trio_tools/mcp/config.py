@@ -1,4 +1,4 @@
-"""Reading the `mcpServers` JSON file that desktop and editor clients share."""
+"""Reading the settings files of MCP clients: the `mcpServers` file that most share, and opencode's."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ import json
 import logging
 import os
 import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 from urllib.parse import urlsplit
@@ -21,57 +25,79 @@ from pydantic import (
     ValidationInfo,
 )
 
-from .server import McpServer
+from ..runtime import Timeouts
+from .server import McpServer, MisconfiguredServer, ServerOptions
 
 logger = logging.getLogger("trio_tools.mcp")
 
 MAX_FILE_BYTES = 16 * 2**20
+_ANCESTRY = "TRIO_TOOLS_MCP_FILES"  # the files whose servers this process descends from
 _URL_KEYS = ("url", "serverUrl", "httpUrl")
-# Labels, and settings of another client's approval prompts and gallery.
+# Labels, and settings of another client's approval prompts, gallery and code mode.
 _IGNORED_KEYS = {
     *("name", "displayName", "description", "comment", "note", "notes", "icon", "version", "gallery", "dev"),
-    *("autoApprove", "alwaysAllow", "trust"),
+    *("autoApprove", "alwaysAllow", "trust", "codemode"),
 }
 _COMMENT_PREFIXES = ("_", "//", "$comment")
 _STRING = r'("(?:[^"\\]|\\.)*"?)'
 _COMMENT = re.compile(_STRING + r"|//[^\r\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])", re.DOTALL)
 _REFERENCE = re.compile(r"\$\{([^{}]*)\}")
-_VARIABLE = re.compile(r"(?:env:)?([A-Za-z_]\w*)(?::-(.*))?", re.DOTALL)
+_VARIABLE = re.compile(r"(?:env:)?([A-Za-z_]\w*|/)(?::-(.*))?", re.DOTALL)
+_OPENCODE_REFERENCE = re.compile(r"\{(env|file):([^{}]+)\}")
 
 
-def load_servers(path: str | os.PathLike[str]) -> list[McpServer]:
-    """Return the enabled servers of an `mcpServers` file, in order and not yet started.
+def load_servers(
+    path: str | os.PathLike[str], *, inputs: Mapping[str, str] | None = None, timeout: float | None = None
+) -> list[McpServer]:
+    """Return the enabled servers of an `mcpServers` file or an `opencode.json`, not yet started.
 
-    `${NAME}`, `${env:NAME}` and `${NAME:-default}` are filled in from the environment.
+    An entry that is not understood fails alone: its server's `state` is `"failed"` from the start, and its
+    `error` names the key. An entry that would serve this same file, as a gateway's does, is left out.
+
+    Args:
+        inputs: The values of VS Code's `${input:ID}`, by ID.
+        timeout: The deadline of each call, in place of any that the file gives.
 
     Raises:
         OSError: The file cannot be read.
-        ValueError: Something in it is not understood. The message names the server and key.
+        ValueError: The file as a whole is not understood.
     """
-    variables = _variables(Path(path))
+    # Numbers stay as they were typed: they end up in arguments and variables, where 3.10 is not 3.1.
+    document = _read(Path(path), number=str)
     try:
-        loaded = [_load_server(name, entry, variables) for name, entry in _read_entries(Path(path)).items()]
-    except (ValueError, RecursionError) as error:
+        entries, shared_timeout = _find_entries(document)
+        if os.path.realpath(path) in os.environ.get(_ANCESTRY, "").split(os.pathsep):
+            raise ValueError("one of its own servers is loading it, and would do so for ever")
+    except ValueError as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
-    return [server for server in loaded if server is not None]
+    inputs = {**_default_inputs(document), **(inputs or {})}
+    file = _File(Path(path).absolute(), inputs, shared_timeout, timeout)
+    servers = [file.load(name, entry) for name, entry in entries.items()]
+    return [server for server in servers if server is not None]
 
 
-def _read_entries(path: Path) -> dict[str, Any]:
+def load_timeouts(path: str | os.PathLike[str]) -> Timeouts:
+    """The `Timeouts.from_config` of an `opencode.json`; the defaults for an `mcpServers` file."""
+    document = _read(Path(path))
+    try:
+        return Timeouts.from_config(document if document.keys().isdisjoint({"mcpServers", "servers"}) else {})
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def _read(path: Path, number: type[str] | None = None) -> dict[str, Any]:
+    """The file's top-level object; an empty one if it holds something else."""
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"the file is larger than {MAX_FILE_BYTES // 2**20} MiB")
+        raise ValueError(f"{path}: the file is larger than {MAX_FILE_BYTES // 2**20} MiB")
     try:
         text = _without_comments(data.decode(json.detect_encoding(data)))
-        # Numbers stay as they were typed: they end up in arguments and variables, where 3.10 is not 3.1.
-        document = json.loads(text, object_pairs_hook=_without_repeats, parse_int=str, parse_float=str)
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"not valid JSON: {error}") from None
-    keys = [key for key in ("mcpServers", "servers") if isinstance(document, dict) and key in document]
-    if len(keys) != 1 or not isinstance(entries := document[keys[0]], dict):
-        raise ValueError('expected one object "mcpServers" (or "servers") that maps names to servers')
-    return entries
+        document = json.loads(text, object_pairs_hook=_without_repeats, parse_int=number, parse_float=number)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: not valid JSON: {error}") from None
+    return document if isinstance(document, dict) else {}
 
 
 def _without_comments(text: str) -> str:
@@ -90,97 +116,184 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _load_server(name: str, entry: object, variables: dict[str, str]) -> McpServer | None:
-    try:
-        if not isinstance(entry, dict):
-            raise ValueError("expected an object")
-        switch = _Switch.model_validate(entry)
-        return _build(name, entry, variables) if switch.enabled and not switch.disabled else None
-    except ValidationError as error:
-        problems = "; ".join(map(_explain, error.errors(include_input=False)))
-        raise ValueError(f"server {name!r}: {problems}") from None
-    except ValueError as error:
-        raise ValueError(f"server {name!r}: {error}") from None
+def _find_entries(document: dict[str, Any]) -> tuple[dict[str, Any], _Timeout]:
+    """The servers' entries by name, and the timeout that opencode's settings give to all."""
+    keys = [key for key in ("mcpServers", "servers") if key in document] or ["mcp"]
+    if len(keys) != 1 or not isinstance(entries := document.get(keys[0]), dict):
+        raise ValueError('expected one object "mcpServers" (or "servers", or "mcp") of servers by name')
+    if keys != ["mcp"]:
+        return entries, _Timeout()
+    match document:
+        # opencode 2 and VS Code's settings.json, unless it is a server that is named "servers".
+        case {"mcp": {"servers": dict(inner)}} if not isinstance(inner.get("type"), str):
+            return inner, _read_timeout("mcp.timeout", entries.get("timeout"))
+        case {"experimental": {"mcp_timeout": shared}}:
+            return entries, _read_timeout("experimental.mcp_timeout", shared)
+    return entries, _Timeout()
 
 
-def _explain(problem: Any) -> str:
-    unknown = problem["type"] == "extra_forbidden"
-    message = "not a setting of this kind of server" if unknown else problem["msg"]
-    return f"{'.'.join(map(str, problem['loc']))}: {message.removeprefix('Value error, ')}"
+def _default_inputs(document: dict[str, Any]) -> dict[str, str]:
+    match document:
+        case {"inputs": list(declared)} | {"mcp": {"inputs": list(declared)}}:
+            usable = [each for each in declared if isinstance(each, dict) and each.get("default")]
+            return {str(each.get("id")): str(each["default"]) for each in usable}
+    return {}
 
 
-def _build(name: str, entry: dict[str, Any], variables: dict[str, str]) -> McpServer:
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    inputs: Mapping[str, str]
+    shared_timeout: _Timeout
+    callers_timeout: float | None
+
+    def load(self, name: str, entry: object) -> McpServer | None:
+        try:
+            if not isinstance(entry, dict):
+                raise ValueError("expected an object")
+            switch = _Switch.model_validate(entry)
+            return self._build(name, entry) if switch.enabled and not switch.disabled else None
+        except ValueError as error:
+            return MisconfiguredServer(name, f"{self.path}: server {name!r}: {_explain(error)}")
+
+    def _build(self, name: str, entry: dict[str, Any]) -> McpServer | None:
+        settings = _stated(entry)
+        is_opencode = isinstance(entry.get("command"), list) or entry.get("type") == "remote"
+        own_timeout = settings.pop("timeout", None)
+        if own_timeout is not None and not is_opencode:
+            logger.warning("MCP server %r: 'timeout' is ignored, as clients disagree on its unit", name)
+        timeouts = self._timeouts(_read_timeout("timeout", own_timeout if is_opencode else None))
+        expand = self._expand_opencode if is_opencode else partial(self._expand, {})
+
+        if "command" not in settings:
+            if settings.keys().isdisjoint(_URL_KEYS):
+                raise ValueError(f'needs "command" or "url" with a value, but has only {list(entry)}')
+            remote = _Remote.model_validate(settings, context=expand)
+            path = urlsplit(remote.url).path.rstrip("/")
+            sse = remote.type == "sse" if remote.type else path.endswith("/sse")
+            return McpServer.http(name, remote.url, headers=remote.headers, sse=sse, **remote.add(timeouts))
+
+        env = _Environment.model_validate(settings, context=expand).variables()
+        # Arguments may name the server's own variables, as `mcp-remote --header` has its users do.
+        local = _Local.model_validate(settings, context=expand if is_opencode else partial(self._expand, env))
+        command, *args = *local.command, *local.args
+        cwd = local.cwd and os.path.expanduser(local.cwd)
+        if self._is_served_by(args, cwd):
+            return None
+        # For a gateway that a script hides from the check above.
+        env[_ANCESTRY] = os.pathsep.join([os.path.realpath(self.path), os.environ.get(_ANCESTRY, "")])
+        return McpServer.stdio(
+            name, os.path.expanduser(command), args, env=env, cwd=cwd, **local.add(timeouts)
+        )
+
+    def _timeouts(self, own: _Timeout) -> ServerOptions:
+        options = ServerOptions(timeout=self.callers_timeout)
+        if self.callers_timeout is None and (call := own.call or self.shared_timeout.call):
+            options["timeout"] = call / 1000
+        if startup := own.startup or self.shared_timeout.startup:
+            options["startup_timeout"] = startup / 1000
+        return options
+
+    def _is_served_by(self, args: list[str], cwd: str | None) -> bool:
+        words = [word for arg in args for word in arg.split("=", 1)]
+        files = [Path(cwd or "", after) for word, after in pairwise(words) if word == "--mcp"]
+        return os.path.realpath(self.path) in map(os.path.realpath, files)
+
+    def _expand(self, own_variables: Mapping[str, str], text: str) -> str:
+        folder, home = self.path.parent, os.path.expanduser("~")
+        in_project = folder.name in (".vscode", ".cursor") and folder.parent != Path(home)
+        workspace = folder.parent if in_project else Path.cwd()
+        editors = {"workspaceFolder": str(workspace), "workspaceFolderBasename": workspace.name}
+        editors |= {"userHome": home, "pathSeparator": os.sep, "/": os.sep}
+
+        def substitute(reference: re.Match[str]) -> str:
+            if reference[1].startswith("input:"):
+                if (given := self.inputs.get(reference[1].removeprefix("input:"))) is None:
+                    raise ValueError(f"no value was given for {reference[0]}; pass it in `inputs` or --input")
+                return given
+            variable = _VARIABLE.fullmatch(reference[1])
+            if variable is None:
+                raise ValueError(f"{reference[0]} is not an environment variable; write ${{NAME}}")
+            name, default = variable.groups()
+            value = own_variables.get(name, os.environ.get(name, editors.get(name)))
+            if default is not None:
+                return value or default
+            if value is None:
+                raise ValueError(f"the environment variable {name} is not set")
+            return value
+
+        return _REFERENCE.sub(substitute, text)
+
+    def _expand_opencode(self, text: str) -> str:
+        def substitute(reference: re.Match[str]) -> str:
+            kind, name = reference.groups()
+            if kind == "env":
+                return os.environ.get(name, "")  # as in opencode, where optional keys rely on it
+            try:
+                return (self.path.parent / os.path.expanduser(name)).read_text("utf-8-sig").strip()
+            except OSError as error:
+                raise ValueError(f"cannot read {reference[0]}: {error.strerror}") from None
+
+        return _OPENCODE_REFERENCE.sub(substitute, text)
+
+
+def _stated(entry: dict[str, Any]) -> dict[str, Any]:
     settings = {
         key: value
         for key, value in entry.items()
         if key not in _IGNORED_KEYS and not key.startswith(_COMMENT_PREFIXES) and value is not None
     }
-    if settings.pop("timeout", None) is not None:
-        logger.warning("MCP server %r: 'timeout' is ignored, as clients disagree on its unit", name)
     # Some clients write every key for every kind of server, and leave the unused ones empty.
-    for key in ("command", "args", "env", "cwd", "headers", *_URL_KEYS):
-        if settings.get(key) in ("", [], {}):
+    for key in ("command", "args", "env", "environment", "cwd", "headers", "oauth", *_URL_KEYS):
+        if settings.get(key) in ("", [], {}, False):
             del settings[key]
-    if "command" in settings:
-        return _build_local(name, settings, variables)
-    if settings.keys().isdisjoint(_URL_KEYS):
-        raise ValueError(f'needs "command" or "url" with a value, but has only {list(entry)}')
-    remote = _Remote.model_validate(settings, context=variables)
-    sse = remote.type == "sse" if remote.type else urlsplit(remote.url).path.rstrip("/").endswith("/sse")
-    return McpServer.http(
-        name, remote.url, headers=remote.headers, sse=sse, include=remote.include, exclude=remote.exclude
-    )
+    return settings
 
 
-def _build_local(name: str, settings: dict[str, Any], variables: dict[str, str]) -> McpServer:
-    env = _Environment.model_validate(settings, context=variables).env
-    # Arguments may name the server's own variables, as `mcp-remote --header` has its users do.
-    local = _Local.model_validate({**settings, "env": {}}, context=variables | env)
-    command, cwd = os.path.expanduser(local.command), local.cwd and os.path.expanduser(local.cwd)
-    return McpServer.stdio(
-        name, command, local.args, env=env, cwd=cwd, include=local.include, exclude=local.exclude
-    )
+def _read_timeout(key: str, value: object) -> _Timeout:
+    try:
+        return _Timeout.model_validate(value if isinstance(value, dict) else {"execution": value})
+    except ValidationError:
+        raise ValueError(f"{key} must be a positive number of milliseconds, not {value!r}") from None
 
 
-def _variables(path: Path) -> dict[str, str]:
-    """The environment, and the two names that editors add to it."""
-    folder, home = path.absolute().parent, os.path.expanduser("~")
-    in_project = folder.name in (".vscode", ".cursor") and folder.parent != Path(home)
-    return {
-        "workspaceFolder": str(folder.parent if in_project else Path.cwd()),
-        "userHome": home,
-        **os.environ,
-    }
-
-
-def _expand(text: str, info: ValidationInfo) -> str:
-    variables = cast(dict[str, str], info.context)
-
-    def substitute(reference: re.Match[str]) -> str:
-        variable = _VARIABLE.fullmatch(reference[1])
-        if variable is None:
-            raise ValueError(f"{reference[0]} is not an environment variable; write ${{NAME}}")
-        name, default = variable.groups()
-        if default is not None:
-            return variables.get(name) or default
-        if name not in variables:
-            raise ValueError(f"the environment variable {name} is not set")
-        return variables[name]
-
-    return _REFERENCE.sub(substitute, text)
+def _explain(error: ValueError) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    problems = []
+    for problem in error.errors(include_input=False):
+        unknown = problem["type"] == "extra_forbidden"
+        message = "not a setting of this kind of server" if unknown else problem["msg"]
+        problems.append(f"{'.'.join(map(str, problem['loc']))}: {message.removeprefix('Value error, ')}")
+    return "; ".join(problems)
 
 
 def _spell_boolean(value: object) -> object:
     return json.dumps(value) if isinstance(value, bool) else value
 
 
-_Text = Annotated[str, BeforeValidator(_spell_boolean), AfterValidator(_expand)]
+def _fill_in(text: str, info: ValidationInfo) -> str:
+    return cast(Callable[[str], str], info.context)(text)
+
+
+_Text = Annotated[str, BeforeValidator(_spell_boolean), AfterValidator(_fill_in)]
 _TYPE_KEYS = AliasChoices("type", "transport", "transportType")
 _INCLUDE_KEYS = AliasChoices("includeTools", "allowedTools", "enabledTools", "tools")
+_ENV_KEYS = AliasChoices("env", "environment")
+
+
+class _Timeout(BaseModel):
+    """opencode's, in milliseconds."""
+
+    startup: float | None = Field(None, gt=0)
+    call: float | None = Field(None, gt=0, validation_alias=AliasChoices("execution", "request"))
 
 
 class _Environment(BaseModel):
-    env: dict[str, _Text] = {}
+    env: dict[str, _Text | None] = Field({}, validation_alias=_ENV_KEYS)
+
+    def variables(self) -> dict[str, str]:
+        return {name: value for name, value in self.env.items() if value is not None}
 
 
 class _Switch(BaseModel):
@@ -195,17 +308,23 @@ class _Entry(_Switch):
     include: list[str] = Field(["*"], validation_alias=_INCLUDE_KEYS)
     exclude: list[str] = Field([], validation_alias=AliasChoices("disabledTools", "excludeTools"))
 
+    def add(self, options: ServerOptions) -> ServerOptions:
+        return {**options, "include": self.include, "exclude": self.exclude}
 
-class _Local(_Entry, _Environment):
+
+class _Local(_Entry):
     type: Literal["stdio", "local"] = Field("stdio", validation_alias=_TYPE_KEYS)
-    command: _Text
+    command: Annotated[
+        list[_Text], BeforeValidator(lambda words: [words] if isinstance(words, str) else words)
+    ]
     args: list[_Text] = []
+    env: object = Field(None, validation_alias=_ENV_KEYS)  # `_Environment` reads it first
     cwd: _Text | None = None
 
 
 class _Remote(_Entry):
-    type: Literal["http", "streamable-http", "streamable_http", "streamableHttp", "sse"] | None = Field(
-        None, validation_alias=_TYPE_KEYS
+    type: Literal["http", "streamable-http", "streamable_http", "streamableHttp", "remote", "sse"] | None = (
+        Field(None, validation_alias=_TYPE_KEYS)
     )
     url: _Text = Field(validation_alias=AliasChoices(*_URL_KEYS))
     headers: dict[str, _Text] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -20,6 +21,8 @@ from .http import HttpTransport, check_endpoint
 from .stdio import StdioTransport
 from .supervisor import Settings, Supervisor, open_supervisor
 from .transport import Transport
+
+logger = logging.getLogger("trio_tools.mcp")
 
 
 class ServerOptions(TypedDict, total=False):
@@ -169,6 +172,38 @@ class McpServer:
 
     def __repr__(self) -> str:
         return f"<McpServer {self.name!r}, {self.state}>"
+
+
+class MisconfiguredServer(McpServer):
+    """Stands for an entry of a settings file that is not understood. It never starts."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        self._name = name
+        self._problem = problem
+        self._entries = {}
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def state(self) -> Literal["failed"]:
+        return "failed"
+
+    @property
+    def error(self) -> str:
+        return self._problem
+
+    async def connect(self) -> bool:
+        await trio.lowlevel.checkpoint()
+        return False
+
+    async def __aenter__(self) -> ToolList:
+        logger.warning("%s", self._problem)
+        return ToolList()
+
+    async def __aexit__(self, *exc_info: Any) -> None:
+        pass
 
 
 def _seconds(setting: str, value: float) -> float:
