@@ -1,0 +1,228 @@
+"""One piece of blocking work, from its start in a thread to its end."""
+
+import math
+import signal
+import subprocess
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import closing, suppress
+from types import FrameType
+from typing import Generic, TypeVar
+
+import outcome
+import trio
+
+from ..scopes import leaves, real_time
+from .trap import ThreadCancelled, Trap, can_trap
+from .waits import children_of, current_wait, end_trees, find_target
+
+T = TypeVar("T")
+
+# Shares of the grace: to finish unaided, for a process to obey TERM, and for everything.
+_TO_FINISH, _TO_TERMINATE, _IN_ALL = 0.2, 0.3, 0.9
+_LONGEST_SHARE = 2.0
+
+# A wait in these is made for other threads too: a log's socket, an import, a multiplexed connection.
+_SHARED = ("logging.", "importlib.", "httpcore._sync.http2.", "httpcore2._sync.http2.")
+_LIBRARIES = ("<frozen ", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+
+# An abandoned thread keeps its token, so hung threads would use up any finite limiter.
+_LIMITER = trio.lowlevel.RunVar[trio.CapacityLimiter]("trio_tools threads")
+
+
+class ToolThread(Generic[T]):
+    """Runs `work` in a thread, and cancels it at a wait for a child process, a connection or a sleep.
+
+    Args:
+        work: The blocking function. It may use `trio.from_thread`.
+        name: The thread's name.
+        grace: Seconds within which `run` ends, once it is cancelled.
+        shield: Never stop `work`, and do not wait for it either.
+    """
+
+    def __init__(self, work: Callable[[], T], *, name: str, grace: float, shield: bool) -> None:
+        self._work, self._name, self._grace, self._shield = work, name, grace, shield
+        self._claim = threading.Lock()  # whoever takes it first decides whether `work` runs at all
+        self._refused = False
+        self._busy = threading.Lock()  # held until there is an outcome
+        self._outcome: outcome.Outcome[T] | None = None
+        self._base: FrameType | None = None
+        self._ended = trio.Event()
+
+    @property
+    def started(self) -> bool:
+        """Whether `work` has begun. If not when `run` ends, it never begins."""
+        return self._claim.locked() and not self._refused
+
+    @property
+    def running(self) -> bool:
+        """Whether `work` has begun and not ended."""
+        return self.started and self._outcome is None
+
+    async def run(self) -> T:
+        """Return or raise what `work` does.
+
+        When cancelled, this lets `work` finish by itself for a moment, and then still returns or raises
+        what it did. Otherwise it stops `work` at a wait, lets it unwind, and raises `trio.Cancelled` within
+        nine tenths of the grace. If `running` is then true, the thread is stopped at its next wait.
+        """
+        try:
+            limiter = _LIMITER.get()
+        except LookupError:
+            _LIMITER.set(limiter := trio.CapacityLimiter(math.inf))
+        with real_time():
+            try:
+                await trio.to_thread.run_sync(
+                    self._main, abandon_on_cancel=True, limiter=limiter, thread_name=self._name
+                )
+            except BaseException as cancellation:
+                if not await self._cancel() or not isinstance(cancellation, trio.Cancelled):
+                    raise
+        assert self._outcome is not None
+        return self._outcome.unwrap()
+
+    async def wait(self) -> outcome.Outcome[T]:
+        """How a thread that outlived `run` ends. One that was stopped ends in `ThreadCancelled`."""
+        await self._ended.wait()
+        assert self._outcome is not None
+        return self._outcome
+
+    def where(self) -> str:
+        """The innermost line of the user's own code, as `file:line in function`."""
+        frames = [
+            frame for frame in self._stack() if not _module(frame).startswith(("trio_tools.", "outcome."))
+        ]
+        own = [frame for frame in frames if not frame.f_code.co_filename.startswith(_LIBRARIES)]
+        for frame in own or reversed(frames):  # a tool that is itself installed is the outermost
+            return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+        return "a thread"
+
+    def _main(self) -> None:
+        with self._busy:
+            if not self._claim.acquire(blocking=False):
+                return
+            self._trap, self._native_id = Trap(), threading.get_native_id()
+            self._inherited = children_of(self._native_id)  # Trio reuses its threads
+            self._base = sys._getframe()
+            ending: outcome.Outcome[T] = outcome.capture(self._work)
+            self._base = None
+            self._trap.on_step()  # waits for the watcher to let go, and removes a trap that is still set
+            if self._trap.fired or isinstance(ending, outcome.Error):
+                ending = self._after_unwinding(ending)
+            self._outcome = ending
+
+    def _after_unwinding(self, ending: outcome.Outcome[T]) -> outcome.Outcome[T]:
+        if isinstance(ending, outcome.Error) and not _is_cancellation(ending.error):
+            return ending
+        # What it returns after swallowing the exception rests on a wait that we broke.
+        if isinstance(ending, outcome.Error):
+            traceback.clear_frames(ending.error.__traceback__)
+        # `subprocess` lists the running children whose `Popen` is gone. Nobody is left to end these.
+        dropped = {popen.pid: popen for popen in getattr(subprocess, "_active", None) or ()}
+        if own := dropped.keys() & self._own_children():
+            end_trees(own, self._share(_TO_TERMINATE))
+            for pid in own:
+                dropped[pid].poll()
+        return outcome.Error(ThreadCancelled())
+
+    async def _cancel(self) -> bool:
+        """Return whether there is an outcome that is the work's own."""
+        if self._claim.acquire(blocking=False):
+            self._refused = True
+            return False
+        token = trio.lowlevel.current_trio_token()
+
+        def report(watched: outcome.Outcome[None]) -> None:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(self._ended.set)
+            watched.unwrap()
+
+        # A thread of its own reads /proc off the loop, in real time, and goes on after the run has ended.
+        trio.lowlevel.start_thread_soon(self._watch, report, f"cancelling {self._name}")
+        if not self._shield:
+            with trio.move_on_after(_IN_ALL * self._grace, shield=True):
+                await self._ended.wait()
+        ending = self._outcome
+        return ending is not None and not (
+            isinstance(ending, outcome.Error) and _is_cancellation(ending.error)
+        )
+
+    def _watch(self) -> None:
+        """Try to stop the thread, less and less often, until it has ended."""
+        try:
+            pause, next_pause = self._share(_TO_FINISH), 0.001
+            while not self._shield and can_trap() and not self._busy.acquire(timeout=pause):
+                self._try_to_stop()
+                pause = next_pause = min(next_pause * 1.2, 0.05)
+        finally:
+            if self._outcome is None:
+                self._busy.acquire()
+
+    def _try_to_stop(self) -> None:
+        if self._base is None or (wait := current_wait(self._native_id)) is None:
+            return
+        trap = self._trap
+        with trap.lock:
+            stack = self._stack()
+            if not stack or any(_module(frame).startswith(_SHARED) for frame in stack):
+                return
+            top, instruction = stack[0], stack[0].f_lasti
+            methods = [frame for frame in stack if _module(frame) == "subprocess."]
+            popens = [
+                each for frame in methods if isinstance(each := frame.f_locals.get("self"), subprocess.Popen)
+            ]
+            popen = popens[0] if popens else None
+            unwinding = self._is_unwinding()
+            # Clean-up is left to finish, but `with Popen()` would wait for the child to do all its work.
+            if unwinding and not any(frame.f_code.co_name == "__exit__" for frame in methods):
+                return
+            if (target := find_target(wait, popen, self._own_children())) is None:
+                return
+            with closing(target):
+                if unwinding:
+                    target.end(self._share(_TO_TERMINATE))
+                elif (
+                    not trap.is_set
+                    and trap.set(top)
+                    # Now that it cannot move, see that it had not.
+                    and current_wait(self._native_id) == wait
+                    and self._stack()[:1] == [top]
+                    and trap.fire(top, instruction)
+                ):
+                    target.end(self._share(_TO_TERMINATE))
+                    if popen and wait.pid:
+                        # The exception takes the place of the status, and `Popen` would make up a 0.
+                        popen.returncode = -signal.SIGTERM
+
+    def _stack(self) -> list[FrameType]:
+        """The frames of `work`, innermost first; none once the thread has left it."""
+        frames = []
+        frame = sys._current_frames().get(self._trap.ident) if self._base else None
+        while frame is not None and frame is not self._base:
+            frames.append(frame)
+            frame = frame.f_back
+        return frames if frame else []
+
+    def _is_unwinding(self) -> bool:
+        handled = sys._current_exceptions().get(self._trap.ident)
+        error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
+        while error is not None and not _is_cancellation(error):
+            error = error.__context__
+        return error is not None
+
+    def _own_children(self) -> set[int]:
+        return children_of(self._native_id) - self._inherited
+
+    def _share(self, share: float) -> float:
+        return min(share * self._grace, _LONGEST_SHARE)
+
+
+def _is_cancellation(error: BaseException) -> bool:
+    return all(isinstance(leaf, ThreadCancelled | trio.Cancelled) for leaf in leaves(error))
+
+
+def _module(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}."
