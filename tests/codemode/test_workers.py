@@ -7,12 +7,13 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 import trio
 
 from tests.codemode.harness import is_alive, open_programs, run_in, slow, until, value_of, worker_of
 from trio_tools.codemode import CodeMode
-from trio_tools.runtime import Call, open_runtime
-from trio_tools.testing import assert_no_leaks
+from trio_tools.runtime import Call, Context, open_runtime
+from trio_tools.testing import assert_no_leaks, open_test_session
 
 
 def programs(*codes):
@@ -84,9 +85,90 @@ async def test_a_kept_worker_cannot_compute_between_programs_and_ends_with_its_s
 
 
 async def test_programs_past_the_cap_wait_their_turn(autojump_clock):
-    async with open_programs(max_workers=2) as run:
-        results = await run.session.run(programs(*["await tools.slow(10)"] * 5))
+    async def run_in_a_session():
+        async with runtime.open_session() as session:
+            results.append(await run_in(session, "await tools.slow(10)"))
+
+    results = []
+    async with open_runtime([slow, CodeMode(max_workers=2)]) as runtime, trio.open_nursery() as nursery:
+        for _ in range(5):
+            nursery.start_soon(run_in_a_session)
     assert sorted(result.elapsed for result in results) == [10, 10, 20, 20, 30]
+
+
+async def test_no_session_takes_the_whole_pool_and_a_program_that_waited_in_vain_never_started(
+    autojump_clock,
+):
+    async def crowd():
+        results.extend(await first.run(programs(*["await asyncio.sleep(100)"] * 64)))
+
+    results = []
+    async with (
+        open_runtime([CodeMode()]) as runtime,
+        runtime.open_session(max_concurrency=100) as first,
+        runtime.open_session() as second,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(crowd)
+        await trio.sleep(1)
+        other = await run_in(second, "1 + 1")
+        late = await run_in(first, "1 + 1", timeout=5)
+    assert (other.value, other.elapsed) == (2, 0)
+    assert (late.status, late.started, late.elapsed) == ("timeout", False, 5)
+    assert "a sandbox" in late.text
+    assert "may be done" not in late.text
+    assert sorted(result.elapsed for result in results) == [100] * 48 + [200] * 16
+
+
+async def delegate(ctx: Context, code: str) -> object:
+    await trio.sleep(1)
+    async with ctx.open_session() as child:
+        result = await run_in(child, code)
+    return result.value if result.ok else result.error.message
+
+
+async def test_sub_agents_count_as_their_session(autojump_clock):
+    async with (
+        open_runtime([delegate, CodeMode(max_workers=4)]) as runtime,
+        runtime.open_session() as first,
+        runtime.open_session() as second,
+        trio.open_nursery() as nursery,
+    ):
+        for _ in range(4):
+            nursery.start_soon(first.call, "delegate", {"code": "await asyncio.sleep(100)"})
+        await trio.sleep(2)
+        assert (await run_in(second, "1 + 1")).elapsed == 0
+
+
+@pytest.mark.parametrize("max_workers", [2, 4, 64])
+async def test_programs_that_await_programs_all_run(autojump_clock, max_workers):
+    async with open_programs(delegate, max_workers=max_workers) as run:
+        results = await run.session.run(programs(*["await tools.delegate('6 * 7')"] * max_workers))
+    assert [value_of(result) for result in results] == [42] * max_workers
+
+
+async def test_a_program_that_could_never_get_a_sandbox_is_refused_with_the_cause(autojump_clock):
+    async def run_in_a_session():
+        async with runtime.open_session() as session:
+            results.append(await run_in(session, "await tools.delegate('6 * 7')"))
+
+    results = []
+    async with open_runtime([delegate, CodeMode(max_workers=3)]) as runtime, trio.open_nursery() as nursery:
+        for _ in range(3):
+            nursery.start_soon(run_in_a_session)
+    refused, *others = sorted(results, key=lambda result: result.value == 42)
+    assert "all 3 (max_workers)" in refused.value
+    assert [result.value for result in others] == [42, 42]
+    assert [result.elapsed for result in results] == [1, 1, 1]
+
+
+async def test_one_code_mode_can_be_entered_twice_in_one_task():
+    mode = CodeMode()
+    async with assert_no_leaks(), mode as outer:
+        async with mode as inner, open_test_session(*inner) as session:
+            assert value_of(await run_in(session, "1")) == 1
+        async with open_test_session(*outer) as session:
+            assert value_of(await run_in(session, "2")) == 2
 
 
 async def test_a_kept_worker_gives_way_at_the_cap(autojump_clock):

@@ -5,9 +5,9 @@ import sys
 
 from ..results import ErrorInfo, Reply, Status
 from ..tools import nearest
+from .callees import SEARCH, Callees
 from .engine import Ending, Raised, Remark, Returned, Stalled, WorkerError
 from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
-from .reach import SEARCH, Reach
 
 _NO_ACCESS = "A program has no files, network or processes of its own: use a tool for that."
 _CATCH = "To go on after such a failure, catch ToolError."
@@ -38,7 +38,7 @@ def located(remark: Remark) -> str:
     return f"Line {remark.line}: {remark.text}" if remark.line else remark.text
 
 
-def reply_for(ending: Ending, reach: Reach, limits: Limits) -> Reply:
+def reply_for(ending: Ending, callees: Callees, limits: Limits) -> Reply:
     if isinstance(ending, Returned):
         return _returned(ending)
     if isinstance(ending, Stalled):
@@ -47,9 +47,9 @@ def reply_for(ending: Ending, reach: Reach, limits: Limits) -> Reply:
         return _memory_limit(limits, ending.line, ending.traceback)
     if ending.kind == "unknown_tool":
         return _failed(
-            "unknown_tool", ending.line, reach.no_such_tool(ending.name or ""), "", ending.traceback
+            "unknown_tool", ending.line, callees.no_such_tool(ending.name or ""), "", ending.traceback
         )
-    kind, hint = _kind_and_hint(ending, reach)
+    kind, hint = _kind_and_hint(ending, callees)
     return _failed(
         kind, ending.line, f"{ending.type}: {ending.message}".removesuffix(": "), hint, ending.traceback
     )
@@ -110,21 +110,21 @@ def _memory_limit(limits: Limits, line: int | None, traceback: str) -> Reply:
     return _failed("memory_limit", line, what, "Work through the data in smaller pieces.", traceback)
 
 
-def _kind_and_hint(error: Raised, reach: Reach) -> tuple[str, str]:
+def _kind_and_hint(error: Raised, callees: Callees) -> tuple[str, str]:
     if error.failure is not None:
         return _FAILURES.get(error.failure, ("tool_failure", _CATCH))
     if error.kind == "parse_error":
         return error.kind, "Nothing ran. Send only Python source, with this corrected."
     if error.kind == "unusable_value":
         return error.kind, "Use plain data: dicts, lists, strings, numbers, booleans and None."
-    return error.kind, _hint(error, reach)
+    return error.kind, _hint(error, callees)
 
 
-def _hint(error: Raised, reach: Reach) -> str:
+def _hint(error: Raised, callees: Callees) -> str:
     if error.type == "ModuleNotFoundError":
         return _hint_for_module(error.name or "")
     if error.type == "NameError" and error.name:
-        return _hint_for_name(error.name, reach)
+        return _hint_for_name(error.name, callees)
     if "Passing coroutines is forbidden" in error.message:
         return "Wrap each in `asyncio.create_task(...)`, or use `asyncio.gather`."
     if "unhashable type: 'list'" in error.message and "gather(" in error.traceback:
@@ -135,6 +135,10 @@ def _hint(error: Raised, reach: Reach) -> str:
         if hasattr(dict, missing[1]):  # only on Monty, where a method can only be called
             return f"A method is not a value here: write `lambda x: d.{missing[1]}(x)`."
         return 'Results are plain dicts: write `item["key"]`.'
+    if re.search(
+        r"string indices must be|'str' object has no attribute '(get|items|keys|values)'", error.message
+    ):
+        return "That value is text. If a tool gave JSON as text, parse it first: `json.loads(text)`."
     return _HINTS.get(error.type, "Correct the program, leaving out calls that have already done their work.")
 
 
@@ -146,14 +150,14 @@ def _hint_for_module(name: str) -> str:
     return f'Only the standard library is here. Use a tool instead: `await {SEARCH}("keywords")` finds them.'
 
 
-def _hint_for_name(name: str, reach: Reach) -> str:
-    if name in sys.stdlib_module_names and name not in reach.catalog.paths:
+def _hint_for_name(name: str, callees: Callees) -> str:
+    if name in sys.stdlib_module_names and name not in callees.catalog.paths:
         return f"Add `import {name}`."
-    if name in _HINTS_BY_NAME and name not in reach.catalog.paths:
+    if name in _HINTS_BY_NAME and name not in callees.catalog.paths:
         return _HINTS_BY_NAME[name]
-    if any(path.startswith(f"{name}.") for path in reach.paths):
+    if any(path.startswith(f"{name}.") for path in callees.paths):
         return f"Its tools are under `tools.{name}`."
-    if meant := nearest(name, reach.paths):
+    if meant := nearest(name, callees.paths):
         return f"If you meant the tool, write `await tools.{meant}(...)`."
     return "Define it in this program before using it."
 

@@ -11,7 +11,7 @@ cap, kept state, holding a virtual clock still, and the wording of diagnostics.
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -139,10 +139,9 @@ class Worker(Protocol):
     def is_alive(self) -> bool:
         """Asked of a kept worker before its next program."""
 
-    def start(self, program: Program, now: float) -> Awaitable[Step]:
-        """Like `resume`, it may set the worker going at once: what it returns is always awaited."""
+    async def start(self, program: Program, now: float) -> Step: ...
 
-    def resume(self, answers: Sequence[Answer], now: float) -> Awaitable[Step]: ...
+    async def resume(self, answers: Sequence[Answer], now: float) -> Step: ...
 
     async def locate(self) -> int | None:
         """Return the line that a program cut short was at, if that can be told. It may never return."""

@@ -2,24 +2,26 @@
 
 import functools
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated
 
 import pydantic
 
-from ..results import Reply
+from ..results import Reply, ToolError
 from ..runtime import Context
 from ..tools import Tool, ToolList, is_pattern, name_matches, nearest
 from . import diagnostics
+from .callees import Callees
 from .discovery import Catalog
 from .engine import Raised, WorkerError
 from .limits import Limits
-from .pool import Pool, Seat
-from .reach import Reach
+from .pool import Pool
 from .run import Run
-from .source import clean_source
 
 _CACHED_SELECTIONS = 8
+_MAX_SOURCE = 2**20
+_FENCE = re.compile(r"(`{3,}|~{3,})[ \t]*[\w+-]*")
 _log = logging.getLogger("trio_tools")
 
 
@@ -32,14 +34,14 @@ class Selection:
         self._given = given
         self._patterns = patterns
         self._unchecked = [each for each in patterns or () if not is_pattern(each)]
-        self._latest: tuple[Mapping[str, Tool], Reach] | None = None
+        self._latest: tuple[Mapping[str, Tool], Callees] | None = None
         # Sessions with the same tools share one catalog, which is costly to build for thousands.
-        self._reach = functools.lru_cache(_CACHED_SELECTIONS)(lambda tools: Reach(tools, extensions))
+        self._callees = functools.lru_cache(_CACHED_SELECTIONS)(lambda tools: Callees(tools, extensions))
 
-    def reach(self, session_tools: Mapping[str, Tool]) -> Reach:
+    def callees(self, session_tools: Mapping[str, Tool]) -> Callees:
         if self._latest is None or self._latest[0] is not session_tools:
             self._check_names(session_tools)
-            self._latest = session_tools, self._reach(tuple(filter(self._includes, session_tools.values())))
+            self._latest = session_tools, self._callees(tuple(filter(self._includes, session_tools.values())))
         return self._latest[1]
 
     def _check_names(self, session_tools: Mapping[str, Tool]) -> None:
@@ -72,7 +74,7 @@ class Executor:
         self._hide = hide
 
     def offer(self, own: Tool, offered: Sequence[Tool], session_tools: Mapping[str, Tool]) -> Sequence[Tool]:
-        catalog = self._selection.reach(session_tools).catalog
+        catalog = self._selection.callees(session_tools).catalog
         hidden = {tool.name for tool in catalog.paths.values()} if self._hide else set()
         described = own.replace(description=self._describe(catalog))
         return [described if tool.name == own.name else tool for tool in offered if tool.name not in hidden]
@@ -80,25 +82,30 @@ class Executor:
     async def execute(
         self, code: Annotated[str, pydantic.Field(description="The Python program.")], ctx: Context
     ) -> Reply:
-        source, pool, keep_state = clean_source(code), self._pool, self._limits.keep_state
-        reach = self._selection.reach(ctx.tools)
-        seat = await ctx.session_resource(pool, pool.open_seat) if keep_state else Seat()
+        source = _clean_source(code)
         try:
-            worker = await pool.take(seat)
+            async with self._pool.slots.hold(ctx):
+                return await self._run(source, ctx)
         except WorkerError as error:
             _log.error("%s", error)
             return diagnostics.worker_lost(error, self._limits)
-        if seat.lost_state is not None:
-            ctx.note(f"The variables of earlier programs were reset before this one: {seat.lost_state}.")
-            seat.lost_state = None
-        run = Run(ctx, worker, reach, self._limits, pool.alarms)
+
+    async def _run(self, source: str, ctx: Context) -> Reply:
+        pool, callees = self._pool, self._selection.callees(ctx.tools)
+        with ctx.waiting_for("a sandbox"):
+            state = await ctx.session_resource(pool, pool.open_state) if self._limits.keep_state else None
+            worker = await pool.take(state)
+        if state is not None and state.lost_because is not None:
+            ctx.note(f"The variables of earlier programs were reset before this one: {state.lost_because}.")
+            state.lost_because = None
+        run = Run(ctx, worker, callees, self._limits)
         try:
             return await run.execute(source)
         finally:
-            if keep_state and _left_worker_sound(run):
-                pool.keep(seat, worker)
+            if state is not None and _left_worker_sound(run):
+                pool.keep(state, worker)
             else:
-                if keep_state:
+                if state is not None:
                     ctx.note("The sandbox was stopped, so all variables were reset.")
                 await pool.discard(worker)
 
@@ -108,3 +115,35 @@ def _left_worker_sound(run: Run) -> bool:
     return run.ending is not None and not (
         isinstance(run.ending, Raised) and run.ending.kind == "memory_limit"
     )
+
+
+def _clean_source(text: str) -> str:
+    """Remove a Markdown fence and a common indentation. Every line keeps its number."""
+    if len(text) > _MAX_SOURCE:
+        raise ToolError(
+            f"The program is {len(text):,} characters long, and the limit is {_MAX_SOURCE:,}. "
+            "Fetch large data with a tool instead of writing it into the program.",
+            kind="source_limit",
+        )
+    if text[:1].isalpha() and "\r" not in text:
+        return text
+    lines = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
+    _blank_fence(lines)
+    indent = _indentation(lines)
+    return "\n".join([line.removeprefix(indent) for line in lines])
+
+
+def _blank_fence(lines: list[str]) -> None:
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    if not filled or not (opening := _FENCE.fullmatch(lines[filled[0]].strip())):
+        return
+    lines[filled[0]] = ""
+    lines[filled[-1]] = lines[filled[-1]].rstrip().removesuffix(opening[1])
+
+
+def _indentation(lines: list[str]) -> str:
+    # The first statement decides: the lines of a string further down may be indented any way.
+    for line in lines:
+        if (code := line.lstrip(" \t")) and not code.startswith("#"):
+            return line.removesuffix(code)
+    return ""

@@ -1,7 +1,7 @@
 """The calls that a program has in flight."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -11,6 +11,7 @@ import trio
 from ..results import Image, Result, ToolError
 from ..runtime import Context, RunningCall
 from .answers import answer_for, refusal
+from .callees import FUNCTION_CALLS, SEARCHES, TOOL_CALLS, Callee, Callees
 from .engine import Answer, Request, Step, WorkerError
 from .limits import (
     LEAST_WEIGHT_OF_TOO_MANY_ITEMS,
@@ -22,7 +23,6 @@ from .limits import (
     count_items,
     too_much,
 )
-from .reach import FUNCTION_CALLS, SEARCHES, TOOL_CALLS, Callee, Reach
 
 _LONGEST_STRETCH = 0.01  # starting a call validates its arguments, on the event loop
 _MAX_SUGGESTIONS = 5  # each scans every tool's name, on the event loop
@@ -40,12 +40,9 @@ class _Flight:
 
 
 class NestedCalls:
-    def __init__(
-        self, ctx: Context, reach: Reach, max_calls: int, on_all_answered: Callable[[], None]
-    ) -> None:
+    def __init__(self, ctx: Context, callees: Callees, max_calls: int) -> None:
         self._ctx = ctx
-        self._reach = reach
-        self._on_all_answered = on_all_answered
+        self._callees = callees
         self._limits = {TOOL_CALLS: max_calls, SEARCHES: MAX_SEARCHES, FUNCTION_CALLS: MAX_EXTENSION_CALLS}
         self._left = self._limits.copy()
         self._held = self._unknown = 0
@@ -118,7 +115,7 @@ class NestedCalls:
                     )
         admitted, left = [], self._left
         for request in step.calls:
-            callee = self._reach.find(request.name)
+            callee = self._callees.find(request.name)
             sort = TOOL_CALLS if callee is None else callee.counts_as
             if not left[sort]:
                 raise CallLimitError(f"{self._limits[sort]:,} {sort}", request.line)
@@ -130,7 +127,7 @@ class NestedCalls:
         self._unknown += 1
         if self._unknown > _MAX_SUGGESTIONS:
             return ToolError(f"There is no {name}.", kind="unknown_tool")
-        return ToolError(self._reach.no_such_tool(name.removeprefix("tools.")), kind="unknown_tool")
+        return ToolError(self._callees.no_such_tool(name.removeprefix("tools.")), kind="unknown_tool")
 
     def _on_result(self, flight: _Flight, result: Result) -> None:
         if result.images:
@@ -146,6 +143,4 @@ class NestedCalls:
             self._answers.append(answer)
         if self._waiter is not None:
             waiter, self._waiter = self._waiter, None
-            if not self.in_flight:
-                self._on_all_answered()
             trio.lowlevel.reschedule(waiter)

@@ -1,100 +1,185 @@
-"""Caps the workers in use, and keeps a session's worker between its programs."""
+"""Shares the sandboxes between sessions, and keeps a session's worker between its programs."""
 
+from collections import Counter, deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 import trio
 
-from ..scopes import Alarms, frozen_time, is_virtual, open_plain_nursery
+from ..runtime import Context, Session
+from ..scopes import frozen_time, open_plain_nursery
 from .engine import Engine, Worker, WorkerError
 
+# So one session may take three quarters of the slots, and the next three quarters of the rest.
+_HELD_FOR_EACH_FREE = 3
 
-class Seat:
-    """One session's place in the pool."""
 
-    def __init__(self) -> None:
-        self.lost_state: str | None = None
-        """Why its kept variables are gone, until the model has been told."""
-        self.closed = False
+@dataclass(eq=False)
+class _Claim:
+    """One program's wish for a slot, and then its hold on it."""
+
+    owner: Session
+    callers: tuple["_Claim", ...]
+    """Those of the programs that are waiting for this one, through a tool or a sub-agent."""
+    decided: trio.Event = field(default_factory=trio.Event)
+
+
+_enclosing = ContextVar[tuple[_Claim, ...]]("trio_tools programs", default=())
+
+
+class Slots:
+    """Caps the programs that run at once. A session and its sub-agents are one, and leave others room."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._granted: set[_Claim] = set()
+        self._held = Counter[Session]()
+        self._queues: dict[Session, deque[_Claim]] = {}
+
+    @asynccontextmanager
+    async def hold(self, ctx: Context) -> AsyncIterator[None]:
+        """Wait for a slot. Raise `WorkerError` if none could ever come free."""
+        owner = ctx.session
+        while owner.parent is not None:
+            owner = owner.parent
+        claim = _Claim(owner, _enclosing.get())
+        token = _enclosing.set((*claim.callers, claim))
+        queue = self._queues.setdefault(owner, deque())
+        # A program that another is waiting for goes first, since its end frees two slots.
+        (queue.appendleft if claim.callers else queue.append)(claim)
+        try:
+            self._share_out()
+            if not claim.decided.is_set():
+                with ctx.waiting_for("a sandbox"):
+                    await claim.decided.wait()
+            if claim not in self._granted:
+                raise WorkerError(
+                    f"No sandbox can come free: all {self._total} (max_workers) hold programs that are "
+                    "waiting for this one, or for others like it.",
+                    kind="sandbox_unavailable",
+                )
+            yield
+        finally:
+            _enclosing.reset(token)
+            self._withdraw(claim)
+            self._share_out()
+
+    def _withdraw(self, claim: _Claim) -> None:
+        if claim in self._granted:
+            self._granted.remove(claim)
+            self._held[claim.owner] -= 1
+            if not self._held[claim.owner]:
+                del self._held[claim.owner]
+        elif not claim.decided.is_set():
+            self._decide(claim)
+
+    def _share_out(self) -> None:
+        while len(self._granted) < self._total and (owners := list(filter(self._may_take, self._queues))):
+            claim = self._queues[min(owners, key=self._held.__getitem__)][0]
+            self._granted.add(claim)
+            self._held[claim.owner] += 1
+            self._decide(claim)
+        if len(self._granted) == self._total and all(map(self._is_stuck, self._held)):
+            self._decide(self._queues[next(iter(self._held))][0])
+
+    def _may_take(self, owner: Session) -> bool:
+        held, left = self._held[owner], self._total - len(self._granted) - 1
+        return not held or held < _HELD_FOR_EACH_FREE * left or self._is_stuck(owner)
+
+    def _is_stuck(self, owner: Session) -> bool:
+        """Whether each of its running programs is waiting for one that has no slot."""
+        blocked: set[_Claim] = set()
+        for claim in self._queues.get(owner, ()):
+            if not claim.callers:
+                break
+            blocked.update(claim.callers)
+        return len(blocked & self._granted) >= self._held[owner]
+
+    def _decide(self, claim: _Claim) -> None:
+        queue = self._queues.pop(claim.owner)
+        queue.remove(claim)
+        if queue:  # to the back, so that sessions which hold as many take turns
+            self._queues[claim.owner] = queue
+        claim.decided.set()
+
+
+@dataclass(eq=False)
+class KeptState:
+    """Stands for one session's variables, which live in its worker."""
+
+    lost_because: str | None = None
+    """Why they are gone, until the model has been told."""
+    closed: bool = False
 
 
 class Pool:
-    def __init__(self, engine: Engine, nursery: trio.Nursery, max_workers: int, idle_timeout: float) -> None:
-        self.alarms = Alarms()
-        """For its programs' limits, which would otherwise cost a task each."""
-        nursery.start_soon(self.alarms.run)
-        self._engine = engine
-        # A hold does nothing on a real clock, but finding that out shows in a small program's time.
-        self._hold_clock = frozen_time if is_virtual() else nullcontext
-        self._nursery = nursery
-        self._idle_timeout = idle_timeout
-        self._slots = trio.Semaphore(max_workers)
-        self._idle: dict[Seat, tuple[Worker, trio.CancelScope]] = {}  # the longest idle comes first
+    """The workers. One that only keeps variables holds no slot, and gives way to a program that has one."""
 
-    async def take(self, seat: Seat) -> Worker:
-        """Return the seat's kept worker or a fresh one, which must then go to `keep` or `discard`."""
-        if seat in self._idle:
-            if (worker := self._claim(seat)).is_alive:
-                return worker
-            seat.lost_state = "their sandbox was ended from outside"
-            await self.discard(worker)
-        if self._idle and not self._slots.value:
-            self._evict_longest_idle()
+    def __init__(self, engine: Engine, nursery: trio.Nursery, max_workers: int, idle_timeout: float) -> None:
+        self.slots = Slots(max_workers)
+        self._engine = engine
+        self._nursery = nursery
+        self._max_workers = max_workers
+        self._idle_timeout = idle_timeout
+        self._in_use = 0
+        self._idle: dict[KeptState, tuple[Worker, trio.CancelScope]] = {}  # the longest idle comes first
+
+    async def take(self, state: KeptState | None = None) -> Worker:
+        """Return the worker that has `state`, or a fresh one. It must then go to `keep` or `discard`."""
+        self._in_use += 1
         try:
-            self._slots.acquire_nowait()
-        except trio.WouldBlock:
-            await self._slots.acquire()
-        try:
-            with self._hold_clock():
+            if state in self._idle:
+                if self._idle[state][0].is_alive:
+                    return self._wake(state)
+                await self._release(state, "their sandbox was ended from outside")
+            while self._idle and self._in_use + len(self._idle) > self._max_workers:
+                await self._release(next(iter(self._idle)), "their sandbox was needed for another session")
+            with frozen_time():
                 return await self._engine.new_worker()
         except BaseException:
-            self._slots.release()
+            self._in_use -= 1
             raise
 
     async def discard(self, worker: Worker) -> None:
-        try:
-            with self._hold_clock():
-                await worker.aclose()
-        finally:
-            self._slots.release()
+        self._in_use -= 1
+        with frozen_time():
+            await worker.aclose()
 
-    def keep(self, seat: Seat, worker: Worker) -> None:
-        scope = trio.CancelScope(deadline=trio.current_time() + self._idle_timeout)
-        self._idle[seat] = worker, scope
-        self._nursery.start_soon(self._hold, seat, worker, scope)
-        if seat.closed:
-            scope.cancel()
-        elif self._slots.statistics().tasks_waiting:
-            self._evict_longest_idle()
+    def keep(self, state: KeptState, worker: Worker) -> None:
+        self._in_use -= 1
+        scope = trio.move_on_at(trio.current_time() + (0 if state.closed else self._idle_timeout))
+        self._idle[state] = worker, scope
+        self._nursery.start_soon(self._release_when_idle, state, worker, scope)
 
     @asynccontextmanager
-    async def open_seat(self) -> AsyncIterator[Seat]:
-        seat = Seat()
+    async def open_state(self) -> AsyncIterator[KeptState]:
+        state = KeptState()
         try:
-            yield seat
+            yield state
         finally:
-            seat.closed = True
-            if seat in self._idle:
-                await self.discard(self._claim(seat))
+            state.closed = True
+            if state in self._idle:
+                await self._release(state, "their session was closed")
 
-    def _claim(self, seat: Seat) -> Worker:
-        worker, scope = self._idle.pop(seat)
+    def _wake(self, state: KeptState) -> Worker:
+        worker, scope = self._idle.pop(state)
         scope.cancel()
         return worker
 
-    def _evict_longest_idle(self) -> None:
-        seat = next(iter(self._idle))
-        seat.lost_state = "their sandbox was needed for another session"
-        self._nursery.start_soon(self.discard, self._claim(seat))
+    async def _release(self, state: KeptState, why: str) -> None:
+        state.lost_because = why
+        with frozen_time():
+            await self._wake(state).aclose()
 
-    async def _hold(self, seat: Seat, worker: Worker, scope: trio.CancelScope) -> None:
+    async def _release_when_idle(self, state: KeptState, worker: Worker, scope: trio.CancelScope) -> None:
         try:
             with scope:
                 await trio.sleep_forever()
         finally:
-            if self._idle.get(seat) == (worker, scope):
-                seat.lost_state = f"their sandbox was idle for {self._idle_timeout:g} s"
-                await self.discard(self._claim(seat))
+            if self._idle.get(state) == (worker, scope):
+                await self._release(state, f"their sandbox was idle for {self._idle_timeout:g} s")
 
 
 @asynccontextmanager
@@ -103,7 +188,7 @@ async def open_pool(engine: Engine, max_workers: int, idle_timeout: float) -> As
     async with engine, open_plain_nursery() as nursery:
         pool = Pool(engine, nursery, max_workers, idle_timeout)
         try:
-            await pool.discard(await pool.take(Seat()))
+            await pool.discard(await pool.take())
         except WorkerError as error:
             raise RuntimeError(str(error)) from error.__cause__
         yield pool

@@ -3,10 +3,13 @@
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from time import perf_counter
 
 import trio
 
 from ..scopes import is_virtual, open_plain_nursery
+
+_LEAST_CHECK_INTERVAL = 0.01
 
 
 async def sleep_really(seconds: float) -> None:
@@ -36,3 +39,25 @@ async def move_on_after_really(seconds: float, *, shield: bool = False) -> Async
             nursery.start_soon(expire)
             yield scope
             nursery.cancel_scope.cancel()
+
+
+class Stopwatch:
+    """Adds up the real seconds spent inside its `with` blocks."""
+
+    def __init__(self) -> None:
+        self._total = 0.0
+        self._since: float | None = None
+
+    def __enter__(self) -> None:
+        self._since = perf_counter()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._total, self._since = self.seconds, None
+
+    @property
+    def seconds(self) -> float:
+        return self._total if self._since is None else self._total + perf_counter() - self._since
+
+    async def wait_until(self, seconds: float) -> None:
+        while (left := seconds - self.seconds) > 0:
+            await sleep_really(max(left, _LEAST_CHECK_INTERVAL))

@@ -1,46 +1,43 @@
 """Drives one program in lock step, and holds it to its limits."""
 
-from collections.abc import Awaitable
+import math
+from contextlib import nullcontext
 
 import trio
 
 from ..results import Reply
 from ..runtime import Context
-from ..scopes import Alarms, wait_until_idle
+from ..scopes import is_virtual, wait_until_idle
 from . import diagnostics
-from .compute import ComputeMeter
-from .engine import Ending, Program, Remark, Stalled, Step, Worker, WorkerError
+from .callees import Callees
+from .engine import Ending, Program, Remark, Stalled, Worker, WorkerError
 from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
 from .nested import CallLimitError, NestedCalls
-from .reach import Reach
-from .real_clock import move_on_after_really
+from .real_clock import Stopwatch, move_on_after_really
 
 _LOCATE_SECONDS = 1.0  # all spent only by a worker that is deep in C code
 
 
 class Run:
-    def __init__(self, ctx: Context, worker: Worker, reach: Reach, limits: Limits, alarms: Alarms) -> None:
+    def __init__(self, ctx: Context, worker: Worker, callees: Callees, limits: Limits) -> None:
         self._ctx = ctx
         self._worker = worker
-        self._reach = reach
+        self._callees = callees
         self._limits = limits
-        self._calls = NestedCalls(ctx, reach, limits.max_calls, self._resume_early)
-        self._virtual = alarms.exact
-        self._now = alarms.now
+        self._calls = NestedCalls(ctx, callees, limits.max_calls)
         self._scope = trio.CancelScope()
-        self._resumed: Awaitable[Step] | None = None
-        self._meter = ComputeMeter(limits.compute_time, self._scope.cancel, alarms)
+        self._computing = Stopwatch()
         self._printed = self._printed_lines = 0
         self.ending: Ending | None = None
         """Set if the program ended by itself, which leaves its worker fit for another."""
 
     async def execute(self, source: str) -> Reply:
-        program = Program(source, self._reach.paths, self._reach.functions.keys(), self._write)
-        first = self._worker.start(program, self._now())  # it compiles while the limits are set up
-        self._meter.watch(self._ctx.nursery)
+        program = Program(source, self._callees.paths, self._callees.functions.keys(), self._write)
+        if self._limits.compute_time < math.inf:
+            self._ctx.nursery.start_soon(self._limit_computing)
         try:
             with self._scope:
-                self.ending = await self._drive(first)
+                self.ending = await self._drive(program)
         except CallLimitError as error:
             return diagnostics.call_limit(error.limit, error.line)
         except WorkerError as error:
@@ -51,7 +48,6 @@ class Run:
                 self._ctx.note(f"The program was at line {line}.", line=line)
             raise
         finally:
-            self._meter.close()
             if self._calls.image_count:
                 self._attach_images()
         if self._printed_too_much:
@@ -60,14 +56,14 @@ class Run:
             return diagnostics.compute_limit(self._limits, await self._locate())
         if isinstance(self.ending, Stalled) and self._limits.stall_after:
             await trio.sleep(self._limits.stall_after)
-        return diagnostics.reply_for(self.ending, self._reach, self._limits)
+        return diagnostics.reply_for(self.ending, self._callees, self._limits)
 
-    async def _drive(self, exchange: Awaitable[Step]) -> Ending:
-        calls, meter = self._calls, self._meter
+    async def _drive(self, program: Program) -> Ending:
+        calls, worker, virtual = self._calls, self._worker, is_virtual()
+        hold_clock = self._ctx.frozen_time if virtual else nullcontext
+        with self._computing, hold_clock():
+            step = await worker.start(program, trio.current_time())
         while True:
-            meter.start()
-            step = await (self._with_clock_held(exchange) if self._virtual else exchange)
-            meter.stop()
             for warning in step.warnings:
                 self._ctx.warn(diagnostics.located(warning))
             if step.cancelled:
@@ -79,22 +75,15 @@ class Run:
             if step.calls:
                 await calls.start(step)
             await calls.wait(step.wake_at)
-            if self._virtual:
+            if virtual:
                 # Everything due at this instant happens first, so that each run sees the same batches.
                 await wait_until_idle()
-            exchange, self._resumed = self._resumed or self._resume(), None
+            with self._computing, hold_clock():
+                step = await worker.resume(calls.take_answers(), trio.current_time())
 
-    def _resume(self) -> Awaitable[Step]:
-        return self._worker.resume(self._calls.take_answers(), self._now())
-
-    def _resume_early(self) -> None:
-        """Let the worker go on now, so that it works while Trio gets round to waking this task."""
-        if not self._virtual:
-            self._resumed = self._resume()
-
-    async def _with_clock_held(self, exchange: Awaitable[Step]) -> Step:
-        with self._ctx.frozen_time():
-            return await exchange
+    async def _limit_computing(self) -> None:
+        await self._computing.wait_until(self._limits.compute_time)
+        self._scope.cancel()
 
     async def _locate(self, patience: float = _LOCATE_SECONDS) -> int | None:
         self._calls.cancel(list(self._calls.in_flight))

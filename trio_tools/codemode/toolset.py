@@ -12,12 +12,12 @@ import trio
 
 from ..scopes import check_count, check_seconds
 from ..tools import Tool, ToolList, ToolSource, open_tools, tool
+from .callees import SEARCH
 from .discovery import Catalog, describe
 from .engine import Engine, EngineOptions
 from .execute import Executor, Selection
 from .limits import LEAST_MEMORY, Limits
 from .pool import open_pool
-from .reach import SEARCH
 
 _RESERVED_GLOBALS = ("tools", "asyncio", SEARCH, "ToolError", "ToolTimeoutError", "Denied")
 
@@ -92,16 +92,19 @@ class CodeMode:
             budget=check_count("description_tokens", description_tokens, 1),
         )
         self._description = self._describe(Catalog(()))
-        self._entered: dict[trio.lowlevel.Task, AbstractAsyncContextManager[ToolList]] = {}
+        self._entered: list[tuple[trio.lowlevel.Task, AbstractAsyncContextManager[ToolList]]] = []
 
     async def __aenter__(self) -> ToolList:
         manager = self._open()
         tools = await manager.__aenter__()
-        self._entered[trio.lowlevel.current_task()] = manager
+        self._entered.append((trio.lowlevel.current_task(), manager))
         return tools
 
     async def __aexit__(self, *exc_info: Any) -> bool | None:
-        return await self._entered.pop(trio.lowlevel.current_task()).__aexit__(*exc_info)
+        # It may be open several times over: in several runtimes' tasks, or nested in one task.
+        entry = [each for each in self._entered if each[0] is trio.lowlevel.current_task()][-1]
+        self._entered.remove(entry)
+        return await entry[1].__aexit__(*exc_info)
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[ToolList]:

@@ -6,7 +6,6 @@ import os
 import select
 import socket
 import sys
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -17,8 +16,6 @@ from .worker import wire
 
 assert sys.platform == "linux" or not TYPE_CHECKING
 
-# A worker that has little to do replies sooner than a sleeping host wakes.
-_SPIN_SECONDS = 400e-6
 _READ_SIZE = 2**16
 _PIPE_CAPACITY = 2**20
 
@@ -39,6 +36,7 @@ class Connection:
         self._poller = select.poll()
         self._poller.register(self._channel, select.POLLIN)
         self._poller.register(self._output, select.POLLIN)
+        self._polling = wire.Polling()
         self._frames = FrameReader()
         self._unsent: memoryview | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -75,7 +73,9 @@ class Connection:
         while self._unsent is not None:
             await trio.lowlevel.wait_writable(self._channel)
             self._send(self._unsent)
-        ready = self._poller.poll(0) or self._spin()
+        ready = self._poller.poll(0)
+        if not ready and not trio.lowlevel.current_statistics().tasks_runnable:
+            ready = self._polling.poll(lambda: self._poller.poll(0)) or []
         # The kernel looks at the pipe second, so it sees whatever was printed before a frame that it saw.
         may_have_printed = ready != [(self._channel, select.POLLIN)]
         while (frame := self._frames.next_frame()) is None:
@@ -120,12 +120,3 @@ class Connection:
             self._socket.close()
             os.close(self._output)
             self._output = -1
-
-    def _spin(self) -> list[tuple[int, int]]:
-        poll = self._poller.poll
-        if trio.lowlevel.current_statistics().tasks_runnable:
-            return []
-        give_up = time.perf_counter() + _SPIN_SECONDS
-        while not (events := poll(0)) and time.perf_counter() < give_up:
-            os.sched_yield()
-        return events

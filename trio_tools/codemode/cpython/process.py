@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import pydantic_core
@@ -67,19 +67,19 @@ class WorkerProcess:
     def is_alive(self) -> bool:
         return not self.connection.hung_up
 
-    def start(self, program: Program, now: float) -> Coroutine[None, None, Step]:
+    async def start(self, program: Program, now: float) -> Step:
         if self._has_run:
             self._server.order(wire.CONTINUE, self._number)
         self._running = self._has_run = True
         self.connection.write = program.write
         fields = pydantic_core.to_json([program.source, program.tools, list(program.functions)])
         self.connection.post(wire.RUN, b"[%a,%b,%b" % (now, self._frozen, fields[1:]))
-        return self._next_step()
+        return await self._next_step()
 
-    def resume(self, answers: Sequence[Answer], now: float) -> Coroutine[None, None, Step]:
+    async def resume(self, answers: Sequence[Answer], now: float) -> Step:
         listed = b",".join([_encode_answer(answer) for answer in answers])
         self.connection.post(wire.RESUME, b"[%a,%b,[%b]]" % (now, self._frozen, listed))
-        return self._next_step()
+        return await self._next_step()
 
     async def locate(self) -> int | None:
         self._server.order(wire.LOCATE, self._number)

@@ -1,19 +1,16 @@
-"""The worker's end of its connection to the host."""
+"""The worker's end of its connection to the host, and a stand-in for it."""
 
 import decimal
 import json
 import os
 import socket
 import sys
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from . import wire
 
 assert sys.platform == "linux" or not TYPE_CHECKING
 
-# A quick tool answers sooner than a sleeping process wakes.
-_SPIN_SECONDS = 200e-6
 _FIRST_READ = 2**14
 
 _decode = json.JSONDecoder().raw_decode
@@ -23,6 +20,7 @@ class Channel:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
+        self._polling = wire.Polling()
 
     def send(self, kind: bytes, payload: bytes) -> None:
         frame = wire.HEADER.pack(kind, len(payload)) + payload
@@ -49,13 +47,13 @@ class Channel:
             os._exit(wire.OUT_OF_MEMORY)  # the rest of the frame can never be read
 
     def _first_bytes(self) -> bytes:
-        give_up = monotonic() + _SPIN_SECONDS
-        while monotonic() < give_up:
-            try:
-                return self._socket.recv(_FIRST_READ, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                os.sched_yield()
-        return self._socket.recv(_FIRST_READ)
+        return self._polling.poll(self._receive_nowait) or self._socket.recv(_FIRST_READ)
+
+    def _receive_nowait(self) -> bytes | None:
+        try:
+            return self._socket.recv(_FIRST_READ, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return None
 
     def _exactly(self, size: int) -> bytes:
         data = b""
@@ -65,3 +63,18 @@ class Channel:
                 os._exit(0)
             data += more
         return data
+
+
+class PretendHost(Channel):
+    """Sends one program and answers its calls, for rehearsing before any real one."""
+
+    def __init__(self, program: str) -> None:
+        self._next = [0.0, False, program, ["echo"], ["search_tools"]]
+
+    def send(self, kind: bytes, payload: bytes) -> None:
+        calls = json.loads(payload)[0]
+        self._next = [0.0, False, [[id, None, 1] for id, *_ in calls]]
+
+    def _first_bytes(self) -> bytes:
+        payload = json.dumps(self._next).encode()
+        return wire.HEADER.pack(wire.RESUME, len(payload)) + payload

@@ -17,10 +17,8 @@ _MAX_RELATED = 5
 _MAX_WAITS = 20
 _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
 
-Ending = dict[str, Any]
 
-
-def unparsable(error: Exception) -> Ending:
+def unparsable(error: Exception) -> dict[str, Any]:
     line, shown, message = None, "", summary(error).partition(": ")[2]
     if isinstance(error, SyntaxError):
         line, message = error.lineno, error.msg
@@ -28,7 +26,7 @@ def unparsable(error: Exception) -> Ending:
     return _raised("parse_error", error, message, line=line, traceback=shown)
 
 
-def uncaught(error: BaseException, filename: str, value_line: int | None) -> Ending:
+def uncaught(error: BaseException, filename: str, value_line: int | None) -> dict[str, Any]:
     """An error with none of the program's frames came from awaiting or sending its value."""
     if isinstance(error.__cause__, StopIteration) and line_of(error, filename) is None:
         error = error.__cause__  # it became a RuntimeError only because the top level runs as a coroutine
@@ -48,7 +46,7 @@ def uncaught(error: BaseException, filename: str, value_line: int | None) -> End
     )
 
 
-def stalled(tasks: "Iterable[asyncio.Task[Any]]") -> Ending:
+def stalled(tasks: "Iterable[asyncio.Task[Any]]") -> dict[str, Any]:
     return {"stalled": {"waits": waits(tasks)}}
 
 
@@ -70,7 +68,7 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {_message(error)}".removesuffix(": ")
 
 
-def _raised(kind: str, error: BaseException, message: str, **details: object) -> Ending:
+def _raised(kind: str, error: BaseException, message: str, **details: object) -> dict[str, Any]:
     return {"raised": {"kind": kind, "type": type(error).__name__, "message": message, **details}}
 
 

@@ -1,18 +1,19 @@
 """An asyncio event loop that waits on the host instead of on a selector."""
 
 import asyncio
+import graphlib
 import heapq
 import itertools
 import math
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any
 
 from .places import calling_line
-from .waits import cancel_unless_deadlocked
 
 _BUSY_ITERATIONS = 100
 _CLEANUP_SECONDS = 5
@@ -167,3 +168,60 @@ class HostLoop(asyncio.BaseEventLoop):
 
     def _write_to_self(self) -> None:
         """Do nothing: with one thread, there is nobody to wake."""
+
+
+class Generators:
+    """Closes the async generators that a program leaves half read, so that their `finally` blocks run."""
+
+    def __init__(self, loop: HostLoop) -> None:
+        self._loop = loop
+        self._started: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._closing: set[asyncio.Task[Any]] = set()
+
+    def watch(self) -> None:
+        self._closing.clear()
+        sys.set_asyncgen_hooks(self._started.add, self._close)
+
+    def finish(self, *, only_dropped: bool) -> None:
+        if self._started and not only_dropped:
+            for generator in list(self._started):
+                if not generator.ag_running:
+                    self._close(generator)
+        if self._closing:
+            self._loop.run_until_complete(asyncio.wait(self._closing, timeout=_CLEANUP_SECONDS))
+
+    def _close(self, generator: Any) -> None:
+        # Made directly, as it is no task of the program's, to be cancelled and reported at the end.
+        task = asyncio.Task(generator.aclose(), loop=self._loop)
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+
+
+def cancel_unless_deadlocked(task: Any) -> bool:
+    """Cancelling passes from a task to what it awaits, so in a cycle it would overflow the C stack."""
+    try:
+        graphlib.TopologicalSorter(_awaited_from(task)).prepare()
+    except graphlib.CycleError:
+        return False
+    return bool(task.cancel())
+
+
+def is_being_cancelled(task: Any) -> bool:
+    return any(
+        future.cancelled()
+        or getattr(future, "_must_cancel", False)
+        or getattr(future, "_cancel_requested", False)
+        for future in _awaited_from(task)
+    )
+
+
+def _awaited_from(task: Any) -> dict[Any, list[Any]]:
+    """asyncio shows what a task is waiting for only in private attributes."""
+    graph: dict[Any, list[Any]] = {}
+    unvisited = [task]
+    while unvisited:
+        if (future := unvisited.pop()) not in graph:
+            waiter = getattr(future, "_fut_waiter", None)
+            graph[future] = [waiter] if waiter is not None else list(getattr(future, "_children", ()))
+            unvisited += graph[future]
+    return graph

@@ -9,8 +9,8 @@ from typing import Any
 
 from .calls import Calls
 from .endings import line_of, summary
+from .loop import is_being_cancelled
 from .places import program_line
-from .waits import is_being_cancelled
 
 _MAX_WARNINGS = 20
 

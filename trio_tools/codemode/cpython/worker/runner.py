@@ -19,20 +19,30 @@ assert sys.platform == "linux" or not TYPE_CHECKING
 
 from . import compat, endings, wire
 from .calls import Calls
-from .channel import Channel
+from .channel import Channel, PretendHost
 from .compiler import VALUE, Compiled, compile_program
-from .generators import Generators
 from .imports import HostLibrary
-from .loop import HostLoop
+from .loop import Generators, HostLoop, cancel_unless_deadlocked
 from .loose_ends import LooseEnds
 from .places import FILENAME_PREFIX, calling_line, remember_source
-from .rehearsal import PROGRAMS, PretendHost
 from .toolbox import Toolbox
 from .values import encode
-from .waits import cancel_unless_deadlocked
 
 _RESERVE = 8 * 2**20
 _UNWIND_ITERATIONS = 100
+# One with a top-level loop and one without, as those are compiled in different ways.
+_REHEARSALS = (
+    """
+found = []
+for n in range(2):
+    found += await asyncio.gather(tools.echo(n), tools.echo(value=[n]))
+{"all": [each for each in found if each]}
+""",
+    """
+first = await tools.echo(value=1)
+await tools.echo(value=first)
+""",
+)
 
 _to_json = json.JSONEncoder().encode
 
@@ -64,7 +74,7 @@ class Runner:
 
     def rehearse(self) -> None:
         self._loop.activate()
-        for program in PROGRAMS:
+        for program in _REHEARSALS:
             self._host = PretendHost(program)
             self._run_program(_new_main_module(), f"{FILENAME_PREFIX}>")
 
@@ -203,7 +213,7 @@ class Runner:
         elif self._ending is None:
             self._end(endings.uncaught(error, self._filename, value_line))
 
-    def _end(self, ending: endings.Ending) -> None:
+    def _end(self, ending: dict[str, Any]) -> None:
         if self._ending is None:
             self._ending = _diagnostic(ending)
 

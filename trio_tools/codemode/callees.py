@@ -48,16 +48,16 @@ class Callee:
         return arguments
 
 
-class Reach:
+class Callees:
     def __init__(self, tools: Sequence[Tool], extensions: Mapping[str, Tool]) -> None:
         self.catalog = Catalog(tools)
         self.paths = tuple(self.catalog.paths)
         self.functions = {SEARCH: _search_tool(self.catalog), **extensions}
-        self._callees: dict[str, Callee] = {}
+        self._found: dict[str, Callee] = {}
 
     def find(self, name: str) -> Callee | None:
         """What a program means by `tools.github.search`, or by `search_tools`."""
-        if callee := self._callees.get(name):
+        if callee := self._found.get(name):
             return callee
         function = self.functions.get(name)
         if (found := function or self.catalog.paths.get(name.removeprefix("tools."))) is None:
@@ -65,7 +65,7 @@ class Reach:
         counts_as = TOOL_CALLS if function is None else SEARCHES if name == SEARCH else FUNCTION_CALLS
         names = parameter_names(found)
         plain = frozenset(each for each in names if names[each] == each)
-        callee = self._callees[name] = Callee(found, function or found.name, counts_as, names, plain)
+        callee = self._found[name] = Callee(found, function or found.name, counts_as, names, plain)
         return callee
 
     def no_such_tool(self, path: str) -> str:
