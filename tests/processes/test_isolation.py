@@ -165,8 +165,8 @@ async def test_imports_slower_than_the_deadline_do_not_starve_a_tool(tmp_path, m
     work = load(tmp_path / "slow.py", source, monkeypatch)
     async with assert_no_leaks(), open_test_session(isolated(work)) as session:
         result = await session.call("work", timeout=0.2)
-        assert result.status == "timeout"
-        assert "had not begun" in result.text
+        assert (result.status, result.started) == ("timeout", False)
+        assert "waiting for a worker process" in result.text
         gate.touch()
         assert (await session.call("work")).value == 1
     assert log.read_text() == "x"

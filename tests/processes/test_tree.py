@@ -185,3 +185,25 @@ async def test_relay_joins_split_characters_and_keeps_the_last_bytes(sh):
         await tree.stdin.aclose()
         await tree.wait()
     assert "".join(pieces) == "é\ufffd\ufffd"
+
+
+async def test_settings_that_programs_need_are_inherited_unless_they_hold_a_credential(sh, monkeypatch):
+    passed = {
+        "https_proxy": "http://proxy.example:3128",
+        "NO_PROXY": "localhost",
+        "SSL_CERT_FILE": "/etc/company.pem",
+        "JAVA_HOME": "/opt/java@21",
+        "XDG_CONFIG_HOME": "/config",
+    }
+    withheld = {
+        "HTTP_PROXY": "http://me:hunter2@proxy.example",
+        "all_proxy": "me:hunter2@proxy.example:1080",
+        "XDG_ACTIVATION_TOKEN": "hunter2",
+        "FTP_PROXY": "unset by the caller",
+    }
+    for name, value in {**passed, **withheld}.items():
+        monkeypatch.setenv(name, value)
+    async with sh("env; echo end", env={"FTP_PROXY": None}) as tree:
+        lines = (await read_until(tree.stdout, b"\nend\n")).decode().splitlines()
+    seen = dict(line.partition("=")[::2] for line in lines)
+    assert {name: seen[name] for name in seen.keys() & {*passed, *withheld}} == passed

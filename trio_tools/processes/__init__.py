@@ -1,25 +1,24 @@
-"""Starting and ending process trees."""
+"""Starting, confining and ending process trees."""
 
-from .commands import CompletedCommand, run_process
+from .commands import CompletedCommand, run_process, see_out
 from .environment import INHERITED_VARIABLES, check_environment
-from .exits import describe_exit
+from .fork_server import ForkServer
 from .isolation import WorkerPool
-from .launch import Launcher, ProcessInfo
+from .launch import Launcher, ProcessInfo, describe_exit
 from .pipes import feed, relay_text
-from .shipping import check_importable, pack_call, unpack_reply
+from .scratch import open_scratch_folder
+from .shipping import check_importable
 from .supervisor import landlock
 from .tree import ProcessTree, StrPath, open_launcher, open_process_tree, signal_grace
-from .workers import Answer, Worker, open_worker
 
 __all__ = [
     "INHERITED_VARIABLES",
-    "Answer",
     "CompletedCommand",
+    "ForkServer",
     "Launcher",
     "ProcessInfo",
     "ProcessTree",
     "StrPath",
-    "Worker",
     "WorkerPool",
     "check_environment",
     "check_importable",
@@ -28,10 +27,9 @@ __all__ = [
     "landlock",
     "open_launcher",
     "open_process_tree",
-    "open_worker",
-    "pack_call",
+    "open_scratch_folder",
     "relay_text",
     "run_process",
+    "see_out",
     "signal_grace",
-    "unpack_reply",
 ]

@@ -13,8 +13,7 @@ import trio
 
 from ..results import OutputBuffer, ToolError
 from ..scopes import check_count
-from .exits import describe_exit
-from .launch import ProcessInfo
+from .launch import ProcessInfo, describe_exit
 from .pipes import feed, relay_text
 from .tree import ProcessTree, StrPath, open_launcher, open_process_tree, signal_grace
 
@@ -104,9 +103,7 @@ async def run_process(
             async with relay_text(writers) as nursery:
                 if stdin is not None:
                     nursery.start_soon(feed, tree.stdin, stdin.encode() if isinstance(stdin, str) else stdin)
-                returncode = await _see_out(ctx, tree)
-    if tree.leftovers:
-        ctx.note(f"Stopped what the command left running: {', '.join(map(str, tree.leftovers))}.")
+                returncode = await see_out(ctx, tree)
     if check and returncode != 0:
         raise ToolError(f"{os.fsdecode(command[0])} {describe_exit(returncode)}.", kind="exit_code")
     truncated = max(stdout.size, stderr.size) > max_output // 2 * 2
@@ -114,19 +111,23 @@ async def run_process(
 
 
 async def end_tree(ctx: CallContext, tree: ProcessTree) -> None:
+    """End the tree, and own up to what survives."""
     await tree.end()
     for process in tree.survivors:
         ctx.left_running(f"process {process}")
 
 
-async def _see_out(ctx: CallContext, tree: ProcessTree) -> int:
+async def see_out(ctx: CallContext, tree: ProcessTree) -> int:
+    """Wait for the command, end its tree even if cancelled, and tell the model what that had to stop."""
     try:
         returncode = await tree.wait()
         with trio.move_on_after(_DRAIN):
             await tree.wait_empty()
-        return returncode
     finally:
         await end_tree(ctx, tree)
+    if tree.leftovers:
+        ctx.note(f"Stopped what the command left running: {', '.join(map(str, tree.leftovers))}.")
+    return returncode
 
 
 def _tee(kept: OutputBuffer, ctx: CallContext) -> Callable[[str], None]:

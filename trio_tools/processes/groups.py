@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +14,8 @@ from typing import TYPE_CHECKING
 import psutil
 import trio
 
-from .launch import Ending, Launch, ProcessInfo
+from .launch import Launch, ProcessInfo, Teardown
+from .supervisor import wire
 
 assert sys.platform != "win32" or not TYPE_CHECKING
 
@@ -35,17 +35,9 @@ class GroupLauncher:
 
 class _GroupTree:
     def __init__(self, launch: Launch) -> None:
-        stdin, stdout, stderr = launch.streams
         self._mark = os.urandom(8).hex()
-        self._process = subprocess.Popen(
-            launch.argv,
-            cwd=os.fsdecode(launch.cwd),
-            env={**launch.env, _MARK.encode(): self._mark.encode()},
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            start_new_session=True,
-        )
+        env = {**launch.env, _MARK.encode(): self._mark.encode()}
+        self._process = wire.spawn(launch.argv, os.fsdecode(launch.cwd), env, launch.streams)
         self.pid = self._process.pid
         self._grace = launch.grace
         self._known = {psutil.Process(self.pid)}  # These objects notice when their pid is reused.
@@ -55,7 +47,7 @@ class _GroupTree:
         if self._returncode is None and self._process.poll() is not None:
             self._returncode = self._process.returncode
             # Once the group empties, its id may pass to a stranger: note its members now.
-            self._known |= self._group()
+            self._known |= group_members(self.pid)
         return self._returncode
 
     async def wait(self) -> int:
@@ -69,14 +61,14 @@ class _GroupTree:
             # In a thread, because polling on Trio's clock would make a MockClock run away.
             await _in_thread(partial(time.sleep, 10 * _POLL_INTERVAL))
 
-    async def end(self) -> Ending:
+    async def end(self) -> Teardown:
         stopped = _name(self._members())
         for number, patience in ((signal.SIGTERM, self._grace), (signal.SIGKILL, _KILL_PATIENCE)):
             self._signal(number)
             with trio.move_on_after(patience):
                 while any(map(_is_alive, self._known)) or self.poll() is None:  # noqa: ASYNC110
                     await trio.sleep(_POLL_INTERVAL)
-        return Ending(stopped, _name({*self._members(), *self._marked()}))
+        return Teardown(stopped, _name({*self._members(), *self._marked()}))
 
     def _marked(self) -> Iterator[psutil.Process]:
         """What escaped untraceably but has our variable. That is enough to name it, not to signal it."""
@@ -86,14 +78,6 @@ class _GroupTree:
                 if process.environ().get(_MARK) == self._mark and _is_alive(process):
                     yield process
 
-    def _group(self) -> set[psutil.Process]:
-        members = set()
-        for pid in psutil.pids():
-            with suppress(OSError, psutil.Error):
-                if os.getpgid(pid) == self.pid:
-                    members.add(psutil.Process(pid))
-        return members
-
     def _members(self) -> list[psutil.Process]:
         """The group, and whatever has left it but can still be traced to it."""
         self.poll()
@@ -101,7 +85,7 @@ class _GroupTree:
             with suppress(psutil.Error):
                 self._known.update(process.children(recursive=True))
         if any(map(self._in_group, self._known)):
-            self._known |= self._group()
+            self._known |= group_members(self.pid)
         return list(filter(_is_alive, self._known))
 
     def _in_group(self, process: psutil.Process) -> bool:
@@ -119,6 +103,16 @@ class _GroupTree:
         for process in outside:
             with suppress(psutil.Error):
                 process.send_signal(number)
+
+
+def group_members(group: int) -> set[psutil.Process]:
+    """The processes in a process group."""
+    members = set()
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == group:
+                members.add(psutil.Process(pid))
+    return members
 
 
 async def _in_thread(fn: Callable[[], object]) -> None:

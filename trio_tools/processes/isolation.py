@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import os
+import pickle
+import socket
+import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 
 from ..results import ToolError
 from ..scopes import open_plain_nursery, real_time
+from . import worker as worker_program
 from .commands import CallContext, end_tree
-from .environment import check_environment
-from .exits import describe_exit
+from .environment import INTERPRETER_VARIABLES, check_environment, inherit
+from .launch import Launcher, describe_exit
+from .pipes import relay_text
 from .shipping import pack_call, unpack_reply
-from .tree import open_launcher, signal_grace
-from .workers import Answer, Worker, open_worker
+from .tree import ProcessTree, open_launcher, open_process_tree, signal_grace
 
+_CHUNK = 256 * 1024
+_HOST_STDERR = 2
 _START_TIMEOUT = 120.0
 _LONGEST_EXIT = 1.0  # A leftover thread can hold up the interpreter's exit for ever.
 _PROBLEMS = {
@@ -32,13 +38,88 @@ class WorkerTraceback(Exception):
     """The `__cause__` of an exception raised in a worker process: its traceback there."""
 
 
+class _Response(NamedTuple):
+    outcome: str  # returned, raised, unloadable or unpicklable
+    body: bytes  # the value or error, for `unpack_reply`
+    traceback: str
+    left_running: bool
+    reusable: bool
+
+
+class _WorkerProcess:
+    """A Python process that answers requests made by `pack_call`."""
+
+    def __init__(self, tree: ProcessTree, channel: trio.SocketStream) -> None:
+        self.tree = tree
+        self._channel = channel
+
+    async def ask(self, request: bytes, write: Callable[[str], object]) -> _Response | None:
+        """Send a request, passing prints to `write`. None if the worker died. Cancelling kills it."""
+        response = None
+        async with relay_text({self.tree.stdout: write}) as nursery:
+            nursery.start_soon(self._hang_up_on_exit)
+            try:
+                with suppress(trio.BrokenResourceError):
+                    await self._channel.send_all(worker_program.frame(request))
+                    size = int.from_bytes(await self._receive(worker_program.LENGTH_SIZE), "big")
+                    response = _Response(*pickle.loads(await self._receive(size)))
+                if response is None:
+                    await self.tree.wait()  # Its own exit code says more than our signal would.
+            finally:
+                if response is None:
+                    await self.tree.end()
+        return response
+
+    async def retire(self, patience: float) -> None:
+        """Let it exit by itself, flushing its files, then end what is left. Cannot be cancelled."""
+        self._hang_up()
+        with trio.move_on_after(patience, shield=True):
+            await self.tree.wait()
+        await self.tree.end()
+
+    async def _receive(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            if not (chunk := await self._channel.receive_some(min(size - len(data), _CHUNK))):
+                raise trio.BrokenResourceError
+            data += chunk
+        return data
+
+    async def _hang_up_on_exit(self) -> None:
+        await self.tree.wait()
+        self._hang_up()  # A fork of the worker may hold the other end open.
+
+    def _hang_up(self) -> None:
+        with suppress(OSError):
+            self._channel.socket.shutdown(socket.SHUT_RDWR)
+
+
+@asynccontextmanager
+async def _open_worker(
+    *, launcher: Launcher, grace: float, env: Mapping[str, str]
+) -> AsyncIterator[_WorkerProcess]:
+    """Start a worker. Leaving the block ends it, as `open_process_tree` does."""
+    ours, theirs = socket.socketpair()
+    with trio.socket.from_stdlib_socket(ours) as channel, theirs:
+        async with open_process_tree(
+            [sys.executable, "-u", worker_program.__file__],
+            env={**inherit(INTERPRETER_VARIABLES), "PYTHONIOENCODING": "utf-8:backslashreplace", **env},
+            stdin=theirs.fileno(),
+            stderr=_HOST_STDERR,
+            grace=grace,
+            launcher=launcher,
+        ) as tree:
+            theirs.close()
+            yield _WorkerProcess(tree, trio.SocketStream(channel))
+
+
 @dataclass(eq=False)
 class _Slot:
     """One worker's life, from the call that asked for it to its retirement."""
 
     module: str
     grace: float
-    worker: Worker = field(init=False)
+    worker: _WorkerProcess = field(init=False)
     error: Exception | None = None
     retired: trio.Event = field(default_factory=trio.Event)
 
@@ -81,20 +162,17 @@ class WorkerPool:
         request = pack_call(fn, args, kwargs)
         with ctx.busy():
             async with self._borrow(ctx, fn) as slot:
-                answer = await slot.worker.ask(request, ctx.write)
-                if answer is not None and answer.left_running:
+                response = await slot.worker.ask(request, ctx.write)
+                if response is not None and response.left_running:
                     ctx.warn("The function left threads or processes running; they were stopped.")
-                if answer is not None and not answer.reusable:
+                if response is not None and not response.reusable:
                     await slot.worker.retire(min(slot.grace / 2, _LONGEST_EXIT))
-        return _outcome(answer, slot.worker)
+        return _outcome(response, slot.worker)
 
     @asynccontextmanager
     async def _borrow(self, ctx: CallContext, fn: Callable[..., object]) -> AsyncIterator[_Slot]:
-        try:
+        with ctx.waiting_for("a worker process to start"):
             slot = await self._acquire(fn, signal_grace(ctx.grace))
-        except trio.Cancelled:
-            ctx.note("The function had not begun: its worker process was still starting.")
-            raise
         try:
             yield slot
         finally:
@@ -157,21 +235,21 @@ class WorkerPool:
     async def _start(self, slot: _Slot, imports: bytes, stack: AsyncExitStack) -> None:
         with real_time(), trio.move_on_after(_START_TIMEOUT):
             slot.worker = await stack.enter_async_context(
-                open_worker(launcher=self._launcher, grace=slot.grace, env=self._env)
+                _open_worker(launcher=self._launcher, grace=slot.grace, env=self._env)
             )
             _outcome(await slot.worker.ask(imports, lambda text: None), slot.worker)
             return
         raise ToolError(f"The worker process took over {_START_TIMEOUT:g} s to start.", kind="worker")
 
 
-def _outcome(answer: Answer | None, worker: Worker) -> object:
-    if answer is None:
+def _outcome(response: _Response | None, worker: _WorkerProcess) -> object:
+    if response is None:
         ending = describe_exit(worker.tree.returncode or 0)
         raise ToolError(f"The worker process {ending} before the function returned.", kind="worker")
-    value = unpack_reply(answer.body)
-    if answer.outcome == "returned":
+    value = unpack_reply(response.body)
+    if response.outcome == "returned":
         return value
-    value.__cause__ = WorkerTraceback("\n" + answer.traceback)
-    if answer.outcome == "raised":
+    value.__cause__ = WorkerTraceback("\n" + response.traceback)
+    if response.outcome == "raised":
         raise value
-    raise ToolError(f"{_PROBLEMS[answer.outcome]} ({type(value).__name__}).", kind="worker") from value
+    raise ToolError(f"{_PROBLEMS[response.outcome]} ({type(value).__name__}).", kind="worker") from value

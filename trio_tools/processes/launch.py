@@ -1,7 +1,8 @@
-"""What a process tree needs from an operating system's way of starting and ending one."""
+"""What a process tree needs from an operating system's way of starting and ending one, and what it learns."""
 
 from __future__ import annotations
 
+import signal
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -17,6 +18,16 @@ class ProcessInfo(NamedTuple):
         return f"`{self.name}` (pid {self.pid})"
 
 
+def describe_exit(returncode: int) -> str:
+    """Such as "exited with code 1" or "was killed by SIGSEGV"."""
+    if returncode >= 0:
+        return f"exited with code {returncode}"
+    try:
+        return f"was killed by {signal.Signals(-returncode).name}"
+    except ValueError:
+        return f"was killed by signal {-returncode}"
+
+
 @dataclass(frozen=True)
 class Launch:
     argv: list[bytes]
@@ -26,12 +37,14 @@ class Launch:
     grace: float
 
 
-class Ending(NamedTuple):
+class Teardown(NamedTuple):
+    """What ending a tree found: the processes that it signalled, and those that outlived it."""
+
     stopped: tuple[ProcessInfo, ...] = ()
     survivors: tuple[ProcessInfo, ...] = ()
 
 
-class Running(Protocol):
+class PlatformTree(Protocol):
     pid: int
 
     def poll(self) -> int | None: ...
@@ -40,14 +53,14 @@ class Running(Protocol):
 
     async def wait_empty(self) -> None: ...
 
-    async def end(self) -> Ending:
+    async def end(self) -> Teardown:
         """Called once, under a shield."""
 
 
 class Launcher(Protocol):
     """Starts process trees. `open_launcher` makes one; pass it to `open_process_tree`."""
 
-    async def start(self, launch: Launch) -> Running: ...
+    async def start(self, launch: Launch) -> PlatformTree: ...
 
     async def aclose(self) -> None:
         """Called once, under a shield."""

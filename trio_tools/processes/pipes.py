@@ -47,9 +47,12 @@ class _Relay:
             while not self._at_eof:
                 self._pass_on(await self._pipe.receive_some())
         if not self._at_eof:
-            # One read empties a pipe, so what was written is kept without waiting for its writers.
+            # What was written is kept, without waiting for writers that go on.
+            room = _LARGEST_PIPE
             with suppress(BlockingIOError):
-                self._pass_on(os.read(self._pipe.fileno(), _LARGEST_PIPE))
+                while room and (data := os.read(self._pipe.fileno(), room)):
+                    room -= len(data)
+                    self._pass_on(data)
             self._pass_on(b"")
 
     def _pass_on(self, data: bytes) -> None:

@@ -2,56 +2,39 @@
 
 from __future__ import annotations
 
-import array
 import errno
 import marshal
 import os
 import signal
 import socket
-import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import trio
 
-from .environment import INTERPRETER_VARIABLES, inherit
-from .launch import Ending, Launch, ProcessInfo
+from .fork_server import Channel, ForkServer
+from .launch import Launch, ProcessInfo, Teardown
 from .supervisor import wire
 
 assert sys.platform == "linux" or not TYPE_CHECKING
 
-_BOOT = "import sys; sys.path[0] = sys.argv[1]; from supervisor.server import main; main(int(sys.argv[2]))"
 _MAX_IDLE = 8
 _MAX_LAUNCHING = 32  # Each launch holds extra descriptors, here and in flight.
 _PATIENCE = 10.0  # Beyond the grace. Reached only if the server itself is stuck.
 
 
-class _Channel:
-    """A socket to a helper. A plain socket, because it is also read and hung up without a checkpoint."""
-
-    def __init__(self, kind: int = socket.SOCK_STREAM) -> None:
-        self._socket, self.far_end = socket.socketpair(socket.AF_UNIX, kind)
-        self._socket.setblocking(False)
+class _KeeperChannel(Channel):
+    def __init__(self, kind: int) -> None:
+        super().__init__(kind)
         self._buffer = bytearray()
         self.spent = False
 
-    async def send(self, data: bytes, fds: Sequence[int]) -> None:
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
-        while data:
-            try:
-                data = data[self._socket.sendmsg([data], rights, socket.MSG_NOSIGNAL) :]
-                rights = []
-            except BlockingIOError:
-                await trio.lowlevel.wait_writable(self._socket)
-
-    async def wait_readable(self) -> None:
-        await trio.lowlevel.wait_readable(self._socket)
-
     def receive_nowait(self) -> list[Any]:
         try:
-            data = self._socket.recv(65536)
+            data = self.socket.recv(65536)
         except BlockingIOError:
             return []
         except ConnectionError:
@@ -60,76 +43,42 @@ class _Channel:
         self._buffer += data
         return [marshal.loads(frame) for frame in iter(lambda: wire.take_frame(self._buffer), None)]
 
-    def is_quiet(self) -> bool:
-        return not self.receive_nowait() and not self.spent
-
     def is_heard(self) -> bool:
         """False from when the server finds a keeper dead, which is some time before it says so."""
         try:
-            self._socket.send(b"", socket.MSG_NOSIGNAL)
+            self.socket.send(b"", socket.MSG_NOSIGNAL)
         except ConnectionError:
             return False
         return True
 
-    def hang_up(self) -> None:
-        self._socket.shutdown(socket.SHUT_WR)
 
-    def close(self) -> None:
-        trio.lowlevel.notify_closing(self._socket)
-        self._socket.close()
-
-
-class _Server:
-    def __init__(self) -> None:
-        if os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":  # Its pids would be other processes'.
-            raise OSError(errno.ENOTSUP, "process trees need a /proc mounted for this PID namespace")
-        self.control = _Channel(socket.SOCK_SEQPACKET)
-        try:
-            # Not trio.lowlevel.open_process, which waits for the default thread limiter.
-            self._process = subprocess.Popen(
-                [sys.executable, "-S", "-c", _BOOT, os.path.dirname(__file__), str(os.getpid())],
-                stdin=self.control.far_end.fileno(),
-                stdout=subprocess.DEVNULL,
-                cwd="/",
-                env=inherit(INTERPRETER_VARIABLES),
-                start_new_session=True,
-            )
-        except BaseException:
-            self.control.close()
-            raise
-        finally:
-            self.control.far_end.close()
-
-    async def fork_keeper(self, grace: float) -> _Channel:
-        keeper = _Channel()
-        try:
-            await self.control.send(repr(grace).encode(), [keeper.far_end.fileno()])
-        except BaseException:
-            keeper.close()
-            raise
-        finally:
-            keeper.far_end.close()
-        return keeper
-
-    def reap(self) -> None:
-        self.control.close()
-        self._process.kill()
-        self._process.wait()
+async def _fork_keeper(parent: Channel, grace: float, kind: int = socket.SOCK_STREAM) -> _KeeperChannel:
+    keeper = _KeeperChannel(kind)
+    try:
+        await parent.send(wire.encode(wire.FORK, grace), [keeper.far_end.fileno()])
+    except BaseException:
+        keeper.close()
+        raise
+    finally:
+        keeper.far_end.close()
+    return keeper
 
 
 class SupervisedLauncher:
     def __init__(self) -> None:
-        self._server: _Server | None = None
-        self._idle: dict[float, list[_Channel]] = {}  # A keeper's grace is fixed when it is forked.
+        self._server: ForkServer | None = None
+        # The longest idle comes first. A keeper's grace and confinement are fixed when it is forked.
+        self._idle: dict[_KeeperChannel, tuple[float, ConfinedLauncher | None]] = {}
         self._launching = trio.Semaphore(_MAX_LAUNCHING)
         self._forking = trio.Lock()
         self._longest_grace = 0.0
         self._closed = False
 
-    async def start(self, launch: Launch) -> _SupervisedTree:
+    async def start(self, launch: Launch, confined: ConfinedLauncher | None = None) -> _SupervisedTree:
+        kind = launch.grace, confined
         async with self._launching:
-            keeper = self._take_idle(launch.grace) or await self._fork_keeper(launch.grace)
-            tree = _SupervisedTree(self, keeper, launch)
+            keeper = self._take_idle(kind) or await self._new_keeper(*kind)
+            tree = _SupervisedTree(keeper, launch, partial(self._recycle, keeper, *kind))
             try:
                 await tree.start()
             except BaseException:
@@ -138,49 +87,106 @@ class SupervisedLauncher:
                 raise
             return tree
 
-    def _take_idle(self, grace: float) -> _Channel | None:
-        idle = self._idle.get(grace)
-        while idle:
-            keeper = idle.pop()
-            if keeper.is_heard():
-                return keeper
-            keeper.close()
+    def _take_idle(self, kind: tuple[float, ConfinedLauncher | None]) -> _KeeperChannel | None:
+        for keeper in reversed(list(self._idle)):
+            if self._idle[keeper] == kind:
+                del self._idle[keeper]
+                if keeper.is_heard():
+                    return keeper
+                keeper.close()
         return None
 
-    async def _fork_keeper(self, grace: float) -> _Channel:
+    async def _new_keeper(self, grace: float, confined: ConfinedLauncher | None) -> _KeeperChannel:
         async with self._forking:
             if self._closed:
                 raise trio.ClosedResourceError("the launcher is closed")
-            if self._server is not None and not self._server.control.is_quiet():
-                self._server.reap()
+            if self._server is not None and not self._server.is_alive():
+                self._server.close()
                 self._server = None
             if self._server is None:
-                self._server = _Server()
+                if os.readlink("/proc/self") != str(os.getpid()):  # Its pids would be other processes'.
+                    raise OSError(errno.ENOTSUP, "process trees need a /proc mounted for this PID namespace")
+                self._server = ForkServer(os.path.dirname(wire.__file__), str(os.getpid()), own_session=True)
             self._longest_grace = max(self._longest_grace, grace)
-            return await self._server.fork_keeper(grace)
+            parent = self._server if confined is None else await confined.forker(self._server, grace)
+            return await _fork_keeper(parent, grace)
 
-    def recycle(self, keeper: _Channel, grace: float) -> None:
-        if self._closed or sum(map(len, self._idle.values())) >= _MAX_IDLE:
-            keeper.close()
-        else:
-            self._idle.setdefault(grace, []).append(keeper)
+    def _recycle(self, keeper: _KeeperChannel, grace: float, confined: ConfinedLauncher | None) -> None:
+        self._idle[keeper] = grace, confined
+        self.close_needless_keepers()
+
+    def close_needless_keepers(self) -> None:
+        for keeper, (_, confined) in list(self._idle.items()):
+            if self._closed or len(self._idle) > _MAX_IDLE or (confined is not None and confined.closed):
+                del self._idle[keeper]
+                keeper.close()
 
     async def aclose(self) -> None:
         self._closed = True
-        while self._idle:
-            for keeper in self._idle.popitem()[1]:
-                keeper.close()
+        self.close_needless_keepers()
         if self._server is not None:
-            self._server.control.hang_up()
+            self._server.hang_up()
             with trio.move_on_after(self._longest_grace + _PATIENCE):
-                await self._server.control.wait_readable()  # It never writes, so this is its exit.
-            self._server.reap()
+                await self._server.wait()
+            self._server.close()
+
+
+class ConfinedLauncher:
+    """Starts trees that share one confinement, with the server of another launcher.
+
+    Args:
+        launcher: That other launcher.
+        create_ruleset: Returns a new descriptor from `landlock.create_ruleset`.
+        seccomp_filter: A BPF program to apply as well, or nothing.
+    """
+
+    def __init__(
+        self, launcher: SupervisedLauncher, create_ruleset: Callable[[], int], seccomp_filter: bytes
+    ) -> None:
+        self.closed = False
+        self._launcher = launcher
+        self._create_ruleset = create_ruleset
+        self._seccomp_filter = seccomp_filter
+        self._forker: _KeeperChannel | None = None
+
+    async def start(self, launch: Launch) -> _SupervisedTree:
+        return await self._launcher.start(launch, self)
+
+    async def forker(self, server: ForkServer, grace: float) -> Channel:
+        if self.closed:
+            raise trio.ClosedResourceError("the launcher is closed")
+        if self._forker is not None and not self._forker.receive_nowait() and not self._forker.spent:
+            return self._forker
+        self._close_forker()
+        ruleset = self._create_ruleset()
+        try:
+            self._forker = forker = await _fork_keeper(server, grace, socket.SOCK_SEQPACKET)
+            await forker.send(
+                wire.encode(wire.CONFINE, self._seccomp_filter), [ruleset, server.socket.fileno()]
+            )
+        except BaseException:
+            self._close_forker()
+            raise
+        finally:
+            os.close(ruleset)
+        return forker
+
+    def _close_forker(self) -> None:
+        if self._forker is not None:
+            self._forker.close()
+            self._forker = None
+
+    async def aclose(self) -> None:
+        """Start no more trees. Those that run go on."""
+        self.closed = True
+        self._close_forker()
+        self._launcher.close_needless_keepers()
 
 
 class _SupervisedTree:
-    def __init__(self, launcher: SupervisedLauncher, keeper: _Channel, launch: Launch) -> None:
+    def __init__(self, keeper: _KeeperChannel, launch: Launch, recycle: Callable[[], None]) -> None:
         self.pid = 0
-        self._launcher = launcher
+        self._recycle = recycle
         self._keeper = keeper
         self._launch = launch
         self._reading = False
@@ -194,7 +200,7 @@ class _SupervisedTree:
     async def start(self) -> None:
         launch = self._launch
         streams = [min(stream, wire.ATTACHED) for stream in launch.streams]
-        request = wire.encode(launch.argv, launch.cwd, launch.env, streams)
+        request = wire.encode(wire.RUN, launch.argv, launch.cwd, launch.env, streams)
         with suppress(ConnectionError):  # The reason is waiting to be read.
             await self._keeper.send(request, [stream for stream in launch.streams if stream >= 0])
         await self._read_until(lambda: bool(self.pid) or self._over)
@@ -214,11 +220,11 @@ class _SupervisedTree:
     async def wait_empty(self) -> None:
         await self._read_until(lambda: self._over)
 
-    async def end(self) -> Ending:
+    async def end(self) -> Teardown:
         self.poll()
         if self._over and not self._keeper.spent:
-            self._launcher.recycle(self._keeper, self._launch.grace)
-            return Ending()
+            self._recycle()
+            return Teardown()
         try:
             self._keeper.hang_up()
             with trio.move_on_after(self._launch.grace + _PATIENCE):
@@ -227,7 +233,7 @@ class _SupervisedTree:
                 self._lose()
         finally:
             self._keeper.close()
-        return Ending(self._stopped, self._survivors)
+        return Teardown(self._stopped, self._survivors)
 
     async def _read_until(self, condition: Callable[[], bool]) -> None:
         """Any number of tasks may wait: one reads, and the others watch for what it finds."""
@@ -240,7 +246,7 @@ class _SupervisedTree:
             self._reading = True
             try:
                 with suppress(trio.ClosedResourceError):  # `end` has given up, and has said so.
-                    await self._keeper.wait_readable()
+                    await trio.lowlevel.wait_readable(self._keeper.socket)
                     self._read()
             finally:
                 self._reading = False

@@ -13,8 +13,8 @@ from typing import TypeAlias
 import trio
 
 from ..scopes import real_time
-from .environment import INHERITED_VARIABLES, check_environment, inherit
-from .launch import Ending, Launch, Launcher, ProcessInfo, Running
+from .environment import check_environment, child_environment
+from .launch import Launch, Launcher, PlatformTree, ProcessInfo
 from .pipes import Pipe, open_pipe
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -31,13 +31,13 @@ class ProcessTree:
         survivors: Once ended, the processes that could not be killed.
     """
 
-    def __init__(self, running: Running, pipes: dict[str, Pipe]) -> None:
+    def __init__(self, running: PlatformTree, pipes: dict[str, Pipe]) -> None:
         self.pid = running.pid
         self.leftovers: tuple[ProcessInfo, ...] = ()
         self.survivors: tuple[ProcessInfo, ...] = ()
         self._running = running
         self._pipes = pipes
-        self._ending: Ending | None = None
+        self._ended = False
         self._ending_lock = trio.Lock()
 
     @property
@@ -75,12 +75,13 @@ class ProcessTree:
 
     async def end(self) -> None:
         """End the tree now, leaving the pipes open to be read. Cannot be cancelled; may be repeated."""
-        if self._ending is not None:
+        if self._ended:
             return
         with trio.CancelScope(shield=True), real_time():
             async with self._ending_lock:
-                if self._ending is None:
-                    self._ending = stopped, self.survivors = await self._running.end()
+                if not self._ended:
+                    stopped, self.survivors = await self._running.end()
+                    self._ended = True
                     gone = {self.pid, *(process.pid for process in self.survivors)}
                     self.leftovers = tuple(process for process in stopped if process.pid not in gone)
 
@@ -123,7 +124,7 @@ async def open_process_tree(
     command: Sequence[StrPath],
     *,
     cwd: StrPath | None = None,
-    env: Mapping[str, str] | None = None,
+    env: Mapping[str, str | None] | None = None,
     stdin: int = subprocess.DEVNULL,
     stdout: int = subprocess.PIPE,
     stderr: int = subprocess.PIPE,
@@ -139,9 +140,11 @@ async def open_process_tree(
     Args:
         command: The program and its arguments. No shell reads them.
         cwd: The working directory; by default, the current one.
-        env: Added to the few variables that are inherited (`INHERITED_VARIABLES`).
-        stdin: `subprocess.DEVNULL`, `subprocess.PIPE` or a file descriptor.
-        stdout: Likewise.
+        env: Added to the few variables that are inherited (`INHERITED_VARIABLES` and `XDG_*`). A value
+            of `None` leaves one out.
+        stdin: `subprocess.DEVNULL`, `subprocess.PIPE` or a file descriptor. A terminal that no session
+            controls becomes the command's controlling terminal.
+        stdout: As `stdin`.
         stderr: Likewise, or `subprocess.STDOUT`.
         grace: Seconds between TERM and KILL.
         launcher: From `open_launcher`. Without one, the tree gets helper processes of its own.
@@ -196,7 +199,7 @@ def _encode_command(command: Sequence[StrPath]) -> list[bytes]:
     return argv
 
 
-def _encode_environment(env: Mapping[str, str]) -> dict[bytes, bytes]:
+def _encode_environment(env: Mapping[str, str | None]) -> dict[bytes, bytes]:
     check_environment(env)
-    variables = {**inherit(INHERITED_VARIABLES), **env}
-    return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+    variables = {**child_environment(), **env}
+    return {os.fsencode(name): os.fsencode(value) for name, value in variables.items() if value is not None}

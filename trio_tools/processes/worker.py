@@ -139,7 +139,7 @@ def _flush(stdout: object) -> bool:
 
 
 def _answer(request: bytes) -> tuple[str, bytes, str, bool, bool]:
-    """The fields of the host's `Answer`."""
+    """The fields of the host's `_Response`."""
     outcome, threads, stdout = "unloadable", _busy_threads(), sys.stdout
     try:
         fn, args, kwargs = _unpack(request)

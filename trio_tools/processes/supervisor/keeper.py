@@ -1,4 +1,7 @@
-"""A keeper: runs one command at a time, and reaps until the last of its descendants is gone."""
+"""A keeper runs one command at a time, and reaps until the last of its descendants is gone.
+
+A keeper that is told to confine itself becomes a forker, and from then on only forks other keepers.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +15,14 @@ import sys
 import time
 from contextlib import suppress
 
-from . import kernel, wire
+from . import kernel, landlock, wire
 
 assert sys.platform == "linux"
 
 # Not USR1 and USR2, which some programs send to their parent.
 GRACE_OVER = signal.SIGRTMIN + 5
 _SERVER_DIED = signal.SIGRTMIN + 6
+_ADOPTION_PATIENCE = 60
 
 
 class Keeper:
@@ -36,9 +40,49 @@ class Keeper:
         kernel.signal_on_parent_death(_SERVER_DIED)
         self._check_server()
         while (request := self._receive()) and not self._hang_up.poll(0):
-            if command := self._spawn(*request):
+            frame, fds = request
+            verb, *details = marshal.loads(frame)
+            if verb == wire.CONFINE:
+                self._serve_as_forker(details[0], *fds)
+                return
+            if command := self._spawn(fds, *details):
                 self._reap(command)
         os.nice(19)  # Hundreds of interpreters exiting would otherwise hold up the trees still ending.
+
+    def _serve_as_forker(self, seccomp_filter: bytes, ruleset: int, server: int) -> None:
+        kernel.adopt_orphans(False)  # The keepers must fall to the server.
+        kernel.hide_memory()  # The host and the server trust what a keeper says.
+        refusal = None
+        try:
+            landlock.restrict(ruleset)
+            if seccomp_filter:
+                kernel.filter_system_calls(seccomp_filter)
+        except OSError as error:
+            refusal = error
+        os.close(ruleset)
+        while request := self._receive():
+            frame, (fd,) = request
+            try:
+                if refusal is not None:
+                    raise OSError(refusal.errno, f"the kernel would not confine it: {refusal.strerror}")
+                forked = _fork_orphan()
+            except OSError as error:
+                forked = False
+                with suppress(OSError):
+                    os.write(fd, wire.encode(wire.REFUSED, error.errno, error.strerror, None))
+            if forked:
+                self._become_keeper(fd, server, grace=marshal.loads(frame)[1])
+                return
+            os.close(fd)
+
+    def _become_keeper(self, channel: int, server: int, grace: float) -> None:
+        os.dup2(channel, self._channel.fileno())
+        os.close(channel)
+        with socket.socket(fileno=server) as control:
+            control.settimeout(_ADOPTION_PATIENCE)
+            order = wire.encode(wire.ADOPT, grace, os.getpid())
+            socket.send_fds(control, [order], [self._channel.fileno()])
+        self.serve()
 
     def _receive(self) -> tuple[bytes, list[int]] | None:
         buffer, fds = bytearray(), []
@@ -54,14 +98,13 @@ class Keeper:
         with suppress(ConnectionError):  # The host is dead, and the tree must still be reaped.
             self._channel.sendall(wire.encode(*message))
 
-    def _spawn(self, frame: bytes, fds: list[int]) -> subprocess.Popen[bytes] | None:
-        argv, cwd, env, streams = marshal.loads(frame)
+    def _spawn(
+        self, fds: list[int], argv: list[bytes], cwd: bytes, env: dict[bytes, bytes], streams: list[int]
+    ) -> subprocess.Popen[bytes] | None:
         attached = iter(fds)
-        stdin, stdout, stderr = (next(attached) if each == wire.ATTACHED else each for each in streams)
+        streams = [next(attached) if each == wire.ATTACHED else each for each in streams]
         try:
-            command = subprocess.Popen(
-                argv, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True
-            )
+            command = wire.spawn(argv, cwd, env, streams)
         except OSError as error:
             self._send(wire.REFUSED, error.errno, error.strerror, error.filename)
             return None
@@ -116,3 +159,20 @@ class Keeper:
             time.sleep(0.05)
         self._send(wire.ENDED, [])
         os._exit(0)
+
+
+def _fork_orphan() -> bool:
+    """Fork a process that falls to the nearest subreaper. True in that process, once it has."""
+    if go_between := os.fork():
+        if number := os.waitstatus_to_exitcode(os.waitpid(go_between, 0)[1]):
+            raise OSError(number, os.strerror(number))
+        return False
+    go_between = os.getpid()
+    try:
+        if os.fork():
+            os._exit(0)
+    except OSError as error:
+        os._exit(error.errno or 1)
+    while os.getppid() == go_between:
+        time.sleep(0.0001)
+    return True

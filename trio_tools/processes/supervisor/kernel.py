@@ -1,8 +1,10 @@
-"""Finding, naming and signalling descendants through /proc."""
+"""What the helpers ask of Linux: settings of their own, and finding and signalling their descendants."""
 
 from __future__ import annotations
 
+import ctypes
 import os
+import struct
 import sys
 from collections import namedtuple
 
@@ -10,7 +12,8 @@ from .landlock import call
 
 assert sys.platform == "linux"
 
-_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER = 1, 4, 15, 22, 36
+_SECCOMP_MODE_FILTER, _INSTRUCTION_SIZE = 2, 8
 _MAX_COMMAND = 256
 # By number, because portable builds of Python, such as conda's, leave out `os.pidfd_open`.
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
@@ -19,8 +22,19 @@ _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
 Process = namedtuple("Process", ["pid", "name", "parent", "born", "zombie"])
 
 
-def adopt_orphans() -> None:
-    call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+def adopt_orphans(adopt: bool = True) -> None:
+    call("prctl", _PR_SET_CHILD_SUBREAPER, adopt, 0, 0, 0)
+
+
+def hide_memory() -> None:
+    """Keep this process and its forks from being traced or read, until they `exec`."""
+    call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def filter_system_calls(program: bytes) -> None:
+    instructions = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // _INSTRUCTION_SIZE, ctypes.addressof(instructions))
+    call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, header, 0, 0)
 
 
 def signal_on_parent_death(number: int) -> None:

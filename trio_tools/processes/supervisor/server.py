@@ -7,6 +7,7 @@ ending. A pass for each would be quadratic.
 from __future__ import annotations
 
 import gc
+import marshal
 import math
 import os
 import resource
@@ -75,11 +76,15 @@ class Server:
             self._accept()
 
     def _accept(self) -> None:
-        grace, fds, _, _ = socket.recv_fds(self._control, 64, 1)
-        if not grace:
+        order, fds, _, _ = socket.recv_fds(self._control, 64, 1)
+        if not order:
             self._close()
         for fd in fds:
-            self._fork(socket.socket(fileno=fd), float(grace))
+            verb, *details = marshal.loads(order[wire.HEADER.size :])
+            if verb == wire.FORK:
+                self._fork(socket.socket(fileno=fd), *details)
+            else:
+                self._adopt(socket.socket(fileno=fd), *details)
 
     def _close(self) -> None:
         if not self._closing:
@@ -100,8 +105,17 @@ class Server:
             return
         if pid == 0:
             _become_keeper(channel, server_pid, self._file_limit)
+        self._adopt(channel, grace, pid)
+
+    def _adopt(self, channel: socket.socket, grace: float, pid: int) -> None:
         self._by_keeper[pid] = self._running[channel.fileno()] = Tree(pid, channel, grace)
         self._poll.register(channel, select.EPOLLRDHUP)
+        try:
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:  # A forker's keeper can be dead and reaped before we hear of it.
+            self._on_keeper_change(pid, signal.SIGKILL)
+        else:
+            os.kill(pid, signal.SIGCONT)  # Or stopped.
 
     def _begin_ending(self, tree: Tree) -> None:
         if self._running.pop(tree.channel.fileno(), None):
@@ -213,7 +227,8 @@ def _descriptor_table_size() -> int:
         return next(int(line.split()[1]) for line in status if line.startswith(b"FDSize:"))
 
 
-def main(host_pid: int) -> None:
+def main() -> None:
+    host_pid = int(sys.argv[1])
     # We outlive these signals because the host may be dying of the same one. With a handler, because
     # commands would inherit SIG_IGN; for that reason, what the host ignored gets one too.
     spared = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
