@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pydantic_core
 
-from ..results import ErrorInfo, Image, Result, TextLimit, clip, render_value
+from ..results import ErrorInfo, Image, Result, Status, TextLimit, clip, render_value
 from .errors import DamageError
 
 # Far below SQLite's limit for a row: one that it refused would hold up every later commit.
@@ -89,7 +89,7 @@ def decode_result(
     return Result(
         id,
         name,
-        status,
+        Status(status),
         value=fields["value"],
         text=clip(fields["text"], text_limit.bytes, text_limit.lines),
         images=tuple(Image(base64.b64decode(i["data"]), i["media_type"]) for i in fields.get("images", ())),
@@ -100,7 +100,7 @@ def decode_result(
         elapsed=fields["elapsed"],
         started=fields.get("started", True),
         still_running=fields.get("still_running", False),
-        metadata=fields.get("metadata"),
+        metadata=fields.get("metadata", {}),
         text_limit=text_limit,
     )
 

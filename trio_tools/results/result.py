@@ -1,81 +1,42 @@
-"""The one result that every call gets."""
+"""The one result that every call gets, and the words in which a model reads it."""
 
-import enum
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from types import NoneType
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..scopes import StalledError
-from .clipping import TextLimit
-from .errors import Denied, ToolError, ToolTimeoutError
-from .image import Image, images_in
-from .text import compose_text
+from .data import Data, as_data, render_value
+from .reply import Denied, ErrorInfo, Image, Status, ToolError, ToolTimeoutError, images_in
+from .text import Section, TextLimit, clip, fit
+
+_FIRST_CALLS, _LAST_CALLS = 20, 30
+_BRIEF = 160
+_ADVICE = {
+    "timeout": "Do not repeat the same call: try a different way, such as a smaller piece of work.",
+    "stalled": "Repeating the same call would stall again: try a different way.",
+    "interrupted": "Do not repeat it unless it is still wanted.",
+    "denied": "Do not repeat it: try a different way, or ask the user.",
+    "unanswered": "Ask the user before you try it again, or try a different way.",
+}
 
 
-class Status(str, enum.Enum):
-    """How a call ended. Each member equals its lower-case name."""
-
-    OK = "ok"
-    FAILED = "failed"
-    TIMEOUT = "timeout"
-    STALLED = "stalled"
-    INTERRUPTED = "interrupted"
-    DENIED = "denied"
-
-    def __str__(self) -> str:
-        return self.value
-
-
-@dataclass(frozen=True)
-class ErrorInfo:
-    """Why a call was not `ok`. The model may read `message`; `line` is a program's own line."""
-
-    kind: str
-    message: str
-    line: int | None = None
-
-
-@dataclass(frozen=True)
-class Reply:
-    """What a tool returns to say more than a value.
-
-    `text` replaces the value in the model's text. `status` and `error` report a failure that still has
-    a value, such as a command's non-zero exit. `show_output=False` keeps what the call wrote out of the text.
-    """
-
-    value: Any = None
-    _: KW_ONLY
-    text: str | None = None
-    images: Sequence[Image] = ()
-    status: Status | str = Status.OK
-    error: ErrorInfo | None = None
-    show_output: bool = True
-
-    def __post_init__(self) -> None:
-        if type(self.status) is not Status:
-            object.__setattr__(self, "status", Status(self.status))
-        if not isinstance(self.text, (str, NoneType)):
-            raise TypeError(f"Reply text must be a string, not {type(self.text).__name__}")
-        if not (
-            isinstance(self.images, (tuple, list)) and all(isinstance(each, Image) for each in self.images)
-        ):
-            raise TypeError("Reply images must be a list of Image objects")
-        if not isinstance(self.error, (ErrorInfo, NoneType)):
-            raise TypeError(f"Reply error must be an ErrorInfo, not {type(self.error).__name__}")
-
-
-class _TextOnDemand:
-    """Composes a result's text at first use: a program that gets a large value never needs it."""
+class _Text:
+    """A result's text. Unless it was given, it is composed at first use: a program never needs it."""
 
     def __get__(self, result: "Result | None", owner: object = None) -> str:
         if result is None:
-            return ""
-        text = vars(result)["text"] = compose_text(result)
-        return text
+            return None  # type: ignore[return-value]  # the field's default
+        if "text" not in vars(result):
+            vars(result)["text"] = compose_text(result)
+        return vars(result)["text"]  # type: ignore[no-any-return]
+
+    def __set__(self, result: "Result", text: str | None) -> None:
+        if text is not None:
+            vars(result)["text"] = text or "(no text)"
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Result:
     """What happened to one call. Derive a changed copy with `dataclasses.replace`."""
 
@@ -83,8 +44,8 @@ class Result:
     name: str
     status: Status
     value: Any = None
-    """What the tool returned, whole."""
-    text: str = _TextOnDemand()  # type: ignore[assignment]
+    """What the tool returned, whole, with its iterators read."""
+    text: _Text = _Text()
     """What the model reads: never empty, valid UTF-8, within `text_limit`."""
     images: tuple[Image, ...] = ()
     output: str = ""
@@ -102,48 +63,21 @@ class Result:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     exception: BaseException | None = field(default=None, compare=False)
     text_limit: TextLimit = field(default=TextLimit(), repr=False, compare=False)
+    data: Data = field(default=as_data(None), repr=False, compare=False)
+    """`value` as the text, the journal and programs read it. It follows `value` when that is replaced."""
 
-    # Written out because a frozen dataclass's own __init__ costs a tenth of a whole call.
-    def __init__(
-        self,
-        id: str,
-        name: str,
-        status: Status | str,
-        value: Any = None,
-        text: str | None = None,
-        images: tuple[Image, ...] = (),
-        output: str = "",
-        error: ErrorInfo | None = None,
-        calls: tuple["Result", ...] = (),
-        warnings: tuple[str, ...] = (),
-        elapsed: float = 0.0,
-        started: bool = True,
-        still_running: bool = False,
-        metadata: Mapping[str, Any] | None = None,
-        exception: BaseException | None = None,
-        text_limit: TextLimit = TextLimit(),  # noqa: B008
-    ) -> None:
-        fields = self.__dict__
-        fields["id"] = id
-        fields["name"] = name
-        fields["status"] = status if type(status) is Status else Status(status)
-        fields["value"] = value
-        fields["images"] = images
-        fields["output"] = output
-        fields["error"] = error
-        fields["calls"] = calls
-        fields["warnings"] = warnings
-        fields["elapsed"] = elapsed
-        fields["started"] = started
-        fields["still_running"] = still_running
-        fields["metadata"] = {} if metadata is None else metadata
-        fields["exception"] = exception
-        fields["text_limit"] = text_limit
-        if text is not None:
-            fields["text"] = text or "(no text)"
+    def __post_init__(self) -> None:
+        if type(self.status) is not Status:
+            object.__setattr__(self, "status", Status(self.status))
+        if self.metadata is None:
+            object.__setattr__(self, "metadata", {})
+        if self.data is None or self.data.value is not self.value:
+            object.__setattr__(self, "data", as_data(self.value))
+            object.__setattr__(self, "value", self.data.value)
 
     @property
     def ok(self) -> bool:
+        """Whether the status is `ok`."""
         return self.status is Status.OK
 
     def unwrap(self) -> Any:
@@ -157,10 +91,90 @@ class Result:
 
 
 def plain_result(id: str, name: str, value: Any, elapsed: float, text_limit: TextLimit) -> Result:
-    """The result of a call that only returned a value. Its other fields are the class's defaults."""
-    result = Result.__new__(Result)
-    fields = result.__dict__
-    fields["id"], fields["name"], fields["status"], fields["value"] = id, name, Status.OK, value
-    fields["images"], fields["elapsed"], fields["metadata"] = images_in(value), elapsed, {}
-    fields["text_limit"] = text_limit
-    return result
+    return Result(id, name, Status.OK, value, images=images_in(value), elapsed=elapsed, text_limit=text_limit)
+
+
+def compose_text(
+    result: Result,
+    *,
+    body: str | None = None,
+    notes: Sequence[str] = (),
+    calls: str | None = None,
+    show_output: bool = True,
+) -> str:
+    """The text for `result`. `body` stands in for its value, `calls` for the list of its nested calls."""
+    if body is None:
+        body = result.data.text(result.text_limit)
+    output = result.output if show_output else ""
+    if result.ok and body.strip() and not (output or notes or result.warnings or result.still_running):
+        return clip(body, result.text_limit.bytes, result.text_limit.lines)  # the usual case, made quick
+    remarks = "\n".join([*notes, *(f"Warning: {warning}" for warning in result.warnings), *_state(result)])
+    if result.ok:
+        sections = [
+            Section(output),
+            Section(body, "Result:" if output else ""),
+            Section(remarks),
+        ]
+        text = fit(sections, result.text_limit)
+        return text if text.strip() else _nothing(result)
+    sections = [
+        Section((result.error and result.error.message.strip()) or f"{result.name}: {result.status}."),
+        Section(output, "Output:"),
+        Section(body),
+        Section(describe_calls(result.calls) if calls is None else calls, "Calls that it made:"),
+        Section(remarks),
+    ]
+    return fit(sections, result.text_limit)
+
+
+def _nothing(result: Result) -> str:
+    if result.images:
+        return f"{result.name} returned {len(result.images)} image(s) and no text."
+    return f"{result.name} finished with no output."
+
+
+def _state(result: Result) -> list[str]:
+    lines = []
+    if not result.started and not result.ok:
+        lines.append("The call never started: the tool did not run.")
+    elif result.status in ("timeout", "stalled", "interrupted") and not result.still_running:
+        lines.append("The call had started, so part of its work may be done.")
+    if result.still_running:
+        what = "The call had started, and some of its work" if result.started else "A hook"
+        lines.append(f"{what} is still running and may yet take effect.")
+    unanswered = result.error is not None and result.error.kind == "unanswered"
+    advice = _ADVICE.get("unanswered" if unanswered else result.status)
+    if result.status is Status.TIMEOUT:
+        advice = result.metadata.get("timeout_advice", advice)
+    if advice:
+        lines.append(str(advice))
+    return lines
+
+
+def describe_calls(results: Sequence[Result], arguments: Sequence[object] | None = None) -> str:
+    """A line for each call's outcome; with `arguments`, also what each was given and what it gave."""
+    left_out = range(_FIRST_CALLS, len(results) - _LAST_CALLS)
+    lines = []
+    for index, result in enumerate(results):
+        if index not in left_out:
+            line = _describe_call(result, None if arguments is None else render_value(arguments[index]))
+            lines.append(f"{index + 1}. {line}")
+        elif index == left_out.start:
+            counts = Counter(f"{results[each].name} {results[each].status}" for each in left_out)
+            summary = ", ".join(f"{count} x {outcome}" for outcome, count in counts.most_common())
+            lines.append(f"{left_out.start + 1} to {left_out.stop}: {summary}")
+    return "\n".join(lines)
+
+
+def _describe_call(result: Result, arguments: str | None) -> str:
+    state = "" if result.started else ", never started"
+    state += ", still running" if result.still_running else ""
+    if arguments is None:
+        return f"{result.name}: {result.status}{state}"
+    detail = _brief(result.error.message if result.error else result.text)
+    return f"{result.name}({_brief(arguments)}): {result.status}{state}: {detail}"
+
+
+def _brief(text: str) -> str:
+    """The start of `text` on one line. Spaces are kept: in an argument they may be the whole point."""
+    return " ".join(text[:_BRIEF].splitlines()) + ("..." if len(text) > _BRIEF else "")

@@ -1,103 +1,107 @@
-"""The words in which a model learns what happened to its call."""
+"""Keeping text within a limit, by cutting out its middle."""
 
-from collections import Counter
+import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from .clipping import clip
-from .rendering import Section, fit, render_value
+from ..scopes import check_count
 
-if TYPE_CHECKING:
-    from .result import Result
-
-_FIRST_CALLS, _LAST_CALLS = 20, 30
-_BRIEF = 160
-_ADVICE = {
-    "timeout": "Do not repeat the same call: try a different way, such as a smaller piece of work.",
-    "stalled": "Repeating the same call would stall again: try a different way.",
-    "interrupted": "Do not repeat it unless it is still wanted.",
-    "denied": "Do not repeat it: try a different way, or ask the user.",
-    "unanswered": "Ask the user before you try it again, or try a different way.",
-}
+_OMISSION = re.compile(rb"\n\[\.\.\. ([\d,]{1,26}) bytes omitted \.\.\.\]\n")
+_OMISSION_BYTES = 64
+_OMISSION_LINES = 2
+_OUTPUT_KEPT = 1024 * 1024
 
 
-def compose_text(
-    result: "Result",
-    *,
-    body: str | None = None,
-    notes: Sequence[str] = (),
-    calls: str | None = None,
-    show_output: bool = True,
-) -> str:
-    """The text for `result`. `body` stands in for its value, `calls` for the list of its nested calls."""
-    if body is None:
-        body = render_value(result.value)
-    output = result.output if show_output else ""
-    if result.ok and body.strip() and not (output or notes or result.warnings or result.still_running):
-        return clip(body, result.text_limit.bytes, result.text_limit.lines)  # the usual case, made quick
-    remarks = "\n".join([*notes, *(f"Warning: {warning}" for warning in result.warnings), *_state(result)])
-    if result.ok:
-        sections = [
-            Section(output),
-            Section(body, "Result:" if output else ""),
-            Section(remarks),
-        ]
-        text = fit(sections, result.text_limit)
-        return text if text.strip() else _nothing(result)
-    sections = [
-        Section((result.error and result.error.message.strip()) or f"{result.name}: {result.status}."),
-        Section(output, "Output:"),
-        Section(body),
-        Section(describe_calls(result.calls) if calls is None else calls, "Calls that it made:"),
-        Section(remarks),
-    ]
-    return fit(sections, result.text_limit)
+@dataclass(frozen=True)
+class TextLimit:
+    """The most that `Result.text` may hold."""
+
+    bytes: int = 50 * 1024
+    lines: int = 2000
+
+    def __post_init__(self) -> None:
+        check_count("TextLimit.bytes", self.bytes, 1024)
+        check_count("TextLimit.lines", self.lines, 40)
 
 
-def _nothing(result: "Result") -> str:
-    if result.images:
-        return f"{result.name} returned {len(result.images)} image(s) and no text."
-    return f"{result.name} finished with no output."
+def _omission(size: int) -> str:
+    return f"\n[... {size:,} bytes omitted ...]\n"
 
 
-def _state(result: "Result") -> list[str]:
-    lines = []
-    if not result.started and not result.ok:
-        lines.append("The call never started: the tool did not run.")
-    elif result.status in ("timeout", "stalled", "interrupted") and not result.still_running:
-        lines.append("The call had started, so part of its work may be done.")
-    if result.still_running:
-        what = "The call had started, and some of its work" if result.started else "A hook"
-        lines.append(f"{what} is still running and may yet take effect.")
-    unanswered = result.error is not None and result.error.kind == "unanswered"
-    if advice := _ADVICE.get("unanswered" if unanswered else result.status):
-        lines.append(advice)
-    return lines
+def clip(text: str | bytes, max_bytes: int, max_lines: int) -> str:
+    """`text` as valid UTF-8 within both limits: its head, how much was omitted, and its tail."""
+    if isinstance(text, str) and text.isascii() and len(text) <= max_bytes and text.count("\n") < max_lines:
+        return text
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    if len(data) <= max_bytes and data.count(b"\n") < max_lines:
+        return data.decode()
+    half_bytes = max(1, (max_bytes - _OMISSION_BYTES) // 2)
+    half_lines = max(1, (max_lines - _OMISSION_LINES) // 2)
+    head = b"\n".join(data[:half_bytes].split(b"\n")[:half_lines]).decode(errors="ignore")
+    tail = b"\n".join(data[-half_bytes:].split(b"\n")[-half_lines:]).decode(errors="ignore")
+    start, end = len(head.encode()), len(data) - len(tail.encode())
+    omitted = end - start
+    # Output that was cut once already stands for more than its length.
+    if earlier := _OMISSION.search(data, start, end):
+        omitted += int(b"0" + earlier[1].replace(b",", b"")) - len(earlier[0])
+    return head + _omission(omitted) + tail
 
 
-def describe_calls(results: Sequence["Result"], arguments: Sequence[object] | None = None) -> str:
-    """A line for each call's outcome; with `arguments`, also what each was given and what it gave."""
-    left_out = range(_FIRST_CALLS, len(results) - _LAST_CALLS)
-    lines = []
-    for index, result in enumerate(results):
-        if index not in left_out:
-            line = _describe_call(result, None if arguments is None else render_value(arguments[index]))
-            lines.append(f"{index + 1}. {line}")
-        elif index == left_out.start:
-            counts = Counter(f"{results[each].name} {results[each].status}" for each in left_out)
-            summary = ", ".join(f"{count} x {outcome}" for outcome, count in counts.most_common())
-            lines.append(f"{left_out.start + 1} to {left_out.stop}: {summary}")
-    return "\n".join(lines)
+class Section(NamedTuple):
+    """A paragraph of a result's text. It is left out if its body is empty."""
+
+    body: str
+    heading: str = ""
 
 
-def _describe_call(result: "Result", arguments: str | None) -> str:
-    state = "" if result.started else ", never started"
-    state += ", still running" if result.still_running else ""
-    if arguments is None:
-        return f"{result.name}: {result.status}{state}"
-    detail = _brief(result.error.message if result.error else result.text)
-    return f"{result.name}({_brief(arguments)}): {result.status}{state}: {detail}"
+def fit(sections: Sequence[Section], limit: TextLimit) -> str:
+    """Join `sections` within `limit`. Short ones stay whole; long ones share the rest equally."""
+    texts = [f"{heading}\n{body}" if heading else body for body, heading in sections if body]
+    if len(texts) < 2:
+        return clip(texts[0], limit.bytes, limit.lines) if texts else ""
+    texts = [text.removesuffix("\n") for text in texts]
+    byte_shares = _share([len(text.encode(errors="replace")) for text in texts], limit.bytes - 2 * len(texts))
+    line_shares = _share([text.count("\n") + 1 for text in texts], limit.lines - len(texts))
+    return "\n\n".join(map(clip, texts, byte_shares, line_shares))
 
 
-def _brief(text: str) -> str:
-    return " ".join(text[:_BRIEF].split()) + ("..." if len(text) > _BRIEF else "")
+def _share(needs: list[int], total: int) -> list[int]:
+    shares = [0] * len(needs)
+    for served, index in enumerate(sorted(range(len(needs)), key=needs.__getitem__)):
+        shares[index] = total // (len(needs) - served)
+        total -= min(needs[index], shares[index])
+    return shares
+
+
+class OutputBuffer:
+    """Keeps the first and last `keep // 2` bytes of what is written, and counts the rest."""
+
+    def __init__(self, keep: int = _OUTPUT_KEPT) -> None:
+        self._half = keep // 2
+        self._head = bytearray()
+        self._tail = bytearray()
+        self.size = 0
+        """Bytes written in all."""
+
+    def write(self, text: str) -> None:
+        data = text.encode(errors="replace")
+        self.size += len(data)
+        if room := self._half - len(self._head):
+            self._head += data[:room]
+            data = data[room:]
+        self._tail += data[-self._half :]
+        del self._tail[: -self._half]
+
+    def getvalue(self) -> str:
+        if self.size == len(self._head) + len(self._tail):
+            return (self._head + self._tail).decode()
+        head, tail = self._head.decode(errors="ignore"), self._tail.decode(errors="ignore")
+        return head + _omission(self.size - len(head.encode()) - len(tail.encode())) + tail
+
+
+def printable(text: str, *, keep: str = "\n") -> str:
+    """`text` with whatever could steer a terminal, or break XML, spelled out."""
+    if text.isprintable():
+        return str(text)
+    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)

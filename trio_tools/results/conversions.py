@@ -1,0 +1,126 @@
+"""The conversions that both sides of the sandbox make: tables into rows, and bytes into JSON and back.
+
+A sandbox loads this file by its path, so it imports only the standard library.
+"""
+
+import base64
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+BYTES_MARK = b'$bytes"'
+"""JSON without this holds no bytes, and no key that could be taken for them."""
+_BYTES_KEY = "$bytes"
+_LIKE_BYTES_KEY = re.compile(r"\$+bytes").fullmatch
+
+
+def spell_bytes(data: bytes | bytearray | memoryview) -> dict[str, str]:
+    return {_BYTES_KEY: base64.b64encode(bytes(data)).decode()}
+
+
+def escape_key(key: Any) -> Any:
+    """A dict's own key, with one more `$` if it could be taken for the key that spells bytes."""
+    return "$" + key if isinstance(key, str) and _LIKE_BYTES_KEY(key) else key
+
+
+def restore_bytes(parsed: Any) -> Any:
+    """Parsed JSON with each `{"$bytes": base64}` as bytes again. Raises `ValueError` if it is not base64."""
+    if type(parsed) is list:
+        return [restore_bytes(item) for item in parsed]
+    if type(parsed) is not dict:
+        return parsed
+    if isinstance(spelled := parsed.get(_BYTES_KEY), str):
+        return base64.b64decode(spelled)
+    return {key[1:] if _LIKE_BYTES_KEY(key) else key: restore_bytes(item) for key, item in parsed.items()}
+
+
+def is_tabular(value: object) -> bool:
+    """Whether `from_tabular` takes it. A package that nobody has imported has made no value."""
+    for module, names in _TABULAR.items():
+        package = sys.modules.get(module)
+        if package and isinstance(value, tuple([getattr(package, name, ()) for name in names])):
+            return True
+    return _is_missing(value)
+
+
+_TABULAR = {
+    "sqlite3": ["Row"],
+    "numpy": ["generic", "ndarray"],
+    "pandas": ["DataFrame", "Series", "Index", "Period", "Interval"],
+    "pandas.api.extensions": ["ExtensionArray"],
+}
+
+
+def from_tabular(value: Any) -> object:
+    """A value of sqlite3, numpy or pandas as Python's own lists, dicts and scalars."""
+    kind = type(value)  # a frame answers for its columns' names too
+    if _is_missing(value):
+        return None
+    if hasattr(kind, "columns"):
+        return _frame_rows(value)
+    if hasattr(kind, "isna"):
+        return _series(value) if hasattr(kind, "index") else _cells(value)
+    if hasattr(kind, "dtype"):
+        return _array(value)
+    if hasattr(kind, "keys"):
+        return dict(zip(_distinct(value.keys()), value, strict=True))
+    return str(value)
+
+
+def _is_missing(value: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return any(value is getattr(pandas, name, ...) for name in ("NA", "NaT")) if pandas else False
+
+
+def _frame_rows(frame: Any) -> list[dict[str, object]]:
+    names, columns = list(frame.columns), [column for _, column in frame.items()]
+    index = frame.index
+    # Unnamed whole numbers are only positions. Any other index is data, such as the keys of a group-by.
+    if index.name is not None or index.dtype.kind not in "iu":
+        names[:0] = ["index" if name is None else name for name in index.names]
+        columns[:0] = map(index.get_level_values, range(index.nlevels))
+    keys = _distinct(names)
+    return [dict(zip(keys, row, strict=True)) for row in zip(*map(_cells, columns), strict=True)]
+
+
+def _series(series: Any) -> object:
+    index = series.index
+    if index.nlevels > 1 or not index.is_unique:
+        return _frame_rows(series.to_frame("value" if series.name is None else series.name))
+    labels = _cells(index)
+    if index.name is None and labels == list(range(len(labels))):
+        return _cells(series)
+    return dict(zip(labels, _cells(series), strict=True))
+
+
+def _cells(column: Any) -> list[object]:
+    cells: list[object] = column.tolist()
+    if getattr(column, "nlevels", 1) > 1 or not (missing := column.isna()).any():
+        return cells
+    return [None if absent else cell for cell, absent in zip(cells, missing.tolist(), strict=True)]
+
+
+def _array(array: Any) -> object:
+    dtype = array.dtype
+    if dtype.names:
+        return list(array) if array.ndim else {name: array[name] for name in dtype.names}
+    # `tolist` would give nanoseconds as bare integers, and leave a long double as it is.
+    if dtype.kind in "mM" and dtype.name.endswith(("[ns]", "[ps]", "[fs]", "[as]")):
+        array = array.astype(f"{dtype.kind}8[us]")
+    elif dtype.char in "gG":
+        array = array.astype(float if dtype.char == "g" else complex)
+    return array.tolist()
+
+
+def _distinct(names: Iterable[object]) -> list[str]:
+    """Columns' names as keys. A join may repeat a name, and the second `id` becomes `id.1`."""
+    keys: dict[str, None] = {}
+    for name in names:
+        key = stem = ".".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name)
+        repeats = 0
+        while key in keys:
+            repeats += 1
+            key = f"{stem}.{repeats}"
+        keys[key] = None
+    return list(keys)
