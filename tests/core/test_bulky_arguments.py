@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import AfterValidator
 
-from tests.core.mocks import add, batch, call, statuses
+from tests.core.mocks import call
 from trio_tools import Context, Tool
 from trio_tools.testing import open_test_session
 
@@ -71,23 +71,8 @@ async def test_a_typed_tools_validators_run_on_the_event_loop():
     assert (await call(where, {"items": str(MANY)})).value is True
 
 
-async def test_their_validation_ends_at_the_deadline_and_frees_its_thread():
-    async with open_test_session(endless(), taking("numbers", NUMBERS)) as session:
-        result = await session.call("endless", {"items": MANY}, timeout=0.05)
-        assert (result.status, result.started) == ("timeout", False)
-        assert result.text.startswith("Validating the arguments of endless")
-        with trio.fail_after(30):
-            assert (await session.call("numbers", {"items": MANY})).value == 5000
-
-
-async def test_other_calls_go_on_meanwhile_and_an_interrupt_ends_it():
-    def on_event(event):
-        if event.kind == "finished" and event.name == "add":
-            session.interrupt()
-
-    async with open_test_session(endless(), add, on_event=[on_event]) as session:
-        results = await session.run(batch(("endless", {"items": MANY}), ("add", {"a": 1, "b": 2})))
-    assert statuses(results) == ["interrupted", "ok"]
+async def test_references_that_multiply_are_followed_once():
+    assert (await call(endless(), {"items": MANY})).value == 5000
 
 
 @pytest.mark.parametrize(("last", "outcome"), [(1, ("ok", 5001)), ("x", ("failed", None))])

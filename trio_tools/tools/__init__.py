@@ -2,7 +2,7 @@
 
 from .arguments import BulkyArguments, InvalidArguments
 from .checker import SchemaChecker
-from .dialects import read_schema
+from .dialects import flatten, read_schema
 from .hosting import Hosted, close_all
 from .introspection import Injected
 from .names import aliases, is_pattern, name_matches, nearest
@@ -24,6 +24,7 @@ __all__ = [
     "Toolsets",
     "aliases",
     "close_all",
+    "flatten",
     "is_pattern",
     "name_matches",
     "nearest",

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, TypeAlias
 
-from .dialects import Schema, resolve, types_of
+from .dialects import Schema, flatten, resolve, tags_of, types_of
 from .names import nearest
 from .sizes import TooLarge, count_values
 
@@ -188,7 +188,7 @@ class SchemaChecker:
         if any(self._passes(choice, value) for choice in choices):
             yield path, f"{_brief.repr(value)} fits more than one alternative, and must fit exactly one"
             return
-        outlines = [(choice, self._outline(choice)) for choice in choices if choice is not False]
+        outlines = [(choice, flatten(choice, self._root)) for choice in choices if choice is not False]
         typed = [(choice, each) for choice, each in outlines if self._passes(_typed(*types_of(each)), value)]
         if not typed:
             types = [*dict.fromkeys(name for _, each in outlines for name in types_of(each))]
@@ -209,30 +209,16 @@ class SchemaChecker:
             each = (why for choice, _ in typed for _, why in self._problems(choice, value, path, seen))
             yield path, ", and ".join(islice(each, _MOST_PROBLEMS))
 
-    def _outline(self, schema: Schema | bool) -> Schema:
-        """Enough of a part to tell it from its alternatives: itself, over what it refers to and extends."""
-        outline: Schema = {}
-        parts = [schema]
-        for part in islice(parts, 32):
-            if isinstance(part, dict):
-                fields = {**part.get("properties", {}), **outline.get("properties", {})}
-                outline = {**part, **outline, "properties": fields}
-                parts += [resolve(part["$ref"], self._root)] if "$ref" in part else []
-                parts += part.get("allOf", ())
-        return outline
-
     def _wrong_tags(self, outline: Schema, value: dict[str, Any]) -> dict[str, list[object]]:
-        """The fields that may hold only certain values and do not, each with those values."""
-        fields = {name: self._outline(part) for name, part in outline["properties"].items() if name in value}
-        tags = {
-            name: [each["const"]] if "const" in each else each.get("enum") for name, each in fields.items()
+        tags = tags_of(outline, self._root)
+        return {
+            name: allowed for name, allowed in tags.items() if name in value and value[name] not in allowed
         }
-        return {name: allowed for name, allowed in tags.items() if allowed and value[name] not in allowed}
 
 
 def _distance(outline: Schema, value: dict[str, Any]) -> int:
     missing = sum(name not in value for name in outline.get("required", ()))
-    return missing - 2 * sum(name in value for name in outline["properties"])
+    return missing - 2 * sum(name in value for name in outline.get("properties", ()))
 
 
 # Cached because the checker knows a part by its identity.

@@ -1,8 +1,8 @@
 """Reading a JSON Schema of any dialect into one form."""
 
-import math
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import unquote, urldefrag, urljoin
 
@@ -25,11 +25,12 @@ _ADDRESSING = {
     *("$defs", "definitions", "components"),
 }
 _ANNOTATIONS = ("title", "description", "default", "examples", "deprecated")
+_MOST_MERGED = 32
 _BASE = "https://schema.invalid/root"  # stands in for a missing `$id`, so that relative ones can be joined
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)
 
 
 def _is_names(value: object) -> bool:
@@ -64,18 +65,20 @@ def read_schema(schema: object, *, strict: bool = False) -> Schema:
     value: nothing is ever fetched. With `strict`, the first raises `ValueError` and the second allows none.
     """
     try:
-        return _Reader(pydantic_core.to_jsonable_python(schema, fallback=_as_json), strict).read_root()
-    except (ValueError, RecursionError) as error:
+        # Through JSON, so that nothing is left that a provider or jsonschema-rs could not encode.
+        text = json.dumps(schema, default=_as_json, ensure_ascii=False).encode(errors="replace")
+        return _Reader(json.loads(text, parse_constant=lambda _: None), strict).read_root()
+    except (ValueError, TypeError, RecursionError) as error:
         if strict:
             raise ValueError(str(error)) from None
         return {}
 
 
 def _as_json(value: Any) -> object:
-    return dict(value) if hasattr(value, "keys") else str(value)
+    return dict(value) if hasattr(value, "keys") else pydantic_core.to_jsonable_python(value, fallback=str)
 
 
-def resolve(reference: str, root: Schema) -> Any:
+def resolve(reference: str, root: Mapping[str, Any]) -> Any:
     """What a `$ref` points at, in a schema that `read_schema` gave."""
     return root if reference == "#" else root["$defs"][reference.removeprefix("#/$defs/")]
 
@@ -273,3 +276,37 @@ def types_of(schema: Schema) -> list[str]:
     """The names in its `type`, or all of them if it has none."""
     declared = schema.get("type", _TYPES)
     return [declared] if isinstance(declared, str) else list(declared)
+
+
+def flatten(schema: object, root: Mapping[str, Any]) -> Schema:
+    """A part of `root`, which `read_schema` gave, merged with its `$ref` and `allOf`. Its own words win.
+
+    The result describes the part, for a stub or a hint. It may allow more than the part does.
+    """
+    if not isinstance(schema, dict):
+        return {}
+    if "$ref" not in schema and "allOf" not in schema:
+        return schema
+    parts = [schema]
+    for part in parts:
+        if len(parts) < _MOST_MERGED:
+            referred = [resolve(part["$ref"], root)] if "$ref" in part else []
+            parts += [each for each in (*referred, *part.get("allOf", ())) if isinstance(each, dict)]
+    merged: Schema = {}
+    for part in parts:
+        for keyword, value in part.items():
+            if keyword == "properties":
+                fields = merged.setdefault(keyword, {})
+                fields.update({name: field for name, field in value.items() if name not in fields})
+            elif keyword == "required":
+                merged[keyword] = [*merged.get(keyword, ()), *value]
+            elif keyword not in ("$ref", "allOf"):
+                merged.setdefault(keyword, value)
+    return merged
+
+
+def tags_of(flat: Schema, root: Schema) -> dict[str, list[object]]:
+    """The fields that may hold only certain values, with those values. They tell alternatives apart."""
+    fields = {name: flatten(part, root) for name, part in flat.get("properties", {}).items()}
+    tags = {name: [each["const"]] if "const" in each else each.get("enum") for name, each in fields.items()}
+    return {name: allowed for name, allowed in tags.items() if allowed}

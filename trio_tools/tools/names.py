@@ -2,13 +2,20 @@
 
 import difflib
 import fnmatch
+import functools
 import hashlib
-import heapq
-from collections import Counter
-from collections.abc import Callable, Iterable
+import operator
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, islice
 
+_NAMESPACE = re.compile(r"[./:]|__")
+_PUNCTUATION = re.compile(r"[\W_]+")
 _LONGEST_COMPARED = 128
-_SHORTLIST = 50
+_MOST_VOTES = 300
+_SHORTLIST = 8
+_A_TYPO, _CLOSE = 0.85, 0.6
 
 
 def is_pattern(text: str) -> bool:
@@ -21,17 +28,63 @@ def name_matches(name: str, pattern: str) -> bool:
 
 
 def nearest(name: str, candidates: Iterable[str]) -> str | None:
-    """The candidate that `name` most likely stands for, if any is close."""
-    name = name[:_LONGEST_COMPARED].lower()
-    by_lower = {candidate.lower(): candidate for candidate in candidates}
-    # difflib is too slow for thousands of names, so it sees only those with the most letter pairs in common.
-    pairs = {name[index : index + 2] for index in range(len(name) - 1)}
-    shortlist = heapq.nlargest(
-        _SHORTLIST, by_lower, key=lambda each: (sum(map(each.__contains__, pairs)), -len(each))
-    )
-    in_a_namespace = [each for each in shortlist if each.endswith(f".{name}")]
-    matches = in_a_namespace or difflib.get_close_matches(name, shortlist, n=1)
-    return by_lower[matches[0]] if matches else None
+    """The candidate that `name` most likely stands for, if any is close.
+
+    It sees through typos, other case or punctuation, and a namespace that was added or left out.
+    """
+    return _index(tuple(candidates)).nearest(name[:_LONGEST_COMPARED])
+
+
+class _NameIndex:
+    """difflib takes milliseconds for a thousand names, so it judges only a few that an index has found."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._by_spelling: dict[str, str] = {}
+        self._by_last_part: dict[str, str] = {}
+        self._by_pair: defaultdict[str, list[str]] = defaultdict(list)
+        for name in sorted(names, key=len):
+            self._by_spelling.setdefault(_spelling(name), name)
+            self._by_last_part.setdefault(_spelling(_NAMESPACE.split(name)[-1]), name)
+        for spelling in self._by_spelling:
+            for pair in _pairs(spelling):
+                self._by_pair[pair].append(spelling)
+
+    def nearest(self, name: str) -> str | None:
+        spelling = _spelling(name)
+        likeness, likest = self._likest(spelling)
+        if likeness >= _A_TYPO:
+            return likest
+        parts = _NAMESPACE.split(name)
+        endings = (_spelling("".join(parts[start:])) for start in range(1, len(parts)))
+        if whole := next(filter(None, map(self._by_spelling.get, endings)), self._by_last_part.get(spelling)):
+            return whole
+        if len(parts) > 1:
+            likeness, likest = max((likeness, likest), self._likest(_spelling(parts[-1])))
+        return likest if likeness >= _CLOSE else None
+
+    def _likest(self, spelling: str) -> tuple[float, str]:
+        pairs = _pairs(spelling)
+        rarest_first = sorted((self._by_pair.get(pair, ()) for pair in pairs), key=len)
+        votes = Counter(islice(chain.from_iterable(rarest_first), _MOST_VOTES))
+        found = sorted(votes, key=votes.__getitem__, reverse=True)[:_SHORTLIST]
+        found.sort(
+            key=lambda each: -sum(map(f" {each} ".__contains__, pairs)) / (len(each) + len(spelling) + 1)
+        )
+        judged = [(difflib.SequenceMatcher(None, each, spelling).ratio(), each) for each in found[:2]]
+        likeness, best = max(judged, default=(0, ""))
+        return likeness, self._by_spelling.get(best, "")
+
+
+_index = functools.lru_cache(maxsize=32)(_NameIndex)
+
+
+def _spelling(name: str) -> str:
+    return _PUNCTUATION.sub("", name[:_LONGEST_COMPARED].lower())
+
+
+def _pairs(spelling: str) -> dict[str, None]:
+    """Its pairs of neighbouring letters, in an order that does not depend on their hashes."""
+    return dict.fromkeys(map(operator.add, f" {spelling}", f"{spelling} "))
 
 
 def aliases(

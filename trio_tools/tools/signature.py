@@ -5,7 +5,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Protocol, get_args, get_origin
+from typing import Annotated, Any, ClassVar, get_args, get_origin
 
 import pydantic
 import pydantic_core
@@ -14,19 +14,16 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from typing_extensions import NotRequired, TypedDict, get_type_hints
 
 from ..results import Reply
-from .arguments import MAX_ARGUMENT_LENGTH, InThread, InvalidArguments, Parameters
+from .arguments import InvalidArguments, Parameters
+from .bounded import BRANCH, BoundedValidator
+from .checker import Problem, summarize, unknown_field
+from .dialects import read_schema
 from .docstrings import split_docstring
 from .introspection import innermost, is_injected, layers, read_signature
+from .sizes import TooLarge
 
-_MOST_ERRORS = 10_000  # pydantic lists all of its errors or none, at about 2 kB each
-_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
-_USER_DATA = ("default", "expected", "members", "metadata")
+_MOST_ERRORS = 2000  # pydantic lists all of its errors or none, at about 2 kB each
 _CANNOT_DESCRIBE = (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation, TypeError)
-
-
-class _Validator(Protocol):
-    def validate_json(self, text: str, /) -> dict[str, Any]: ...
-    def validate_python(self, arguments: object, /) -> dict[str, Any]: ...
 
 
 class _LeanSchema(GenerateJsonSchema):
@@ -45,6 +42,8 @@ class _LeanSchema(GenerateJsonSchema):
 
 
 class SignatureParameters(Parameters):
+    converts_scalars = True
+
     def __init__(self, fn: Callable[..., object], tool_name: str) -> None:
         self.description, described = split_docstring(inspect.getdoc(innermost(fn)) or "")
         # What a partial has bound is the host's choice: the model may neither see nor override it.
@@ -57,19 +56,15 @@ class SignatureParameters(Parameters):
             self._injected = [each.name for each in own if is_injected(each.annotation)]
             fields, rest = _fields([each for each in own if each.name not in self._injected], described)
             adapter = _adapter(fields, rest)
-            self._schema = _schema_of(adapter, "validation")
+            self.schema = read_schema(_schema_of(adapter, "validation"))
         except _CANNOT_DESCRIBE as error:
             raise TypeError(f"cannot describe the parameters of tool {tool_name!r}: {error}") from error
-        del self._schema["title"]
+        del self.schema["title"]
         self._returns = signature.return_annotation
         self._positional = [each.name for each in own if each.kind is each.POSITIONAL_ONLY]
-        self._validator: _Validator = pydantic_core.SchemaValidator(_failing_fast(adapter.core_schema))
+        self._validator = BoundedValidator(adapter.core_schema)
         self.wants_context = bool(self._injected)
-        self.outer_names = dict(zip(fields, self._schema["properties"], strict=False))
-
-    @property
-    def schema(self) -> Mapping[str, Any]:
-        return self._schema
+        self.outer_names = dict(zip(fields, self.schema["properties"], strict=False))
 
     def output_schema(self) -> Mapping[str, Any] | None:
         if self._returns in (inspect.Signature.empty, Reply):
@@ -79,45 +74,34 @@ class SignatureParameters(Parameters):
         except _CANNOT_DESCRIBE:
             return None
 
-    def validate(self, raw: object) -> dict[str, Any]:
-        try:  # well-formed arguments need none of the forgiveness below
-            if type(raw) is dict:
-                return self._validator.validate_python(raw)
-            if type(raw) is str and len(raw) <= MAX_ARGUMENT_LENGTH:
-                return self._validator.validate_json(raw)
-        except pydantic.ValidationError as error:
-            _refuse_if_many(error)
-        except RecursionError:
-            pass
-        return super().validate(raw)
+    def accept(self, raw: dict[str, Any] | str) -> dict[str, Any] | None:
+        try:
+            return self._validator.validate(raw)
+        except ValueError:
+            return None
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
-            return self._validator.validate_python(arguments)
-        except pydantic.ValidationError as error:
-            return self._check_as_json(arguments, error)
-
-    async def check_bulky(self, arguments: dict[str, Any], in_thread: InThread) -> dict[str, Any]:
-        # A thread would not help: pydantic keeps the GIL. And a tool's own validators expect this one.
-        return self.check(arguments)
-
-    def _check_as_json(self, arguments: dict[str, Any], error: pydantic.ValidationError) -> dict[str, Any]:
-        """A strict model takes a date or an enum's value from JSON, but not from the same data in a dict."""
-        with suppress(TypeError, ValueError):  # they hold more than JSON can
-            text = json.dumps(arguments)
+            return self._validator.validate(arguments)
+        except pydantic.ValidationError as python_error:
+            error = python_error
+        # A strict model takes a date or an enum's value from JSON, but not from the same data in a dict.
+        with suppress(TypeError, ValueError, TooLarge):  # they hold more than JSON can
             try:
-                return self._validator.validate_json(text)
+                return self._validator.validate_as_json(arguments)
             except pydantic.ValidationError as json_error:
                 error = json_error
-        _refuse_if_many(error)
-        raise InvalidArguments.listing(
-            (problem["loc"], self._explain(problem)) for problem in error.errors(include_input=False)
-        ) from None
+        if (count := error.error_count()) > _MOST_ERRORS:
+            raise InvalidArguments(f"{count:,} values are invalid; send a few of them to see why")
+        raise InvalidArguments(
+            summarize(map(self._explain, error.errors(include_input=False, include_url=False)))
+        )
 
-    def _explain(self, problem: Mapping[str, Any]) -> str:
-        if problem["type"] != "extra_forbidden":
-            return str(problem["msg"])
-        return self.unknown_field(problem["loc"][0]) if len(problem["loc"]) == 1 else "unknown field"
+    def _explain(self, error: Mapping[str, Any]) -> Problem:
+        path = [step for step in error["loc"] if not str(step).startswith(BRANCH)]
+        if error["type"] != "extra_forbidden":
+            return path, str(error["msg"])
+        return path, unknown_field(path[0], self.schema) if len(path) == 1 else "unknown field"
 
     def bind(self, arguments: dict[str, Any], context: object) -> tuple[Sequence[Any], dict[str, Any]]:
         if not (self._injected or self._positional or self._bound):
@@ -125,24 +109,6 @@ class SignatureParameters(Parameters):
         keywords = {name: value for name, value in arguments.items() if name not in self._bound}
         keywords.update(dict.fromkeys(self._injected, context))
         return [keywords.pop(name) for name in self._positional], keywords
-
-
-def _failing_fast(schema: Any) -> Any:
-    """A copy of a core schema whose collections stop at their first bad item, however many there are."""
-    if type(schema) in (list, tuple):
-        return type(schema)(map(_failing_fast, schema))
-    if type(schema) is not dict:
-        return schema
-    is_node = isinstance(schema.get("type"), str)  # and not a table of fields, which may have any names
-    copy = {
-        key: item if is_node and key in _USER_DATA else _failing_fast(item) for key, item in schema.items()
-    }
-    return {**copy, "fail_fast": True} if is_node and schema["type"] in _COLLECTIONS else copy
-
-
-def _refuse_if_many(error: pydantic.ValidationError) -> None:
-    if (count := error.error_count()) > _MOST_ERRORS:
-        raise InvalidArguments(f"{count:,} values are invalid; send a few of them to see why") from None
 
 
 def _fields(

@@ -4,20 +4,26 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeAlias, overload
+from typing import Any, Concatenate, Generic, Literal, TypeAlias, overload
 
 from typing_extensions import ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from ..scopes import check_seconds
 from .arguments import Parameters
+from .dialects import read_schema
 from .introspection import layers
 from .raw_schema import SchemaParameters
 from .signature import SignatureParameters
 
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
+Q = ParamSpec("Q")
+S = TypeVar("S")
+
+_FRAMEWORKS = {"pydantic_ai": "pydantic-ai", "agents": "openai-agents", "langchain_core": "LangChain"}
+_FOREIGN_CLASSES = {"Tool", "AbstractToolset", "FunctionTool", "MCPServer", "BaseTool", "BaseToolkit"}
 
 Offer: TypeAlias = "Callable[[Tool, Sequence[Tool], Mapping[str, Tool]], Sequence[Tool]]"
 """Given its own tool, the list offered so far and all that a session may call: the list to offer."""
@@ -63,6 +69,10 @@ class Tool(Generic[P, R]):
     """`Timeouts.task` applies to a `"task"`. A `"program"` spends no inherited time on nested calls."""
     offer: "Offer | None" = field(default=None, repr=False)
     """Rewrites `session.tools`, for a tool that hides or describes others."""
+    runner: Callable[[Any, Callable[[Any], Awaitable[Any]]], Awaitable[Any]] | None = field(
+        default=None, repr=False
+    )
+    """Awaits the function somewhere else, as `on_asyncio` does: `runner(ctx, run)` must await `run(ctx)`."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.isprintable() and self.name.strip()):
@@ -77,6 +87,8 @@ class Tool(Generic[P, R]):
             raise TypeError(f"tool {self.name!r} cannot take a Context: it runs in another process")
         if inspect.isgeneratorfunction(self.fn) or inspect.isasyncgenfunction(self.fn):
             raise TypeError(f"tool {self.name!r} is a generator: return a value, and stream with ctx.write()")
+        if self.output_schema is not None:
+            vars(self)["output_schema"] = read_schema(self.output_schema)
         name = getattr(self.fn, "__name__", self.name)
         vars(self).update(__doc__=self.fn.__doc__, __name__=name, __wrapped__=self.fn)
 
@@ -90,7 +102,7 @@ class Tool(Generic[P, R]):
         output_schema: Mapping[str, Any] | None = None,
         **options: Unpack[ToolOptions],
     ) -> "Tool":
-        """A tool from a raw JSON Schema. `handler` takes `(arguments)` or `(arguments, ctx)`."""
+        """A tool from a JSON Schema in any dialect. `handler` takes `(arguments)` or `(arguments, ctx)`."""
         parameters = SchemaParameters(handler, input_schema, name)
         return Tool(
             fn=handler, name=name, parameters=parameters, output_schema=output_schema, **_set(options)
@@ -98,10 +110,12 @@ class Tool(Generic[P, R]):
 
     @property
     def input_schema(self) -> Mapping[str, Any]:
+        """What the model may send. Like `output_schema`, it is in the form that `read_schema` gives."""
         return self.parameters.schema
 
     @functools.cached_property
     def is_async(self) -> bool:
+        """Whether the function runs on the event loop, and not in a thread."""
         # A plain wrapper may run an async function to its end, so only these are looked through.
         transparent = (functools.partial, types.MethodType, Tool)
         fn = next(each for each in layers(self.fn) if not isinstance(each, transparent))
@@ -114,6 +128,12 @@ class Tool(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.fn(*args, **kwargs)
 
+    @overload
+    def __get__(self, instance: None, owner: object = None) -> Self: ...
+    @overload
+    def __get__(self: "Tool[Concatenate[S, Q], R]", instance: S, owner: object = None) -> "Tool[Q, R]": ...
+    @overload
+    def __get__(self, instance: object, owner: object = None) -> Self: ...
     def __get__(self, instance: object, owner: object = None) -> "Tool[..., R]":
         """Lets `@tool` decorate a method."""
         if instance is None or next(iter(self.input_schema.get("properties", ())), None) not in (
@@ -142,6 +162,7 @@ def tool(
         return functools.partial(tool, name=name, **options)
     if isinstance(fn, Tool):
         return fn.replace(name=name or fn.name, **_set(options))
+    refuse_foreign(fn)
     if not callable(fn):
         raise TypeError(f"tool() takes a function, not {fn!r}; give a name as name=...")
     if name is None:
@@ -151,6 +172,18 @@ def tool(
     parameters = SignatureParameters(fn, name)
     settings = {"description": parameters.description, **_set(options)}
     return Tool(fn=fn, name=name, parameters=parameters, output_schema=parameters.output_schema(), **settings)
+
+
+def refuse_foreign(source: object) -> None:
+    """Another framework's tool or toolset may be callable, or a context manager, but not in our sense."""
+    for cls in type(source).__mro__:
+        package = cls.__module__.partition(".")[0]
+        # The name of the class matters too, since `agents` may be a package of the user's own.
+        if package in _FRAMEWORKS and cls.__name__ in _FOREIGN_CLASSES:
+            raise TypeError(
+                f"this {type(source).__name__} belongs to {_FRAMEWORKS[package]}; "
+                'wrap it as "Their tools" in notes/asyncio.md shows'
+            )
 
 
 def _set(options: ToolOptions) -> dict[str, Any]:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from ...tools import flatten
 from .names import is_identifier, to_class_name
 from .prose import one_line
-from .schemas import Schema, alternatives, as_one_object, flatten, mapping, sequence, string
+
+Schema = Mapping[str, Any]
+"""In the form that `read_schema` gives."""
 
 _SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _TYPING_NAMES = {"Any", "Literal", "NotRequired", "TypedDict"}
@@ -27,7 +31,7 @@ _BOUNDS = {
 _MAX_DEPTH = 24
 _MAX_NODES = 2000
 
-_Shape = tuple[Schema, object]  # properties, required
+_Shape = tuple[Schema, list[str]]  # properties, required
 _Field = tuple[str, str, str]  # key, annotation, comment
 
 
@@ -46,25 +50,45 @@ TYPED = Detail(classes=40, fields=200, choices=100, remarks=False)
 BRIEF = Detail(classes=4, fields=24, choices=12, remarks=False)
 
 
+def as_one_object(schema: Schema, root: Schema) -> Schema:
+    """A flat schema with every field that it or an alternative names. One that only some need is optional."""
+    choices = [flatten(choice, root) for choice in _alternatives(schema)]
+    properties = dict(schema.get("properties", {}))
+    offers: dict[str, list[object]] = {}
+    for choice in choices:
+        for name, field in choice.get("properties", {}).items():
+            offers.setdefault(name, []).append(field)
+    for name, fields in offers.items():
+        properties.setdefault(name, {"anyOf": fields})
+    for part in (schema, *choices):
+        for name in part.get("required", ()):
+            properties.setdefault(name, schema.get("additionalProperties", True))
+    always = [name for name in properties if choices and all(name in c.get("required", ()) for c in choices)]
+    return {**schema, "properties": properties, "required": [*schema.get("required", ()), *always]}
+
+
+def _alternatives(schema: Schema) -> list[Any]:
+    """Those that some value can match: Zod writes an absent value as `{"not": {}}`."""
+    choices = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
+    return [{} if choice is True else choice for choice in choices if choice not in (False, {"not": {}})]
+
+
 def remark(schema: object, root: Schema) -> str:
     """What an annotation cannot say of a field: its description, format and bounds."""
     own = flatten(schema, root)
-    choices = [flatten(choice, root) for choice in alternatives(own)]
+    choices = [flatten(choice, root) for choice in _alternatives(own)]
     either = " or ".join(dict.fromkeys(filter(None, map(_bounds, choices))))
     bounds = one_line(", ".join(filter(None, [_bounds(own), either])), 200)
     # A field that may be null is often described in its other alternative.
     not_null = [choice for choice in choices if choice.get("type") != "null"]
     described = not_null[0] if len(not_null) == 1 and "description" not in own else own
     suffix = f"({bounds})" if bounds else ""
-    return f"{one_line(string(described.get('description')), 400)} {suffix}".strip()
+    return f"{one_line(described.get('description', ''), 400)} {suffix}".strip()
 
 
 def _bounds(schema: Schema) -> str:
-    return ", ".join(
-        template.format(schema[key])
-        for key, template in _BOUNDS.items()
-        if key in schema and not isinstance(schema[key], bool)
-    )
+    said = (template.format(schema[key]) for key, template in _BOUNDS.items() if key in schema)
+    return ", ".join(each for each in said if each != "binary")  # which `bytes` says
 
 
 class Annotator:
@@ -86,7 +110,7 @@ class Annotator:
         return _union(self._members(schema, root, hint))
 
     def _members(self, schema: object, root: Schema, hint: str) -> list[str]:
-        reference = string(mapping(schema).get("$ref"))
+        reference = schema.get("$ref", "") if isinstance(schema, dict) else ""
         flat = flatten(schema, root)
         self._nodes += 1
         loops = bool(reference) and reference in self._open_references and not flat.get("properties")
@@ -97,15 +121,15 @@ class Annotator:
         members = self._flat_members(flat, root, reference.rpartition("/")[2].lstrip("#") or hint)
         self._open_references.pop()
         self._depth -= 1
-        return [*members, "None"] if flat.get("nullable") is True else members
+        return members
 
     def _flat_members(self, schema: Schema, root: Schema, hint: str) -> list[str]:
-        values = [schema["const"]] if "const" in schema else sequence(schema.get("enum"))
+        values = [schema["const"]] if "const" in schema else schema.get("enum")
         if values:
             return self._literals(values)
-        if (choices := alternatives(schema)) and not schema.get("properties"):
+        if (choices := _alternatives(schema)) and not schema.get("properties"):
             inherited = {"type": schema["type"]} if "type" in schema else {}
-            choices = [{**inherited, **mapping(choice)} for choice in choices]
+            choices = [{**inherited, **choice} for choice in choices]
             return [member for choice in choices for member in self._members(choice, root, hint)]
         return [self._of_type(kind, schema, root, hint) for kind in _types(schema)]
 
@@ -121,28 +145,29 @@ class Annotator:
             return self._array(schema, root, hint)
         if kind == "object":
             return self._object(as_one_object(schema, root), root, hint)
+        if kind == "string" and schema.get("format") == "binary":
+            return "bytes"
         return _SCALARS.get(kind, "Any")
 
     def _array(self, schema: Schema, root: Schema, hint: str) -> str:
-        fixed = sequence(schema.get("prefixItems")) or sequence(schema.get("items"))
-        rest = mapping(schema.get("items"))
-        if fixed and not rest:
+        fixed, rest = schema.get("prefixItems", ()), schema.get("items", True)
+        if fixed and rest in (True, False, {}):
             return f"tuple[{', '.join(self.annotate(item, root, hint) for item in fixed)}]"
         return f"list[{self.annotate({'anyOf': [*fixed, rest]}, root, f'{hint} item')}]"
 
     def _object(self, schema: Schema, root: Schema, hint: str) -> str:
-        properties = mapping(schema.get("properties"))
+        properties = schema["properties"]
         if not properties:
-            values = [*mapping(schema.get("patternProperties")).values()]
+            values = [*schema.get("patternProperties", {}).values()]
             values += filter(None, [schema.get("additionalProperties")])
             return f"dict[str, {self.annotate({'anyOf': values}, root, f'{hint} value')}]"
-        shape = (properties, schema.get("required"))
+        shape = (properties, schema["required"])
         for known, known_root, name in self._seen:
             if known_root is root and known == shape:
                 return name
         if len(self._fields) >= self._detail.classes or len(properties) > self._detail.fields:
             return "dict[str, Any]"
-        return self._define(self._free_name(string(schema.get("title")) or hint), shape, root)
+        return self._define(self._free_name(schema.get("title") or hint), shape, root)
 
     def _free_name(self, hint: str) -> str:
         qualified = to_class_name(f"{self._owner} {hint}")
@@ -157,7 +182,7 @@ class Annotator:
         position = len(self._seen)
         self._seen.append((shape, root, name))
         properties, required = shape
-        fields = [self._field(key, properties[key], key in sequence(required), root) for key in properties]
+        fields = [self._field(key, properties[key], key in required, root) for key in properties]
         # A type that the input and the output share is found once in each.
         twins = [other for other, known in self._fields.items() if known == fields]
         if twin := next((other for other in twins if name.endswith(other)), None):
@@ -183,9 +208,8 @@ def _typed_dict(name: str, fields: list[_Field]) -> str:
 
 
 def _types(schema: Schema) -> list[str]:
-    declared = schema.get("type")
-    if kinds := [kind for kind in sequence(declared) or [declared] if isinstance(kind, str)]:
-        return kinds
+    if declared := schema.get("type"):
+        return [declared] if isinstance(declared, str) else declared
     if "properties" in schema or "additionalProperties" in schema:
         return ["object"]
     return ["array" if "items" in schema or "prefixItems" in schema else "any"]

@@ -17,7 +17,6 @@ their results before you read them.
 - Use top-level `await`: `await tools.<name>(arg=...)`. Run independent calls together with `asyncio.gather`.
 - You get back what the program prints, and its value: a top-level `return`, or the last expression.
 - Tools return plain JSON data: write `item["key"]`, not `item.key`.
-- There are no files, network or processes, except through tools.
 - Do not use this tool to wait or poll: no sleeping until something changes, no loops that check a status."""
 
 _SEARCH = """\
@@ -42,6 +41,7 @@ def describe(
     *,
     extensions: Sequence[Tool] = (),
     limits: Sequence[str] = (),
+    access: str = "There are no files, network or processes, except through tools.",
     language_notes: Sequence[str] = (),
     budget: int = 2000,
 ) -> str:
@@ -49,7 +49,7 @@ def describe(
 
     Raises `ValueError` if the budget cannot hold the instructions, which does not depend on `catalog`.
     """
-    rules = "\n- ".join([_INSTRUCTIONS, *language_notes])
+    rules = "\n- ".join([_INSTRUCTIONS, access, *language_notes])
     opening = "\n\n".join([rules, "\n- ".join(["Limits:", *limits])] if limits else [rules])
     fixed = estimate_tokens(f"{opening}\n\n{_FRAME}")
     if budget < fixed:

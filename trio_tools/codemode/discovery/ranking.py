@@ -12,7 +12,6 @@ import string
 from collections.abc import Iterable, Mapping, Sequence
 
 from ...tools import Tool
-from .schemas import mapping
 
 # These two bound the time of a search.
 _MAX_TERMS = 8
@@ -63,7 +62,7 @@ class Ranking:
 
 
 def _details(tool: Tool, share: int) -> str:
-    parameters = " ".join(mapping(tool.input_schema.get("properties")))
+    parameters = " ".join(tool.input_schema.get("properties", ()))
     return f"{tool.description[:share]} {parameters}"
 
 

@@ -6,11 +6,10 @@ import ast
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
-from ...tools import Tool, aliases
-from .annotations import Annotator, Detail, remark
+from ...tools import Tool, aliases, flatten
+from .annotations import Annotator, Detail, Schema, as_one_object, remark
 from .names import to_identifier
 from .prose import docstring, first_sentence, paragraphs
-from .schemas import Schema, arguments_of, mapping, sequence
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Stub:
 
 def parameter_names(tool: Tool) -> dict[str, str]:
     """Each parameter's name in the stub, mapped to its name in the schema, in positional order."""
-    names = list(mapping(arguments_of(tool.input_schema).get("properties")))
+    names = list(_arguments(tool)["properties"])
     spelled = aliases(names, clean=to_identifier)
     return {spelled[name]: name for name in names}
 
@@ -34,24 +33,27 @@ def write_stub(path: str, tool: Tool, detail: Detail, taken: Container[str] = ()
     name = path.rpartition(".")[2]
     annotator = Annotator(detail, owner=path, taken=taken)
     parameters = ", ".join(_parameters(tool, annotator))
-    output = mapping(tool.output_schema)
+    output = tool.output_schema or {}
     signature = f"async def {name}({parameters}) -> {annotator.annotate(output, output, f'{name} result')}:"
     lines = _documentation(tool) if detail.remarks else [first_sentence(tool.description, 160)]
     body = f"\n{docstring(lines)}" if any(lines) else " ..."
     return Stub(signature + body, annotator.classes)
 
 
+def _arguments(tool: Tool) -> Schema:
+    return as_one_object(flatten(tool.input_schema, tool.input_schema), tool.input_schema)
+
+
 def _parameters(tool: Tool, annotator: Annotator) -> list[str]:
-    schema = arguments_of(tool.input_schema)
-    required = sequence(schema.get("required"))
+    schema = _arguments(tool)
     names = parameter_names(tool)
     parameters: list[str] = []
     after_optional = False
     for spelled, name in names.items():
         field = schema["properties"][name]
         parameter = f"{spelled}: {annotator.annotate(field, tool.input_schema, name)}"
-        if name not in required:
-            parameter += f" = {_default(mapping(field))}"
+        if name not in schema["required"]:
+            parameter += f" = {_default(field)}"
             after_optional = True
         elif after_optional and "*" not in parameters:
             parameters.append("*")
@@ -65,8 +67,8 @@ def _parameters(tool: Tool, annotator: Annotator) -> list[str]:
     return parameters
 
 
-def _default(field: Schema) -> str:
-    text = repr(field.get("default", ...))
+def _default(field: Schema | bool) -> str:
+    text = repr(... if isinstance(field, bool) else field.get("default", ...))
     try:
         ast.literal_eval(text if len(text) <= 60 else "")
     except (ValueError, SyntaxError):
@@ -75,7 +77,7 @@ def _default(field: Schema) -> str:
 
 
 def _documentation(tool: Tool) -> list[str]:
-    properties = mapping(arguments_of(tool.input_schema).get("properties"))
+    properties = _arguments(tool)["properties"]
     remarks = {
         spelled: remark(properties[name], tool.input_schema)
         for spelled, name in parameter_names(tool).items()

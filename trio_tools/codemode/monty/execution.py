@@ -25,7 +25,6 @@ from pydantic_monty import (
 from ..engine import Answer, Ending, Raised, Remark, Request, Returned, Stalled, Step
 from ..limits import weigh
 from .endings import Explainer
-from .preparation import call_the_host
 from .rewriting import Rewritten
 from .system import System
 
@@ -38,7 +37,11 @@ _MAX_STEP_SIZE = 2**20
 _MAX_WARNINGS = 20
 
 
-class Run:
+def call_the_host(call: str) -> None:
+    """Never runs: Monty reports the program's calls of it by name."""
+
+
+class Execution:
     _snapshot: SyncSnapshot
 
     def __init__(self, program: Rewritten, explainer: Explainer, system: System) -> None:

@@ -1,0 +1,184 @@
+"""Forgiving the slips that models make, alike for typed tools and raw schemas.
+
+A value is changed only where no alternative of the schema takes its type, so what was right stays as it was.
+"""
+
+import base64
+import functools
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import SchemaValidator, core_schema
+
+from .dialects import Schema, flatten, tags_of, types_of
+from .sizes import count_in_text, parse_json
+
+_MOST_OPTIONS = 256
+# pydantic's own rules, so that a raw schema takes what a typed tool would.
+_SCALARS = {
+    "integer": SchemaValidator(core_schema.int_schema()).validate_python,
+    "number": SchemaValidator(core_schema.float_schema(allow_inf_nan=False)).validate_python,
+    "boolean": SchemaValidator(core_schema.bool_schema()).validate_python,
+}
+_JSON_TYPES: dict[type, tuple[str, ...]] = {
+    type(None): ("null",),
+    bool: ("boolean",),
+    int: ("integer", "number"),
+    float: ("number",),
+    str: ("string",),
+    list: ("array",),
+    dict: ("object",),
+}
+
+
+def forgive(arguments: dict[str, Any], schema: Schema, *, convert_scalars: bool) -> dict[str, Any]:
+    """A copy with the slips put right. pydantic converts scalars by itself, unless a type is strict."""
+    forgiven: dict[str, Any] = _Walk(schema, convert_scalars).shape([schema]).forgive(arguments)
+    return forgiven
+
+
+class _Walk:
+    def __init__(self, root: Schema, convert_scalars: bool) -> None:
+        self.root, self.convert_scalars = root, convert_scalars
+        self.values_parsed = 0
+        self._shapes: dict[tuple[int, ...], _Shape] = {}
+
+    def shape(self, parts: Iterable[object]) -> "_Shape":
+        # Each part once: in a recursive union they would multiply at every level.
+        distinct = {id(part): part for part in parts}
+        if (key := tuple(distinct)) not in self._shapes:
+            self._shapes[key] = _Shape(self, list(distinct.values()))
+        return self._shapes[key]
+
+
+class _Shape:
+    """What may stand at one place in the arguments: a value that fits any of `parts`."""
+
+    def __init__(self, walk: _Walk, parts: list[object]) -> None:
+        self._walk, self._parts = walk, parts
+        self._options = _options(parts, walk.root)
+        self._types = {name for option in self._options for name in _types(option)}
+        self._objects = [option for option in self._options if "object" in _types(option)]
+        self._tags = [tags_of(option, walk.root) for option in self._objects] if self._objects[1:] else []
+        self._arrays = [option for option in self._options if "array" in _types(option)]
+        self._longest_prefix = max((len(each.get("prefixItems", ())) for each in self._arrays), default=0)
+        # The classes whose instances need no closer look.
+        self.settled = {cls for cls, names in _JSON_TYPES.items() if self._types.intersection(names)}
+        if any(option.keys().isdisjoint(("type", "const", "enum")) for option in self._options):
+            self.settled.add(bytes)
+        if {} not in self._options:
+            self.settled -= {list, dict}
+
+    def forgive(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return self._object(value) if self._objects else value
+        if isinstance(value, (list, tuple)):
+            return self._array(value) if self._arrays else value
+        if isinstance(value, str) and str not in self.settled and (self._objects or self._arrays):
+            parsed = self._parse(value)
+            if isinstance(parsed, (dict, list)):
+                return self.forgive(parsed)
+        return self._scalar(value) if self._walk.convert_scalars else value
+
+    def _parse(self, text: str) -> object:
+        self._walk.values_parsed = count_in_text(text, self._walk.values_parsed)
+        try:
+            return parse_json(text)
+        except ValueError:
+            return text
+
+    def _object(self, value: dict[Any, Any]) -> dict[Any, Any]:
+        if self._tags:
+            likely = [
+                option
+                for option, tags in zip(self._objects, self._tags, strict=True)
+                if all(value.get(name) is None or value[name] in allowed for name, allowed in tags.items())
+            ]
+            if 0 < len(likely) < len(self._objects):
+                return self._walk.shape(likely)._object(value)
+        (fields, other), forgiven = self._fields, {}
+        for name, item in value.items():
+            shape = fields.get(name, other)
+            if type(item) in shape.settled:
+                forgiven[name] = item
+            elif item is not None or name not in self._optional:
+                forgiven[name] = shape.forgive(item)
+        return forgiven
+
+    @functools.cached_property
+    def _fields(self) -> tuple[Mapping[str, "_Shape"], "_Shape"]:
+        """The shape of each named field, and of any other."""
+        named: dict[str, list[object]] = {}
+        for option in self._objects:
+            for name, part in option.get("properties", {}).items():
+                named.setdefault(name, []).append(part)
+        others = (
+            "patternProperties" in each or each.get("additionalProperties", True) for each in self._objects
+        )
+        return {name: self._walk.shape(parts) for name, parts in named.items()}, self._walk.shape(others)
+
+    @functools.cached_property
+    def _optional(self) -> set[str]:
+        return {
+            name
+            for option in self._objects
+            for name in option.get("properties", {}).keys() - option.get("required", ())
+        }
+
+    def _array(self, value: Any) -> Any:
+        *prefix, rest = self._items
+        items = [
+            shape.forgive(x) if type(x) not in shape.settled else x
+            for shape, x in zip(prefix, value, strict=False)
+        ]
+        items += [rest.forgive(x) if type(x) not in rest.settled else x for x in value[len(prefix) :]]
+        return tuple(items) if isinstance(value, tuple) else items
+
+    @functools.cached_property
+    def _items(self) -> list["_Shape"]:
+        """The shape of each leading item, and last that of the rest."""
+        return [
+            self._walk.shape(
+                (each.get("prefixItems", [])[index:] or [each.get("items", True)])[0] for each in self._arrays
+            )
+            for index in range(self._longest_prefix + 1)
+        ]
+
+    def _scalar(self, value: object) -> object:
+        if isinstance(value, bytes) and "string" in self._types:
+            if any(
+                each.get("contentEncoding") == "base64" or each.get("format") in ("byte", "base64")
+                for each in self._options
+            ):
+                return base64.b64encode(value).decode()
+            with suppress(UnicodeDecodeError):
+                return value.decode()
+        elif isinstance(value, str) and "string" in self._types:
+            return str.__str__(value)  # jsonschema-rs takes no subclass
+        elif isinstance(value, (str, int, float)):
+            for name, convert in _SCALARS.items():
+                if name in self._types or (name == "integer" and "number" in self._types):
+                    with suppress(ValueError):
+                        return convert(value)
+        return value
+
+
+def _options(parts: list[object], root: Schema) -> list[Schema]:
+    """`parts` as flat schemas, each union replaced by its alternatives. If those are too many: anything."""
+    options, pending = [], list(parts)
+    for count, part in enumerate(pending):
+        if count > _MOST_OPTIONS:
+            return [{}]
+        flat = flatten(part, root)
+        if choices := flat.get("anyOf") or flat.get("oneOf"):
+            shared = {key: value for key, value in flat.items() if key not in ("anyOf", "oneOf")}
+            pending += [{"allOf": [choice, shared]} for choice in choices if choice is not False]
+        elif part is not False and flat.get("not") != {}:
+            options.append(flat)
+    return options
+
+
+def _types(option: Schema) -> list[str]:
+    values = [option["const"]] if "const" in option else option.get("enum")
+    return [_JSON_TYPES[type(value)][0] for value in values] if values else types_of(option)
