@@ -2,5 +2,6 @@
 
 from .thread import ToolThread
 from .trap import ThreadCancelled
+from .waits import end_trees
 
-__all__ = ["ThreadCancelled", "ToolThread"]
+__all__ = ["ThreadCancelled", "ToolThread", "end_trees"]

@@ -17,13 +17,13 @@ import trio
 
 from ..scopes import leaves, real_time
 from .trap import ThreadCancelled, Trap, can_trap
-from .waits import children_of, current_wait, end_trees, find_target
+from .waits import Wait, children_of, current_wait, end_trees, find_target
 
 T = TypeVar("T")
 
 # Shares of the grace: to finish unaided, for a process to obey TERM, and for everything.
 _TO_FINISH, _TO_TERMINATE, _IN_ALL = 0.2, 0.3, 0.9
-_LONGEST_SHARE = 2.0
+_LONGEST_SHARE, _LONGEST_PAUSE = 2.0, 0.25
 
 # A wait in these is made for other threads too: a log's socket, an import, a multiplexed connection.
 _SHARED = ("logging.", "importlib.", "httpcore._sync.http2.", "httpcore2._sync.http2.")
@@ -109,24 +109,22 @@ class ToolThread(Generic[T]):
             self._base = sys._getframe()
             ending: outcome.Outcome[T] = outcome.capture(self._work)
             self._base = None
-            self._trap.on_step()  # waits for the watcher to let go, and removes a trap that is still set
-            if self._trap.fired or isinstance(ending, outcome.Error):
-                ending = self._after_unwinding(ending)
+            self._trap.spring()
+            # What it returns after swallowing the exception rests on a wait that we broke.
+            if _was_cancelled(ending) or (self._trap.fired and isinstance(ending, outcome.Value)):
+                if isinstance(ending, outcome.Error):
+                    traceback.clear_frames(ending.error.__traceback__)
+                self._end_dropped_children()
+                ending = outcome.Error(ThreadCancelled())
             self._outcome = ending
 
-    def _after_unwinding(self, ending: outcome.Outcome[T]) -> outcome.Outcome[T]:
-        if isinstance(ending, outcome.Error) and not _is_cancellation(ending.error):
-            return ending
-        # What it returns after swallowing the exception rests on a wait that we broke.
-        if isinstance(ending, outcome.Error):
-            traceback.clear_frames(ending.error.__traceback__)
-        # `subprocess` lists the running children whose `Popen` is gone. Nobody is left to end these.
+    def _end_dropped_children(self) -> None:
+        """`subprocess` lists the running children whose `Popen` is gone. Nobody else can end these."""
         dropped = {popen.pid: popen for popen in getattr(subprocess, "_active", None) or ()}
         if own := dropped.keys() & self._own_children():
             end_trees(own, self._share(_TO_TERMINATE))
             for pid in own:
                 dropped[pid].poll()
-        return outcome.Error(ThreadCancelled())
 
     async def _cancel(self) -> bool:
         """Return whether there is an outcome that is the work's own."""
@@ -145,69 +143,54 @@ class ToolThread(Generic[T]):
         if not self._shield:
             with trio.move_on_after(_IN_ALL * self._grace, shield=True):
                 await self._ended.wait()
-        ending = self._outcome
-        return ending is not None and not (
-            isinstance(ending, outcome.Error) and _is_cancellation(ending.error)
-        )
+        return self._outcome is not None and not _was_cancelled(self._outcome)
 
     def _watch(self) -> None:
         """Try to stop the thread, less and less often, until it has ended."""
         try:
-            pause, next_pause = self._share(_TO_FINISH), 0.001
+            pause, backoff = self._share(_TO_FINISH), 0.001
             while not self._shield and can_trap() and not self._busy.acquire(timeout=pause):
-                self._try_to_stop()
-                pause = next_pause = min(next_pause * 1.2, 0.05)
+                if self._base is not None and (wait := current_wait(self._native_id)):
+                    with self._trap.lock:
+                        self._try_to_stop(wait)
+                pause = backoff = min(backoff * 1.05, _LONGEST_PAUSE)
         finally:
             if self._outcome is None:
                 self._busy.acquire()
 
-    def _try_to_stop(self) -> None:
-        if self._base is None or (wait := current_wait(self._native_id)) is None:
+    def _try_to_stop(self, wait: Wait) -> None:
+        stack = self._stack()
+        if not stack or any(_module(frame).startswith(_SHARED) for frame in stack):
             return
-        trap = self._trap
-        with trap.lock:
-            stack = self._stack()
-            if not stack or any(_module(frame).startswith(_SHARED) for frame in stack):
-                return
-            top, instruction = stack[0], stack[0].f_lasti
-            methods = [frame for frame in stack if _module(frame) == "subprocess."]
-            popens = [
-                each for frame in methods if isinstance(each := frame.f_locals.get("self"), subprocess.Popen)
-            ]
-            popen = popens[0] if popens else None
-            unwinding = self._is_unwinding()
-            # Clean-up is left to finish, but `with Popen()` would wait for the child to do all its work.
-            if unwinding and not any(frame.f_code.co_name == "__exit__" for frame in methods):
-                return
-            if (target := find_target(wait, popen, self._own_children())) is None:
-                return
-            with closing(target):
-                if unwinding:
-                    target.end(self._share(_TO_TERMINATE))
-                elif (
-                    not trap.is_set
-                    and trap.set(top)
-                    # Now that it cannot move, see that it had not.
-                    and current_wait(self._native_id) == wait
-                    and self._stack()[:1] == [top]
-                    and trap.fire(top, instruction)
-                ):
-                    target.end(self._share(_TO_TERMINATE))
-                    if popen and wait.pid:
-                        # The exception takes the place of the status, and `Popen` would make up a 0.
-                        popen.returncode = -signal.SIGTERM
+        top, instruction, unwinding = stack[0], stack[0].f_lasti, self._is_unwinding()
+        popen, method = _popen_method(stack)
+        # Clean-up is left to finish, except that `with Popen()` would wait for all of the child's work.
+        if method == "__init__" or (unwinding and method != "__exit__"):
+            return
+        if (target := find_target(wait, popen, self._own_children())) is None:
+            return
+        with closing(target):
+            if not unwinding:
+                # Only once it cannot move is it certain that it has not.
+                is_held = self._trap.set(top)
+                is_there = is_held and current_wait(self._native_id) == wait and self._stack()[:1] == [top]
+                if not (is_there and self._trap.fire(top, instruction)):
+                    return
+            target.end(self._share(_TO_TERMINATE))
+            if popen and wait.pid and not unwinding:
+                popen.returncode = -signal.SIGTERM  # the exception replaces the status; `Popen` would say 0
 
     def _stack(self) -> list[FrameType]:
         """The frames of `work`, innermost first; none once the thread has left it."""
         frames = []
-        frame = sys._current_frames().get(self._trap.ident) if self._base else None
+        frame = sys._current_frames().get(self._trap.thread) if self._base else None
         while frame is not None and frame is not self._base:
             frames.append(frame)
             frame = frame.f_back
         return frames if frame else []
 
     def _is_unwinding(self) -> bool:
-        handled = sys._current_exceptions().get(self._trap.ident)
+        handled = sys._current_exceptions().get(self._trap.thread)
         error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
         while error is not None and not _is_cancellation(error):
             error = error.__context__
@@ -220,8 +203,22 @@ class ToolThread(Generic[T]):
         return min(share * self._grace, _LONGEST_SHARE)
 
 
+def _was_cancelled(ending: outcome.Outcome[T]) -> bool:
+    return isinstance(ending, outcome.Error) and _is_cancellation(ending.error)
+
+
 def _is_cancellation(error: BaseException) -> bool:
     return all(isinstance(leaf, ThreadCancelled | trio.Cancelled) for leaf in leaves(error))
+
+
+def _popen_method(stack: list[FrameType]) -> tuple["subprocess.Popen[bytes] | None", str | None]:
+    """The `Popen` that the thread is inside, and which of its methods was called."""
+    for frame in reversed(stack):
+        if _module(frame) == "subprocess." and isinstance(
+            popen := frame.f_locals.get("self"), subprocess.Popen
+        ):
+            return popen, frame.f_code.co_name
+    return None, None
 
 
 def _module(frame: FrameType) -> str:

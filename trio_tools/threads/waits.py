@@ -75,17 +75,25 @@ def current_wait(thread: int) -> Wait | None:
     return None
 
 
-def children_of(thread: int) -> set[int]:
+def children_of(thread: int, process: int | str = "self") -> set[int]:
     """The processes that this thread started, and that nobody has reaped."""
     try:
-        return set(map(int, _read(f"/proc/self/task/{thread}/children").split())) if _KINDS else set()
+        return set(map(int, _read(f"/proc/{process}/task/{thread}/children").split())) if _KINDS else set()
     except OSError:
         return set()
 
 
 def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
+    file, content = (
+        os.open(path, os.O_RDONLY),
+        b"",
+    )  # every call pays for this, and `open` takes twice as long
+    try:
+        while chunk := os.read(file, 4096):
+            content += chunk
+    finally:
+        os.close(file)
+    return content
 
 
 def _memory(address: int, size: int) -> bytes:
@@ -145,6 +153,9 @@ def find_target(wait: Wait, popen: "subprocess.Popen[bytes] | None", own: set[in
 
 
 def _connection(descriptor: int) -> Target | None:
+    waits = [current_wait(int(thread)) for thread in os.listdir("/proc/self/task")]
+    if sum(descriptor in wait.descriptors for wait in waits if wait) > 1:
+        return None  # another thread is using it
     # A copy, since the number may be reused. The flag keeps a default timeout from being applied to it.
     flag = getattr(socket, "SOCK_NONBLOCK", 0)
     copy = socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM | flag)
@@ -157,21 +168,16 @@ def _connection(descriptor: int) -> Target | None:
 
 def _feed_line(pipe: int) -> None:
     """Give `for line in pipe` an item, so that the exception lands inside the loop's `try` or `with`."""
-    if sys.platform == "linux":
-        with (
-            suppress(OSError),
-            open(os.open(f"/proc/self/fd/{pipe}", os.O_WRONLY | os.O_NONBLOCK), "wb") as end,
-        ):
-            if not os.lstat(f"/proc/self/fd/{pipe}").st_mode & stat.S_IWUSR:  # ours is the reading end
-                end.write(b"\n")
+    path = f"/proc/self/fd/{pipe}"
+    with suppress(OSError):
+        if sys.platform == "linux" and not os.lstat(path).st_mode & stat.S_IWUSR:  # ours is the reading end
+            with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as other_end:
+                other_end.write(b"\n")
 
 
 def end_trees(children: Iterable[int], grace: float, pipes: Iterable[str] = ()) -> None:
     """Send TERM to these children and their descendants, and KILL to those that outlast `grace`."""
-    tree: list[psutil.Process] = []
-    for pid in children:
-        with suppress(psutil.Error):
-            tree.append(psutil.Process(pid))
+    tree = _processes(children)
     tree += _orphans(tree, set(pipes))
     for name in ("SIGTERM", "SIGKILL"):
         tree = _freeze(tree)
@@ -186,12 +192,22 @@ def end_trees(children: Iterable[int], grace: float, pipes: Iterable[str] = ()) 
 
 def _freeze(roots: list[psutil.Process]) -> list[psutil.Process]:
     """Stop whole trees, parents first, so that no shell sees a step die and starts the next."""
-    tree = list(roots)
+    tree, seen = list(roots), {root.pid for root in roots}
     for process in tree:
         with suppress(psutil.Error):
             process.suspend()
-            tree += [child for child in process.children() if child not in tree]
+            children = {pid for thread in process.threads() for pid in children_of(thread.id, process.pid)}
+            tree += _processes(children - seen)
+            seen |= children
     return tree
+
+
+def _processes(pids: Iterable[int]) -> list[psutil.Process]:
+    found = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            found.append(psutil.Process(pid))
+    return found
 
 
 def _orphans(children: list[psutil.Process], pipes: set[str]) -> list[psutil.Process]:
@@ -200,9 +216,9 @@ def _orphans(children: list[psutil.Process], pipes: set[str]) -> list[psutil.Pro
     if children and sys.platform == "linux":
         host, groups = psutil.Process(), {child.pid for child in children}
         born = min(child.create_time() for child in children)
-        for pid in psutil.pids():
+        for process in _processes(psutil.pids()):
             with suppress(psutil.Error, OSError):
-                process = psutil.Process(pid)
+                pid = process.pid
                 is_related = process.create_time() >= born and (
                     os.getpgid(pid) in groups or _holds(pid, pipes)
                 )
