@@ -23,7 +23,9 @@ LEAVING = {
     "decimal.Decimal('1.10')": "1.10",
     "Point({1})": {"x": [1]},
     "Color.RED": "red",
-    "'é'.encode()": "é",
+    "'é'.encode()": "é".encode(),
+    "bytearray(b'\\xff')": b"\xff",
+    "{'$bytes': 'aGk=', '$$bytes': b'hi'}": {"$bytes": "aGk=", "$$bytes": b"hi"},
     "float('inf')": math.inf,
     "10**30": 10**30,
     "{1: 2, None: 3}": {"1": 2, "null": 3},
@@ -45,7 +47,6 @@ async def test_values_leave_as_results_and_as_arguments():
 async def test_values_that_cannot_leave_say_why():
     reasons = {
         "object()": "type object is not data",
-        "b'\\xff'": "base64",
         "{(1, 2): 3}": "key of type tuple",
         "{1: 'a', '1': 'b'}": "keys",
         "[tools.add(1, 2)]": "`await` it",
@@ -86,16 +87,16 @@ async def test_results_arrive_as_plain_data():
         point = dataclasses.make_dataclass("Point", ["x"])(1)
         return [User(born="2024-01-02"), point, (1,), {2}, decimal.Decimal("1.10"), b"hi", {1: math.inf}]
 
-    expected = "[{'born': '2024-01-02'}, {'x': 1}, [1], [2], '1.10', 'hi', {'1': inf}]"
+    expected = "[{'born': '2024-01-02'}, {'x': 1}, [1], [2], '1.10', b'hi', {'1': inf}]"
     assert value_of(await run_once("repr(await tools.mixed())", mixed)) == expected
 
 
 async def test_a_result_that_is_not_data_is_invalid_output():
     async def odd(which: int):
-        return [object(), b"\xff"][which]
+        return [object(), {1: "a", "1": "b"}][which]
 
     async with open_programs(odd) as run:
-        for which, reason in enumerate(["type object", "not UTF-8"]):
+        for which, reason in enumerate(["type object", "type dict"]):
             result = await run(f"await tools.odd({which})")
             assert ending_of(result) == ("failed", "invalid_output", 1)
             assert "odd ran" in result.error.message

@@ -2,43 +2,27 @@
 
 import pydantic_core
 
-from ..results import Image, Result, Status
+from ..results import Result, Status
 from .engine import Answer
 
-_NOT_DATA = "it holds an object of type"
 _BY_STATUS = {Status.TIMEOUT: "timeout", Status.DENIED: "denied"}
 _KEPT_KINDS = ("unknown_tool", "invalid_input", "invalid_output")
 
 
 def answer_for(id: int, result: Result) -> Answer:
-    try:
-        value = pydantic_core.to_json(result.value, fallback=_describe_image)
-    except Exception as error:  # a value's own serializers may raise anything
-        if result.ok:
-            return refusal(id, "invalid_output", _unusable(result, error))
-        value = b"null"
-    if result.ok:
-        return Answer(id, value)
-    return refusal(id, _failure_kind(result), _failure_message(result))._replace(value=value)
+    data = result.data
+    if not result.ok:
+        failure = refusal(id, _failure_kind(result), _failure_message(result))
+        return failure if data.stand_ins else failure._replace(value=data.json)
+    if data.stand_ins:  # a model can make sense of a repr, but a program would take it for the real thing
+        reason = f"it holds an object of type {data.stand_ins[0]} that is not data"
+        message = f"{result.name} ran, but its result cannot be given to a program: {reason}."
+        return refusal(id, "invalid_output", message)
+    return Answer(id, data.json)
 
 
 def refusal(id: int, kind: str, message: str) -> Answer:
     return Answer(id, pydantic_core.to_json(message.encode(errors="replace")), kind)
-
-
-def _describe_image(value: object) -> str:
-    if isinstance(value, Image):
-        return repr(value)
-    raise TypeError(f"{_NOT_DATA} {type(value).__name__}")
-
-
-def _unusable(result: Result, error: Exception) -> str:
-    # Any other error's own text may quote the value, which may be a secret.
-    if _NOT_DATA in str(error):
-        reason = _NOT_DATA + str(error).rpartition(_NOT_DATA)[2]
-    else:
-        reason = "it holds text or bytes that are not UTF-8" if "utf-8" in str(error) else "it is not data"
-    return f"{result.name} ran, but its result cannot be given to a program: {reason}."
 
 
 def _failure_kind(result: Result) -> str:

@@ -11,6 +11,7 @@ MAX_OUTPUT_LINES = 1_000_000
 MAX_EXTENSION_CALLS = 100_000
 MAX_SEARCHES = 1000
 MAX_ARGUMENTS = 512 * 2**20  # the host keeps every call's arguments, to report them
+MAX_RESULTS = 512 * 2**20  # and every call's result
 MAX_IMAGES = 20
 LEAST_MEMORY = 16 * 2**20
 

@@ -8,7 +8,7 @@ from time import perf_counter
 
 import trio
 
-from ..results import Image, Result, ToolError
+from ..results import Image, Result, ToolError, restore_bytes
 from ..runtime import Context, RunningCall
 from .answers import answer_for, refusal
 from .callees import FUNCTION_CALLS, SEARCHES, TOOL_CALLS, Callee, Callees
@@ -19,12 +19,14 @@ from .limits import (
     MAX_EXTENSION_CALLS,
     MAX_IMAGES,
     MAX_ITEMS,
+    MAX_RESULTS,
     MAX_SEARCHES,
     count_items,
     too_much,
 )
 
 _LONGEST_STRETCH = 0.01  # starting a call validates its arguments, on the event loop
+_MOST_AT_ONCE = 8 * 2**20  # bytes of answers in one message, which is put together on the event loop
 _MAX_SUGGESTIONS = 5  # each scans every tool's name, on the event loop
 
 
@@ -39,13 +41,19 @@ class _Flight:
     call: RunningCall | None = None
 
 
+def _with_bytes(request: Request) -> Request:
+    id, name, args, kwargs, line = request
+    return Request(id, name, args and restore_bytes(args), kwargs and restore_bytes(kwargs), line)
+
+
 class NestedCalls:
     def __init__(self, ctx: Context, callees: Callees, max_calls: int) -> None:
         self._ctx = ctx
         self._callees = callees
         self._limits = {TOOL_CALLS: max_calls, SEARCHES: MAX_SEARCHES, FUNCTION_CALLS: MAX_EXTENSION_CALLS}
         self._left = self._limits.copy()
-        self._held = self._unknown = 0
+        self._arguments_size = self._results_size = self._unknown = 0
+        self._passed_limit: CallLimitError | None = None
         self._waiter: trio.lowlevel.Task | None = None
         self._answers: list[Answer] = []
         self.in_flight: dict[int, _Flight] = {}
@@ -72,7 +80,7 @@ class NestedCalls:
             try:
                 if callee is None:
                     raise self._unknown_tool(request.name)
-                arguments = callee.bind(request)
+                arguments = callee.bind(_with_bytes(request))
             except ToolError as error:
                 self._land(flight, refusal(id, error.kind, str(error)))
             else:
@@ -82,7 +90,7 @@ class NestedCalls:
 
     async def wait(self, until: float | None) -> None:
         """Wait for any result, or until that time."""
-        if self._answers:
+        if self._answers or self._passed_limit:
             await trio.lowlevel.checkpoint()
             return
         if until is None and not self.in_flight:
@@ -99,13 +107,20 @@ class NestedCalls:
         return trio.lowlevel.Abort.SUCCEEDED
 
     def take_answers(self) -> list[Answer]:
-        answers, self._answers = self._answers, []
-        answers.sort()  # by id: Trio's scheduling order is random
+        """The answers for the program's next step; or raise `CallLimitError`."""
+        if self._passed_limit is not None:
+            raise self._passed_limit
+        answers, self._answers = sorted(self._answers), []  # by id: Trio's scheduling order is random
+        size = 0
+        for count, answer in enumerate(answers, 1):
+            if (size := size + len(answer.json) + len(answer.value)) > _MOST_AT_ONCE:
+                answers, self._answers = answers[:count], answers[count:]
+                break
         return answers
 
     def _admit(self, step: Step) -> list[tuple[Request, Callee | None]]:
-        self._held += step.size
-        if self._held > MAX_ARGUMENTS:
+        self._arguments_size += step.size
+        if self._arguments_size > MAX_ARGUMENTS:
             raise CallLimitError(f"{MAX_ARGUMENTS // 2**20} MiB of arguments", step.calls[0].line)
         if step.size > LEAST_WEIGHT_OF_TOO_MANY_ITEMS:
             for request in step.calls:
@@ -134,7 +149,13 @@ class NestedCalls:
             self.images += result.images
             self.image_count += len(result.images)
         id = flight.request.id
-        self._land(flight, answer_for(id, result) if self.in_flight.get(id) is flight else None)
+        wanted = self.in_flight.get(id) is flight and self._passed_limit is None
+        answer = answer_for(id, result) if wanted else None
+        self._results_size += result.data.size + (len(answer.json) if answer else 0)
+        if self._results_size > MAX_RESULTS and self._passed_limit is None:
+            self._passed_limit = CallLimitError(f"{MAX_RESULTS // 2**20} MiB of results", flight.request.line)
+            self.cancel([each for each in self.in_flight if each != id])
+        self._land(flight, answer)
 
     def _land(self, flight: _Flight, answer: Answer | None) -> None:
         flight.call = None

@@ -7,6 +7,7 @@ import base64
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 BYTES_MARK = b'$bytes"'
@@ -25,14 +26,22 @@ def escape_key(key: Any) -> Any:
 
 
 def restore_bytes(parsed: Any) -> Any:
-    """Parsed JSON with each `{"$bytes": base64}` as bytes again. Raises `ValueError` if it is not base64."""
+    """Turn each `{"$bytes": base64}` in parsed JSON into bytes again. It may change `parsed`."""
     if type(parsed) is list:
-        return [restore_bytes(item) for item in parsed]
-    if type(parsed) is not dict:
+        places: Iterable[tuple[Any, Any]] = enumerate(parsed)
+    elif type(parsed) is dict:
+        if _BYTES_KEY in parsed:
+            with suppress(TypeError, ValueError):  # a hostile sandbox may send anything
+                return base64.b64decode(parsed[_BYTES_KEY])
+        if "$$bytes" in "".join(parsed):
+            parsed = {key[1:] if _LIKE_BYTES_KEY(key) else key: item for key, item in parsed.items()}
+        places = parsed.items()
+    else:
         return parsed
-    if isinstance(spelled := parsed.get(_BYTES_KEY), str):
-        return base64.b64decode(spelled)
-    return {key[1:] if _LIKE_BYTES_KEY(key) else key: restore_bytes(item) for key, item in parsed.items()}
+    for place, item in places:
+        if type(item) is dict or type(item) is list:
+            parsed[place] = restore_bytes(item)
+    return parsed
 
 
 def is_tabular(value: object) -> bool:

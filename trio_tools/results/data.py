@@ -24,6 +24,8 @@ class Data:
 
     value: Any
     """What the tool returned, or its `Reply` held, with iterators read into lists."""
+    size: int = 0
+    """As the size limit counts it: about the bytes of memory that the value takes."""
     _json: bytes | None = None  # a string cannot change, so its copy can wait until somebody reads it
     _shown: bytes | None = None  # the JSON for the text, where bytes make that differ
     stand_ins: tuple[str, ...] = ()
@@ -70,9 +72,10 @@ def as_data(returned: object, cancelled: Callable[[], bool] | None = None) -> Da
             returned if data.value is returned.value else dataclasses.replace(returned, value=data.value)
         )
         return data
-    if type(returned) is str or type(returned) is int:
-        check_size(len(returned) if type(returned) is str else size_of_int(returned))
-        return Data(returned)
+    if isinstance(returned, (str, int)) and type(returned) in (str, int):
+        size = len(returned) if isinstance(returned, str) else size_of_int(returned)
+        check_size(size)
+        return Data(returned, size)
     return _Conversion(cancelled, reads_iterators=True).run(returned)
 
 
@@ -103,9 +106,10 @@ class _Conversion:
     def run(self, value: object) -> Data:
         try:
             value = self._measure.read(value)
-            spelled = self._write(value, spell=True)
+            size = self._measure.size
+            spelled = self._write(value, size, spell=True)
             shown = (
-                self._write(value, spell=False)
+                self._write(value, size, spell=False)
                 if self._measure.is_awkward and BYTES_MARK in spelled
                 else None
             )
@@ -116,23 +120,21 @@ class _Conversion:
             text = self._repr(value)
             spelled, shown = _dump(text), text.encode(errors="replace")
         images = images_in(value) if self._measure.has_images else ()
-        return Data(value, spelled, shown, tuple(self._stand_ins), images)
+        return Data(value, self._measure.size, spelled, shown, tuple(self._stand_ins), images)
 
-    def _write(self, value: object, *, spell: bool) -> bytes:
+    def _write(self, value: object, size: int, *, spell: bool) -> bytes:
         """With `spell`, bytes are written for a program to restore; without, for a model to read."""
-        measure, size = self._measure, self._measure.size
+        measure = self._measure
         try:
             if not measure.is_awkward:
                 # The first `$` is far quicker to find than the whole mark.
                 written = _dump(value, self._convert_unless_awkward)
                 if not (measure.is_awkward or (b"$" in written and BYTES_MARK in written)):
                     return written
-                measure.is_awkward, measure.size = True, size
+            measure.is_awkward, measure.size = True, size  # `_convert` will count its objects again
             return _dump(self._mend(value, spell), lambda item: self._mend(self._convert(item), spell))
         except Exception:
             raise self._failure or _NotDataError from None
-        finally:
-            measure.size = size
 
     def _convert_unless_awkward(self, value: object) -> object:
         plain = self._convert(value)
@@ -193,7 +195,7 @@ class _Conversion:
             return dict(value)
         if isinstance(value, (Sequence, Set, MappingView, array.array)):
             check_size(ITEM_SIZE * len(value))
-            return list(value)  # type: ignore[call-overload]
+            return list(value)  # type: ignore[arg-type]
         return fields_of(value) or (repr(value) if isinstance(value, Image) else self._repr(value))
 
     def _repr(self, value: object) -> str:

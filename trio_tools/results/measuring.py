@@ -102,7 +102,7 @@ class Measure:
         elif issubclass(kind, Iterator):
             for iterator in items:
                 self._add_shared(kind, [iterator], depth)
-        elif kind is SimpleNamespace or _field_names(kind) is not None:
+        elif fields_of(items[0]) is not None:
             self._add_shared(kind, items, depth)
         self.has_images |= kind is Image
 

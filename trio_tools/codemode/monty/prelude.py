@@ -3,6 +3,7 @@
 Data crosses as JSON text, because Monty would send whatever it cannot convert as a `repr`.
 """
 
+import base64
 import datetime
 import decimal
 import json
@@ -97,7 +98,8 @@ def _template(repl: Any) -> Any:
 
 async def _call(number: int, args: Any, kwargs: Any) -> Any:
     name, line = _unstarted.pop(number)
-    return json.loads(await _send(_encode([name, args, kwargs, line], f"An argument of {name}")))
+    text = await _send(_encode([name, args, kwargs, line], f"An argument of {name}"))
+    return _restore_bytes(json.loads(text)) if '$bytes"' in text else json.loads(text)
 
 
 async def finish(value: Any) -> Any:
@@ -138,24 +140,33 @@ def _plain(value: Any) -> Any:
 
 
 def _plain_dict(value: Any) -> dict[str, Any]:
-    plain = {key if isinstance(key, str) else _plain_key(key): _plain(item) for key, item in value.items()}
+    plain = {_plain_key(key): _plain(item) for key, item in value.items()}
     if len(plain) < len(value):
         raise TypeError("two keys of a dict would be the same string; make the keys strings")
     return plain
 
 
 def _plain_key(key: Any) -> str:
-    plain = _plain(key)
+    if isinstance(key, str):
+        return "$" + key if _is_like_bytes(key) else key
+    plain = key.decode() if isinstance(key, bytes) else _plain(key)
     if not isinstance(plain, _SCALARS):
         raise TypeError(f"it has a dict key of type {type(key).__name__}; make the keys strings")
     return plain if isinstance(plain, str) else json.dumps(plain)
 
 
-def _as_text(data: bytes) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        raise TypeError("it holds bytes that are not UTF-8 text; encode them with base64") from None
+def _is_like_bytes(key: str) -> bool:
+    return key.endswith("$bytes") and key.lstrip("$") == "bytes"
+
+
+def _restore_bytes(parsed: Any) -> Any:
+    if isinstance(parsed, list):
+        return [_restore_bytes(item) for item in parsed]
+    if not isinstance(parsed, dict):
+        return parsed
+    if "$bytes" in parsed:
+        return base64.b64decode(parsed["$bytes"])
+    return {key[1:] if _is_like_bytes(key) else key: _restore_bytes(item) for key, item in parsed.items()}
 
 
 def _in_stable_order(items: Any) -> list[Any]:
@@ -173,7 +184,7 @@ def _scalar(value: Any) -> Any:
     if isinstance(value, (decimal.Decimal, pathlib.Path)):
         return str(value)
     if isinstance(value, bytes):
-        return _as_text(value)
+        return {"$bytes": base64.b64encode(value).decode()}
     if isinstance(value, BaseException):
         return f"{type(value).__name__}: {value}"
     if type(value).__name__ in _AWAITABLES:

@@ -1,6 +1,5 @@
 """The worker's end of its connection to the host, and a stand-in for it."""
 
-import decimal
 import json
 import os
 import socket
@@ -8,12 +7,11 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from . import wire
+from .values import decode
 
 assert sys.platform == "linux" or not TYPE_CHECKING
 
 _FIRST_READ = 2**14
-
-_decode = json.JSONDecoder().raw_decode
 
 
 class Channel:
@@ -28,11 +26,7 @@ class Channel:
             frame = frame[os.write(self._descriptor, frame) :]
 
     def receive_json(self) -> Any:
-        text = self.receive().decode()
-        try:
-            return _decode(text)[0]
-        except ValueError:  # `int` refuses over 4,300 digits
-            return json.loads(text, parse_int=lambda digits: int(decimal.Decimal(digits)))
+        return decode(self.receive())
 
     def receive(self) -> bytes:
         """Wait for the host's one outstanding frame. Exit if the host has gone."""

@@ -1,9 +1,11 @@
-"""Turns a program's values into JSON for the host."""
+"""Values as they cross between a program and the host, in JSON."""
 
 import dataclasses
 import datetime
 import decimal
 import enum
+import gc
+import importlib.util
 import inspect
 import json
 import numbers
@@ -12,14 +14,47 @@ import re
 import types
 import uuid
 from collections import UserString
-from collections.abc import Collection, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from typing import Any
 
 from . import wire
 
+CONVERTERS: list[Callable[[Any], object]] = []
+"""Tried first for what is not plain JSON, perhaps twice. One that passes returns `NotImplemented`."""
+
+
+def _load_conversions() -> Any:
+    """The host's own module, by its path: importing it would import the whole library."""
+    path = pathlib.Path(__file__).parents[3] / "results" / "conversions.py"
+    spec = importlib.util.spec_from_file_location("conversions", path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+_conversions = _load_conversions()
+
 
 class UnusableValueError(TypeError):
     """A value that cannot leave the sandbox."""
+
+
+def decode(data: bytes) -> Any:
+    text, collecting = data.decode(), gc.isenabled()
+    gc.disable()  # it would search a large result again and again, for cycles that JSON cannot make
+    try:
+        parsed = _from_json(text)[0]
+    except ValueError:  # `int` refuses over 4,300 digits
+        parsed = json.loads(text, parse_int=lambda digits: int(decimal.Decimal(digits)))
+    finally:
+        if collecting:
+            gc.enable()
+    return _conversions.restore_bytes(parsed) if _may_hold_bytes(text) else parsed
+
+
+def _may_hold_bytes(text: str) -> bool:
+    return "$" in text and _BYTES_MARK in text  # one character is far quicker to find
 
 
 def encode(value: object, what: str) -> bytes:
@@ -39,11 +74,15 @@ def encode(value: object, what: str) -> bytes:
 
 def _dump(value: object) -> str:
     try:
-        return "".join(_to_json(value, 0))
+        # The encoder never asks about keys. Walking every value for rare keys and bytes would be slow.
+        if not _may_hold_bytes(text := "".join(_to_json(value, 0))):
+            return text
     except TypeError:
-        # The encoder never asks about keys. Walking every value for the rare date or enum key would be slow.
+        pass
+    finally:
         _entered.clear()
-        return "".join(_to_json(_with_plain_keys(value), 0))
+    try:
+        return "".join(_to_json(_mend(value), 0))
     finally:
         _entered.clear()
 
@@ -55,6 +94,13 @@ def _refuse_repeated_keys(pairs: list[tuple[Any, object]]) -> dict[Any, object]:
 
 
 def _simplify(value: Any) -> object:
+    for convert in CONVERTERS:
+        if (converted := convert(value)) is not NotImplemented:
+            return converted
+    if isinstance(value, _BINARY):
+        raise TypeError  # they take the slow way, where keys that look like theirs are escaped
+    if _conversions.is_tabular(value):
+        return _conversions.from_tabular(value)
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, (datetime.date, datetime.time)):
@@ -63,8 +109,6 @@ def _simplify(value: Any) -> object:
         return value.total_seconds()
     if isinstance(value, (decimal.Decimal, numbers.Rational, uuid.UUID, pathlib.PurePath, UserString)):
         return str(value)
-    if isinstance(value, (bytes, bytearray, memoryview)):
-        return _as_text(bytes(value))
     if isinstance(value, BaseException):
         return f"{type(value).__name__}: {value}"
     return _simplify_container(value)
@@ -95,31 +139,36 @@ def _in_stable_order(items: Set[Any]) -> list[Any]:
         return sorted(items, key=repr)
 
 
-def _as_text(data: bytes) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        raise ValueError("it holds bytes that are not UTF-8 text; encode them with base64") from None
-
-
-def _with_plain_keys(value: Any) -> object:
+def _mend(value: Any) -> object:
+    """`value` with plain keys, and its bytes spelled out."""
     if isinstance(value, dict):
         return _refuse_repeated_keys(
-            [(_plain_key(key), _with_plain_keys(item)) for key, item in value.items()]
+            [(_conversions.escape_key(_plain_key(key)), _mend(item)) for key, item in value.items()]
         )
+    if isinstance(value, _BINARY):
+        return _conversions.spell_bytes(value)
     if isinstance(value, (list, tuple)):
-        return [_with_plain_keys(item) for item in value]
-    return value if isinstance(value, _SCALARS) else _with_plain_keys(_simplify(value))
+        return [_mend(item) for item in value]
+    return value if isinstance(value, _SCALARS) else _mend(_simplify(value))
 
 
 def _plain_key(key: object) -> object:
-    plain = key if isinstance(key, _SCALARS) else _simplify(key)
+    plain = key
+    if not isinstance(plain, (*_SCALARS, *_BINARY)):
+        plain = _simplify(plain)
+    if isinstance(plain, bytes):
+        plain = plain.decode()
+    elif isinstance(plain, (datetime.date, datetime.timedelta)):  # as numpy's own become
+        plain = _simplify(plain)
     if not isinstance(plain, _SCALARS):
         raise ValueError(f"it has a dict key of type {type(key).__name__}; make the keys strings")
     return plain
 
 
 _CONVERTED_KEY = re.compile(rb'":(?:(?<=\d":)|(?<=true":)|(?<=false":)|(?<=null":))')
+_BYTES_MARK: str = _conversions.BYTES_MARK.decode()
+_from_json = json.JSONDecoder().raw_decode
+_BINARY = (bytes, bytearray, memoryview)
 _SCALARS = (str, int, float, type(None))
 _entered: dict[int, object] = {}  # the containers being encoded, to tell a cycle
 # JSONEncoder builds one of these for each value, which takes longer than encoding a call.
