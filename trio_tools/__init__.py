@@ -18,6 +18,7 @@ from .runtime import (
 )
 from .scopes import StalledError, StallScope, fail_after_stall, move_on_after_stall
 from .shell import Shell
+from .threads import ThreadCancelled
 from .tools import Tool, ToolList, Toolset, ToolSource, open_tools, tool
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "Status",
     "Subagents",
     "TextLimit",
+    "ThreadCancelled",
     "Timeouts",
     "Tool",
     "ToolError",

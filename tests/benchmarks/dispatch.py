@@ -14,7 +14,7 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 from tests.benchmarks.figures import Figure
-from trio_tools import Call, Context, open_runtime, tool
+from trio_tools import Call, Context, tool
 from trio_tools.testing import open_test_session
 
 os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", PYDANTIC_AI_NO_BANNER="1")
@@ -93,16 +93,15 @@ async def kilobytes_in_flight(count):
         arrived += 1
         await release.wait()
 
-    async with open_runtime([wait]) as runtime, runtime.open_session(max_concurrency=count) as session:
-        with session.turn() as turn:
-            before = psutil.Process().memory_info().rss
-            for index in range(count):
-                turn.start(Call(str(index), "wait"))
-            await wait_all_tasks_blocked()
-            assert arrived == count
-            grown = psutil.Process().memory_info().rss - before
-            release.set()
-            assert all(result.ok for result in await turn.wait())
+    async with open_test_session(wait, max_concurrency=count) as session, session.turn() as turn:
+        before = psutil.Process().memory_info().rss
+        for index in range(count):
+            turn.start(Call(str(index), "wait"))
+        await wait_all_tasks_blocked()
+        assert arrived == count
+        grown = psutil.Process().memory_info().rss - before
+        release.set()
+        assert all(result.ok for result in await turn.wait())
     return grown / count / 1000
 
 

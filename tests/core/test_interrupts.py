@@ -91,7 +91,7 @@ async def test_an_outer_cancellation_tears_down_then_propagates(autojump_clock):
 
 async def test_calls_can_start_while_the_model_streams(autojump_clock):
     async with open_test_session(nap) as session:
-        with session.turn() as turn:
+        async with session.turn() as turn:
             for call in naps(5, 1):
                 turn.start(call)
                 await trio.sleep(1)
@@ -102,7 +102,7 @@ async def test_calls_can_start_while_the_model_streams(autojump_clock):
 async def test_an_interrupt_while_streaming_completes_the_results(autojump_clock, nursery):
     async with open_test_session(nap, shields_cleanup) as session:
         nursery.start_soon(interrupt_at, 2, session)
-        with session.turn() as turn:
+        async with session.turn() as turn:
             for call in batch(("nap", {"seconds": 1}), ("shields_cleanup", {"seconds": 0.5})):
                 turn.start(call)
             await trio.sleep_forever()
@@ -113,19 +113,20 @@ async def test_an_interrupt_while_streaming_completes_the_results(autojump_clock
         assert trio.current_time() == 2.5
 
 
-async def test_a_plain_turn_left_early_reports_at_once(autojump_clock):
+async def test_a_turn_left_by_an_error_cancels_its_calls(autojump_clock):
     events = []
     async with (
         assert_no_leaks(),
         open_test_session(relay, nap, dead_await, on_event=events.append) as session,
     ):
-        with pytest.raises(ConnectionError), session.turn() as turn:
-            turn.start(Call("running", "relay", {"name": "dead_await"}))
-            await trio.sleep(1)
-            turn.start(Call("new", "nap", {"seconds": 1}))
-            raise ConnectionError
+        with pytest.raises(ConnectionError):
+            async with session.turn() as turn:
+                turn.start(Call("running", "relay", {"name": "dead_await"}))
+                await trio.sleep(1)
+                turn.start(Call("new", "nap", {"seconds": 1}))
+                raise ConnectionError
         assert [(each.status, each.started, each.still_running) for each in turn.results] == [
-            ("interrupted", True, True),
+            ("interrupted", True, False),
             ("interrupted", False, False),
         ]
     assert sorted(event.call_id for event in events if event.kind == "finished") == [
@@ -143,6 +144,12 @@ async def test_an_async_turn_left_early_waits_out_the_grace(autojump_clock):
                 await trio.sleep_forever()
         [result] = turn.results
         assert (result.status, result.still_running, result.elapsed) == ("interrupted", False, 1.5)
+
+
+async def test_a_plain_turn_cannot_start_calls():
+    async with open_test_session(nap) as session:
+        with session.turn() as turn, pytest.raises(RuntimeError, match="async with"):
+            turn.start(Call("c", "nap", {"seconds": 1}))
 
 
 async def test_one_turn_at_a_time():

@@ -108,7 +108,8 @@ class World:
                 await trio.sleep(float("inf") if act == "hang" else what)
 
     def listen(self, event):
-        self.events[event.call_id].append(event)
+        if event.kind != "ended":
+            self.events[event.call_id].append(event)
         if event.kind == "finished":
             self.events[event.call_id].append(event.call_id in self.running)
 
@@ -160,6 +161,7 @@ def check(world, call_id, events):
     *events, was_running = events
     result, finished = events[-1].result, events[-1].time
     node = world.nodes[events[0].arguments["number"]]
+    events = [event for event in events if event.kind not in ("paused", "resumed")]
     assert [event.kind for event in events] in (["queued", "finished"], ["queued", "started", "finished"])
     assert result.started == (call_id in world.ran)
     assert result.still_running or not was_running

@@ -77,7 +77,7 @@ class _Demo:
         return [result.status for result in (success, timeout, stall, interrupt)]
 
     async def _interrupted_command(self, session: Session) -> Result:
-        with session.turn() as turn:
+        async with session.turn() as turn:
             turn.start(Call("build", "shell", {"command": _STUBBORN_COMMAND}))
             await trio.sleep(0.7)
             self._line("session.interrupt()", "bold")

@@ -1,16 +1,12 @@
 """The runtime, its sessions and turns, and the one path that every call takes."""
 
 from ..processes import CompletedCommand
-from .call import After, Before, Call, RunningCall
-from .context import Context
-from .events import Event, Listener
-from .policy import SessionOptions
-from .recording import Recorder, SessionLog
+from .call import Call, RunningCall
+from .context import After, Before, Context, SessionOptions
+from .events import CallState, Event, Listener, Recorder, SessionLog, Statistics
 from .runtime import Runtime, open_runtime
-from .session import Session
-from .statistics import CallState, Statistics
+from .session import Session, Turn
 from .timeouts import Timeouts
-from .turn import Turn
 
 __all__ = [
     "After",

@@ -1,221 +1,330 @@
-"""The one path of every call, direct or nested: validate, queue, hooks, journal, tool, result."""
+"""The one path of every call, direct or nested: validate, queue, hooks, journal, tool, result.
 
-from collections.abc import Callable, Mapping
+A nursery waits for its children, so a result that must be on time cannot wait for the tool's nursery. The
+caller therefore supervises: it starts the tool in a task that the runtime owns, and waits for it in its own
+scopes. An interrupt or a parent's deadline cancels that wait, and the caller passes the cancellation on.
+"""
+
+import inspect
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
+from trio_util import move_on_when
 
 from ..processes import WorkerPool
-from ..results import Result, Status, read_iterators
-from ..tools import BulkyArguments, InvalidArguments, Tool, nearest
-from . import endings
-from .call import Before, Call, check_call_timeout
-from .conclusion import conclude, conclude_without, recover, time_limit
-from .context import Context
-from .gates import Gate
-from .job import Job
-from .report import report_ending, report_error, report_exception, report_step
-from .state import SessionState
-from .step import Body, Role, Step
-from .threads import run_in_thread
-from .validation import report_invalid, revise_arguments, validate_bulky
+from ..results import Data, Result, Status, ToolError, as_data
+from ..scopes import Deadline, StallScope, move_on_after_stall, never_stalls
+from ..threads import ToolThread
+from ..tools import InvalidArguments
+from . import report
+from .call import Call, Cause, LiveCall, Role, Stage
+from .state import log
 
-MAX_DEPTH = 64
+Code: TypeAlias = Callable[[Stage], Awaitable[Any]]
+
+# Unwinding a few nested scopes takes a few turns of the event loop, however short the grace or late the loop.
+_TURNS_TO_UNWIND = 8
+_JOURNAL_PATIENCE = 30.0
+_ONE_COMMIT = 0.25
+
+
+@never_stalls
+@enable_ki_protection
+async def dispatch(call: LiveCall) -> Result:
+    """Take a submitted call to its one result. If this task is cancelled, that takes at most the grace."""
+    if call.result is not None:
+        return call.result
+    try:
+        result = await _attempt(call)
+        if call.session.policy.after:
+            result = await review(call, result)
+        if call.session.log is not None:
+            result = await _store(call, result)
+    except (Exception, KeyboardInterrupt) as error:  # a second Ctrl-C, or a fault of ours
+        result = report.give_up(call, error)
+    call.deliver(result)
+    if call.ctrl_c is not None:
+        raise call.ctrl_c
+    return result
+
+
+async def _supervise(call: LiveCall, role: Role, code: Code) -> Stage:
+    """Run a hook or the tool under a deadline. Return once it has unwound, or its grace is over."""
+    seconds = call.time_limit()
+    stage = call.stage = Stage(call, role, seconds, Deadline(seconds))
+    call.session.runtime.tasks.start_soon(_run, stage, code, name=f"{call.name} ({call.id})")
+    try:
+        await call.wait_in(stage.deadline.outer, stage.over.wait)
+        if not stage.unwound.is_set() or call.in_flight:
+            await _tear_down(stage)
+    finally:
+        stage.detach()
+    return stage
 
 
 @enable_ki_protection
-def submit(
-    session: SessionState,
-    id: str | None,
-    target: str | Tool,
-    arguments: object,
-    timeout: float | None,
-    caller: Step | None,
-    order: Gate | None = None,
-    on_result: Callable[[Result], object] | None = None,
-) -> Job:
-    """Begin a call. Only the host's own mistakes raise; whatever a model got wrong becomes the result."""
-    if not isinstance(target, (str, Tool)):
-        raise TypeError(f"a tool's name must be a string, not {target!r}")
-    if timeout is not None:
-        timeout = check_call_timeout(timeout)
-    number = next(session.runtime.call_numbers)
-    name = target if isinstance(target, str) else target.name
-    job = Job(
-        session,
-        number,
-        f"call_{number}" if id is None else id,
-        name,
-        arguments,
-        timeout,
-        _main,
-        on_result,
-        [],
-    )
-    if caller is not None:
-        if caller.over:
-            job.deliver(report_ending(job, endings.CALLER_ENDED))
-            return job
-        caller.job.adopt(job)
-    is_only_child = caller is not None and len(job.siblings.in_flight) == 1
-    if caller is session.caller:
-        session.jobs[job] = None
-    job.refusal = _prepare(job, target, order)
-    if session.observed:
-        job.emit("queued", arguments=arguments)
-        if job.stopped is not None:  # by a listener
-            job.gates = ()
-    job.advance()
-    if is_only_child and caller is not None:
-        caller.job.settle()
-    return job
-
-
-def _prepare(job: Job, target: str | Tool, order: Gate | None) -> Result | None:
-    session = job.session
-    tool = job.tool = session.policy.tools.by_name.get(target) if isinstance(target, str) else target
-    if tool is None:
-        return _no_such_tool(job)
-    if job.depth > MAX_DEPTH:
-        return report_error(job, "nesting", f"Calls are nested more than {MAX_DEPTH} deep.")
-    if tool.sequential and _is_inside_itself(job):
-        problem = f"{job.name} is sequential, so it cannot be called from inside itself."
-        return report_error(job, "nesting", problem)
+async def _run(stage: Stage, code: Code) -> None:
+    """The supervised task. Whatever `code` raises stays in `stage`."""
+    stage.task = trio.lowlevel.current_task()
     try:
-        job.validated = tool.parameters.validate(job.arguments)
-    except BulkyArguments as bulky:
-        job.bulky = bulky.arguments
-    except InvalidArguments as error:
-        return report_invalid(job, error)
-    except Exception as error:
-        return report_exception(job, f"Validating the arguments of {job.name}", error)
-    job.gates = session.slots
-    if tool.sequential:
-        job.sequential = True
-        job.gates = (session.locks[tool.name], *job.gates)
-    if order is not None:
-        job.gates = (order, *job.gates)
-    return None
-
-
-def _no_such_tool(job: Job) -> Result:
-    policy = job.session.policy
-    if any(job.name in source.by_name for source in policy.sources):
-        return report_error(job, "not_allowed", f"{job.name} is not allowed in this session.", Status.DENIED)
-    meant = nearest(job.name, policy.tools.by_name)
-    hint = f"Did you mean {meant!r}?" if meant else "Use one of the tools that you were offered."
-    return report_error(job, "unknown_tool", f"There is no tool named {job.name[:200]!r}. {hint}")
-
-
-def _is_inside_itself(job: Job) -> bool:
-    ancestor = job.parent
-    while ancestor is not None and not (ancestor.name == job.name and ancestor.session is job.session):
-        ancestor = ancestor.parent
-    return ancestor is not None
-
-
-@enable_ki_protection
-async def _main(job: Job) -> None:
-    try:
-        await conclude(job, job.refusal or await _attempt(job))
+        with stage.deadline.inner:
+            async with _open_nursery(stage) as stage.nursery:
+                try:
+                    stage.value, stage.returned = await code(stage), True
+                except BaseException as error:
+                    stage.fail(error)  # here too, since a stubborn task would hold it in the nursery
+                    raise
+                finally:
+                    stage.finish()  # cancels what is left in the nursery
     except BaseException as error:
-        recover(job, error)
+        stage.fail(error)
+    stage.unwound.set()
+    stage.call.session.runtime.spin_breaker.forget(stage.task)
+    if stage.lingers or stage.thread is not None:
+        await _see_out(stage)
 
 
-async def _attempt(job: Job) -> Result:
-    session, tool = job.session, job.tool
-    assert tool is not None
-    if (job.bulky or job.sequential or session.has_preludes) and (refusal := await _clear_to_run(job)):
-        return refusal
-    if job.stopped is not None:
-        return report_ending(job, job.stopped)
-    stops_for_calls = tool.kind == "program" and job.timeout is None and tool.timeout is None
-    step = Step(job, "tool", time_limit(job), conclude_without, stops_for_calls)
-    stall_after = tool.stall_after or session.runtime.timeouts.stall_after
-    await step.run(_run_tool, tool.parameters.wants_context, stall_after)
-    return report_step(job, step)
+async def _tear_down(stage: Stage) -> None:
+    """Cancel a stage, give it the grace, and see that its nested calls have their results first."""
+    call = stage.call
+    stage.check_deadline()
+    if stage.role == "after" and call.cause is not None:
+        # The tool has finished, and its result is kept if the hook can finish within the grace.
+        await _wait_out_grace(call, call.cause, stage.over)
+        await _give_turns(stage.over)
+    if call.cause is not None:
+        stage.cancel(call.cause)
+    cause = stage.cause_for_nested()
+    assert cause is not None
+    if stage.thread is not None:
+        call.stop_nested(cause)  # no scope of ours encloses a thread's calls
+    await _wait_out_grace(call, cause, stage.unwound)
+    stage.closed = True
+    call.stop_nested(cause)  # those that a shield has spared so far
+    with trio.CancelScope(shield=True):
+        for nested in call.in_flight:
+            await nested.done.wait()
+    await _give_turns(stage.unwound)
 
 
-async def _clear_to_run(job: Job) -> Result | None:
-    """Pass all that comes before the tool. If something keeps it from running, the call's result."""
-    if (
-        job.bulky
-        and job.stopped is None
-        and (failure := await _prelude(job, "validation", validate_bulky) or job.refusal)
-    ):
-        return failure
-    if job.sequential and (refusal := _refuse_overlap(job)):
-        return refusal
-    for hook in job.session.policy.before:
-        if job.stopped is None and (failure := await _prelude(job, "before", partial(_ask, hook))):
-            return failure
-    if job.stopped is None and not job.has_slot:
-        await job.regain_slot()
-        if job.sequential and (refusal := _refuse_overlap(job)):
+async def _wait_out_grace(call: LiveCall, cause: Cause, event: trio.Event) -> None:
+    await _wait_through_cancellation(call, cause.time + call.session.runtime.timeouts.grace, event.wait)
+
+
+async def _wait_through_cancellation(
+    call: LiveCall, deadline: float, wait: Callable[[], Awaitable[object]], extra: float = 0
+) -> None:
+    """Await `wait()` until `deadline`. A cancellation only shortens that to the end of its own grace."""
+    await call.wait_in(trio.move_on_at(deadline), wait)
+    if call.cause is not None:
+        grace_ends = call.cause.time + call.session.runtime.timeouts.grace
+        with trio.move_on_at(min(deadline, max(grace_ends, trio.current_time() + extra)), shield=True):
+            await wait()
+
+
+async def _give_turns(event: trio.Event) -> None:
+    for _ in range(_TURNS_TO_UNWIND):
+        if not event.is_set():
+            await trio.lowlevel.cancel_shielded_checkpoint()
+
+
+# Up to the tool
+
+
+async def _attempt(call: LiveCall) -> Result:
+    """The call's result, before `after` hooks."""
+    place = call.place
+    if place is not None and place.waiting_at is not None:
+        await call.wait_in(trio.CancelScope(), place.wait)
+    call.leave_queue()
+    if place is None:
+        return report.refused(call)
+    for hook in call.session.policy.before:
+        if refusal := _refusal(call):
             return refusal
-    if job.stopped is None and job.session.log is not None:
-        return await _prelude(job, "journal", _record)
+        if not (stage := await _supervise(call, "before", partial(_ask, hook))).succeeded:
+            return report.outcome_of(stage)
+    if call.cause is None and place.held < len(place.limits):  # a hook gave up its slot while it waited
+        place.advance()
+        await call.wait_in(trio.CancelScope(), place.wait)
+    return _refusal(call) or report.outcome_of(await _supervise(call, "tool", _call_tool))
+
+
+def _refusal(call: LiveCall) -> Result | None:
+    if call.is_cancelled():
+        return report.cancelled(call)
+    if earlier := call.session.lingering_calls.get(call.name):
+        return report.busy(call, earlier[0])
     return None
-
-
-def _refuse_overlap(job: Job) -> Result | None:
-    for step in job.session.runtime.lingering:
-        if step.role == "tool" and step.job.session is job.session and step.job.name == job.name:
-            message = (
-                f"{job.name} runs one call at a time, and its earlier call {step.job.id} is still running "
-                "although it was cancelled. Try again later, or try a different way."
-            )
-            return report_error(job, "busy", message)
-    return None
-
-
-async def _prelude(job: Job, role: Role, body: Body) -> Result | None:
-    """Run something that must succeed before the tool may; if it does not, the call's result."""
-    step = Step(job, role, time_limit(job), conclude_without)
-    await step.run(body, nursery=role == "before")
-    return None if step.succeeded else report_step(job, step)
 
 
 @disable_ki_protection
-async def _ask(hook: Before, step: Step) -> None:
-    job = step.job
-    assert job.tool is not None
-    call = Call(job.id, job.name, dict(job.validated), job.timeout)
-    answer = await hook(call, Context(step))
+async def _ask(hook: Callable[..., Awaitable[object]], stage: Stage) -> None:
+    call = stage.call
+    assert call.tool is not None
+    request = Call(call.id, call.name, dict(call.validated), call.timeout)
+    answer = await hook(request, call.session.make_context(stage))
     if answer is None:
-        answer = call  # it may have changed the arguments in place
-    if isinstance(answer, Call) and answer.name == job.name:
-        job.timeout, answer = answer.timeout or job.timeout, answer.arguments
+        answer = request  # it may have changed the arguments in place
+    if isinstance(answer, Call) and answer.name == call.name:
+        call.timeout, answer = answer.timeout or call.timeout, answer.arguments
     elif not isinstance(answer, Mapping):
         raise TypeError(
             f"a before hook returns None, new arguments or a Call of the same tool, not {answer!r}; "
             "to refuse the call, raise Denied"
         )
-    await revise_arguments(job, answer)
+    parameters = call.tool.parameters
+    try:
+        if revised := parameters.revise(call.arguments, call.validated, answer):
+            given, kept = revised
+            call.arguments, call.validated = given, {**parameters.validate(given), **kept}
+    except InvalidArguments as error:
+        raise ToolError(f"A hook gave {call.name} invalid arguments: {error}", kind="hook") from None
 
 
-async def _record(step: Step) -> None:
-    job = step.job
-    assert job.session.log is not None
-    job.session.record(job.event("started", arguments=job.validated))
-    await job.session.log.flush()
+def _open_nursery(stage: Stage) -> Any:
+    tool = stage.call.tool
+    if stage.role == "tool" and tool is not None:
+        window = tool.stall_after or stage.call.session.runtime.timeouts.stall_after
+        if window is not None and window < math.inf:
+            return _open_tracked_nursery(stage, window)
+    return trio.open_nursery()
+
+
+@asynccontextmanager
+async def _open_tracked_nursery(stage: Stage, window: float) -> AsyncIterator[trio.Nursery]:
+    def on_stall(tracker: StallScope) -> None:
+        stage.check_deadline()
+        stage.cancel(Cause(Status.STALLED, "stalled", f"stalled. {tracker.diagnostic}", trio.current_time()))
+
+    async with move_on_after_stall(window, on_stall=on_stall) as stage.tracker:
+        yield stage.tracker.nursery
 
 
 @disable_ki_protection
-async def _run_tool(step: Step) -> Any:
-    job, tool = step.job, step.job.tool
+async def _call_tool(stage: Stage) -> Data:
+    call, tool, session = stage.call, stage.call.tool, stage.call.session
     assert tool is not None
-    parameters = tool.parameters
-    args, kwargs = parameters.bind(job.validated, Context(step) if parameters.wants_context else None)
-    if job.session.policy.listeners:
-        job.session.announce(job.event("started", arguments=job.validated))
-        await trio.lowlevel.checkpoint_if_cancelled()  # a listener may have interrupted
-    job.started = True
+    context = session.make_context(stage)
+    if session.log is not None:
+        stage.role = "journal"
+        session.record(call.event("started", arguments=call.validated))
+        with context.waiting_for("the journal"):
+            await session.log.flush()
+        stage.role = "tool"
+    if session.policy.listeners:
+        session.announce(call.event("started", arguments=call.validated))
+    if cause := call.cause or (call.batch and call.batch.cause):  # its caller has yet to pass this on
+        stage.cancel(cause)
+    await trio.lowlevel.checkpoint_if_cancelled()
+    call.started = True
+
+    def invoke(context: object) -> Any:
+        args, kwargs = tool.parameters.bind(call.validated, context)
+        return tool.fn(*args, **kwargs)
+
     if tool.isolation is not None:
-        pool = await step.runtime.resources.get(WorkerPool, partial(WorkerPool, step.runtime.worker_env))
-        return await pool.run(Context(step), tool.fn, args, kwargs)
+        runtime = session.runtime
+        pool = await context.runtime_resource(WorkerPool, partial(WorkerPool, runtime.worker_env))
+        return as_data(await pool.run(context, tool.fn, *tool.parameters.bind(call.validated, None)))
     if tool.is_async:
-        return read_iterators(await tool.fn(*args, **kwargs))
-    return await run_in_thread(step, lambda: read_iterators(tool.fn(*args, **kwargs)))
+        return as_data(await (invoke(context) if tool.runner is None else tool.runner(context, invoke)))
+
+    def in_thread() -> Any:
+        value = invoke(context)
+        return value if inspect.iscoroutine(value) else as_data(value)
+
+    stage.thread = ToolThread(in_thread, name=f"tool {call.name}", grace=context.grace, shield=tool.shield)
+    try:
+        value = await stage.thread.run()
+    finally:
+        call.started = stage.thread.started
+        if not stage.thread.running:
+            stage.thread = None
+    if inspect.iscoroutine(value):  # from a plain wrapper around an async function
+        return as_data(await (value if tool.runner is None else tool.runner(context, lambda _: value)))
+    return as_data(value)
+
+
+# After the tool
+
+
+async def review(call: LiveCall, draft: Result) -> Result:
+    """Pass a result through the `after` hooks. Unless each of them passes it, its content is withheld."""
+    result = draft
+    for hook in call.session.policy.after:
+        if not (stage := await _supervise(call, "after", partial(_show, hook, result))).succeeded:
+            return report.withhold(draft, stage)
+        result = stage.value
+    return result
+
+
+@disable_ki_protection
+async def _show(hook: Callable[..., Awaitable[object]], result: Result, stage: Stage) -> Result:
+    answer = await hook(result, stage.call.session.make_context(stage))
+    if not isinstance(answer, Result | None):
+        raise TypeError(f"an after hook returns None or a Result, not {answer!r}")
+    return report.reconcile(stage.call, result, answer or result)
+
+
+async def _store(call: LiveCall, result: Result) -> Result:
+    """The tool's work is done, so a journal that fails or is late costs the result only a warning."""
+    journal, runtime, now = call.session.log, call.session.runtime, trio.current_time()
+    assert journal is not None
+    journal.record(call.event("finished", result=result))
+    stored = False
+
+    async def flush() -> None:
+        nonlocal stored
+        if not stored:
+            await journal.flush()
+            stored = True
+
+    # A result that has used up its grace still gets time for a commit, unless the last one did not come.
+    extra = 0 if runtime.journal_is_stuck else _ONE_COMMIT
+    try:
+        await _wait_through_cancellation(
+            call, min(now + _JOURNAL_PATIENCE, max(call.due, now + extra)), flush, extra
+        )
+    except Exception:
+        log.exception("the result of %s (%s) could not be recorded", call.name, call.id)
+    runtime.journal_is_stuck = not stored
+    return result if stored else report.warn(result, "This result could not be written to the journal.")
+
+
+async def _see_out(stage: Stage) -> None:
+    """Wait for the thread of a stage that outlived its grace; then tell how its tool ended."""
+    call, runtime = stage.call, stage.call.session.runtime
+    await call.done.wait()
+    async with move_on_when(runtime.closing.wait):  # closing waits for no thread
+        if stage.thread is not None:
+            ending = await stage.thread.wait()
+            stage.thread = None
+            try:
+                stage.value, stage.returned = as_data(ending.unwrap()), True
+            except BaseException as error:
+                stage.fail(error)
+    if stage.thread is not None or not stage.lingers:
+        return
+    stage.stop_lingering()
+    if stage.role != "tool":
+        if stage.error is not None:
+            log.error("a hook of %s (%s) raised after its result", call.name, call.id, exc_info=stage.error)
+        return
+    late = call.sequel()
+    try:
+        async with move_on_when(runtime.closing.wait):
+            result = await review(late, report.late_outcome_of(late, stage))
+    except Exception as error:
+        result = report.give_up(late, error)
+    late.result = result
+    late.emit("ended", result=result)
+    # A sub-agent's session may be gone, but the model above it was told that something still ran.
+    sessions = (call.session, *(caller.call.session for caller in call.callers()))
+    if session := next((each for each in sessions if not each.closed), None):
+        session.late_results.append(result)

@@ -1,20 +1,23 @@
-"""What listeners and the journal are told."""
+"""What the host can see of calls: events, snapshots, and what a journal is told."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
-from ..results import Result
+from ..results import Result, TextLimit
 
-EventKind: TypeAlias = Literal["queued", "started", "output", "progress", "note", "finished"]
+EventKind: TypeAlias = Literal[
+    "queued", "started", "output", "progress", "note", "paused", "resumed", "finished", "ended"
+]
 
 
 @dataclass(frozen=True)
 class Event:
-    """One step in the life of a call, which is `queued` once and `finished` once.
+    """One moment in the life of a call, which is `queued` once and `finished` once.
 
     `queued` is emitted in the caller's task; `started` in the tool's own, just before it runs.
-    Only a journal is told of a `note`.
+    A tool that lingered has `ended` later, with a result that says how. Only a journal is told of a `note`.
     """
 
     kind: EventKind
@@ -40,3 +43,72 @@ class Event:
 
 
 Listener: TypeAlias = Callable[[Event], object]
+
+
+@dataclass(frozen=True)
+class CallState:
+    """One call in a `Statistics`."""
+
+    session_id: str
+    call_id: str
+    parent_id: str | None
+    name: str
+    elapsed: float
+    """Seconds since it left the queue."""
+    paused: bool
+    where: str | None = None
+    """For a lingering call, where its code is."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What `Runtime.statistics` returns."""
+
+    sessions: int
+    running: tuple[CallState, ...]
+    queued: tuple[CallState, ...]
+    lingering: tuple[CallState, ...]
+    """Calls that have their result, and code that is still running."""
+
+
+class SessionLog(Protocol):
+    """The stored record of one open session."""
+
+    def record(self, event: Event) -> None:
+        """Queue an event for storing, in order, without blocking."""
+
+    def add_message(self, message: Mapping[str, Any]) -> None:
+        """Queue a JSON object for storing, in order with the events."""
+
+    async def flush(self) -> None:
+        """Return once all that was queued is durable, or raise."""
+
+    @property
+    def messages(self) -> Sequence[Mapping[str, Any]]:
+        """Every message so far, stored earlier or added since."""
+
+    @property
+    def recovered(self) -> Sequence[Result]:
+        """As of opening: the results of the top-level calls made since the last stored message."""
+
+    @property
+    def earlier_calls(self) -> int:
+        """As of opening: how many calls the session had stored, nested ones included."""
+
+    async def review_recovered(self, review: Callable[[Result], Awaitable[Result]]) -> None:
+        """Pass each result that a crash cut short through `review`. `recovered` then holds the answers."""
+
+
+class Recorder(AbstractAsyncContextManager[object], Protocol):
+    """A journal. The runtime enters it first and exits it last."""
+
+    def open_session(
+        self,
+        id: str,
+        *,
+        agent: str | None,
+        parent_id: str | None,
+        parent_key: int | None,
+        text_limit: TextLimit,
+    ) -> AbstractAsyncContextManager[SessionLog]:
+        """For a child session, `parent_id` is its parent session's id and `parent_key` the opening call's."""

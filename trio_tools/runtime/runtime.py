@@ -1,25 +1,29 @@
-"""The owner of every call's task and of what sessions share."""
+"""The owner of every tool's task, and of what sessions share."""
 
+import os
+import signal
+import sys
+import threading
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from typing import NoReturn
 
 import trio
+from trio_util import move_on_when
 from typing_extensions import Unpack
 
 from ..processes import check_environment
 from ..results import TextLimit
-from ..scopes import Alarms, open_plain_nursery
-from ..tools import ToolSource
-from .call import After, Before
-from .events import Listener
-from .gates import Gate, check_limit
-from .policy import SessionOptions, extend
-from .recording import Recorder
-from .resources import host
+from ..scopes import is_keyboard_interrupt, leaves, open_plain_nursery, watch_for_blocking
+from ..tools import ToolSource, host
+from .call import LiveCall
+from .context import After, Before, Context, SessionOptions, check_options
+from .events import Listener, Recorder, Statistics
+from .limits import Limit, check_limit
 from .session import Session, open_toolsets, start_session
 from .state import Policy, RuntimeState, log
-from .statistics import Statistics, take_statistics, whereabouts
 from .timeouts import Timeouts
 
 
@@ -40,10 +44,25 @@ class Runtime:
 
     async def start_session(self, id: str | None = None, **options: Unpack[SessionOptions]) -> Session:
         """A session that outlives this task: it stays open until its `aclose`, or the runtime's end."""
-        return await start_session(self._state, self._policy, id, options)
+        return await start_session(self._state, self._policy, id, check_options(options))
 
     def statistics(self) -> Statistics:
-        return take_statistics(self._state)
+        """A snapshot of what is running, queued and lingering."""
+        sessions = self._state.sessions
+        calls = list(_with_nested(call for each in sessions for call in each._in_flight() if not call.caller))
+        queued = {call for call in calls if call.place is not None and call.place.waiting_at is not None}
+        return Statistics(
+            sessions=len(sessions),
+            running=tuple(call.snapshot() for call in calls if call not in queued),
+            queued=tuple(call.snapshot() for call in calls if call in queued),
+            lingering=tuple(stage.call.snapshot(stage.where()) for stage in self._state.lingering),
+        )
+
+
+def _with_nested(calls: Iterable[LiveCall]) -> Iterator[LiveCall]:
+    for call in calls:
+        yield call
+        yield from _with_nested(call.in_flight)
 
 
 @asynccontextmanager
@@ -69,16 +88,19 @@ async def open_runtime(
     `show_errors` lets the model read the message of an unexpected exception, which may hold secrets.
     `worker_env` adds to the few variables that tools with `isolation="process"` inherit.
     """
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError(
+            "trio_tools.open_runtime needs Trio; under asyncio, use trio_tools.aio.open_runtime"
+        )
     if not isinstance(timeouts, Timeouts | None):
         raise TypeError(f"timeouts must be a Timeouts, such as Timeouts(tool=60), not {timeouts!r}")
     check_environment(worker_env or {})
-    slots, alarms = Gate(check_limit(max_concurrency)), Alarms()
+    slots = Limit(check_limit(max_concurrency))
     async with open_plain_nursery() as nursery, AsyncExitStack() as exits:
-        calls = await host(nursery, _open_call_nursery(alarms), exits)
         state = RuntimeState(
             nursery=nursery,
-            calls=calls,
-            alarms=alarms,
+            tasks=await host(nursery, _open_task_nursery(), exits),
+            context_type=Context,
             timeouts=timeouts or Timeouts(),
             slots=slots,
             show_errors=show_errors,
@@ -86,37 +108,74 @@ async def open_runtime(
             journal=journal,
             worker_env=worker_env or {},
         )
-        exits.callback(_log_lingering, state)
+        exits.push_async_exit(partial(_wait_for_lingering, state))
         if journal is not None:
             await host(nursery, journal, exits)
         exits.push_async_callback(state.resources.aclose)
         tool_list = await open_toolsets(state, tools, exits)
         exits.push_async_callback(_close_sessions, state)
         hooks = SessionOptions(before=before, after=after, on_event=on_event)
-        yield Runtime(state, extend(Policy(tool_list, [tool_list]), None, hooks))
+        yield Runtime(state, Policy(tool_list, [tool_list]).extend(None, hooks))
 
 
 @asynccontextmanager
-async def _open_call_nursery(alarms: Alarms) -> AsyncIterator[trio.Nursery]:
-    async with trio.open_nursery() as timekeeping:
-        timekeeping.start_soon(alarms.run, name="trio_tools alarms")
-        async with trio.open_nursery() as calls:
-            yield calls
-        timekeeping.cancel_scope.cancel()
+async def _open_task_nursery() -> AsyncIterator[trio.Nursery]:
+    async with trio.open_nursery() as tasks:
+        with watch_for_blocking(tasks, partial(log.warning, "%s is blocking the event loop at %s")):
+            yield tasks
 
 
 async def _close_sessions(state: RuntimeState) -> None:
     state.closed = True
-    async with open_plain_nursery() as nursery:
-        for session in list(state.sessions.values()):
-            nursery.start_soon(session.aclose)
+    try:
+        async with open_plain_nursery() as nursery:
+            for session in list(state.sessions):
+                nursery.start_soon(session.aclose)
+    finally:
+        state.closing.set()
 
 
-def _log_lingering(state: RuntimeState) -> None:
-    holders = defaultdict(list)
-    for step in state.lingering:
-        if step.lingers_in_a_task:
-            holders[step.job.name, whereabouts(step)].append(step.job.id)
-    for (name, where), (first, *others) in holders.items():
-        calls = f"{first} and {len(others)} more" if others else first
-        log.warning("closing waits for %s (%s), which has not stopped: %s", name, calls, where)
+async def _wait_for_lingering(
+    state: RuntimeState, _: object, error: BaseException | None, __: object
+) -> None:
+    """Trio cannot abandon a task, so only the end of the process gets past one that will not stop."""
+    stages = [stage for stage in state.lingering if not stage.unwound.is_set()]
+    ids = defaultdict(list)
+    for stage in stages:
+        ids[stage.call.name, stage.where()].append(stage.call.id)
+    holders = [
+        f"{name} ({first}{f' and {len(others)} more' if others else ''}), which has not stopped: {where}"
+        for (name, where), (first, *others) in ids.items()
+    ]
+    for holder in holders:
+        log.warning("closing waits for %s", holder)
+    hears_ctrl_c = threading.current_thread() is threading.main_thread()
+    if not (stages and hears_ctrl_c) or signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        return
+
+    async def all_unwound() -> None:
+        for stage in stages:
+            await stage.unwound.wait()
+
+    # In any task but the main one, the first Ctrl-C arrives as a cancellation.
+    pressed = error is not None and (
+        is_keyboard_interrupt(error) or isinstance(leaves(error)[0], trio.Cancelled)
+    )
+    pressed_here = False
+    with trio.CancelScope(shield=True), trio.open_signal_receiver(signal.SIGINT) as presses:
+        async with move_on_when(all_unwound):
+            async for _ in presses:
+                if pressed or pressed_here:
+                    _exit_on_ctrl_c(holders)
+                pressed_here = True
+                log.warning("press Ctrl-C again to exit without waiting")
+    if pressed_here:
+        raise KeyboardInterrupt
+
+
+def _exit_on_ctrl_c(holders: list[str]) -> NoReturn:
+    log.error("exiting on a second Ctrl-C, without %s", "; ".join(holders))
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(128 + signal.SIGINT)

@@ -1,64 +1,63 @@
 """What the calls of one runtime, and of one session, share."""
 
+import inspect
 import itertools
 import logging
-import math
 import secrets
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import threading
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
-from ..results import TextLimit
-from ..scopes import Alarms, SpinBreaker
-from ..tools import Tool, ToolList
-from .call import After, Before
-from .events import Event, Listener
-from .gates import Gate
-from .recording import Recorder, SessionLog
-from .resources import Resources
+from ..results import Result, TextLimit
+from ..scopes import SpinBreaker
+from ..tools import Resources, Tool, ToolList, is_pattern, name_matches
+from .events import Event, Listener, Recorder, SessionLog
+from .limits import Limit, check_limit
 from .timeouts import Timeouts
 
-if TYPE_CHECKING:
-    from .job import Job
-    from .session import Session
-    from .step import Step
-
 log = logging.getLogger("trio_tools")
+
+_MOST_LATE_RESULTS = 1000  # a host with a loop of its own may never take them
 
 
 @dataclass(eq=False)
 class RuntimeState:
     nursery: trio.Nursery
-    """Holds the block of `open_runtime` and the hosts of toolsets; an error here closes the runtime."""
-    calls: trio.Nursery
-    """Holds a task for each call. Shielded: cancellation reaches a call only through `Job.stop`."""
-    alarms: Alarms
+    """Holds the block of `open_runtime` and the toolsets; an error here closes the runtime."""
+    tasks: trio.Nursery
+    """Holds the task of each running tool and hook. It is shielded: only a task's caller cancels it."""
+    context_type: Callable[..., Any]
+    """`Context`, which is built on sessions and on dispatch, and so cannot be imported by them."""
     timeouts: Timeouts
-    slots: Gate
+    slots: Limit
     show_errors: bool
     text_limit: TextLimit
     journal: Recorder | None
     worker_env: Mapping[str, str]
 
     def __post_init__(self) -> None:
-        self.now = trio.lowlevel.current_clock().current_time
         self.token = trio.lowlevel.current_trio_token()
+        self.thread = threading.get_ident()
         self.call_numbers = itertools.count(1)
         self.key_base = secrets.randbits(62)  # so that one listener can serve several runtimes
         self.resources = Resources(self.nursery)
         self.spin_breaker = SpinBreaker(patience=min(self.timeouts.grace, 1.0))
-        # An abandoned thread keeps its token, so any finite limiter would be used up by hung ones.
-        self.threads = trio.CapacityLimiter(math.inf)
-        self.sessions: dict[SessionState, Session] = {}
-        self.lingering: dict[Step, None] = {}
+        self.sessions: dict[Any, None] = {}
+        self.lingering: dict[Any, None] = {}
+        """The stages that have outlived their grace."""
+        self.journal_is_stuck = False
         self.closed = False
+        self.closing = trio.Event()
+        """Set once its sessions have closed."""
 
-    def end_of_grace(self) -> float:
-        return self.now() + self.timeouts.grace
+    def check_open(self) -> None:
+        if self.closed:
+            raise trio.ClosedResourceError("the runtime is closed")
 
     def raise_ctrl_c(self, error: BaseException) -> None:
         """Close the runtime in good order, and raise `error` out of `open_runtime`."""
@@ -80,11 +79,54 @@ class Policy:
     sources: Sequence[ToolList]
     """Every tool that exists, allowed or not."""
     allow: Sequence[Callable[[Tool], bool]] = ()
-    before: Sequence[Before] = ()
-    after: Sequence[After] = ()
+    before: Sequence[Callable[..., Awaitable[object]]] = ()
+    after: Sequence[Callable[..., Awaitable[object]]] = ()
     listeners: Sequence[Listener] = ()
     deps: Any = None
     max_concurrency: float = 64
+
+    def extend(
+        self, own_tools: ToolList | None, options: Mapping[str, Any], *, child: bool = False
+    ) -> "Policy":
+        """A `child` session's own tools shadow inherited ones; elsewhere a clash of names is an error."""
+        listeners = _callbacks("on_event", options)
+        if any(map(inspect.iscoroutinefunction, listeners)):
+            raise TypeError("on_event must be a sync function; to do async work, have it send to a channel")
+        tools, sources, allow = self.tools, self.sources, self.allow
+        if own_tools is not None:
+            sources = (*sources, own_tools)
+        if (narrower := options.get("allow")) is not None:
+            allow = (*allow, narrower if callable(narrower) else _matching(narrower))
+        if sources is not self.sources or allow is not self.allow:
+            tools = ToolList.merged(
+                sources, keep=lambda tool: all(allows(tool) for allows in allow), later_wins=child
+            )
+        return Policy(
+            tools,
+            sources,
+            allow,
+            before=(*self.before, *_callbacks("before", options)),
+            after=(*_callbacks("after", options), *self.after),
+            listeners=(*self.listeners, *listeners),
+            deps=options.get("deps", self.deps),
+            max_concurrency=check_limit(options.get("max_concurrency", self.max_concurrency)),
+        )
+
+
+def _callbacks(option: str, options: Mapping[str, Any]) -> tuple[Callable[..., Any], ...]:
+    given = options.get(option)
+    listed = () if given is None else tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(map(callable, listed)):
+        raise TypeError(f"{option} must be a function or a list of functions, not {given!r}")
+    return listed
+
+
+def _matching(patterns: Iterable[str]) -> Callable[[Tool], bool]:
+    names = {patterns} if isinstance(patterns, str) else set(patterns)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"allow must hold tool names or patterns, not {patterns!r}")
+    globs = list(filter(is_pattern, names))
+    return lambda tool: tool.name in names or any(name_matches(tool.name, glob) for glob in globs)
 
 
 @dataclass(eq=False)
@@ -94,21 +136,16 @@ class SessionState:
     agent: str | None
     policy: Policy
     log: SessionLog | None
-    caller: "Step | None"
-    """For a child session, the code that opened it."""
-    public: "Session" = field(init=False, repr=False)
+    make_context: Callable[..., Any]
 
     def __post_init__(self) -> None:
-        self.slots = (Gate(self.policy.max_concurrency), self.runtime.slots)
-        self.locks: dict[str, Gate] = defaultdict(partial(Gate, 1))
+        self.slots = (Limit(self.policy.max_concurrency), self.runtime.slots)
+        self.locks: dict[str, Limit] = defaultdict(partial(Limit, 1))
+        self.lingering_calls: dict[str, list[str]] = defaultdict(list)
+        """For each sequential tool, the ids of its calls that linger."""
+        self.late_results: deque[Result] = deque(maxlen=_MOST_LATE_RESULTS)
         self.resources = Resources(self.runtime.nursery)
-        # One thread at a time: each busy one slows the event loop by taking turns with it.
-        self.validating = trio.CapacityLimiter(1)
-        self.jobs: dict[Job, None] = {}
         self.observed = bool(self.policy.listeners) or self.log is not None
-        self.has_preludes = bool(self.policy.before) or self.log is not None
-        self.tool_timeout = self.runtime.timeouts.inherited(self.agent)
-        self.task_timeout = self.runtime.timeouts.inherited(self.agent, task=True)
         self.closed = False
 
     def record(self, event: Event) -> None:

@@ -83,5 +83,5 @@ def is_virtual() -> bool:
 def mock_clock() -> "MockClock | None":
     # Importing trio.testing would import pytest too; whoever has a MockClock has imported it already.
     testing = sys.modules.get("trio.testing")
-    clock = trio.lowlevel.current_clock()
+    clock = trio.lowlevel.current_clock() if testing and trio.lowlevel.in_trio_run() else None
     return cast("MockClock", clock) if testing and isinstance(clock, testing.MockClock) else None

@@ -7,6 +7,7 @@ import trio
 from trio.lowlevel import Task
 
 from .clock import is_virtual, mock_clock
+from .tasks import runs_under
 
 _LEAST_STEPS = 10
 _STEPS_OF_KNOWN_SPINNER = 100
@@ -55,7 +56,7 @@ class SpinBreaker(trio.abc.Instrument):
                 self._steps, self._has_spun = 0, False
 
     def after_task_step(self, task: Task) -> None:
-        if not self._is_watched(task):
+        if not runs_under(task, self._watched):
             self._steps = 0
             return
         if not self._steps:
@@ -65,13 +66,6 @@ class SpinBreaker(trio.abc.Instrument):
             self._steps >= _LEAST_STEPS and time.perf_counter() - self._since >= self._patience
         ):
             self._act_as_if_idle()
-
-    def _is_watched(self, task: Task) -> bool:
-        while task not in self._watched:
-            if task.parent_nursery is None:
-                return False
-            task = task.parent_nursery.parent_task
-        return True
 
     def _act_as_if_idle(self) -> None:
         clock = mock_clock()

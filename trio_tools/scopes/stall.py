@@ -1,19 +1,104 @@
 """Cancel scopes that end when nothing in them can be seen to make progress."""
 
 import math
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import Any, TypeVar
 
 import trio
 from trio.lowlevel import Task
+from trio_util import RepeatedEvent
 
-from .activity import StepLog, has_something_pending, logging_steps
 from .clock import real_time
 from .groups import open_plain_nursery
 from .settings import check_seconds
 from .tasks import parked_at, walk_tasks
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _MOST_PLACES = 20
+_PLATFORM_WAITS = ("wait_readable", "wait_writable", "wait_kevent", "wait_overlapped")
+_REAL_WAITS = {
+    trio.to_thread.run_sync.__code__,
+    *(getattr(trio.lowlevel, name).__code__ for name in _PLATFORM_WAITS if hasattr(trio.lowlevel, name)),
+}
+
+
+def never_stalls(function: F) -> F:
+    """Mark an async function as a wait for something that has a deadline of its own."""
+    _REAL_WAITS.add(function.__code__)
+    return function
+
+
+def _has_something_pending(task: Task) -> bool:
+    """Whether `task` is in a finite sleep, a thread, I/O or a tool call, or may be."""
+    frames = [frame for frame, _ in task.iter_await_frames()]
+    if not frames or not str(frames[-1].f_globals.get("__name__")).startswith("trio."):
+        return True  # an awaitable such as anext()'s hides the rest
+    return any(
+        frame.f_code in _REAL_WAITS
+        or (frame.f_code is trio.sleep_until.__code__ and frame.f_locals["deadline"] < math.inf)
+        for frame in frames
+    )
+
+
+class _StepLog(trio.abc.Instrument):
+    """Notes the time of each task's last step. One serves all the trackers of a run."""
+
+    def __init__(self) -> None:
+        self.users = 0
+        self._now = trio.lowlevel.current_clock().current_time
+        self._last_step: dict[Task, float] = {}
+        self._last_exit: dict[Task, dict[trio.Nursery, float]] = {}
+        self._watchers: dict[Task, list[RepeatedEvent]] = {}
+        self._exited: Task | None = None
+
+    def last_step(self, task: Task) -> float:
+        return self._last_step.get(task, -math.inf)
+
+    def last_exit(self, nursery: trio.Nursery) -> float:
+        return self._last_exit.get(nursery.parent_task, {}).get(nursery, -math.inf)
+
+    def set_on_next_step(self, task: Task, event: RepeatedEvent) -> None:
+        self._watchers.setdefault(task, []).append(event)
+
+    def task_exited(self, task: Task) -> None:
+        self._exited = task
+
+    def after_task_step(self, task: Task) -> None:
+        self._last_exit.pop(task, None)  # its own step is later than any child's exit
+        if task is not self._exited:
+            self._last_step[task] = self._now()
+        else:
+            self._exited = None
+            self._last_step.pop(task, None)
+            if (nursery := task.parent_nursery) is not None:
+                self._last_exit.setdefault(nursery.parent_task, {})[nursery] = self._now()
+        if task in self._watchers:
+            for event in self._watchers.pop(task):
+                event.set()
+
+
+_RUN_LOG = trio.lowlevel.RunVar[_StepLog | None]("trio_tools step log", default=None)
+
+
+@contextmanager
+def _logging_steps() -> Iterator[_StepLog]:
+    """The run's `_StepLog`, which is installed only while somebody uses it."""
+    log = _RUN_LOG.get()
+    if log is None:
+        log = _StepLog()
+        _RUN_LOG.set(log)
+        trio.lowlevel.add_instrument(log)
+    log.users += 1
+    try:
+        yield log
+    finally:
+        log.users -= 1
+        if not log.users:
+            trio.lowlevel.remove_instrument(log)
+            _RUN_LOG.set(None)
 
 
 class StalledError(Exception):
@@ -31,28 +116,28 @@ class StallScope:
         """After a stall: where each task was parked."""
         self._window = window
         self._last_touch = trio.current_time()
-        self._excuses = 0
-        self._changed = trio.Event()
+        self._pending = 0
+        self._changed = RepeatedEvent()
 
     @contextmanager
     def busy(self) -> Iterator[None]:
         """Mark real outside work: the scope cannot stall, and a `MockClock` runs at the real rate."""
-        self.excuse(+1)
+        self.count_pending(+1)
         try:
             with real_time():
                 yield
         finally:
-            self.excuse(-1)
+            self.count_pending(-1)
 
-    def excuse(self, change: int) -> None:
-        """Count pending work that the tracker cannot see. `excuse(0)` only marks activity."""
-        self._excuses += change
+    def count_pending(self, change: int) -> None:
+        """Count work that the tracker cannot see. A change of 0 only marks activity."""
+        self._pending += change
         self._last_touch = trio.current_time()
-        if change and not self._excuses:
+        if change and not self._pending:
             self._changed.set()
 
     @trio.lowlevel.enable_ki_protection
-    async def _watch(self, log: StepLog, on_stall: Callable[["StallScope"], None] | None) -> None:
+    async def _watch(self, log: _StepLog, on_stall: Callable[["StallScope"], None] | None) -> None:
         while True:
             await trio.sleep_until(self._last_activity(log) + self._window)
             # A task woken in this very instant has not stepped yet.
@@ -60,9 +145,8 @@ class StallScope:
             await trio.lowlevel.checkpoint()
             if self._last_activity(log) + self._window > trio.current_time():
                 continue
-            self._changed = trio.Event()
-            if not self._excuses:
-                waiting = next(filter(has_something_pending, self._tasks()), None)
+            if not self._pending:
+                waiting = next(filter(_has_something_pending, self._tasks()), None)
                 if waiting is None:
                     break
                 log.set_on_next_step(waiting, self._changed)
@@ -79,13 +163,16 @@ class StallScope:
     def _tasks(self) -> list[Task]:
         return [self.nursery.parent_task, *walk_tasks(self._own_nurseries())]
 
-    def _last_activity(self, log: StepLog) -> float:
+    def _last_activity(self, log: _StepLog) -> float:
         tasks = self._tasks()
         nurseries = self._own_nurseries() + [each for task in tasks[1:] for each in task.child_nurseries]
         return max(self._last_touch, *map(log.last_step, tasks), *map(log.last_exit, nurseries))
 
     def _describe(self) -> str:
-        places = sorted({parked_at(task) for task in self._tasks()})
+        counts = Counter(f"{parked_at(task)} (task {task.name})" for task in self._tasks())
+        places = sorted(
+            place if count == 1 else f"{place}, {count:,} times" for place, count in counts.items()
+        )
         lines = [f"No task took a step and nothing was pending for {self._window:g} s. Tasks waited at:"]
         lines += [f"  {place}" for place in places[:_MOST_PLACES]]
         if len(places) > _MOST_PLACES:
@@ -104,7 +191,7 @@ async def move_on_after_stall(
     the cancellation. `0` and `math.inf` turn the tracker off.
     """
     window = check_seconds("the stall window", seconds)
-    with logging_steps() as log:
+    with _logging_steps() as log:
         async with open_plain_nursery() as watcher:
             async with open_plain_nursery() as nursery:
                 scope = StallScope(nursery, window)

@@ -1,20 +1,19 @@
 """Describing a tool, and gathering tools from toolsets."""
 
-from .arguments import BulkyArguments, InvalidArguments
+from .arguments import InvalidArguments
 from .checker import SchemaChecker
 from .dialects import flatten, read_schema
-from .hosting import Hosted, close_all
+from .hosting import Resources, host
 from .introspection import Injected
 from .names import aliases, is_pattern, name_matches, nearest
 from .tool import Offer, Tool, ToolOptions, tool
 from .toolsets import ToolList, Toolset, Toolsets, ToolSource, open_tools
 
 __all__ = [
-    "BulkyArguments",
-    "Hosted",
     "Injected",
     "InvalidArguments",
     "Offer",
+    "Resources",
     "SchemaChecker",
     "Tool",
     "ToolList",
@@ -23,8 +22,8 @@ __all__ = [
     "Toolset",
     "Toolsets",
     "aliases",
-    "close_all",
     "flatten",
+    "host",
     "is_pattern",
     "name_matches",
     "nearest",

@@ -16,12 +16,6 @@ class InvalidArguments(ValueError):
     """The arguments do not fit the tool. The message is for the model."""
 
 
-class BulkyArguments(Exception):
-    """Never raised."""
-
-    arguments: dict[str, Any]
-
-
 class Parameters(ABC):
     """What a tool takes: a JSON Schema, a validator, and how to pass validated arguments."""
 

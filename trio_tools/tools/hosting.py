@@ -1,8 +1,8 @@
 """Keeping an async context manager open in a task of its own."""
 
 import logging
-from collections.abc import Iterable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any, Generic, TypeVar
 
 import trio
@@ -85,3 +85,33 @@ async def close_all(hosted: Iterable[Hosted[Any]]) -> None:
         errors = [member._error for member in members if member._entered and member._error]
         if errors:
             raise errors[0] if len(errors) == 1 else BaseExceptionGroup("errors while closing", errors)
+
+
+async def host(nursery: trio.Nursery, manager: AbstractAsyncContextManager[T], exits: AsyncExitStack) -> T:
+    """Enter `manager` in a task of its own, until `exits` unwinds."""
+    hosted = Hosted(nursery, manager)
+    exits.push_async_callback(close_all, [hosted])
+    return await hosted.value()
+
+
+class Resources:
+    """Managers that are entered at first use, and exited with their owner."""
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        self._hosted: dict[Hashable, Hosted[Any]] = {}
+        self._closed = False
+
+    async def get(self, key: Hashable, factory: Callable[[], AbstractAsyncContextManager[T]]) -> T:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._closed:
+            raise trio.ClosedResourceError("the owner of this resource is closed")
+        hosted: Hosted[T] | None = self._hosted.get(key)
+        if hosted is None or hosted.failed_to_enter:
+            hosted = self._hosted[key] = Hosted(self._nursery, factory())
+        return await hosted.value()
+
+    async def aclose(self) -> None:
+        self._closed = True
+        hosted, self._hosted = self._hosted, {}
+        await close_all(hosted.values())

@@ -8,10 +8,11 @@ from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import trio
+from trio_util import RepeatedEvent
 
 from ..scopes import open_plain_nursery
 from .hosting import Hosted, close_all
-from .tool import Tool, ToolOptions, tool
+from .tool import Tool, ToolOptions, refuse_foreign, tool
 
 Toolset: TypeAlias = AbstractAsyncContextManager[Iterable[Callable[..., Any]]]
 """An async context manager that yields tools: a `ToolList` if they may change."""
@@ -30,6 +31,7 @@ class ToolList:
         # Not a WeakSet: its callbacks run inside whatever code the collector interrupts, and swallow Ctrl-C.
         self._dependents: list[weakref.ref[ToolList]] = []
         self._prune_at = 0
+        self._changed = RepeatedEvent()
         self.replace(tools)
 
     @classmethod
@@ -72,6 +74,10 @@ class ToolList:
             self._offered: Sequence[Tool] | None = offered
         return self._offered
 
+    async def wait_changed(self) -> None:
+        """Return when the tools next change."""
+        await self._changed.wait()
+
     def __iter__(self) -> Iterator[Tool]:
         return iter(self.by_name.values())
 
@@ -92,6 +98,7 @@ class ToolList:
 
     def _invalidate(self) -> None:
         self._by_name = self._offered = None
+        self._changed.set()
         for reference in self._dependents:
             if (dependent := reference()) is not None:
                 dependent._invalidate()
@@ -132,6 +139,7 @@ class Toolsets:
         return ToolList.merged(each if isinstance(each, ToolList) else ToolList(each) for each in lists)
 
     def _begin(self, source: ToolSource) -> Hosted[Any] | ToolList:
+        refuse_foreign(source)
         if isinstance(source, type) and issubclass(source, AbstractAsyncContextManager):
             raise TypeError(f"{source.__name__} is a class: pass an instance, {source.__name__}()")
         if isinstance(source, AbstractAsyncContextManager):

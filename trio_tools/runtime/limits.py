@@ -1,0 +1,103 @@
+"""The queues that a call passes before it runs: its siblings' order, its tool's lock, and the two limits.
+
+Trio's own locks will not do. Trio starts tasks in random order, so a call must take its place before its
+task runs; nested calls go first; and running code must get its slot back without a wait.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+import trio
+
+from ..scopes import check_count
+
+
+class Limit:
+    """Lets in `most` places at once, in order. At a `barrier`, a sequential call's place is let in alone."""
+
+    __slots__ = ("alone", "barrier", "inside", "most", "nested", "top_level")
+
+    def __init__(self, most: float = math.inf, *, barrier: bool = False) -> None:
+        self.most, self.barrier = most, barrier
+        self.inside = 0
+        self.alone = False
+        # Nested calls go first: their callers' clocks are already running.
+        self.nested: deque[Place] = deque()
+        self.top_level: deque[Place] = deque()
+
+    def let_in(self, place: "Place") -> bool:
+        """Count `place` in, if there is room and nobody waits ahead of it."""
+        if self.alone or self.inside >= self.most:
+            return False
+        if (queue := self.nested or self.top_level) and queue[0] is not place:
+            return False
+        if self.barrier and place.sequential:
+            if self.inside:
+                return False
+            self.alone = True
+        self.inside += 1
+        return True
+
+    def serve(self) -> None:
+        while queue := self.nested or self.top_level:
+            place = queue[0]
+            if place.waiting_at is not self:  # it has left
+                queue.popleft()
+            elif self.let_in(place):
+                queue.popleft()
+                place.held += 1
+                place.advance()
+            else:
+                return
+
+
+class Place:
+    """One call's way through `limits`, of which it holds the first `held`."""
+
+    __slots__ = ("_admitted", "_nested", "held", "limits", "sequential", "waiting_at")
+
+    def __init__(self, limits: Sequence[Limit], *, sequential: bool = False, nested: bool = False) -> None:
+        self.limits, self.sequential, self._nested = limits, sequential, nested
+        self.held = 0
+        self._admitted = trio.Event()
+        self.advance()
+
+    def advance(self) -> None:
+        """Take the limits that it lacks, or queue at the first that is full."""
+        for limit in self.limits[self.held :]:
+            if not limit.let_in(self):
+                (limit.nested if self._nested else limit.top_level).append(self)
+                self.waiting_at: Limit | None = limit
+                return
+            self.held += 1
+        self.waiting_at = None
+        self._admitted.set()
+
+    async def wait(self) -> None:
+        """Return once it has left the queue."""
+        self._admitted = trio.Event()
+        if self.waiting_at is not None:
+            await self._admitted.wait()
+
+    def release(self, keep: int = 0) -> None:
+        """Leave the queue, and all but the first `keep` limits."""
+        waited_at, self.waiting_at = self.waiting_at, None
+        if waited_at is not None:
+            waited_at.serve()
+        while self.held > keep:
+            self.held -= 1
+            limit = self.limits[self.held]
+            limit.inside -= 1
+            limit.alone = False
+            limit.serve()
+
+    def push_in(self) -> None:
+        """Take the limits that it lacks, full or not."""
+        for limit in self.limits[self.held :]:
+            limit.inside += 1
+        self.held = len(self.limits)
+
+
+def check_limit(limit: float) -> float:
+    return limit if limit == math.inf else check_count("max_concurrency", limit, 1)
