@@ -6,8 +6,8 @@ from .dialects import flatten, read_schema
 from .hosting import Resources, host
 from .introspection import Injected
 from .names import aliases, is_pattern, name_matches, nearest
-from .tool import Offer, Tool, ToolOptions, tool
-from .toolsets import ToolList, Toolset, Toolsets, ToolSource, open_tools
+from .tool import Offer, Tool, ToolOptions, refuse_foreign, tool
+from .toolsets import ToolList, Toolset, Toolsets, ToolSource, adopt, adopter, open_tools
 
 __all__ = [
     "Injected",
@@ -21,6 +21,8 @@ __all__ = [
     "ToolSource",
     "Toolset",
     "Toolsets",
+    "adopt",
+    "adopter",
     "aliases",
     "flatten",
     "host",
@@ -29,5 +31,6 @@ __all__ = [
     "nearest",
     "open_tools",
     "read_schema",
+    "refuse_foreign",
     "tool",
 ]

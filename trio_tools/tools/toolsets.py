@@ -3,12 +3,11 @@
 import logging
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import trio
-from trio_util import RepeatedEvent
 
 from ..scopes import open_plain_nursery
 from .hosting import Hosted, close_all
@@ -18,7 +17,17 @@ Toolset: TypeAlias = AbstractAsyncContextManager[Iterable[Callable[..., Any]]]
 """An async context manager that yields tools: a `ToolList` if they may change."""
 ToolSource: TypeAlias = Callable[..., Any] | Toolset
 
+T = TypeVar("T")
+
 _log = logging.getLogger("trio_tools")
+
+adopter = trio.lowlevel.RunVar[Callable[[Any, str], Any]]("adopter", default=lambda given, kind: given)
+"""Implements `adopt`. It is set in a run that serves a host on another event loop."""
+
+
+def adopt(given: T, kind: Literal["tool", "hook", "model"] = "tool") -> T:
+    """The host's own code, as this run must call it: itself, or a stand-in that runs it on its loop."""
+    return given if given is None else cast(T, adopter.get()(given, kind))
 
 
 class ToolList:
@@ -31,7 +40,7 @@ class ToolList:
         # Not a WeakSet: its callbacks run inside whatever code the collector interrupts, and swallow Ctrl-C.
         self._dependents: list[weakref.ref[ToolList]] = []
         self._prune_at = 0
-        self._changed = RepeatedEvent()
+        self._watchers: list[Callable[[], object]] = []
         self.replace(tools)
 
     @classmethod
@@ -53,8 +62,8 @@ class ToolList:
     def replace(self, tools: Iterable[Callable[..., Any]]) -> None:
         """Swap the tools. Calls in flight go on with the old ones."""
         by_name = _index((each if isinstance(each, Tool) else tool(each) for each in tools), strict=True)
-        self._invalidate()
         self._by_name: Mapping[str, Tool] | None = by_name
+        self._changed()
 
     @property
     def by_name(self) -> Mapping[str, Tool]:
@@ -74,9 +83,20 @@ class ToolList:
             self._offered: Sequence[Tool] | None = offered
         return self._offered
 
+    @contextmanager
+    def watch(self, callback: Callable[[], object]) -> Iterator[None]:
+        """During the block, call `callback` after each change, in the thread that made it."""
+        self._watchers.append(callback)
+        try:
+            yield
+        finally:
+            self._watchers.remove(callback)
+
     async def wait_changed(self) -> None:
         """Return when the tools next change."""
-        await self._changed.wait()
+        changed = trio.Event()
+        with self.watch(changed.set):
+            await changed.wait()
 
     def __iter__(self) -> Iterator[Tool]:
         return iter(self.by_name.values())
@@ -96,12 +116,14 @@ class ToolList:
             self._dependents = [each for each in self._dependents if each() is not None]
             self._prune_at = 2 * len(self._dependents)
 
-    def _invalidate(self) -> None:
-        self._by_name = self._offered = None
-        self._changed.set()
+    def _changed(self) -> None:
+        self._offered = None
         for reference in self._dependents:
             if (dependent := reference()) is not None:
-                dependent._invalidate()
+                dependent._by_name = None
+                dependent._changed()
+        for callback in self._watchers:
+            callback()
 
 
 def _index(tools: Iterable[Tool], *, strict: bool) -> Mapping[str, Tool]:
@@ -142,6 +164,7 @@ class Toolsets:
         refuse_foreign(source)
         if isinstance(source, type) and issubclass(source, AbstractAsyncContextManager):
             raise TypeError(f"{source.__name__} is a class: pass an instance, {source.__name__}()")
+        source = adopt(source)
         if isinstance(source, AbstractAsyncContextManager):
             self._hosted.append(Hosted(self._nursery, source))
             return self._hosted[-1]

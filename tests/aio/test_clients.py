@@ -1,0 +1,104 @@
+"""Real asyncio clients: cut short, and then used again."""
+
+import asyncio
+import threading
+from contextlib import asynccontextmanager
+
+import pytest
+import trio
+
+from trio_tools import Call, open_runtime
+from trio_tools.aio import on_asyncio
+from trio_tools.testing import assert_no_leaks
+
+aiohttp = pytest.importorskip("aiohttp")
+aiosqlite = pytest.importorskip("aiosqlite")
+web = pytest.importorskip("aiohttp.web")
+
+ENDLESS = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"
+
+
+@asynccontextmanager
+async def http(waiting):
+    async def answer(request):
+        if request.path == "/hang":
+            waiting.set()
+            await asyncio.Event().wait()
+        return web.Response(text="1")
+
+    runner = web.ServerRunner(web.Server(answer, handler_cancellation=True))
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    # With one connection, the next call works only if the cancelled one has given it back.
+    url, connector = f"http://127.0.0.1:{runner.addresses[0][1]}", aiohttp.TCPConnector(limit=1)
+    async with aiohttp.ClientSession(url, connector=connector) as client:
+
+        async def use(hang: bool) -> int:
+            async with client.get("/hang" if hang else "/") as response:
+                return int(await response.text())
+
+        yield [use]
+    await runner.cleanup()
+
+
+@asynccontextmanager
+async def sqlite(waiting):
+    async with aiosqlite.connect(":memory:") as db:
+        await db.set_progress_handler(waiting.set, 10_000)
+
+        async def use(hang: bool) -> int:
+            try:
+                [[value]] = await db.execute_fetchall(ENDLESS if hang else "select 1")
+            except asyncio.CancelledError:
+                await asyncio.to_thread(waiting.wait, 30)
+                await db.interrupt()
+                raise
+            return value
+
+        yield [use]
+
+
+@pytest.mark.parametrize("ending", ["timeout", "interrupted"])
+@pytest.mark.parametrize("toolset", [http, sqlite])
+async def test_a_client_outlives_a_cancelled_call(toolset, ending):
+    waiting = threading.Event()
+    async with (
+        assert_no_leaks(),
+        open_runtime([on_asyncio(toolset(waiting))]) as runtime,
+        runtime.open_session() as session,
+    ):
+        async with session.turn() as turn:
+            turn.start(Call("c1", "use", {"hang": True}, timeout=1 if ending == "timeout" else None))
+            assert await trio.to_thread.run_sync(waiting.wait, 30)
+            if ending == "interrupted":
+                session.interrupt()
+            await turn.wait()
+        assert [(result.status, result.still_running) for result in turn.results] == [(ending, False)]
+        result = await session.call("use", {"hang": False}, timeout=30)
+        assert (result.value, result.warnings) == (1, ())
+
+
+async def with_sleep() -> None:
+    await asyncio.sleep(0.001)
+
+
+async def with_aiohttp() -> None:
+    async with aiohttp.ClientSession():
+        pass
+
+
+async def with_aiosqlite() -> None:
+    async with aiosqlite.connect(":memory:"):
+        pass
+
+
+# The libraries are left half made, and complain of it when they are collected.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("fn", [with_sleep, with_aiohttp, with_aiosqlite])
+async def test_without_on_asyncio_the_error_names_it(fn, caplog):
+    async with open_runtime([fn]) as runtime, runtime.open_session() as session:
+        result = await session.call(fn.__name__)
+    assert result.status == "failed"
+    assert "on_asyncio" in result.text
+    async with open_runtime([on_asyncio(fn)]) as runtime, runtime.open_session() as session:
+        assert (await session.call(fn.__name__)).ok

@@ -1,0 +1,404 @@
+"""asyncio tools under a Trio host."""
+
+import asyncio
+import contextvars
+import functools
+import logging
+import sys
+import threading
+import time
+from contextlib import asynccontextmanager
+
+import psutil
+import pytest
+import sniffio
+import trio
+import trio.lowlevel
+
+from trio_tools import Call, Context, Shell, Timeouts, Tool, ToolError, ToolList, open_runtime, tool
+from trio_tools.aio import on_asyncio
+from trio_tools.testing import assert_no_leaks
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="uses a POSIX shell")
+
+
+@asynccontextmanager
+async def session_of(*sources, grace=5, **options):
+    async with (
+        assert_no_leaks(),
+        open_runtime(map(on_asyncio, sources), timeouts=Timeouts(grace=grace), **options) as runtime,
+        runtime.open_session(deps="deps") as session,
+    ):
+        yield session
+
+
+async def interrupted(session, name, ready):
+    """The result of a call that is interrupted once it has set the threading.Event `ready`."""
+    async with session.turn() as turn:
+        turn.start(Call("c1", name))
+        assert await trio.to_thread.run_sync(ready.wait, 30)
+        session.interrupt()
+    return turn.results[0]
+
+
+async def test_every_form_of_tool_runs_on_one_loop():
+    async def where(tag: str = "") -> int:
+        """Say where."""
+        await asyncio.sleep(0)
+        assert sniffio.current_async_library() == "asyncio"
+        return id(asyncio.get_running_loop())
+
+    async def raw(arguments, ctx):
+        return await where(ctx.deps)
+
+    class Service:
+        @on_asyncio
+        async def method(self, tag: str = "") -> int:
+            return await where()
+
+    @asynccontextmanager
+    async def toolset():
+        entered = await where()
+
+        async def inner() -> int:
+            return entered if entered == await where() else 0
+
+        yield [inner]
+
+    sources = [
+        where,
+        tool(functools.partial(where, tag="x"), name="partial"),
+        tool(lambda: where(), name="wrapper"),
+        Tool.from_schema(raw, name="raw", input_schema={}),
+        Service().method,
+        toolset(),
+    ]
+    async with session_of(*sources) as session:
+        results = await session.run(Call(each.name, each.name) for each in session.tools)
+    assert len(results) == 6
+    assert len({result.unwrap() for result in results}) == 1
+
+
+def test_it_keeps_the_tool_and_leaves_our_own_alone():
+    @on_asyncio
+    @tool(timeout=3)
+    async def double(number: int) -> int:
+        """Double it."""
+        return 2 * number
+
+    assert (double.name, double.description, double.timeout) == ("double", "Double it.", 3)
+    assert asyncio.run(double(2)) == 4
+    assert on_asyncio(double) is double
+    assert on_asyncio(shell := Shell()) is shell
+    with pytest.raises(TypeError, match=r"asyncio\.run"):
+        on_asyncio(tool(double.fn, isolation="process"))
+    with pytest.raises(TypeError, match="42"):
+        on_asyncio(42)
+
+
+async def test_the_context_and_context_variables_cross_both_ways():
+    user = contextvars.ContextVar("user")
+
+    async def on_trio() -> str:
+        await trio.lowlevel.checkpoint()
+        return user.get()
+
+    async def outer(ctx: Context) -> list:
+        ctx.write("hello")
+        seen = [user.get(), ctx.deps, ctx.call_id, ctx.session.id == ctx.session_id]
+        user.set("bob")
+        told = []
+        started = ctx.start("on_trio", on_result=lambda _: told.append(asyncio.get_running_loop()))
+        seen += [(await ctx.call("on_trio")).value, (await started.wait()).value, started.result.ok]
+        async with ctx.open_session(tools=[tool(asyncio_only)]) as child:
+            seen += [(await child.call("asyncio_only")).value, child.parent == ctx.session]
+        seen.append((await ctx.run_process([sys.executable, "-c", "print(1)"], echo=False)).stdout.strip())
+        with pytest.raises(AttributeError, match="create_task"):
+            ctx.nursery  # noqa: B018
+        assert told == [asyncio.get_running_loop()]
+        return seen
+
+    async def asyncio_only() -> str:
+        return await asyncio.sleep(0.001, "child")
+
+    user.set("ann")
+    async with open_runtime([on_asyncio(outer), on_trio]) as runtime, runtime.open_session(deps=7) as session:
+        result = await session.call("outer", id="c1")
+    assert result.unwrap() == ["ann", 7, "c1", True, "bob", "bob", True, "child", True, "1"]
+    assert (result.output, len(result.calls), user.get()) == ("hello", 3, "ann")
+
+
+async def test_a_timeout_arrives_as_cancelled_error_and_clean_up_may_await():
+    steps = []
+
+    async def rollback() -> None:
+        steps.append("rolled back")
+
+    async def hang(ctx: Context) -> None:
+        try:
+            await asyncio.Event().wait()
+        except asyncio.CancelledError:
+            await asyncio.sleep(0.01)
+            await ctx.call("rollback")
+            raise
+
+    async with session_of(hang, rollback) as session:
+        result = await session.call("hang", timeout=0.5)
+        assert (result.status, result.still_running, steps) == ("timeout", False, ["rolled back"])
+
+
+async def test_virtual_time_waits_for_asyncio_and_it_is_no_stall(autojump_clock):
+    @tool(timeout=30, stall_after=0.01)
+    async def nap() -> str:
+        return await asyncio.sleep(0.05, "done")
+
+    async with session_of(nap) as session:
+        assert (await session.call("nap")).value == "done"
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [(ToolError("no"), "tool_error"), (SystemExit(3), "exception"), (asyncio.CancelledError(), "exception")],
+)
+async def test_an_error_fails_only_its_call(error, kind):
+    async def fail(really: bool) -> None:
+        if really:
+            raise error
+
+    async with session_of(fail) as session:
+        result = await session.call("fail", {"really": True})
+        assert (result.status, result.error.kind) == ("failed", kind)
+        assert (await session.call("fail", {"really": False})).ok
+
+
+async def test_a_blocked_loop_delays_no_result():
+    ready, release, ran = threading.Event(), threading.Event(), []
+
+    async def block() -> str:
+        ready.set()
+        release.wait(60)
+        return "written"
+
+    async def other() -> None:
+        ran.append(1)
+
+    async with session_of(block, other, grace=0.1) as session:
+        blocker = await interrupted(session, "block", ready)
+        victim = await session.call("other", timeout=0.1)
+        release.set()
+        while not (late := session.take_late_results()):  # noqa: ASYNC110
+            await trio.sleep(0.01)
+    assert (blocker.status, blocker.still_running) == ("interrupted", True)
+    assert (victim.status, victim.started, victim.still_running, ran) == ("timeout", False, False, [])
+    assert "the asyncio loop" in victim.text
+    assert late[0].value == "written"
+
+
+async def test_its_own_tasks_end_with_the_call():
+    steps, kept = [], []
+
+    async def later():
+        try:
+            await asyncio.sleep(60)
+        finally:
+            await asyncio.sleep(0.01)
+            steps.append("cleaned up")
+
+    async def leave() -> str:
+        kept.extend([asyncio.create_task(later()), *[asyncio.ensure_future(later()) for _ in range(2)]])
+        return await asyncio.sleep(0, "left")
+
+    async with session_of(leave) as session:
+        result = await session.call("leave")
+        assert (result.value, result.still_running, steps) == ("left", False, ["cleaned up"] * 3)
+
+
+@pytest.mark.parametrize("slow", [False, True])
+async def test_a_shielded_write_lands_before_the_result_or_is_reported(slow):
+    ready, release, written = threading.Event(), threading.Event(), []
+
+    class Store:
+        async def save(self):
+            await asyncio.shield(self.write())
+
+        async def write(self):
+            ready.set()
+            await asyncio.sleep(0.1)
+            while slow and not release.is_set():  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            written.append(1)
+
+    async def save() -> None:
+        await Store().save()
+
+    async with session_of(save, grace=0.1 if slow else 30) as session:
+        result = await interrupted(session, "save", ready)
+        assert (result.still_running, written) == ((True, []) if slow else (False, [1]))
+        release.set()
+    assert written == [1]
+
+
+class Client:
+    """Answers requests from a task that it starts at first use."""
+
+    reader = None
+
+    def connect(self):
+        self.requests = asyncio.Queue()
+        self.reader = asyncio.create_task(self.read())
+
+    async def read(self):
+        while True:
+            (await self.requests.get()).set_result("pong")
+
+    async def ping(self):
+        if self.reader is None:
+            self.connect()
+        self.requests.put_nowait(answer := asyncio.get_running_loop().create_future())
+        return await answer
+
+
+@pytest.mark.parametrize("connects", ["in the toolset", "in a resource", "at first use"])
+async def test_a_shared_clients_task_is_spared(connects):
+    client = Client()
+
+    @asynccontextmanager
+    async def connected():
+        client.connect()
+        yield
+
+    async def ping(ctx: Context) -> str:
+        if connects == "in a resource":
+            await ctx.session_resource("client", connected)
+        return await client.ping()
+
+    @asynccontextmanager
+    async def toolset():
+        if connects == "in the toolset":
+            client.connect()
+        yield [ping]
+
+    async with session_of(toolset()) as session:
+        first, second = await session.call("ping"), await session.call("ping")
+    assert (first.value, second.value, second.still_running) == ("pong", "pong", False)
+    assert first.still_running == ("Client.read" in first.text) == (connects == "at first use")
+    assert client.reader.cancelled()
+
+
+async def test_a_thread_that_goes_on_is_reported():
+    ready, release = threading.Event(), threading.Event()
+
+    def write():
+        ready.set()
+        release.wait(60)
+
+    async def save() -> None:
+        await asyncio.to_thread(write)
+
+    async with session_of(save) as session:
+        result = await interrupted(session, "save", ready)
+        release.set()
+        assert result.still_running
+        assert "write, in a thread" in result.text
+        assert not (await session.call("save")).still_running
+
+
+@posix
+async def test_a_cancelled_calls_processes_are_ended(tmp_path):
+    ready, children = threading.Event(), []
+
+    async def build() -> None:
+        process = await asyncio.create_subprocess_shell(
+            "sleep 60 & echo $!; wait; touch late", cwd=tmp_path, stdout=asyncio.subprocess.PIPE
+        )
+        children.append(psutil.Process(int(await process.stdout.readline())))
+        ready.set()
+        await process.communicate()
+
+    async with session_of(build) as session:
+        assert not (await interrupted(session, "build", ready)).still_running
+    assert not children[0].is_running() or children[0].status() == psutil.STATUS_ZOMBIE
+    assert not (tmp_path / "late").exists()
+
+
+async def test_a_toolsets_tools_may_change():
+    async def second() -> str:
+        return await asyncio.sleep(0.001, "second")
+
+    @asynccontextmanager
+    async def toolset():
+        async def first() -> None:
+            tools.replace([second])
+
+        tools = ToolList([first])
+        yield tools
+
+    async with session_of(toolset()) as session:
+        assert (await session.call("first")).ok
+        assert [each.name for each in session.tools] == ["second"]
+        assert (await session.call("second")).value == "second"
+
+
+async def test_a_toolset_closes_in_its_own_task_even_after_a_cancellation():
+    tasks = []
+
+    @asynccontextmanager
+    async def toolset():
+        tasks.append(asyncio.current_task())
+        yield []
+        await asyncio.sleep(0.01)
+        tasks.append(asyncio.current_task())
+
+    async with assert_no_leaks():
+        with trio.CancelScope() as scope:
+            async with open_runtime([on_asyncio(toolset())]):
+                scope.cancel()
+                await trio.sleep_forever()
+    assert tasks == [tasks[0]] * 2
+
+
+@pytest.mark.parametrize("when", ["entering", "leaving"])
+async def test_a_toolsets_error_is_raised_as_itself(when):
+    @asynccontextmanager
+    async def toolset():
+        if when == "leaving":
+            yield []
+        raise LookupError(when)
+
+    async with assert_no_leaks():
+        with pytest.raises(LookupError, match=when):
+            async with open_runtime([on_asyncio(toolset())]):
+                pass
+
+
+async def test_a_toolset_that_hangs_as_it_starts_can_be_cancelled():
+    @asynccontextmanager
+    async def toolset():
+        await asyncio.Event().wait()
+        yield []
+
+    async with assert_no_leaks():
+        with trio.move_on_after(0.1) as scope:
+            async with open_runtime([on_asyncio(toolset())]):
+                pass
+    assert scope.cancelled_caught
+
+
+async def test_cancellations_near_the_return_lose_nothing(caplog):
+    running = set()
+
+    async def work(number: int) -> int:
+        running.add(number)
+        try:
+            await asyncio.sleep(number % 3 / 1000)
+            time.sleep(number % 7 / 10_000)  # noqa: ASYNC251
+        finally:
+            running.remove(number)
+        return number
+
+    async with session_of(work, grace=30) as session:
+        for number in range(500):
+            result = await session.call("work", {"number": number}, timeout=(number % 29 + 1) / 10_000)
+            assert result.value == number if result.ok else result.status == "timeout"
+            assert not (running or result.still_running)
+    assert [record for record in caplog.records if record.levelno >= logging.ERROR] == []
