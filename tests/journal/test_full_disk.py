@@ -75,9 +75,9 @@ async def a_session_with_unwritten_records_stays_held(path):
         with files_limited_to(0):
             log.add_message({"n": 1})
             await held.__aexit__(None, None, None)
-        with pytest.raises(SessionInUseError):
-            async with other.open_session("s"):
-                pass
+            with pytest.raises(SessionInUseError):
+                async with other.open_session("s"):
+                    pass
         async with journal.open_session("s") as log:
             assert list(log.messages) == [{"n": 1}]
 

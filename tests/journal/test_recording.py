@@ -75,7 +75,7 @@ VALUES = {
     "date": (datetime.date(2020, 1, 2), "2020-01-02"),
     "object": ([Opaque()], ["<opaque>"]),
     "surrogate": ({"name": "a\udcffb"}, {"name": "a\udcffb"}),
-    "bytes": (b"\xff", "b'\\xff'"),
+    "bytes": ([b"\xff", {"$bytes": "aGk="}], [b"\xff", {"$bytes": "aGk="}]),
     "infinity": (math.inf, math.inf),
     "long number": (10**5000, 10**5000),
     "cycle": (CYCLE, "[[...]]"),

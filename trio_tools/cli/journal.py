@@ -14,7 +14,7 @@ from ..results import printable, render_value
 
 _OVERVIEW_SESSIONS, _OVERVIEW_CALLS = 5, 10
 _BRIEF = 200
-_STYLES = {"ok": "green", "running": "cyan", "queued": "cyan", "interrupted": "yellow"}
+_STYLES = {"ok": "green", "running": "cyan", "queued": "cyan", "waiting": "cyan", "interrupted": "yellow"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -105,14 +105,19 @@ def _tree(calls: Sequence[StoredCall], indent: str, *, full: bool) -> Iterator[T
 def _summary(call: StoredCall) -> Text:
     result = call.result
     if result is None:
-        status, detail = "queued" if call.started is None else "running", ""
+        status, detail = "waiting" if call.paused else "queued" if call.started is None else "running", ""
     elif not result.started:
         status, detail = result.status, " (never started)"
     elif result.metadata.get("recovered"):
         status, detail = result.status, " (outcome unknown)"
     else:
         status, detail = result.status, f" {result.elapsed:.2f}s"
-        detail += " (left running)" if result.still_running else ""
+    if call.late_result is not None and call.ended is not None:
+        detail += (
+            f" (ran on, and ended {call.late_result.status} at {datetime.fromtimestamp(call.ended):%H:%M:%S})"
+        )
+    elif result is not None and result.still_running:
+        detail += " (left running)"
     detail += "".join(f" [session {session}]" for session in call.sessions)
     return Text.assemble(
         _text(f"{datetime.fromtimestamp(call.queued):%H:%M:%S} ", "dim"),
@@ -123,7 +128,7 @@ def _summary(call: StoredCall) -> Text:
 
 
 def _brief(text: str) -> str:
-    return " ".join(text[:_BRIEF].split()) + ("..." if len(text) > _BRIEF else "")
+    return " ".join(text[:_BRIEF].splitlines()) + ("..." if len(text) > _BRIEF else "")
 
 
 def _text(stored: str, style: str = "") -> Text:

@@ -14,8 +14,16 @@ class SessionInUseError(JournalError):
     """The session is open already, in this process or in another that is alive."""
 
 
+class LockedError(JournalError):
+    """Another process holds the file's write lock."""
+
+
 class DamageError(Exception):
     """The file holds something that no journal would have written."""
+
+
+def is_locked(error: Exception) -> bool:
+    return isinstance(error, sqlite3.OperationalError) and str(error) == "database is locked"
 
 
 @contextmanager
@@ -23,9 +31,12 @@ def blaming(path: Path) -> Iterator[None]:
     """Turn the errors of SQLite and of the disk into a `JournalError` that names the file."""
     try:
         yield
-    except (sqlite3.Error, OSError, DamageError) as error:
-        # Before Python 3.11 the class is the only sign of SQLITE_CORRUPT.
-        damaged = type(error) in (sqlite3.DatabaseError, DamageError)
+    except (sqlite3.Error, OSError, DamageError, UnicodeDecodeError) as error:
+        if is_locked(error):
+            raise LockedError(f"{path} cannot be used: another process holds its write lock") from error
+        # Before Python 3.11 the class is the only sign of SQLITE_CORRUPT. SQLite's message may quote the
+        # damaged bytes, and then Python fails to decode it.
+        damaged = type(error) in (sqlite3.DatabaseError, DamageError, UnicodeDecodeError)
         raise JournalError(f"{path} {'is damaged' if damaged else 'cannot be used'}: {error}") from error
 
 

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from .errors import DamageError, JournalError, blaming
+from .errors import DamageError, JournalError, blaming, is_locked
 
 APPLICATION_ID = int.from_bytes(b"TrTl", "big")
 FORMAT_VERSION = 1
 BUSY_TIMEOUT = 10.0
+LOG_SIZE = 4 * 2**20  # past this, the write-ahead log is checkpointed
 
 SCHEMA = {
     "sessions": """CREATE TABLE sessions (
@@ -69,9 +70,10 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
     with ExitStack() as on_error:
         db = on_error.enter_context(closing(_connect(path, "mode=rw")))
         _use_write_ahead_log(db)
-        db.execute("PRAGMA synchronous = FULL")
-        db.execute("PRAGMA fullfsync = ON")  # macOS's plain fsync stops at the drive's cache.
+        _sync_fully(db)
         db.execute("PRAGMA secure_delete = ON")
+        db.execute("PRAGMA wal_autocheckpoint = 0")  # See `checkpoint`.
+        db.execute(f"PRAGMA journal_size_limit = {LOG_SIZE}")
         _create_tables(db)
         on_error.pop_all()
     return db
@@ -98,6 +100,18 @@ def transaction(db: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
+def checkpoint(db: sqlite3.Connection, path: Path) -> None:
+    """Copy the write-ahead log into the database, while no process can write.
+
+    Before 3.51.3, SQLite may lose commits if a write resets the log just as a checkpoint starts. Its own
+    checkpoints take no write lock, or go on without it if it is busy. And a connection that holds that lock
+    may not checkpoint, so this takes a second one.
+    """
+    with transaction(db), closing(_connect(path, "mode=rw")) as other:
+        _sync_fully(other)
+        other.execute("PRAGMA wal_checkpoint(PASSIVE)")
+
+
 def is_blank(db: sqlite3.Connection) -> bool:
     """Whether nothing was ever stored: an empty file, or one whose creator was killed."""
     return not any(_pragma(db, name) for name in ("application_id", "user_version", "schema_version"))
@@ -105,6 +119,11 @@ def is_blank(db: sqlite3.Connection) -> bool:
 
 def _connect(path: Path, mode: str) -> sqlite3.Connection:
     return sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True, timeout=BUSY_TIMEOUT, isolation_level=None)
+
+
+def _sync_fully(db: sqlite3.Connection) -> None:
+    db.execute("PRAGMA synchronous = FULL")
+    db.execute("PRAGMA fullfsync = ON")  # macOS's plain fsync stops at the drive's cache.
 
 
 def _harmless_mode(path: Path) -> str:
@@ -180,7 +199,7 @@ def _use_write_ahead_log(db: sqlite3.Connection) -> None:
             db.execute("PRAGMA journal_mode = WAL")
             return
         except sqlite3.OperationalError as error:
-            if "locked" not in str(error) or time.monotonic() > deadline:
+            if not is_locked(error) or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
 

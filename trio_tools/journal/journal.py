@@ -16,6 +16,7 @@ from .view import StoredSession
 from .writer import Writer
 
 logger = logging.getLogger("trio_tools.journal")
+_RELEASE_PATIENCE = 1.0
 
 
 class Journal:
@@ -61,7 +62,7 @@ class Journal:
 
     async def sessions(self) -> list[StoredSession]:
         """Every stored session, oldest first. Cancelling it changes nothing."""
-        return await self._running().submit(lambda store: store.view.sessions()).wait()
+        return await self._running().submit(lambda store: store.view.sessions(), after=()).wait()
 
     async def delete_session(self, id: str) -> bool:
         """Remove a session and its child sessions, and say whether there was one.
@@ -82,16 +83,19 @@ class Journal:
     ) -> AsyncIterator[SessionLog]:
         """Hold a session, new or stored. The runtime calls this.
 
-        Leaving waits, even if cancelled, until its records are stored and other processes may open it.
+        Leaving waits, even if cancelled, until its records are stored and other processes may open it. For
+        another process's lock it waits a second at most, and not if cancelled; the rest then happens later.
         """
         writer = self._running()
         if id in self._open:
             raise SessionInUseError(f"session {id!r} is open in this process")
         self._open.add(id)
         try:
-            claim = await writer.submit(lambda store: store.claim(id, agent, parent_id, text_limit)).wait()
+            claim = await writer.submit(
+                lambda store: store.claim(id, agent, parent_id, text_limit), after=[id]
+            ).wait()
             self._note_child(writer, parent_key, id)
-            with closing(JournalLog(writer, claim, self._in_flight)) as log:
+            with closing(JournalLog(writer, id, claim, self._in_flight)) as log:
                 yield log
         finally:
             await self._release(writer, id)
@@ -101,16 +105,19 @@ class Journal:
         if call is not None and id not in call.sessions:
             with writer.lock:
                 call.sessions += (id,)
-                writer.change_call(call.snapshot)
+                writer.change_call(call.session_id, call.snapshot)
 
     async def _release(self, writer: Writer, id: str) -> None:
         # Jobs run in order, so a new claim may be made at once: it will come after the release.
         self._open.discard(id)
         try:
+            release = writer.release(id)
             with trio.CancelScope(shield=True):
-                await writer.submit(lambda store: store.release(id)).wait()
+                await release.wait_for_disk()
+            with trio.move_on_after(_RELEASE_PATIENCE):
+                await release.wait()
         except JournalError as error:
-            logger.warning("Session %r may stay held by this process: %s", id, error)
+            logger.warning("Session %r stays held until its records can be stored: %s", id, error)
 
     def _running(self) -> Writer:
         if self._writer is None:

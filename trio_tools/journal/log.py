@@ -1,29 +1,35 @@
 """One open session's side of the journal."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, overload
 
 from ..results import OutputBuffer, Result
 from ..runtime import Event
 from .errors import JournalError
-from .rows import CallRow, encode, encode_call, encode_message, encode_result
+from .rows import CallRow, EndingRow, encode, encode_call, encode_message, encode_result
 from .store import Claim
 from .trees import CallTrees
 from .writer import Writer
 
 _OUTPUT_KEPT = 48 * 1024
+Review = Callable[[Result], Awaitable[Result]]
 
 
 class CallInFlight:
     """A call's row while it can still change. Change it only under the writer's lock."""
 
-    def __init__(self, place: tuple[int, int, int | None, int | None], event: Event, messages: int) -> None:
+    def __init__(
+        self, session_id: str, place: tuple[int, int, int | None, int | None], event: Event, messages: int
+    ) -> None:
+        self.session_id = session_id
         self.place = place
         self.messages = messages
         self.queued = time.time()
         self.call = encode_call(event.call_id, event.name, event.tool_kind or "tool", event.arguments)
         self.started: float | None = None
+        self.paused = False
         self.status: str | None = None
         self.result: str | None = None
         self.output: OutputBuffer | None = None
@@ -38,18 +44,25 @@ class CallInFlight:
             self.started,
             self.status,
             self.call,
-            self._progress() if self.output or self.notes or self.sessions else None,
+            self._progress() if self.output or self.notes or self.sessions or self.paused else None,
             self.result,
         )
 
     def _progress(self) -> str:
         output = self.output.getvalue() if self.output else ""
-        return encode({"output": output, "notes": self.notes, "sessions": self.sessions})
+        return encode(
+            {"output": output, "notes": self.notes, "sessions": self.sessions, "paused": self.paused}
+        )
 
 
 class RecoveredResults(Sequence[Result]):
     def __init__(self, trees: CallTrees) -> None:
         self._trees = trees
+        self._reviewed: dict[int, Result] = {}
+
+    async def review(self, review: Review) -> None:
+        for index in self._trees.unfinished():
+            self._reviewed[index] = await _reviewed(self[index], review)
 
     def __len__(self) -> int:
         return len(self._trees)
@@ -61,7 +74,7 @@ class RecoveredResults(Sequence[Result]):
     def __getitem__(self, index: int | slice) -> Result | list[Result]:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        result = self._trees[index].result
+        result = self._reviewed.get(range(len(self))[index]) or self._trees[index].result
         assert result is not None
         return result
 
@@ -69,17 +82,31 @@ class RecoveredResults(Sequence[Result]):
         return f"<{len(self)} recovered results>"
 
 
+async def _reviewed(result: Result, review: Review) -> Result:
+    """Children come first, as they do when they are live. One that had finished was reviewed then."""
+    calls = [
+        await _reviewed(each, review) if each.metadata.get("recovered") else each for each in result.calls
+    ]
+    return await review(replace(result, calls=tuple(calls)))
+
+
 class JournalLog:
     """The `SessionLog` that a `Journal` gives a session."""
 
-    def __init__(self, writer: Writer, claim: Claim, in_flight: dict[int, CallInFlight]) -> None:
+    def __init__(self, writer: Writer, id: str, claim: Claim, in_flight: dict[int, CallInFlight]) -> None:
         self._writer = writer
+        self._id = id
         self._session = claim.key
         self._next_call = claim.next_call
         self._messages: list[Mapping[str, Any]] = list(claim.messages)
         self._in_flight = in_flight  # Shared by all sessions, since a call's parent may be in another.
         self._closed = False
-        self.recovered: Sequence[Result] = RecoveredResults(claim.recovered)
+        self._lingering: dict[int, tuple[int, float, tuple[str, ...]]] = {}  # number, queued, sessions
+        self.recovered = RecoveredResults(claim.recovered)
+        self.earlier_calls = claim.next_call
+
+    async def review_recovered(self, review: Review) -> None:
+        await self.recovered.review(review)
 
     @property
     def messages(self) -> Sequence[Mapping[str, Any]]:
@@ -87,14 +114,17 @@ class JournalLog:
 
     def add_message(self, message: Mapping[str, Any]) -> None:
         self._check_open()
-        self._writer.add_message((self._session, len(self._messages), encode_message(message)))
+        self._writer.add(self._id, (self._session, len(self._messages), encode_message(message)))
         self._messages.append(message)
 
     async def flush(self) -> None:
         self._check_open()
-        await self._writer.flush()
+        await self._writer.flush(self._id)
 
     def record(self, event: Event) -> None:
+        if event.kind == "ended":
+            self._record_ending(event)
+            return
         if event.kind == "finished":
             call = self._in_flight.pop(event.key, None)
         elif event.kind == "queued" and not self._closed:
@@ -105,7 +135,7 @@ class JournalLog:
         if call is not None and not self._closed and event.kind != "progress":
             with self._writer.lock:
                 self._apply(event, call)
-                self._writer.change_call(call.snapshot)
+                self._writer.change_call(self._id, call.snapshot)
 
     def close(self) -> None:
         self._closed = True
@@ -114,12 +144,24 @@ class JournalLog:
         if self._closed:
             raise JournalError("the session is closed")
 
+    def _record_ending(self, event: Event) -> None:
+        """Even once closed: a lingering call often outlives its session, and its row is nobody else's."""
+        if event.result is not None and event.key in self._lingering:
+            number, queued, sessions = self._lingering.pop(event.key)
+            ended = {
+                "time": time.time(),
+                "status": event.result.status,
+                "result": encode_result(event.result),
+            }
+            progress = encode({"sessions": sessions, "ended": ended})
+            self._writer.add(self._id, EndingRow(self._session, number, queued, progress))
+
     def _new_call(self, event: Event) -> CallInFlight:
         parent = None if event.parent_key is None else self._in_flight.get(event.parent_key)
         parent_session, parent_number = parent.place[:2] if parent else (None, None)
         place = (self._session, self._next_call, parent_session, parent_number)
         self._next_call += 1
-        return CallInFlight(place, event, len(self._messages))
+        return CallInFlight(self._id, place, event, len(self._messages))
 
     def _apply(self, event: Event, call: CallInFlight) -> None:
         if event.kind == "started":
@@ -128,7 +170,11 @@ class JournalLog:
             call.result = encode_result(event.result)
             call.status = event.result.status.value
             call.messages = len(self._messages)
-            call.output, call.notes = None, []  # The result has them.
+            call.output, call.notes, call.paused = None, [], False  # The result has them.
+            if event.result.still_running:
+                self._lingering[event.key] = call.place[1], call.queued, call.sessions
+        elif event.kind in ("paused", "resumed"):
+            call.paused = event.kind == "paused"
         elif event.kind == "output" and event.text:
             call.output = call.output or OutputBuffer(keep=_OUTPUT_KEPT)
             call.output.write(event.text)

@@ -2,13 +2,11 @@
 
 import base64
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-import pydantic_core
-
-from ..results import ErrorInfo, Image, Result, Status, TextLimit, clip, render_value
+from ..results import BYTES_MARK, Data, ErrorInfo, Image, Result, Status, TextLimit, clip, peek, restore_bytes
 from .errors import DamageError
 
 # Far below SQLite's limit for a row: one that it refused would hold up every later commit.
@@ -35,6 +33,15 @@ class CallRow(NamedTuple):
     result: str | None
 
 
+class EndingRow(NamedTuple):
+    """The `progress` of a finished call whose lingering code has ended."""
+
+    session: int
+    number: int
+    queued: float
+    progress: str
+
+
 def encode_message(message: Mapping[str, Any]) -> str:
     body = json.dumps({**message}, separators=(",", ":"))
     if len(body) > 8 * MAX_FIELD:
@@ -57,14 +64,28 @@ def decode_messages(bodies: list[str]) -> list[dict[str, Any]]:
 
 
 def encode_call(id: str, name: str, kind: str, arguments: object) -> str:
-    if isinstance(arguments, Mapping):
-        arguments = dict(arguments)
-    return f'{{"id":{encode(id)},"name":{encode(name)},"kind":"{kind}","arguments":{encode(arguments)}}}'
+    return _join(
+        {
+            "id": encode(id),
+            "name": encode(name),
+            "kind": f'"{kind}"',
+            **_spelled("arguments", peek(arguments)),
+        }
+    )
+
+
+def decode_call(stored: str) -> dict[str, Any]:
+    call = decode(stored)
+    return {**call, "arguments": _restored(call, "arguments")}
 
 
 def encode_result(result: Result) -> str:
     """What `result` holds, but for its nested calls, which have rows of their own."""
-    fields = {"text": encode(result.text), "value": encode(result.value), "elapsed": encode(result.elapsed)}
+    fields = {
+        "text": encode(result.text),
+        **_spelled("value", result.data),
+        "elapsed": encode(result.elapsed),
+    }
     if result.output:
         fields["output"] = encode(result.output)
     if result.images:
@@ -86,11 +107,13 @@ def decode_result(
     id: str, name: str, status: str, stored: str, calls: tuple[Result, ...], text_limit: TextLimit
 ) -> Result:
     fields = decode(stored)
+    value = _restored(fields, "value")
     return Result(
         id,
         name,
         Status(status),
-        value=fields["value"],
+        value=value,
+        data=peek(value) if "bytes" in fields else Data(value),
         text=clip(fields["text"], text_limit.bytes, text_limit.lines),
         images=tuple(Image(base64.b64decode(i["data"]), i["media_type"]) for i in fields.get("images", ())),
         output=fields.get("output", ""),
@@ -106,22 +129,22 @@ def decode_result(
 
 
 def encode(value: object) -> str:
-    """`value` as JSON, whatever it is. What JSON cannot hold becomes the text that a model would see."""
-    if isinstance(value, Iterator):
-        value = render_value(value)
-    try:
-        text = pydantic_core.to_json(value, fallback=repr).decode()
-    except Exception:
-        text = _encode_oddity(value)
-    return text if len(text) <= MAX_FIELD else _LEFT_OUT
+    """`value` as JSON, whatever it is."""
+    return _bounded(peek(value).json)
 
 
-def _encode_oddity(value: object) -> str:
-    """Lone surrogates, bytes that are not text, and values that hold themselves."""
-    try:
-        return json.dumps(value, default=repr)
-    except Exception:
-        return json.dumps(render_value(value))
+def _bounded(json: bytes) -> str:
+    return json.decode() if len(json) <= MAX_FIELD else _LEFT_OUT
+
+
+def _spelled(name: str, data: Data) -> dict[str, str]:
+    """A field, and a flag if it spells bytes: in a record without the flag, `$bytes` is a key like any."""
+    text = _bounded(data.json)
+    return {name: text, "bytes": "true"} if "$" in text and BYTES_MARK in text else {name: text}
+
+
+def _restored(record: dict[str, Any], name: str) -> Any:
+    return restore_bytes(record[name]) if "bytes" in record else record[name]
 
 
 def _encode_images(images: tuple[Image, ...]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..results import ErrorInfo, Result, Status, TextLimit, compose_text, describe_calls
 from .errors import decoding
-from .rows import CallRow, decode, decode_result
+from .rows import CallRow, decode, decode_call, decode_result
 
 # A sub-agent's own calls have a parent too, but in another session.
 _TOP = """top.session = :session AND top.parent_session IS NOT :session
@@ -44,6 +44,12 @@ class StoredCall:
     calls: tuple["StoredCall", ...]
     sessions: tuple[str, ...]
     """The ids of the child sessions that it opened."""
+    paused: bool = False
+    """Whether it is in flight, and waits in `paused()`."""
+    ended: float | None = None
+    """When its code ended, if that was still running when `result` was made."""
+    late_result: Result | None = None
+    """How that code ended."""
 
 
 def settle(db: sqlite3.Connection, session: int) -> None:
@@ -90,9 +96,13 @@ class CallTrees:
         with decoding(self._path):
             return self._build(CallRow(*row))
 
+    def unfinished(self) -> list[int]:
+        """The indexes of the calls that have no stored result."""
+        return [index for index, row in enumerate(self._top) if CallRow(*row).result is None]
+
     def _build(self, row: CallRow) -> StoredCall:
         nested = tuple([self._build(CallRow(*each)) for each in self._nested.get(row[:2], ())])
-        call = decode(row.call)
+        call = decode_call(row.call)
         progress = decode(row.progress) if row.progress else {}
         sessions = tuple(progress.get("sessions", ()))
         result = None
@@ -102,9 +112,15 @@ class CallTrees:
             )
         elif row.status is not None or not self._live:
             result = _cut_short(call, progress, nested, self._text_limit, started=row.started is not None)
-        return StoredCall(
+        stored = StoredCall(
             call["id"], call["name"], call["arguments"], row.queued, row.started, result, nested, sessions
         )
+        if ended := progress.get("ended"):
+            late = decode_result(
+                call["id"], call["name"], ended["status"], ended["result"], (), self._text_limit
+            )
+            return replace(stored, ended=ended["time"], late_result=late)
+        return replace(stored, paused=True) if result is None and progress.get("paused") else stored
 
 
 def _results(calls: tuple[StoredCall, ...]) -> tuple[Result, ...]:

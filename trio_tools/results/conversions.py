@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-BYTES_MARK = b'$bytes"'
+BYTES_MARK = '$bytes"'
 """JSON without this holds no bytes, and no key that could be taken for them."""
 _BYTES_KEY = "$bytes"
 _LIKE_BYTES_KEY = re.compile(r"\$+bytes").fullmatch

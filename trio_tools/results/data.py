@@ -17,6 +17,8 @@ from .measuring import BINARY, ITEM_SIZE, SEQUENCES, Measure, check_size, fields
 from .reply import Image, Reply, images_in
 from .text import TextLimit, clip
 
+_MARK = BYTES_MARK.encode()
+
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
 class Data:
@@ -81,6 +83,8 @@ def as_data(returned: object, cancelled: Callable[[], bool] | None = None) -> Da
 
 def peek(value: object) -> Data:
     """`as_data` for a value that is somebody else's to use, such as arguments: it reads no iterator."""
+    if value is None or type(value) in (str, bool, float):
+        return Data(value)
     try:
         return _Conversion(None, reads_iterators=False).run(value)
     except Exception:
@@ -110,7 +114,7 @@ class _Conversion:
             spelled = self._write(value, size, spell=True)
             shown = (
                 self._write(value, size, spell=False)
-                if self._measure.is_awkward and BYTES_MARK in spelled
+                if self._measure.is_awkward and _MARK in spelled
                 else None
             )
         except (_NotDataError, RecursionError):
@@ -129,7 +133,7 @@ class _Conversion:
             if not measure.is_awkward:
                 # The first `$` is far quicker to find than the whole mark.
                 written = _dump(value, self._convert_unless_awkward)
-                if not (measure.is_awkward or (b"$" in written and BYTES_MARK in written)):
+                if not (measure.is_awkward or (b"$" in written and _MARK in written)):
                     return written
             measure.is_awkward, measure.size = True, size  # `_convert` will count its objects again
             return _dump(self._mend(value, spell), lambda item: self._mend(self._convert(item), spell))

@@ -54,7 +54,7 @@ def decode(data: bytes) -> Any:
 
 
 def _may_hold_bytes(text: str) -> bool:
-    return "$" in text and _BYTES_MARK in text  # one character is far quicker to find
+    return "$" in text and _conversions.BYTES_MARK in text  # one character is far quicker to find
 
 
 def encode(value: object, what: str) -> bytes:
@@ -166,7 +166,6 @@ def _plain_key(key: object) -> object:
 
 
 _CONVERTED_KEY = re.compile(rb'":(?:(?<=\d":)|(?<=true":)|(?<=false":)|(?<=null":))')
-_BYTES_MARK: str = _conversions.BYTES_MARK.decode()
 _from_json = json.JSONDecoder().raw_decode
 _BINARY = (bytes, bytearray, memoryview)
 _SCALARS = (str, int, float, type(None))
