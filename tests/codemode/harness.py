@@ -5,11 +5,15 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import psutil
+import pytest
 import trio
 
 from trio_tools.codemode import CodeMode
+from trio_tools.processes import landlock
 from trio_tools.results import ToolError
 from trio_tools.testing import open_test_session
+
+needs_landlock = pytest.mark.skipif(bool(landlock.why_unavailable()), reason=str(landlock.why_unavailable()))
 
 
 async def add(a: int, b: int) -> int:

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from tests.codemode.harness import open_programs, run_in, run_once, value_of, worker_of
+from tests.codemode.harness import needs_landlock, open_programs, run_in, run_once, value_of, worker_of
 from trio_tools.codemode import CodeMode
 from trio_tools.runtime import open_runtime
 
@@ -28,10 +28,17 @@ def outcome(attempt):
 """
 
 
-async def assert_all_refused(attempts, **variables):
+# What a program cannot do must not depend on whether it has files.
+either_way = pytest.mark.parametrize("workspace", [False, pytest.param(True, marks=needs_landlock)])
+
+
+async def assert_all_refused(attempts, options=None, errors=("EPERM",), **variables):
     assignments = "".join(f"{name} = {value!r}\n" for name, value in variables.items())
-    outcomes = value_of(await run_once(f"{ATTEMPT}{assignments}{{a: outcome(a) for a in {attempts!r}}}"))
-    assert outcomes == dict.fromkeys(attempts, "EPERM")
+    outcomes = value_of(
+        await run_once(f"{ATTEMPT}{assignments}{{a: outcome(a) for a in {attempts!r}}}", **options or {})
+    )
+    assert {attempt: outcome for attempt, outcome in outcomes.items() if outcome not in errors} == {}
+    assert list(outcomes) == attempts
 
 
 async def test_no_file_can_be_read_written_or_learnt_of(tmp_path):
@@ -74,19 +81,21 @@ async def test_the_host_supplies_no_file_by_path(tmp_path, monkeypatch):
     assert value_of(await run_once(program)) == [False] * len(requests) + [True]
 
 
-async def test_nothing_can_be_connected_to():
+@either_way
+async def test_nothing_can_be_connected_to(workspace):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         attempts = [
             *("socket.socket().connect(address)", "socket.socket(socket.AF_UNIX)", "socket.socketpair()"),
             *("c('socket', 2, 1, 0)", "c('sendto', 3, b'x', 1, 0, None, 0)"),
         ]
-        await assert_all_refused(attempts, address=listener.getsockname())
+        await assert_all_refused(attempts, {"workspace": workspace}, address=listener.getsockname())
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
 
 
-async def test_no_process_can_be_started_signalled_or_watched(tmp_path):
+@either_way
+async def test_no_process_can_be_started_signalled_or_watched(tmp_path, workspace):
     touch = [sys.executable, "-c", f"open({str(tmp_path / 'marker')!r}, 'w')"]
     attempts = [
         *("os.fork() or os._exit(0)", "c('fork')", "subprocess.run(touch)", "os.execv(touch[0], touch)"),
@@ -101,14 +110,19 @@ async def test_no_process_can_be_started_signalled_or_watched(tmp_path):
         "c('clock_gettime', (~pid << 3) | 2, ctypes.create_string_buffer(16))",
     ]
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:  # noqa: ASYNC220
-        await assert_all_refused(attempts, touch=touch, pid=bystander.pid, PIDFD_OPEN=434)
+        await assert_all_refused(
+            attempts, {"workspace": workspace}, touch=touch, pid=bystander.pid, PIDFD_OPEN=434
+        )
         bystander.communicate(b"\n")
     assert (bystander.returncode, os.listdir(tmp_path)) == (0, [])
 
 
-async def test_it_gets_no_shared_memory_which_its_limit_would_not_bound():
+@either_way
+async def test_it_gets_no_shared_memory_which_its_limit_would_not_bound(workspace):
     flags = (mmap.MAP_SHARED, mmap.MAP_SHARED | mmap.MAP_PRIVATE)
-    await assert_all_refused([f"__import__('mmap').mmap(-1, 4096, {each})" for each in flags])
+    await assert_all_refused(
+        [f"__import__('mmap').mmap(-1, 4096, {each})" for each in flags], {"workspace": workspace}
+    )
     assert value_of(await run_once("import mmap\nlen(mmap.mmap(-1, 4096, mmap.MAP_PRIVATE))")) == 4096
 
 
@@ -117,6 +131,70 @@ async def test_its_own_limits_cannot_be_lifted():
     await assert_all_refused(
         [lift_memory, "c('prctl', 1, 0, 0, 0, 0)", "os.close(3)", "os.dup(3)", "os.pipe()"]
     )
+
+
+@needs_landlock
+async def test_with_a_workspace_nothing_else_can_be_read_or_changed(tmp_path):
+    work, shelf, outside = (tmp_path / name for name in ("work", "shelf", "outside"))
+    for folder in (work, shelf, outside):
+        folder.mkdir()
+        (folder / "file").write_text("as it was")
+    (work / "link").symlink_to(outside / "file")
+    (shelf / "link").symlink_to(outside)
+
+    def facts():
+        paths = [shelf, outside, *shelf.iterdir(), *outside.iterdir()]
+        return {path: (path.lstat().st_mode, path.lstat().st_ctime_ns) for path in paths}
+
+    changes = [
+        *("open(F, 'a')", "open(F, 'r+')", "os.open(F, os.O_RDONLY | os.O_TRUNC)", "os.truncate(F, 0)"),
+        *("os.unlink(F)", "os.rename(F, 'taken')", "os.rename('file', F)", "os.rename(D, 'taken')"),
+        *("os.link(F, 'hard')", "os.symlink(F, 'soft')", "os.mkdir(D + '/new')", "open(D + '/new', 'x')"),
+        *("os.chmod(F, 0)", "os.chown(F, 1, 1)", "os.utime(F, (0, 0))", "os.setxattr(F, 'user.a', b'b')"),
+        *("os.open(D, os.O_TMPFILE | os.O_RDWR)", "os.open(F, os.O_PATH)", "os.getxattr(F, 'user.a')"),
+    ]
+    attempts = [
+        *(
+            each.replace("(F", f"({d} + '/file'").replace(" F)", f" {d} + '/file')").replace("(D", f"({d}")
+            for each in changes
+            for d in ("shelf", "outside")
+        ),
+        *("open(outside + '/file')", "open('../outside/file')", "os.listdir(outside)", "os.listdir('..')"),
+        *("open('link')", "open('link', 'w')", "open(shelf + '/link/file')"),
+        "os.open('../outside/file', os.O_RDONLY, dir_fd=os.open('.', os.O_RDONLY))",
+        "os.fchmod(os.open(shelf + '/file', os.O_RDONLY), 0)",
+        "os.utime(os.open(shelf + '/file', os.O_RDONLY))",
+        "open(f\"/proc/self/fd/{os.open(shelf + '/file', os.O_RDONLY)}\", 'w')",
+        "__import__('mmap').mmap(os.open(shelf + '/file', os.O_RDONLY), 0)",
+        *("os.mkfifo('fifo')", "os.mknod('device', 0o20600, os.makedev(1, 3))", "os.mkdir('hidden', 0o300)"),
+        "os.open('setuid', os.O_CREAT | os.O_WRONLY, 0o4755)",
+        "c('setrlimit', resource.RLIMIT_FSIZE, (ctypes.c_long * 2)(-1, -1))",
+        "__import__('fcntl').fcntl(3, __import__('fcntl').F_SETOWN, pid)",
+        *(f"open(f'/proc/{{pid}}/{name}')" for name in ("environ", "mem", "cmdline", "cwd/file", "fd/0")),
+        *("os.readlink(f'/proc/{pid}/cwd')", "os.stat(f'/proc/{pid}/cwd/file')"),
+    ]
+    before = facts()
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE, cwd=outside) as bystander:  # noqa: ASYNC220
+        options = {"workspace": work, "read_only": [shelf]}
+        places = {"shelf": str(shelf), "outside": str(outside), "pid": bystander.pid}
+        await assert_all_refused(attempts, options, ("EPERM", "EACCES", "EXDEV"), **places)
+        bystander.communicate(b"\n")
+    assert (facts(), sorted(os.listdir(work))) == (before, ["file", "link"])
+    allowed = await run_once(f"[open('file', 'r+').read(), open({str(shelf / 'file')!r}).read()]", **options)
+    assert value_of(allowed) == ["as it was"] * 2
+
+
+@needs_landlock
+async def test_no_session_sees_the_folder_of_another():
+    async with (
+        open_runtime([CodeMode(workspace=True)]) as runtime,
+        runtime.open_session() as first,
+        runtime.open_session() as second,
+    ):
+        theirs = value_of(await run_in(first, "import os\nopen('secret', 'w').write('x')\nos.getcwd()"))
+        attempts = [f"os.listdir({theirs!r})", f"open({theirs!r} + '/secret')", "os.listdir('..')"]
+        found = await run_in(second, f"{ATTEMPT}[os.listdir(), *map(outcome, {attempts!r})]")
+    assert value_of(found) == [[], "EACCES", "EACCES", "EACCES"]
 
 
 async def test_a_worker_holds_nothing_of_the_host(tmp_path, monkeypatch):
@@ -164,6 +242,7 @@ async def test_a_worker_that_breaks_the_protocol_harms_only_itself():
         "os.write(3, struct.pack('!cQ', b'S', 2**60))",
         "send(b'S', b'[1,2,3]')",
         "send(b'R', b'null')",
+        "send(b'I', b'')",
         "send(b'S', b'[[],[],NaN,null,[]]')",
         "send(b'S', b'[[],[],null,null,[]]')",
         f"send(b'S', b'[[%b,%b],[],null,null,[]]' % ({call}, {call}))",

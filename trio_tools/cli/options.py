@@ -38,10 +38,37 @@ def _add_program_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--engine", choices=["cpython", "monty"], default="cpython", help="monty runs off Linux"
     )
+    parser.add_argument(
+        "--package",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="an installed package that programs may import",
+    )
+    parser.add_argument(
+        "--workspace",
+        default=False,
+        metavar="FOLDER",
+        help="where programs read and write; by default a scratch folder, if one is needed",
+    )
+    parser.add_argument(
+        "--read-only",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a file or folder that programs may read",
+    )
 
 
 def _code_mode(args: argparse.Namespace) -> CodeMode:
-    return CodeMode(timeout=args.timeout, compute_time=args.compute_time, engine=args.engine)
+    return CodeMode(
+        timeout=args.timeout,
+        compute_time=args.compute_time,
+        engine=args.engine,
+        packages=args.package,
+        workspace=args.workspace,
+        read_only=args.read_only,
+    )
 
 
 def load_options(args: argparse.Namespace, *, code_mode: bool) -> tuple[list[ToolSource], Timeouts]:

@@ -8,8 +8,11 @@ from ..tools import nearest
 from .callees import SEARCH, Callees
 from .engine import Ending, Raised, Remark, Returned, Stalled, WorkerError
 from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
+from .workspace import LIMITS, Access
 
+_REFUSALS = ("PermissionError", "FileNotFoundError", "gaierror", "URLError")
 _NO_ACCESS = "A program has no files, network or processes of its own: use a tool for that."
+_MAKE_ROOM = "Delete files that are not needed, in a program that writes nothing, and then write less."
 _CATCH = "To go on after such a failure, catch ToolError."
 _FAILURES = {
     "invalid_input": ("invalid_input", f"Check the tool's stub; `await {SEARCH}(name)` shows it whole."),
@@ -19,10 +22,6 @@ _FAILURES = {
     "timeout": ("tool_failure", f"Ask that tool for a smaller piece of work. {_CATCH}"),
 }
 _HINTS = {
-    "PermissionError": _NO_ACCESS,
-    "FileNotFoundError": _NO_ACCESS,
-    "gaierror": _NO_ACCESS,
-    "URLError": _NO_ACCESS,
     "EOFError": "A program has no standard input.",
     "RecursionError": "Check that the recursion ends, or write it as a loop.",
 }
@@ -38,7 +37,7 @@ def located(remark: Remark) -> str:
     return f"Line {remark.line}: {remark.text}" if remark.line else remark.text
 
 
-def reply_for(ending: Ending, callees: Callees, limits: Limits) -> Reply:
+def reply_for(ending: Ending, callees: Callees, limits: Limits, access: Access) -> Reply:
     if isinstance(ending, Returned):
         return _returned(ending)
     if isinstance(ending, Stalled):
@@ -49,7 +48,7 @@ def reply_for(ending: Ending, callees: Callees, limits: Limits) -> Reply:
         return _failed(
             "unknown_tool", ending.line, callees.no_such_tool(ending.name or ""), "", ending.traceback
         )
-    kind, hint = _kind_and_hint(ending, callees)
+    kind, hint = _kind_and_hint(ending, callees, access)
     return _failed(
         kind, ending.line, f"{ending.type}: {ending.message}".removesuffix(": "), hint, ending.traceback
     )
@@ -72,6 +71,12 @@ def output_limit(line: int | None) -> Reply:
         f"The program printed more than its limit of {MAX_OUTPUT:,} characters or {MAX_OUTPUT_LINES:,} lines."
     )
     return _failed("output_limit", line, what, "Look for an endless loop, or print a summary.")
+
+
+def workspace_limit(line: int | None) -> Reply:
+    return _failed(
+        "workspace_limit", line, f"The program's files passed their limits of {LIMITS}.", _MAKE_ROOM
+    )
 
 
 def worker_lost(error: WorkerError, limits: Limits, line: int | None = None) -> Reply:
@@ -110,19 +115,23 @@ def _memory_limit(limits: Limits, line: int | None, traceback: str) -> Reply:
     return _failed("memory_limit", line, what, "Work through the data in smaller pieces.", traceback)
 
 
-def _kind_and_hint(error: Raised, callees: Callees) -> tuple[str, str]:
+def _kind_and_hint(error: Raised, callees: Callees, access: Access) -> tuple[str, str]:
     if error.failure is not None:
         return _FAILURES.get(error.failure, ("tool_failure", _CATCH))
     if error.kind == "parse_error":
         return error.kind, "Nothing ran. Send only Python source, with this corrected."
     if error.kind == "unusable_value":
         return error.kind, "Use plain data: dicts, lists, strings, numbers, booleans and None."
-    return error.kind, _hint(error, callees)
+    return error.kind, _hint(error, callees, access)
 
 
-def _hint(error: Raised, callees: Callees) -> str:
-    if error.type == "ModuleNotFoundError":
-        return _hint_for_module(error.name or "")
+def _hint(error: Raised, callees: Callees, access: Access) -> str:
+    if error.type == "ModuleNotFoundError" or (error.type == "ImportError" and access.packages):
+        return _hint_for_module(error.name or "", access)
+    if error.type in _REFUSALS:
+        return access.files_in_words if access.has_files else _NO_ACCESS
+    if error.type == "OSError" and "File too large" in error.message:
+        return _MAKE_ROOM
     if error.type == "NameError" and error.name:
         return _hint_for_name(error.name, callees)
     if "Passing coroutines is forbidden" in error.message:
@@ -142,12 +151,12 @@ def _hint(error: Raised, callees: Callees) -> str:
     return _HINTS.get(error.type, "Correct the program, leaving out calls that have already done their work.")
 
 
-def _hint_for_module(name: str) -> str:
+def _hint_for_module(name: str, access: Access) -> str:
     if name == "nest_asyncio":
         return "Leave it out: `asyncio.run` and top-level `await` work here without it."
     if name.partition(".")[0] in sys.stdlib_module_names:
         return "That module is not available here: do without it."
-    return f'Only the standard library is here. Use a tool instead: `await {SEARCH}("keywords")` finds them.'
+    return f'{access.packages_in_words} Use a tool instead: `await {SEARCH}("keywords")` finds them.'
 
 
 def _hint_for_name(name: str, callees: Callees) -> str:

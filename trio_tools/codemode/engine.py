@@ -12,8 +12,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
+
+from .workspace import Access
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class EngineOptions:
     keep_state: bool
     compute_time: float = math.inf
     """The host enforces it; an engine may use it as a backstop."""
+    access: Access = field(default_factory=Access)
 
 
 class Program(NamedTuple):
@@ -37,6 +40,8 @@ class Program(NamedTuple):
     """Host functions that the program sees as globals: `search_tools` and the extensions."""
     write: Callable[[str], None]
     """Takes prints, on Trio's thread. It never raises: past the limit, the host cancels the step."""
+    show: Callable[[bytes], None] | None = None
+    """Takes pictures, as PNG, if the program may make any."""
 
 
 class Request(NamedTuple):
@@ -135,6 +140,8 @@ class Worker(Protocol):
     it is asked only to `locate` and `aclose`. `now` is Trio's current time.
     """
 
+    pid: int
+
     @property
     def is_alive(self) -> bool:
         """Asked of a kept worker before its next program."""
@@ -161,5 +168,8 @@ class Engine(Protocol):
 
     async def __aexit__(self, *exc_info: Any) -> bool | None: ...
 
-    async def new_worker(self) -> Worker:
-        """Return a worker that has run no one's program, or raise `WorkerError`."""
+    async def new_worker(self, folder: str | None = None) -> Worker:
+        """Return a worker that has run no one's program, or raise `WorkerError`.
+
+        It gets a folder to work in if, and only if, `Access.has_files`.
+        """

@@ -18,6 +18,7 @@ from .engine import Raised, WorkerError
 from .limits import Limits
 from .pool import Pool
 from .run import Run
+from .workspace import Access, Watch, session_folder
 
 _CACHED_SELECTIONS = 8
 _MAX_SOURCE = 2**20
@@ -65,11 +66,18 @@ class Selection:
 
 class Executor:
     def __init__(
-        self, pool: Pool, selection: Selection, limits: Limits, describe: Callable[[Catalog], str], hide: bool
+        self,
+        pool: Pool,
+        selection: Selection,
+        limits: Limits,
+        access: Access,
+        describe: Callable[[Catalog], str],
+        hide: bool,
     ) -> None:
         self._pool = pool
         self._selection = selection
         self._limits = limits
+        self._access = access
         self._describe = functools.lru_cache(_CACHED_SELECTIONS)(describe)
         self._hide = hide
 
@@ -93,14 +101,16 @@ class Executor:
     async def _run(self, source: str, ctx: Context) -> Reply:
         pool, callees = self._pool, self._selection.callees(ctx.tools)
         with ctx.waiting_for("a sandbox"):
+            folder = await session_folder(self._access, ctx)
             state = await ctx.session_resource(pool, pool.open_state) if self._limits.keep_state else None
-            worker = await pool.take(state)
+            worker = await pool.take(folder, state)
         if state is not None and state.lost_because is not None:
             ctx.note(f"The variables of earlier programs were reset before this one: {state.lost_because}.")
             state.lost_because = None
-        run = Run(ctx, worker, callees, self._limits)
+        watch = None if folder is None else Watch(ctx, folder, is_scratch=self._access.folder is None)
+        run, reply = Run(ctx, worker, callees, self._limits, self._access, watch), None
         try:
-            return await run.execute(source)
+            reply = await run.execute(source)
         finally:
             if state is not None and _left_worker_sound(run):
                 pool.keep(state, worker)
@@ -108,6 +118,11 @@ class Executor:
                 if state is not None:
                     ctx.note("The sandbox was stopped, so all variables were reset.")
                 await pool.discard(worker)
+            if watch is not None:
+                await watch.report(cancelled=reply is None)
+        if watch is not None and watch.exceeded and run.ending is not None:
+            return diagnostics.workspace_limit(None)
+        return reply
 
 
 def _left_worker_sound(run: Run) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -126,7 +126,7 @@ class Pool:
         self._in_use = 0
         self._idle: dict[KeptState, tuple[Worker, trio.CancelScope]] = {}  # the longest idle comes first
 
-    async def take(self, state: KeptState | None = None) -> Worker:
+    async def take(self, folder: str | None, state: KeptState | None = None) -> Worker:
         """Return the worker that has `state`, or a fresh one. It must then go to `keep` or `discard`."""
         self._in_use += 1
         try:
@@ -137,7 +137,7 @@ class Pool:
             while self._idle and self._in_use + len(self._idle) > self._max_workers:
                 await self._release(next(iter(self._idle)), "their sandbox was needed for another session")
             with frozen_time():
-                return await self._engine.new_worker()
+                return await self._engine.new_worker(folder)
         except BaseException:
             self._in_use -= 1
             raise
@@ -183,12 +183,16 @@ class Pool:
 
 
 @asynccontextmanager
-async def open_pool(engine: Engine, max_workers: int, idle_timeout: float) -> AsyncIterator[Pool]:
+async def open_pool(
+    engine: Engine, max_workers: int, idle_timeout: float, trial_folder: str | None
+) -> AsyncIterator[Pool]:
     """Raise `RuntimeError` if no worker can be had, so that the host learns it before a model does."""
-    async with engine, open_plain_nursery() as nursery:
-        pool = Pool(engine, nursery, max_workers, idle_timeout)
+    async with AsyncExitStack() as exits:
         try:
-            await pool.discard(await pool.take())
+            await exits.enter_async_context(engine)
+            nursery = await exits.enter_async_context(open_plain_nursery())
+            pool = Pool(engine, nursery, max_workers, idle_timeout)
+            await pool.discard(await pool.take(trial_folder))
         except WorkerError as error:
             raise RuntimeError(str(error)) from error.__cause__
         yield pool

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 import trio
 
-from ..results import Reply
+from ..results import Image, Reply
 from ..runtime import Context
 from ..scopes import is_virtual, wait_until_idle
 from . import diagnostics
@@ -14,16 +14,27 @@ from .engine import Ending, Program, Remark, Stalled, Worker, WorkerError
 from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
 from .nested import CallLimitError, NestedCalls
 from .real_clock import Stopwatch, move_on_after_really
+from .workspace import Access, Watch
 
 _LOCATE_SECONDS = 1.0  # all spent only by a worker that is deep in C code
 
 
 class Run:
-    def __init__(self, ctx: Context, worker: Worker, callees: Callees, limits: Limits) -> None:
+    def __init__(
+        self,
+        ctx: Context,
+        worker: Worker,
+        callees: Callees,
+        limits: Limits,
+        access: Access,
+        watch: Watch | None,
+    ) -> None:
         self._ctx = ctx
         self._worker = worker
         self._callees = callees
         self._limits = limits
+        self._access = access
+        self._watch = watch
         self._calls = NestedCalls(ctx, callees, limits.max_calls)
         self._scope = trio.CancelScope()
         self._computing = Stopwatch()
@@ -33,6 +44,10 @@ class Run:
 
     async def execute(self, source: str) -> Reply:
         program = Program(source, self._callees.paths, self._callees.functions.keys(), self._write)
+        if self._watch is not None:
+            program = program._replace(show=self._show)
+            await self._watch.begin(self._worker.pid)
+            self._ctx.nursery.start_soon(self._limit_files, self._watch)
         if self._limits.compute_time < math.inf:
             self._ctx.nursery.start_soon(self._limit_computing)
         try:
@@ -52,11 +67,13 @@ class Run:
                 self._attach_images()
         if self._printed_too_much:
             return diagnostics.output_limit(None if self.ending else await self._locate())
+        if self.ending is None and self._watch is not None and self._watch.exceeded:
+            return diagnostics.workspace_limit(await self._locate())
         if self.ending is None:
             return diagnostics.compute_limit(self._limits, await self._locate())
         if isinstance(self.ending, Stalled) and self._limits.stall_after:
             await trio.sleep(self._limits.stall_after)
-        return diagnostics.reply_for(self.ending, self._callees, self._limits)
+        return diagnostics.reply_for(self.ending, self._callees, self._limits, self._access)
 
     async def _drive(self, program: Program) -> Ending:
         calls, worker, virtual = self._calls, self._worker, is_virtual()
@@ -85,6 +102,10 @@ class Run:
         await self._computing.wait_until(self._limits.compute_time)
         self._scope.cancel()
 
+    async def _limit_files(self, watch: Watch) -> None:
+        await watch.wait_until_exceeded()
+        self._scope.cancel()
+
     async def _locate(self, patience: float = _LOCATE_SECONDS) -> int | None:
         self._calls.cancel(list(self._calls.in_flight))
         with self._ctx.frozen_time():
@@ -103,6 +124,10 @@ class Run:
         if self._printed_too_much:
             self._scope.cancel()
 
+    def _show(self, png: bytes) -> None:
+        self._calls.images.append(Image(png, "image/png"))
+        self._calls.image_count += 1
+
     def _abandon_calls(self) -> None:
         for flight in list(self._calls.in_flight.values())[:20]:
             text = f"{flight.request.name}() had not finished when the program ended, and was cancelled."
@@ -114,4 +139,6 @@ class Run:
         for image in images:
             self._ctx.attach(image)
         if count > len(images):
-            self._ctx.warn(f"Its calls returned {count:,} images; only the last {len(images)} are attached.")
+            self._ctx.warn(
+                f"It and its calls gave {count:,} images; only the last {len(images)} are attached."
+            )

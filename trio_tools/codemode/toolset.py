@@ -6,10 +6,12 @@ import math
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
 from typing import Any, Literal
 
 import trio
 
+from ..runtime import Context
 from ..scopes import check_count, check_seconds
 from ..tools import Tool, ToolList, ToolSource, open_tools, tool
 from .callees import SEARCH
@@ -18,6 +20,7 @@ from .engine import Engine, EngineOptions
 from .execute import Executor, Selection
 from .limits import LEAST_MEMORY, Limits
 from .pool import open_pool
+from .workspace import LIMITS, Access, StrPath, open_folder, session_folder
 
 _RESERVED_GLOBALS = ("tools", "asyncio", SEARCH, "ToolError", "ToolTimeoutError", "Denied")
 
@@ -27,7 +30,7 @@ class CodeMode:
 
     Cancelling a call of `execute` kills its worker and cancels the calls that the program has in flight.
     The result keeps the prints and the outcome of each call. Entering the toolset raises `RuntimeError`
-    if no sandbox can start.
+    if no sandbox can start, as when a package is missing.
 
     Args:
         tools: What programs may call: functions, tools and toolsets, which are added to the session's
@@ -46,6 +49,11 @@ class CodeMode:
         idle_timeout: Seconds after which an unused sandbox, and the variables that it keeps, are released.
         extensions: Host functions that programs get as globals: a list, or a mapping from names.
         description_tokens: The budget for the description of `execute`, with its stubs.
+        packages: Installed packages that programs may import, by their import names, with all that they
+            depend on. They are imported once, at opening. This implies a scratch folder.
+        workspace: `True` gives each session a private scratch folder as its programs' working directory,
+            until it closes. A path gives all sessions that folder, which is made if need be, and kept.
+        read_only: Other files and folders that programs may read. This implies a scratch folder too.
         engine: `"cpython"` is real Python confined by the Linux kernel. `"monty"` is a subset that runs
             on any system.
     """
@@ -65,6 +73,9 @@ class CodeMode:
         idle_timeout: float = 3600,
         extensions: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]] = (),
         description_tokens: int = 2000,
+        packages: Iterable[str] = (),
+        workspace: bool | StrPath = False,
+        read_only: Iterable[StrPath] = (),
         engine: Literal["cpython", "monty"] = "cpython",
     ) -> None:
         if tools is not None and (isinstance(tools, str) or not isinstance(tools, Iterable)):
@@ -82,17 +93,34 @@ class CodeMode:
         self._max_workers = check_count("max_workers", max_workers, 1)
         self._idle_timeout = check_seconds("idle_timeout", idle_timeout)
         self._extensions = _as_extensions(extensions)
-        options = EngineOptions(memory, max_calls, max_workers, keep_state, self._limits.compute_time)
+        self._access = access = Access.from_options(packages, workspace, read_only)
+        if access.has_files and engine == "monty":
+            raise ValueError(
+                "Monty has no packages or files: packages, workspace and read_only need engine='cpython'"
+            )
+        options = EngineOptions(memory, max_calls, max_workers, keep_state, self._limits.compute_time, access)
         self._new_engine = functools.partial(_engine_class(engine), options)
         self._describe = functools.partial(
             describe,
             extensions=list(self._extensions.values()),
-            limits=self._limits.sentences(),
+            access=access.files_in_words,
+            limits=self._limits.sentences()
+            + [f"At most {LIMITS} in the working directory."] * access.has_files,
             language_notes=self._new_engine().language_notes,
             budget=check_count("description_tokens", description_tokens, 1),
         )
         self._description = self._describe(Catalog(()))
         self._entered: list[tuple[trio.lowlevel.Task, AbstractAsyncContextManager[ToolList]]] = []
+
+    async def workspace(self, ctx: Context) -> Path:
+        """The folder that programs work in, for the session of the call that `ctx` belongs to.
+
+        A scratch folder is made at first use. Programs choose what is in it, so treat that as untrusted.
+        A sync tool calls `trio.from_thread.run(code_mode.workspace, ctx)`.
+        """
+        if (folder := await session_folder(self._access, ctx)) is None:
+            raise RuntimeError("this CodeMode has no workspace: pass workspace=True")
+        return Path(folder)
 
     async def __aenter__(self) -> ToolList:
         manager = self._open()
@@ -111,11 +139,12 @@ class CodeMode:
         sources = [each for each in self._tools or () if not isinstance(each, str)]
         patterns = None if self._tools is None else [each for each in self._tools if isinstance(each, str)]
         async with (
-            open_pool(self._new_engine(), self._max_workers, self._idle_timeout) as pool,
+            open_folder(self._access) as trial_folder,
+            open_pool(self._new_engine(), self._max_workers, self._idle_timeout, trial_folder) as pool,
             open_tools(sources) as given,
         ):
             selection = Selection(given, patterns, self._extensions)
-            executor = Executor(pool, selection, self._limits, self._describe, self._hide)
+            executor = Executor(pool, selection, self._limits, self._access, self._describe, self._hide)
             execute = tool(
                 executor.execute,
                 description=self._description,

@@ -20,10 +20,10 @@ from trio_tools.codemode import CodeMode
 FOLDER = Path(__file__).parent
 
 
-def load() -> dict[str, str]:
+def load(folder: Path = FOLDER) -> dict[str, str]:
     """The programs that this version of Python can run, by topic and name."""
     programs = {}
-    for file in sorted(FOLDER.glob("*.txt")):
+    for file in sorted(folder.glob("*.txt")):
         for section in re.split(r"^### ", file.read_text(encoding="utf-8"), flags=re.MULTILINE)[1:]:
             name, _, source = section.partition("\n")
             needs = re.search(r"\(3\.(\d+)\+\)$", name)
@@ -33,11 +33,16 @@ def load() -> dict[str, str]:
     return programs
 
 
-def run_on_cpython(programs: dict[str, str]) -> dict[str, dict]:
+def run_on_cpython(programs: dict[str, str], cwd: Path | None = None, preload=()) -> dict[str, dict]:
     finished = subprocess.run(
-        [sys.executable, FOLDER / "reference.py"],
+        [sys.executable, FOLDER / "reference.py", *preload],
         input=json.dumps(list(programs.values())).encode(),
-        env={"TZ": "UTC", "PYTHONDONTWRITEBYTECODE": "1"},
+        env={
+            "TZ": "UTC",
+            "PYTHONDONTWRITEBYTECODE": "1",
+            **({"HOME": str(cwd), "OPENBLAS_NUM_THREADS": "1"} if cwd else {}),
+        },
+        cwd=cwd,
         stdout=subprocess.PIPE,
         check=True,
     )

@@ -1,6 +1,7 @@
 """Runs programs on plain CPython, sharing no code with the sandbox.
 
-Reads a JSON list of sources on standard input and writes one JSON outcome a line.
+Reads a JSON list of sources on standard input and writes one JSON outcome a line. Its arguments name
+modules to import once, to save time.
 """
 
 import ast
@@ -96,6 +97,8 @@ def observe(source):
 
 
 if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        __import__(name)
     for program in json.load(sys.stdin):
         # A process each, so that no program sees what another imported or changed.
         if child := os.fork():

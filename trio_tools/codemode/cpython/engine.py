@@ -12,29 +12,31 @@ import trio
 assert sys.platform == "linux" or not TYPE_CHECKING
 # ruff: noqa: E402
 
-from ...scopes import is_virtual, open_plain_nursery
+from ...processes import landlock, open_scratch_folder
+from ...scopes import frozen_time, is_virtual, open_plain_nursery
 from ..engine import EngineOptions
 from ..real_clock import move_on_after_really
-from .fork_server import ForkServer
+from ..workspace import MAX_SIZE, Access
+from . import packages
 from .library import Library
+from .orders import Orders
 from .process import WorkerProcess, unavailable
 from .worker import wire
 
 _SPARES = 2
 _START_SECONDS = 60
 _TIDY_DELAY = 0.001
+_PACKAGE_NOTES = {
+    "pandas": "A DataFrame crosses as a list of rows.",
+    "matplotlib": "`plt.show()`, or a figure as the value, shows you the chart.",
+    "PIL": "A PIL image as the value is shown to you.",
+}
 
 
 class CPythonEngine:
-    language_notes = (
-        f"It is Python {sys.version_info.major}.{sys.version_info.minor} with the standard library and "
-        "asyncio; there are no other packages and no threads.",
-        "A failed call raises `ToolError`, or its subclasses `ToolTimeoutError` and `Denied`.",
-        "Values cross as JSON: sets and tuples become lists, dataclasses dicts, dates and decimals strings.",
-    )
-
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
+        self.language_notes = _language_notes(options.access)
         self._numbers = itertools.count()
         self._workers: set[WorkerProcess] = set()
         self._spares: deque[WorkerProcess] = deque()
@@ -42,10 +44,15 @@ class CPythonEngine:
         self._until_tidying = trio.CancelScope()
 
     async def __aenter__(self) -> None:
-        self._server, self._library = ForkServer(self._options), Library()
+        self._exits = contextlib.AsyncExitStack()
+        settings: dict[str, Any] = {"memory": self._options.memory, "keep_state": self._options.keep_state}
+        if self._options.access.has_files:
+            with frozen_time():
+                settings["files"] = await _file_settings(self._options.access)
+            settings["files"]["home"] = await self._exits.enter_async_context(open_scratch_folder())
+        self._server, self._library = Orders(settings), Library()
         # Killing and forking take longer than a small program, so its result goes out first.
         self._tidy_delay = 0 if is_virtual() else _TIDY_DELAY
-        self._exits = contextlib.AsyncExitStack()
         self._nursery = await self._exits.enter_async_context(open_plain_nursery())
         self._nursery.start_soon(self._server.serve, name="trio_tools fork server")
         self._nursery.start_soon(self._keep_tidy)
@@ -56,7 +63,7 @@ class CPythonEngine:
         self._nursery.cancel_scope.cancel()
         return await self._exits.__aexit__(*exc_info)
 
-    async def new_worker(self) -> WorkerProcess:
+    async def new_worker(self, folder: str | None = None) -> WorkerProcess:
         if self._retired and len(self._spares) < _SPARES:
             # Programs are coming too fast for a spare to rehearse.
             self._until_tidying.deadline = math.inf
@@ -68,6 +75,8 @@ class CPythonEngine:
             except OSError as error:
                 raise unavailable(str(error)) from error
             try:
+                if folder is not None:
+                    worker.enter(folder)
                 if await self._greet(worker):
                     return worker
             except BaseException:
@@ -122,3 +131,32 @@ class CPythonEngine:
         with contextlib.suppress(OSError):  # the next program will report it
             while len(self._spares) < _SPARES and len(self._workers) < self._options.max_workers:
                 self._spares.append(self._fork(verb))
+
+
+def _language_notes(access: Access) -> list[str]:
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    others = (
+        f", asyncio and these packages: {', '.join(access.packages)}" if access.packages else " and asyncio"
+    )
+    notes = [
+        f"It is Python {version} with the standard library{others}; "
+        "there are no other packages and no threads.",
+        "A failed call raises `ToolError`, or its subclasses `ToolTimeoutError` and `Denied`.",
+        "Values cross as JSON: sets and tuples become lists, dataclasses dicts, dates and decimals strings.",
+    ]
+    tops = {name.partition(".")[0] for name in access.packages}
+    return notes + [note for name, note in _PACKAGE_NOTES.items() if name in tops]
+
+
+async def _file_settings(access: Access) -> dict[str, Any]:
+    if reason := landlock.why_unavailable():
+        raise unavailable(f"packages, workspace and read_only need Landlock, but {reason}")
+    for path in access.read_only:
+        if not await trio.Path(path).exists():
+            raise unavailable(f"read_only names {path}, which does not exist")
+    return {
+        "landlock": landlock.__file__,
+        "read_only": access.read_only,
+        "max_size": MAX_SIZE,
+        "packages": await trio.to_thread.run_sync(packages.locate, access.packages),
+    }

@@ -12,7 +12,7 @@ from .worker import wire
 _HEADER_SIZE = wire.HEADER.size
 _MAX_REMARKS = 50
 _MAX_SHORT_FRAME = 4096
-_MAX_SIZES = {wire.STEP: wire.MAX_FRAME} | dict.fromkeys(
+_MAX_SIZES = dict.fromkeys((wire.STEP, wire.PICTURE), wire.MAX_FRAME) | dict.fromkeys(
     (wire.READY, wire.NEED, wire.PLACE), _MAX_SHORT_FRAME
 )
 
@@ -86,7 +86,7 @@ _STEP = TypeAdapter[Any](
     ]
 )
 _NEED = TypeAdapter[tuple[str, str]](tuple[Literal["module", "zone", "zones"], str])
-_READY = TypeAdapter[str | None](str | None)
+_READY = TypeAdapter[int | str](int | str)
 _PLACE = TypeAdapter[int | None](_Line)
 
 
@@ -102,9 +102,15 @@ def parse_need(payload: bytes | bytearray) -> tuple[str, str]:
     return what, name
 
 
-def parse_refusal(payload: bytes | bytearray) -> str | None:
-    refusal: str | None = _parse(_READY, payload)
-    return refusal
+def parse_greeting(payload: bytes | bytearray) -> int | str:
+    greeting: int | str = _parse(_READY, payload)
+    return greeting
+
+
+def parse_picture(payload: bytes | bytearray) -> bytes:
+    if not payload.startswith(b"\x89PNG\r\n\x1a\n") or not payload.endswith(b"IEND\xaeB`\x82"):
+        raise protocol_error("a picture that is not a PNG")
+    return bytes(payload)
 
 
 def parse_place(payload: bytes | bytearray) -> int | None:

@@ -18,19 +18,21 @@ from ...scopes import is_virtual
 from ..engine import Answer, Program, Step, WorkerError
 from ..real_clock import move_on_after_really
 from .connection import Connection
-from .fork_server import ForkServer
-from .frames import parse_need, parse_place, parse_refusal, parse_step, protocol_error
+from .frames import parse_greeting, parse_need, parse_picture, parse_place, parse_step, protocol_error
 from .library import Library
+from .orders import Orders
 from .worker import wire
 
 _REAP_SECONDS = 10
 
 
 class WorkerProcess:
+    pid: int
+
     def __init__(
         self,
         number: int,
-        server: ForkServer,
+        server: Orders,
         library: Library,
         keep_state: bool,
         retire: Callable[["WorkerProcess"], None],
@@ -47,15 +49,18 @@ class WorkerProcess:
         self._keep_state = keep_state
         self._frozen = b"true" if is_virtual() else b"false"
         self._running = False
+        self._show: Callable[[bytes], None] | None = None
 
     async def attend(self) -> None:
         """Take its greeting, then pass on its prints until it is closed."""
         try:
             await self.connection.wait_for_news()
             kind, payload = await self.connection.receive()
-            reason = parse_refusal(payload) if kind == wire.READY else "it gave no greeting"
-            if reason is not None:
-                self.refusal = unavailable(reason)
+            greeting = parse_greeting(payload) if kind == wire.READY else "it gave no greeting"
+            if isinstance(greeting, str):
+                self.refusal = unavailable(greeting)
+            else:
+                self.pid = greeting
         except WorkerError as error:
             self.refusal = error
         except (EOFError, trio.ClosedResourceError):
@@ -67,11 +72,15 @@ class WorkerProcess:
     def is_alive(self) -> bool:
         return not self.connection.hung_up
 
+    def enter(self, folder: str) -> None:
+        """A worker that is to have files confines itself, and greets, only once it knows its folder."""
+        self.connection.post(wire.ENTER, os.fsencode(folder))
+
     async def start(self, program: Program, now: float) -> Step:
         if self._has_run:
             self._server.order(wire.CONTINUE, self._number)
         self._running = self._has_run = True
-        self.connection.write = program.write
+        self.connection.write, self._show = program.write, program.show
         fields = pydantic_core.to_json([program.source, program.tools, list(program.functions)])
         self.connection.post(wire.RUN, b"[%a,%b,%b" % (now, self._frozen, fields[1:]))
         return await self._next_step()
@@ -107,16 +116,20 @@ class WorkerProcess:
         connection = self.connection
         try:
             kind, reply = await connection.receive()
-            while kind == wire.NEED:
-                connection.post(wire.FOUND, await self._library.supply(*parse_need(reply)))
+            while kind != wire.STEP:
+                if kind == wire.NEED:
+                    connection.post(wire.FOUND, await self._library.supply(*parse_need(reply)))
+                elif kind == wire.PICTURE and self._show is not None:
+                    self._show(parse_picture(reply))
+                    await trio.lowlevel.checkpoint()
+                else:
+                    raise protocol_error("a frame out of turn")
                 kind, reply = await connection.receive()
         except EOFError:
             raise _crash(await self._reap()) from None
-        if kind != wire.STEP:
-            raise protocol_error("a frame out of turn")
         step = parse_step(reply)
         if step.ending is not None:
-            self._running, connection.write = False, None
+            self._running, connection.write, self._show = False, None, None
             if self._keep_state:  # or a worker that only claimed to be done could compute unwatched
                 self._server.order(wire.PAUSE, self._number)
         return step

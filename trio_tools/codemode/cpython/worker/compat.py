@@ -71,9 +71,7 @@ def adapt(loop: HostLoop, wall_clock: WallClock, run: Callable[..., Any]) -> Non
     _patch(concurrent.futures, ProcessPoolExecutor=concurrent.futures.ThreadPoolExecutor)
     _patch(builtins, exit=sys.exit, quit=sys.exit)
     system = os.uname_result(("Linux", "sandbox", "", "", ""))
-    _patch(
-        os, getcwd=lambda: "/", uname=lambda: system, cpu_count=lambda: 1, sched_getaffinity=lambda pid: {0}
-    )
+    _patch(os, uname=lambda: system, cpu_count=lambda: 1, sched_getaffinity=lambda pid: {0})
     if sqlite := sys.modules.get("_sqlite3"):
         _patch(sqlite, connect=_without_temporary_files(sqlite.connect))
 

@@ -1,13 +1,15 @@
-"""The boundary: resource limits and a seccomp allow-list."""
+"""The boundary: resource limits, a seccomp allow-list and, if there are files, Landlock."""
 
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
 import resource
 import signal
+import stat
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 assert sys.platform == "linux" or not TYPE_CHECKING
 
@@ -26,6 +28,41 @@ _ALWAYS_ALLOWED = (
     *("gettimeofday", "time", "getrandom", "getpid", "gettid", "sched_yield"),
     *("rt_sigprocmask", "rt_sigreturn", "restart_syscall", "exit", "exit_group"),
 )
+# Landlock decides which files these reach. It does not govern modes, owners, times or extended attributes,
+# so no call changes those. Nor does any make a link, a pipe or a device, which could mislead the host.
+_ALLOWED_WITH_FILES = (
+    *("read", "readv", "pread64", "write", "writev", "pwrite64", "lseek", "_llseek", "close", "dup", "flock"),
+    *("fsync", "fdatasync", "msync", "truncate", "ftruncate", "truncate64", "ftruncate64"),
+    *("stat", "lstat", "fstat", "newfstatat", "statx", "stat64", "lstat64", "fstat64", "fstatat64"),
+    *(
+        "access",
+        "faccessat",
+        "faccessat2",
+        "readlink",
+        "readlinkat",
+        "getdents64",
+        "getcwd",
+        "chdir",
+        "fchdir",
+    ),
+    *("rename", "renameat", "unlink", "unlinkat", "rmdir", "getuid", "geteuid", "getgid", "getegid"),
+)
+# Not those that set an owner or a lease, which would send signals.
+_FILE_CONTROLS = (
+    *(fcntl.F_DUPFD, fcntl.F_DUPFD_CLOEXEC, fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL),
+    *(fcntl.F_GETLK, fcntl.F_SETLK, fcntl.F_SETLKW),
+)
+_SPECIAL_MODES = stat.S_ISUID | stat.S_ISGID
+_MAX_OPEN_FILES = 256
+
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+_prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
+
+
+class Files(NamedTuple):
+    landlock: Any
+    readable: list[str]
+    max_size: int
 
 
 class _FilterProgram(ctypes.Structure):
@@ -35,30 +72,39 @@ class _FilterProgram(ctypes.Structure):
 class Confinement:
     """Compiled once in the fork server, and applied by each worker to itself."""
 
-    def __init__(self, seccomp: Any, memory: int) -> None:
-        instructions = _compile_filter(seccomp)
+    def __init__(self, seccomp: Any, memory: int, files: Files | None) -> None:
+        instructions = _compile_filter(seccomp, with_files=files is not None)
+        self._files = files
         self._program = _FilterProgram(len(instructions) // _INSTRUCTION_SIZE, instructions)
         self._memory = memory
-        self._server = os.getpid()
-        self._prctl = ctypes.CDLL(None, use_errno=True).prctl
-        self._prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
 
-    def apply(self) -> None:
-        self._set(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != self._server:
-            raise OSError("the fork server has ended")
+    def apply(self, folder: str | None) -> None:
         _lower_limit(resource.RLIMIT_AS, memory_in_use()[0] + self._memory)
         # A limit of 0 does not stop a core dump that is piped to a handler; exactly 1 stops both kinds.
         _lower_limit(resource.RLIMIT_CORE, 1)
-        self._set(_PR_SET_NO_NEW_PRIVS, 1)
-        self._set(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(self._program))
+        if self._files is not None:
+            landlock, readable, max_size = self._files
+            ruleset = landlock.create_ruleset(writable=[folder, os.devnull], readable=readable)
+            landlock.restrict(ruleset)
+            os.close(ruleset)
+            _lower_limit(resource.RLIMIT_FSIZE, max_size)
+            _lower_limit(resource.RLIMIT_NOFILE, _MAX_OPEN_FILES)
+        _set(_PR_SET_NO_NEW_PRIVS, 1)
+        _set(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(self._program))
 
-    def _set(self, option: int, first: int, second: int = 0) -> None:
-        if self._prctl(option, first, second, 0, 0) != 0:
-            raise OSError(f"prctl({option}) failed: {os.strerror(ctypes.get_errno())}")
+
+def die_with(server: int) -> None:
+    _set(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != server:
+        os._exit(1)
 
 
-def _compile_filter(seccomp: Any) -> bytes:
+def _set(option: int, first: int, second: int = 0) -> None:
+    if _prctl(option, first, second, 0, 0) != 0:
+        raise OSError(f"prctl({option}) failed: {os.strerror(ctypes.get_errno())}")
+
+
+def _compile_filter(seccomp: Any, *, with_files: bool) -> bytes:
     # Refusing with an error, rather than killing, turns `open()` into an exception with a line number.
     rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
 
@@ -77,11 +123,33 @@ def _compile_filter(seccomp: Any) -> bytes:
         allow(name, 0, seccomp.LT, _SYSTEM_CLOCKS)
     for operation in (_FUTEX_WAIT, _FUTEX_WAKE, _FUTEX_WAIT_BITSET):
         allow("futex", 1, seccomp.MASKED_EQ, 0xFFFFFFFF ^ _FUTEX_CLOCK_REALTIME, operation | _FUTEX_PRIVATE)
+    if with_files:
+        _allow_files(seccomp, rules)
     read_end, write_end = os.pipe()
     with open(read_end, "rb") as reader:
         with open(write_end, "wb") as writer:
             rules.export_bpf(writer)
         return reader.read()
+
+
+def _allow_files(seccomp: Any, rules: Any) -> None:
+    def allow(name: str, *conditions: tuple[int, int, int]) -> None:
+        """Each condition is the number of an argument, a mask, and what the mask must leave of it."""
+        masked = [seccomp.Arg(number, seccomp.MASKED_EQ, mask, value) for number, mask, value in conditions]
+        rules.add_rule(seccomp.ALLOW, name, *masked)
+
+    for name in _ALLOWED_WITH_FILES:
+        allow(name)
+    for name, flags in (("open", 1), ("openat", 2)):
+        allow(name, (flags, os.O_PATH, 0), (flags + 1, _SPECIAL_MODES, 0))  # Landlock lets any O_PATH through
+    for name, mode in (("mkdir", 1), ("mkdirat", 2)):
+        allow(name, (mode, stat.S_IRWXU, stat.S_IRWXU))  # the host must be able to look inside
+    for name in ("fcntl", "fcntl64"):
+        for command in _FILE_CONTROLS:
+            allow(name, (1, 0xFFFFFFFF, command))
+    allow("renameat2", (4, 0xFFFFFFFF, 0))
+    allow("mmap", (3, mmap.MAP_ANONYMOUS, 0))
+    rules.add_rule(seccomp.ERRNO(errno.ENOTTY), "ioctl")  # which callers take as a cue to do without
 
 
 def memory_in_use() -> tuple[int, int]:

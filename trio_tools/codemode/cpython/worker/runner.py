@@ -12,21 +12,24 @@ import os
 import sys
 import types
 import warnings
+from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any, NoReturn
 
 assert sys.platform == "linux" or not TYPE_CHECKING
 # ruff: noqa: E402
 
-from . import compat, endings, wire
+from . import compat, endings, files, wire
 from .calls import Calls
 from .channel import Channel, PretendHost
 from .compiler import VALUE, Compiled, compile_program
 from .imports import HostLibrary
 from .loop import Generators, HostLoop, cancel_unless_deadlocked
 from .loose_ends import LooseEnds
+from .packages import Packages
+from .pictures import Pictures
 from .places import FILENAME_PREFIX, calling_line, remember_source
 from .toolbox import Toolbox
-from .values import encode
+from .values import CONVERTERS, encode
 
 _RESERVE = 8 * 2**20
 _UNWIND_ITERATIONS = 100
@@ -54,7 +57,9 @@ class _Stall(BaseException):
 class Runner:
     _host: Channel
 
-    def __init__(self, *, keep_state: bool) -> None:
+    def __init__(self, *, keep_state: bool, packages: Packages | None) -> None:
+        self._packages = packages
+        self._pictures = Pictures(lambda png: self._host.send(wire.PICTURE, png))
         self._keep_state = keep_state
         self._loop = HostLoop(self._wait)
         self._calls = Calls(self._loop)
@@ -70,6 +75,11 @@ class Runner:
         self._reserve = mmap.mmap(-1, _RESERVE, flags=mmap.MAP_PRIVATE)
         compat.adapt(self._loop, self._wall_clock, self._run_nested)
         vars(warnings)["_warn_unawaited_coroutine"] = self._loose_ends.on_dropped_coroutine
+        if packages is None:
+            files.do_without(self._loose_ends.warn)
+        else:
+            self._pictures.install()
+            CONVERTERS.append(self._pictures.convert)
         sys.set_coroutine_origin_tracking_depth(1)
 
     def rehearse(self) -> None:
@@ -81,7 +91,7 @@ class Runner:
     def serve(self, channel: Channel) -> NoReturn:
         self._host = channel
         self._loop.activate()
-        HostLibrary(channel).install(self._toolbox)
+        HostLibrary(channel).install(self._toolbox, *((self._packages, PathFinder) if self._packages else ()))
         variables = _new_main_module()
         for number in itertools.count(1):
             self._run_program(variables, f"{FILENAME_PREFIX}{f' {number}' if number > 1 else ''}>")
@@ -96,6 +106,7 @@ class Runner:
     def _run_program(self, variables: dict[str, Any], filename: str) -> None:
         self._streams.restore()
         self._generators.watch()
+        self._pictures.forget()
         self._loop.set_exception_handler(self._loose_ends.on_loop_error)
         self._ending, self._value_is_optional = None, False
         self._filename = self._loose_ends.filename = filename
@@ -201,7 +212,8 @@ class Runner:
 
     def _return(self, value: object, assigned: str | None) -> None:
         if self._ending is None:
-            fields = encode(value, "The program's value"), _to_json(assigned).encode()
+            with self._pictures.attaching():
+                fields = encode(value, "The program's value"), _to_json(assigned).encode()
             self._ending = b'{"returned":{"value":%b,"assigned":%b}}' % fields
 
     def _end_with(self, error: BaseException, value_line: int | None = None) -> None:
@@ -220,7 +232,10 @@ class Runner:
     def _report_ending(self) -> None:
         assert self._ending is not None
         self._streams.flush()
+        has_open_files = self._packages is not None and files.flush_open_files(self._loose_ends.warn)
         remarks = _diagnostic(self._loose_ends.take())
+        if has_open_files and not self._keep_state:
+            vars(sys.modules["__main__"]).clear()  # an archive is whole only once it is closed
         self._calls.clear()
         self._host.send(wire.STEP, b"[%b,null,%b,%b]" % (self._calls.take_news(), self._ending, remarks))
         self._loop.clear()

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 assert sys.platform == "linux" or not TYPE_CHECKING
 # ruff: noqa: E402
 
-from . import wire
+from . import files, wire
 from .channel import Channel
-from .confine import CHANNEL, Confinement, memory_in_use
-from .preload import preload
+from .confine import CHANNEL, Confinement, Files, die_with, memory_in_use
+from .imports import preload
+from .packages import Packages, reseed
 from .runner import Runner
 
 _SIGNALS = {wire.PAUSE: signal.SIGSTOP, wire.CONTINUE: signal.SIGCONT, wire.LOCATE: signal.SIGUSR1}
@@ -29,10 +30,15 @@ def main() -> NoReturn:
 
 
 class Server:
-    def __init__(self, pyseccomp: str, memory: int, keep_state: bool) -> None:
-        self._confinement = _prepare_confinement(pyseccomp, memory)
+    def __init__(self, pyseccomp: str, memory: int, keep_state: bool, files: Any = None) -> None:
+        self._pid = os.getpid()
+        self._packages = Packages(**files["packages"]) if files else None
+        self._confinement = _prepare_confinement(pyseccomp, memory, files, self._packages)
         preload()
-        self._runner = Runner(keep_state=keep_state)
+        if self._packages is not None:
+            self._confinement = self._packages.load(files["home"]) or self._confinement
+        self._last_descriptor = max(64, *map(int, os.listdir("/proc/self/fd")))  # a package may hold some
+        self._runner = Runner(keep_state=keep_state, packages=self._packages)
         self._runner.rehearse()
         signal.signal(_SIGNALS[wire.LOCATE], lambda *_: self._runner.report_place())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [_SIGNALS[wire.LOCATE]])
@@ -80,7 +86,8 @@ class Server:
 
     def _become_worker(self, channel: int, output: int, *, warm_up: bool) -> NoReturn:
         try:
-            _keep_only(channel, output)
+            die_with(self._pid)
+            _keep_only(channel, output, self._last_descriptor)
             self._work(Channel(CHANNEL), warm_up)
         except MemoryError:
             os._exit(wire.OUT_OF_MEMORY)
@@ -90,18 +97,30 @@ class Server:
             os._exit(1)
 
     def _work(self, channel: Channel, warm_up: bool) -> None:
-        refusal = self._confinement if isinstance(self._confinement, str) else _apply(self._confinement)
-        if refusal is None and warm_up:
+        if warm_up:
             self._runner.rehearse()  # copies the pages that every program touches, while nobody is waiting
-        channel.send(wire.READY, json.dumps(refusal).encode())
+        folder = None
+        if self._packages is not None:
+            reseed()
+            folder = os.fsdecode(channel.receive())
+        refusal = (
+            self._confinement if isinstance(self._confinement, str) else _apply(self._confinement, folder)
+        )
+        channel.send(wire.READY, json.dumps(refusal or os.getpid()).encode())
         if refusal is None:
             self._runner.serve(channel)
 
 
-def _prepare_confinement(pyseccomp_path: str, memory: int) -> Confinement | str:
+def _prepare_confinement(
+    pyseccomp_path: str, memory: int, settings: Any, packages: Packages | None
+) -> Confinement | str:
     """Return the confinement, or why there can be none."""
+    granted = None
+    if packages is not None:
+        readable = [*settings["read_only"], *packages.readable]
+        granted = Files(_load_file("landlock", settings["landlock"]), readable, settings["max_size"])
     try:
-        return Confinement(_load_file("pyseccomp", pyseccomp_path), memory)
+        return Confinement(_load_file("pyseccomp", pyseccomp_path), memory, granted)
     except (OSError, RuntimeError) as error:
         return (
             f"its seccomp filter could not be built ({error}). It needs the system library libseccomp: "
@@ -117,17 +136,19 @@ def _load_file(name: str, path: str) -> Any:
     return module
 
 
-def _keep_only(channel: int, output: int) -> None:
+def _keep_only(channel: int, output: int, last: int) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.dup2(channel, CHANNEL)
     os.close(0)
-    os.closerange(CHANNEL + 1, max(channel, output, 64) + 1)
+    os.closerange(CHANNEL + 1, max(channel, output, last) + 1)
 
 
-def _apply(confinement: Confinement) -> str | None:
+def _apply(confinement: Confinement, folder: str | None) -> str | None:
     try:
-        confinement.apply()
+        confinement.apply(folder)
+        if folder is not None:
+            files.enter(folder)
     except (OSError, ValueError) as error:
         return f"the kernel would not confine it ({error})"
     return None

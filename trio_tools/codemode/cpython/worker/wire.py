@@ -19,10 +19,12 @@ LOCATE = b"L"  # has the worker send PLACE and exit
 
 # Between the host and a worker: a kind and a length, then that many bytes.
 HEADER = struct.Struct("!cQ")
-READY = b"R"  # worker: null, or why it could not be confined
+READY = b"R"  # worker: its process id, or why it could not be confined
 STEP = b"S"  # worker: [calls, cancelled, wake_at, ending, warnings]
 NEED = b"N"  # worker: ["module" or "zone" or "zones", name]
 PLACE = b"W"  # worker: the line that the program is at, or null
+PICTURE = b"I"  # worker: a PNG to attach to the result
+ENTER = b"e"  # host: the folder to work in. With files, this comes before READY.
 RUN = b"r"  # host: [now, frozen, source, tool paths, function names]
 RESUME = b"a"  # host: [now, frozen, [[id, failure, value], ...]]; a failure has [message, value]
 FOUND = b"f"  # host: what was needed, marshalled

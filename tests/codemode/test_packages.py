@@ -1,0 +1,145 @@
+"""Installed packages in the sandbox: the same values as on plain CPython, charts, and the usual limits."""
+
+import io
+import os
+import sys
+from importlib.util import find_spec
+
+import pytest
+import trio
+
+from tests.codemode.harness import ending_of, needs_landlock, open_programs, run_once, value_of
+from tests.codemode.programs import corpus
+from trio_tools import CodeMode
+
+PACKAGES = ["pandas", "numpy", "matplotlib", "openpyxl", "yaml", "scipy"]
+PROGRAMS = corpus.load(corpus.FOLDER / "analysis")
+
+pytestmark = [
+    needs_landlock,
+    pytest.mark.skipif(not all(map(find_spec, PACKAGES)), reason="needs the analysis packages"),
+]
+
+
+@pytest.fixture(scope="module")
+def on_cpython(tmp_path_factory):
+    return corpus.run_on_cpython(
+        PROGRAMS, tmp_path_factory.mktemp("cpython"), preload=[*PACKAGES, "matplotlib.pyplot", "scipy.stats"]
+    )
+
+
+@pytest.fixture(scope="module")
+def in_code_mode():
+    return trio.run(corpus.run_in_code_mode, PROGRAMS, CodeMode(packages=PACKAGES))
+
+
+def test_the_programs_are_many_and_each_shows_something(on_cpython):
+    assert len(set(PROGRAMS.values())) >= 40
+    for name, outcome in on_cpython.items():
+        assert bool(outcome["error"]) == (": raises" in name), (name, outcome)
+        assert outcome["output"] or outcome["value"] is not None or outcome["error"], name
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_same_as_cpython(name, on_cpython, in_code_mode):
+    corpus.assert_same(in_code_mode[name], on_cpython[name])
+
+
+async def test_only_the_named_packages_and_what_they_need_can_be_imported_or_read():
+    async with open_programs(packages=["pandas"]) as run:
+        assert "these packages: pandas;" in run.session.tools[0].description
+        assert (await run("import numpy.polynomial, dateutil.rrule")).ok
+        for program in ("import trio", "import yaml", "import pandas\npandas.DataFrame().to_excel('a.xlsx')"):
+            assert "these packages are here: pandas." in (await run(program)).error.message
+        for path in (trio.__file__, os.path.dirname(os.path.dirname(trio.__file__))):
+            assert "PermissionError" in (await run(f"import os\nos.open({path!r}, 0)")).error.message
+        assert "PermissionError" in (await run("import pandas\nopen(pandas.__file__, 'a')")).error.message
+
+
+async def test_each_program_starts_afresh_with_its_own_random_numbers():
+    program = """
+        import random, numpy as np
+        np.marks = getattr(np, "marks", 0) + 1
+        [np.marks, np.random.rand(), np.random.default_rng().random(), random.random()]
+    """
+    async with open_programs(packages=["numpy"]) as run:
+        marks, *draws = zip(*[value_of(await run(program)) for _ in range(4)], strict=True)
+    assert (marks, [len(set(each)) for each in draws]) == ((1, 1, 1, 1), [4, 4, 4])
+
+
+async def test_limits_stalls_and_kept_state_hold_under_a_virtual_clock(autojump_clock):
+    options = {"keep_state": True, "timeout": 50, "compute_time": 3, "memory": 200 * 2**20}
+    async with open_programs(packages=["pandas"], **options) as run:
+        made = await run("import pandas as pd\ndf = pd.DataFrame({'a': [1, 2]})\nawait tools.slow(7)")
+        assert (made.status, made.elapsed) == ("ok", 7)
+        assert ending_of(await run("await asyncio.Event().wait()")) == ("stalled", "stalled", 1)
+        assert value_of(await run("[df, await tools.echo(df)]")) == [[{"a": 1}, {"a": 2}]] * 2
+        late = await run("await tools.slow(99)")
+        assert (late.status, late.elapsed) == ("timeout", 50)
+        assert ending_of(await run("import numpy\nnumpy.ones(10**8)")) == ("failed", "memory_limit", 2)
+        spin = await run("import numpy\nwhile True: numpy.eye(200) @ numpy.eye(200)")
+        assert (*ending_of(spin), spin.elapsed) == ("timeout", "compute_limit", 2, 0)
+
+
+async def test_figures_and_images_are_attached():
+    from PIL import Image
+
+    async def size_of(png: bytes) -> tuple[int, int]:
+        return Image.open(io.BytesIO(png)).size
+
+    counts = {
+        "plt.plot([1, 2]); plt.show(); plt.bar([1], [2]); plt.show(); plt.show()": 2,
+        "plt.plot([1, 2]); plt.show(); 1 / 0": 1,
+        "fig, ax = plt.subplots(); plt.show(); fig": 1,
+        "{'chart': plt.figure(), 'n': 1}": 1,
+        "plt.subplots(2, 2)": 1,
+        "plt.hist([1, 2, 2])": 1,
+        "plt.title('only a title')": 1,
+        "plt.plot([1, 2]); plt.savefig('a.png')": 0,
+        "Image.new('CMYK', (4, 4)).show()": 1,
+        "for n in range(25): Image.new('L', (4, 4), n).show()": 20,
+    }
+    imports = "import matplotlib.pyplot as plt\nfrom PIL import Image\n"
+    async with open_programs(size_of, packages=["matplotlib"]) as run:
+        for program, count in counts.items():
+            result = await run(imports + program)
+            assert (len(result.images), result.ok) == (count, "1 / 0" not in program), result.text
+            assert all(Image.open(io.BytesIO(each.data)).format == "PNG" for each in result.images)
+        large = await run(f"{imports}Image.new('RGB', (5000, 2500))")
+        assert (await size_of(large.images[0].data), large.value) == ((2000, 1000), repr(large.images[0]))
+        passed = await run(f"{imports}await tools.size_of(Image.new('RGB', (3000, 2)))")
+        assert (value_of(passed), passed.images) == ([3000, 2], ())
+
+
+async def test_a_module_of_the_hosts_gets_its_data_and_lazy_parts_but_not_its_neighbours(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "mine").mkdir()
+    for name, text in {
+        "mine/__init__.py": "",
+        "mine/lazy.py": "n = 1",
+        "mine/data": "2",
+        ".env": "x",
+    }.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    async with open_programs(packages=["mine"]) as run:
+        program = (
+            "import importlib.resources as r, mine.lazy\n[mine.lazy.n, (r.files(mine) / 'data').read_text()]"
+        )
+        assert value_of(await run(program)) == [1, "2"]
+        assert "PermissionError" in (await run(f"open({str(tmp_path / '.env')!r})")).error.message
+    assert "mine" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("no_such_package", "'no_such_package' cannot be found"),
+        ("pyyaml", "as it is imported: 'yaml'"),
+        ("yaml.absent", "'yaml.absent' could not be imported"),
+    ],
+)
+async def test_a_missing_package_is_named_at_opening(name, cause):
+    with pytest.raises(RuntimeError, match=cause):
+        await run_once("1", packages=[name])

@@ -1,0 +1,217 @@
+"""The folder that programs work in: what lasts, what is reported, and its limits."""
+
+import gzip
+import os
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import pytest
+import trio
+
+from tests.codemode.harness import (
+    ending_of,
+    is_alive,
+    needs_landlock,
+    open_programs,
+    run_in,
+    run_once,
+    until,
+    value_of,
+    worker_of,
+)
+from trio_tools import CodeMode, Context, open_runtime
+from trio_tools.processes import landlock
+from trio_tools.testing import assert_no_leaks, open_test_session
+
+pytestmark = needs_landlock
+
+# Sparse, so that the tests cost no disk.
+GROW = "def grow(name, size):\n    with open(name, 'ab') as file: file.truncate(size)\n"
+
+
+@pytest.mark.parametrize("keep_state", [False, True])
+async def test_files_last_until_the_session_closes_and_are_listed(keep_state):
+    async with assert_no_leaks(), open_runtime([CodeMode(workspace=True, keep_state=keep_state)]) as runtime:
+        async with runtime.open_session() as session:
+            first = await run_in(
+                session, "import os\nos.mkdir('d')\nfor n in ('a', 'd/b'): open(n, 'w').write('12')"
+            )
+            second = await run_in(session, "open('a', 'a').write(open('d/b').read())\n1 / 0")
+            third = await run_in(session, "import os, tempfile\n[os.getcwd(), tempfile.gettempdir()]")
+            folder, temporary = value_of(third)
+            assert (folder, os.stat(folder).st_mode & 0o777) == (temporary, 0o700)
+        assert not await trio.Path(folder).exists()
+    assert [each.metadata["files"] for each in (first, second, third)] == [["a", "d/b"], ["a"], []]
+    assert "Files written: 'a' (2 bytes), 'd/b' (2 bytes)." in first.text
+    assert "'a' (4 bytes)" in second.text
+    assert "Files written" not in third.text
+
+
+async def test_a_program_that_times_out_still_lists_its_files(autojump_clock):
+    result = await run_once("open(b'caf\\xe9\\n', 'w')\nawait tools.slow()", workspace=True, timeout=5)
+    assert (result.status, result.elapsed, result.metadata["files"]) == ("timeout", 5, ["caf\\xe9\n"])
+
+
+async def test_files_that_are_left_open_are_whole(tmp_path):
+    program = """
+        import gzip, zipfile
+        plain, packed, archive = open('a', 'w'), gzip.open('b.gz', 'wt'), zipfile.ZipFile('c.zip', 'w')
+        plain.write('a'), packed.write('b'), archive.writestr('inner', 'c')
+    """
+    folder = tmp_path / "not" / "yet"
+    assert (await run_once(program, workspace=folder)).metadata["files"] == ["a", "b.gz", "c.zip"]
+    with zipfile.ZipFile(folder / "c.zip") as archive:
+        found = (
+            (folder / "a").read_bytes(),
+            gzip.decompress((folder / "b.gz").read_bytes()),
+            archive.read("inner"),
+        )
+    assert found == (b"a", b"b", b"c")
+
+
+async def test_a_tool_finds_the_folder_before_and_after_any_program():
+    async def download(ctx: Context) -> None:
+        (await code_mode.workspace(ctx) / "helper.py").write_text("answer = 42")
+
+    def upload(ctx: Context) -> str:
+        return (trio.from_thread.run(code_mode.workspace, ctx) / "out").read_text()
+
+    code_mode = CodeMode(workspace=True)
+    async with open_test_session(download, upload, code_mode) as session:
+        (await session.call("download")).unwrap()
+        program = "import helper\nopen('out', 'w').write(str(helper.answer))\nawait tools.upload()"
+        assert value_of(await run_in(session, program)) == "42"
+
+
+async def test_the_model_is_told_where_it_may_read(tmp_path):
+    async with open_programs(read_only=[tmp_path]) as run:
+        (execute,) = run.session.tools
+        missed = await run("open('data.csv')")
+    assert str(tmp_path) in execute.description
+    assert "There are no files," not in execute.description
+    assert str(tmp_path) in missed.error.message
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "grow('a', 2**29), grow('b', 2**29 + 1)",
+        "grow('a', 2**30), open('a', 'ab', 0).write(b'x')",
+        "for n in range(10_001): open(str(n), 'w')",
+        "import os\nfor n in range(3000): os.mkdir('d'), os.chdir('d')",
+    ],
+)
+async def test_past_a_limit_a_program_fails_and_its_folder_can_still_be_removed(program):
+    async with open_programs(workspace=True) as run:
+        result = await run(GROW + program)
+        folder = value_of(await run("import os\nos.getcwd()"))
+    assert (result.status, result.error.kind) == ("failed", "workspace_limit")
+    assert "1,024 MiB, 10,000 files" in result.text
+    assert not await trio.Path(folder).exists()
+
+
+async def test_a_running_program_is_stopped_even_for_files_with_no_name():
+    program = "import tempfile\nheld = [tempfile.TemporaryFile() for _ in 'abc']\n"
+    result = await run_once(f"{program}for f in held: f.truncate(2**29)\nwhile True: pass", workspace=True)
+    assert ending_of(result) == ("failed", "workspace_limit", 4)
+
+
+async def test_an_overfull_folder_takes_no_more_until_files_are_deleted():
+    async def fill(ctx: Context) -> None:
+        with (await code_mode.workspace(ctx) / "big").open("w") as file:
+            file.truncate(2**31)
+
+    code_mode = CodeMode(workspace=True, keep_state=True)
+    async with open_test_session(fill, code_mode) as session:
+        (await session.call("fill")).unwrap()
+        write = "open('small', 'wb', 0).write(b'x')"
+        assert "Delete files" in (await run_in(session, write)).error.message
+        assert (await run_in(session, "import os\nos.remove('big')")).ok
+        assert value_of(await run_in(session, write)) == 1
+
+
+async def test_what_a_folder_of_the_hosts_already_holds_does_not_count(tmp_path):
+    with (tmp_path / "big").open("w") as file:
+        file.truncate(2**32)
+    async with open_programs(workspace=tmp_path) as run:
+        assert (await run("open('small', 'w').write('x')")).metadata["files"] == ["small"]
+        assert (await run(f"{GROW}grow('a', 2**30)")).error.kind == "workspace_limit"
+    assert sorted(os.listdir(tmp_path)) == ["a", "big", "small"]
+
+
+async def test_files_outlast_the_fork_server():
+    async with open_programs(workspace=True, keep_state=True) as run:
+        await run("open('a', 'w').write('kept')")
+        server = (await worker_of(run)).parent()
+        family = [server, *server.children()]
+        server.kill()
+        await until(lambda: not any(map(is_alive, family)))
+        assert value_of(await run("open('a').read()")) == "kept"
+
+
+HOST = """
+import os, trio
+from tests.codemode.harness import open_programs
+
+async def main():
+    async with open_programs(workspace=True) as run:
+        print((await run("import os; open('a', 'w'); os.getcwd()")).value, flush=True)
+        os._exit(0)
+
+trio.run(main)
+"""
+
+
+def test_the_folder_of_a_host_that_crashed_is_removed_by_the_next(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    left = subprocess.check_output([sys.executable, "-c", HOST], cwd=Path(__file__).parents[2], text=True)
+    assert Path(left.strip(), "a").is_relative_to(tmp_path)
+    trio.run(lambda: run_once("1", workspace=True))
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"packages": "pandas"}, "must be a list"),
+        ({"packages": ["scikit-learn"]}, "would import"),
+        ({"workspace": ""}, "empty"),
+        ({"workspace": "out", "read_only": ["out/data"]}, "must not change"),
+        ({"workspace": sys.prefix}, "must not change"),
+        ({"read_only": [tempfile.gettempdir()]}, "other sessions"),
+        ({"workspace": True, "engine": "monty"}, "Monty has no packages or files"),
+    ],
+)
+def test_options_that_cannot_hold_are_refused(options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        CodeMode(**options)
+
+
+async def test_opening_names_a_missing_folder_and_a_missing_landlock(tmp_path, monkeypatch):
+    with pytest.raises(RuntimeError, match="absent, which does not exist"):
+        await run_once("1", read_only=[tmp_path / "absent"])
+    monkeypatch.setattr(landlock, "why_unavailable", lambda: "it is switched off")
+    with pytest.raises(RuntimeError, match="need Landlock, but it is switched off"):
+        await run_once("1", workspace=True)
+    assert value_of(await run_once("1")) == 1
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        "list(os.walk('.'))",
+        "glob.glob('*')",
+        "list(Path().rglob('*'))",
+        "os.path.exists('a')",
+        "Path('a').is_file()",
+    ],
+)
+async def test_without_a_workspace_a_search_for_files_says_that_there_are_none(search):
+    result = await run_once(f"import glob, os\nfrom pathlib import Path\n{search}")
+    (warning,) = result.warnings
+    assert warning.startswith("Line 3: ")
+    assert "programs have no files here" in warning

@@ -1,0 +1,74 @@
+"""Makes the usual ways to use files work in a workspace, and keeps them from misleading without one."""
+
+import contextlib
+import functools
+import gc
+import glob
+import io
+import mimetypes
+import os
+import pathlib
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from .places import in_program
+
+# They take a refusal to mean that there is nothing there.
+_QUIET = (
+    (os, "os", ("walk", "access")),
+    (os.path, "os.path", ("exists", "lexists", "isfile", "isdir")),
+    (glob, "glob", ("glob", "iglob")),
+    (pathlib.Path, "Path", ("glob", "rglob", "walk", "exists", "is_file", "is_dir")),
+)
+_FILE: Any = io.IOBase.__base__  # the class in C, which is far quicker to test for
+
+Warn = Callable[[int | None, str], None]
+
+
+def do_without(warn: Warn) -> None:
+    def with_warning(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def look(*args: Any, **kwargs: Any) -> Any:
+            if in_program(caller := sys._getframe(1)):
+                warn(caller.f_lineno, f"{name}() can find nothing: programs have no files here. Use a tool.")
+            return function(*args, **kwargs)
+
+        return look
+
+    for owner, prefix, names in _QUIET:
+        for name in filter(functools.partial(hasattr, owner), names):
+            setattr(owner, name, with_warning(getattr(owner, name), f"{prefix}.{name}"))
+    vars(os)["getcwd"] = lambda: "/"
+
+
+def enter(folder: str) -> None:
+    os.open(os.devnull, os.O_RDONLY)  # or the program's first file would become its standard input
+    os.chdir(folder)
+    os.environ.update(HOME=folder, TMPDIR=folder)
+    tempfile.tempdir = folder
+    sys.path[:] = [folder]
+    sys.dont_write_bytecode = True
+    mimetypes.knownfiles.clear()  # it would see that they exist, and then fail to read them
+    # No mode or time can be changed, so a copy has the contents alone.
+    vars(shutil).update(copymode=_copy_nothing, copystat=_copy_nothing)
+
+
+def _copy_nothing(source: object, target: object, *, follow_symlinks: bool = True) -> None:
+    pass
+
+
+def flush_open_files(warn: Warn) -> bool:
+    """As a script does when it exits. Return whether any was open for writing."""
+    found = False
+    for file in [each for each in gc.get_objects() if issubclass(type(each), _FILE)]:
+        with contextlib.suppress(ValueError, AttributeError):  # closed, only in memory, or half made
+            if file.fileno() > 2 and file.writable():
+                found = True
+                try:
+                    file.flush()
+                except OSError as error:
+                    warn(None, f"A file that was left open could not be written: {error}")
+    return found

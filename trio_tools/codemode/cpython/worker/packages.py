@@ -1,0 +1,108 @@
+"""Makes the chosen packages importable, and loads them once in the fork server."""
+
+import contextlib
+import ctypes
+import importlib
+import importlib.util
+import io
+import os
+import sys
+import zoneinfo
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
+from pathlib import Path
+from typing import Any
+
+# A thread does not survive a fork, and no worker can start one.
+_SETTINGS = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1") | {
+    "MPLBACKEND": "agg"
+}
+_FONTS = ("/usr/share/fonts", "/usr/local/share/fonts")
+
+
+class Packages:
+    """A finder of the top-level modules that the host located. site-packages itself cannot be listed."""
+
+    def __init__(self, names: list[str], modules: dict[str, Any], readable: list[str]) -> None:
+        self._names = names
+        self._modules = modules
+        self._files = readable
+        system = ["/dev/urandom", *zoneinfo.TZPATH, *(_FONTS if "matplotlib" in modules else ())]
+        self.readable = [*readable, *filter(os.path.exists, system)]
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in self._modules:
+            return None
+        origin, folders = self._modules[name]
+        if origin is not None:
+            return importlib.util.spec_from_file_location(name, origin, submodule_search_locations=folders)
+        namespace = ModuleSpec(name, None, is_package=True)
+        namespace.submodule_search_locations = folders
+        return namespace
+
+    def find_distributions(self, context: Any) -> list[Any]:
+        """For `importlib.metadata`, which some packages ask for their own version."""
+        from importlib.metadata import PathDistribution
+
+        found = [PathDistribution(Path(path)) for path in self._files if path.endswith(".dist-info")]
+        wanted = context.name and _letters(context.name)
+        return [each for each in found if not wanted or _letters(each.name) == wanted]
+
+    def load(self, home: str) -> str | None:
+        """Return why one cannot be imported, if so. They keep their caches in `home`."""
+        os.environ.update(_SETTINGS, HOME=home, TMPDIR=home)
+        finder: Any = self
+        sys.meta_path.append(finder)
+        for name in self._names:
+            try:
+                importlib.import_module(name)
+            except (Exception, SystemExit) as error:
+                return f"the package {name!r} could not be imported ({type(error).__name__}: {error})"[:300]
+        for name, warm_up in _WARM_UPS.items():
+            if name in self._modules:
+                with contextlib.suppress(Exception):  # a program that needs the same will report it
+                    warm_up()
+        self._load_shared_libraries()
+        return None
+
+    def _load_shared_libraries(self) -> None:
+        """An extension module that is imported later may need system libraries, which no worker can read."""
+        for _, folders in self._modules.values():
+            for file in (file for folder in folders or () for file in Path(folder).rglob("*.so")):
+                if file.name.endswith(tuple(EXTENSION_SUFFIXES[:-1])):
+                    with contextlib.suppress(OSError):
+                        ctypes.CDLL(str(file))
+
+
+def reseed() -> None:
+    """After a fork. The `random` module does the same by itself."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+# These packages put off loading much of what most programs use.
+
+
+def _use_pandas() -> None:
+    frame = importlib.import_module("pandas").read_csv(io.StringIO("a,b\nx,1\n"))
+    totals = frame.groupby("a").sum()
+    repr(totals), totals.to_csv(), totals.to_dict()
+
+
+def _use_matplotlib() -> None:
+    pyplot = importlib.import_module("matplotlib.pyplot")
+    pyplot.plot([0, 1])
+    pyplot.savefig(io.BytesIO(), format="png")
+    pyplot.close("all")
+
+
+_WARM_UPS = {
+    "numpy": lambda: importlib.import_module("numpy.random"),
+    "pandas": _use_pandas,
+    "scipy": lambda: importlib.import_module("scipy.stats"),
+    "PIL": lambda: importlib.import_module("PIL.Image").preinit(),
+    "matplotlib": _use_matplotlib,
+}
