@@ -2,16 +2,26 @@
 
 from .agent import Agent, Subagents, run_agent
 from .codemode import CodeMode
-from .results import Denied, ErrorInfo, Image, Reply, Result, Status, TextLimit, ToolError, ToolTimeoutError
+from .processes import CompletedCommand
+from .results import (
+    Denied,
+    ErrorInfo,
+    Image,
+    Reply,
+    Result,
+    Statistics,
+    Status,
+    TextLimit,
+    ToolError,
+    ToolTimeoutError,
+)
 from .runtime import (
     Call,
-    CompletedCommand,
     Context,
     Event,
     RunningCall,
     Runtime,
     Session,
-    Statistics,
     Timeouts,
     Turn,
     open_runtime,

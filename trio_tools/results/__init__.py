@@ -2,28 +2,41 @@
 
 from .conversions import BYTES_MARK, restore_bytes
 from .data import Data, as_data, peek, render_value
+from .draft import Draft, add_warning, explain, failure, withhold
+from .events import CallState, Event, EventKind, Listener, Recorder, SessionLog, Statistics
 from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError, ToolTimeoutError, images_in
 from .result import Result, compose_text, describe_calls, plain_result
 from .text import OutputBuffer, Section, TextLimit, clip, fit, printable
 
 __all__ = [
     "BYTES_MARK",
+    "CallState",
     "Data",
     "Denied",
+    "Draft",
     "ErrorInfo",
+    "Event",
+    "EventKind",
     "Image",
+    "Listener",
     "OutputBuffer",
+    "Recorder",
     "Reply",
     "Result",
     "Section",
+    "SessionLog",
+    "Statistics",
     "Status",
     "TextLimit",
     "ToolError",
     "ToolTimeoutError",
+    "add_warning",
     "as_data",
     "clip",
     "compose_text",
     "describe_calls",
+    "explain",
+    "failure",
     "fit",
     "images_in",
     "peek",
@@ -32,6 +45,7 @@ __all__ = [
     "read_iterators",
     "render_value",
     "restore_bytes",
+    "withhold",
 ]
 
 

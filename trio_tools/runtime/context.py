@@ -20,13 +20,13 @@ from trio.lowlevel import enable_ki_protection
 from typing_extensions import TypedDict, TypeVar, Unpack
 
 from .. import processes
-from ..results import Image, Result
+from ..results import Image, Listener, Result
 from ..scopes import ClockHold, frozen_time, real_time
 from ..tools import Injected, Tool, ToolSource
-from .call import Arguments, Call, LiveCall, RunningCall, Stage
+from .call import Arguments, Call, LiveCall, RunningCall
 from .dispatch import dispatch
-from .events import Listener
-from .session import Session, refuse_late, start_session, submit
+from .session import Session, start_session
+from .stage import Stage
 
 Deps = TypeVar("Deps", default=Any, covariant=True)
 T = TypeVar("T")
@@ -92,8 +92,8 @@ class Context(Injected, Generic[Deps]):
 
     __slots__ = ("_call", "_session", "_stage")
 
-    def __init__(self, session: Session, stage: Stage) -> None:
-        self._session, self._stage, self._call = session, stage, stage.call
+    def __init__(self, session: Session, call: LiveCall, stage: Stage) -> None:
+        self._session, self._call, self._stage = session, call, stage
 
     @property
     def nursery(self) -> trio.Nursery:
@@ -113,7 +113,7 @@ class Context(Injected, Generic[Deps]):
     @property
     def parent_id(self) -> str | None:
         """The id of the call that made this one."""
-        return None if self._call.caller is None else self._call.caller.call.id
+        return None if self._call.parent is None else self._call.parent.id
 
     @property
     def session_id(self) -> str:
@@ -162,9 +162,8 @@ class Context(Injected, Generic[Deps]):
         a shield; they have what is left of the grace.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
-        call = self._new_call(name, arguments, timeout)
-        submit(call, self._call.nested.order)
-        result = await dispatch(call)
+        call = self._session._submit(self._next_id(), name, arguments, timeout, self._call, self._stage)
+        result = call.result or await dispatch(call)
         if call.cause is not None or not call.started:
             await trio.lowlevel.checkpoint()
         return result
@@ -179,20 +178,17 @@ class Context(Injected, Generic[Deps]):
         on_result: Callable[[Result], object] | None = None,
     ) -> RunningCall:
         """Begin a nested call, which is cancelled if it is still in flight when this one ends."""
-        call = self._new_call(name, arguments, timeout)
-        if self._stage.over.is_set():  # its nursery is cancelled, or closed
-            refuse_late(call)
-            if on_result is not None and call.result is not None:
-                on_result(call.result)
-        else:
+        caller = None if self._stage.over.is_set() else self._stage  # whose nursery takes no more tasks
+        call = self._session._submit(self._next_id(), name, arguments, timeout, self._call, caller)
+        if call.result is None:
             call.on_result = on_result
-            submit(call, self._call.nested.order)
             self.nursery.start_soon(dispatch, call)
+        elif on_result is not None:
+            on_result(call.result)
         return call
 
-    def _new_call(self, name: str | Tool, arguments: Arguments, timeout: float | None) -> LiveCall:
-        id = f"{self._call.id}.{len(self._call.nested.results) + 1}"
-        return self._session._new_call(id, name, arguments, timeout, self._stage)
+    def _next_id(self) -> str:
+        return f"{self._call.id}.{len(self._call.draft.calls) + 1}"
 
     @asynccontextmanager
     async def open_session(
@@ -204,11 +200,9 @@ class Context(Injected, Generic[Deps]):
         Its own `tools` shadow inherited ones of the same name.
         """
         self._session._check_open()
-        shared = self._call.session
+        shared, opener = self._call.session, (self._session, self._call, self._stage)
         with self._pending():
-            child = await start_session(
-                shared.runtime, shared.policy, id, check_options(options), self._session, self._stage
-            )
+            child = await start_session(shared.runtime, shared.policy, id, check_options(options), *opener)
         try:
             yield child
         finally:
@@ -225,12 +219,9 @@ class Context(Injected, Generic[Deps]):
         if not isinstance(text, str):
             raise TypeError(f"ctx.write() takes text, not {type(text).__name__}")
         self._call.draft.output.write(text)
-        self._count_pending(0)
-        if (session := self._call.session).observed:
-            event = self._call.event("output", text=text)
-            if not session.policy.after:  # which may be there to keep secrets off the disk
-                session.record(event)
-            session.announce(event)
+        self._set_pending(None, False)
+        # `after` hooks may be there to keep secrets off the disk.
+        self._call.emit("output", store=not self._call.session.policy.after, text=text)
 
     @_from_any_thread
     def progress(
@@ -239,7 +230,7 @@ class Context(Injected, Generic[Deps]):
         """Tell listeners and the stall tracker that work goes on. It never extends the deadline."""
         if isinstance(completed, str):  # ctx.progress("indexing")
             completed, message = None, completed
-        self._count_pending(0)
+        self._set_pending(None, False)
         self._call.emit("progress", completed=completed, total=total, text=message)
 
     @_from_any_thread
@@ -248,7 +239,7 @@ class Context(Injected, Generic[Deps]):
         if line is not None:
             self._call.draft.line = line
         self._call.draft.notes.append(str(text))
-        self._call.session.record(self._call.event("note", text=str(text)))
+        self._call.emit("note", announce=False, text=str(text))
 
     @_from_any_thread
     def warn(self, text: str) -> None:
@@ -270,15 +261,9 @@ class Context(Injected, Generic[Deps]):
 
     # Clocks
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> AbstractContextManager[None]:
         """Wait for a person: the call's clock stops, its slot is freed, and `Timeouts.approval` applies."""
-        pause = object()
-        self._set_pause(pause, True)
-        try:
-            yield
-        finally:
-            self._set_pause(pause, False)
+        return self._during(self._set_paused, object())
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -296,53 +281,48 @@ class Context(Injected, Generic[Deps]):
 
     def real_time(self) -> AbstractContextManager[None]:
         """Like `busy`, but the call can still stall."""
-        return self._holding(real_time())
+        return self._during(self._set_held, real_time())
 
     def frozen_time(self) -> AbstractContextManager[None]:
         """A `MockClock` stands still, for work that should take no virtual time."""
-        return self._holding(frozen_time())
+        return self._during(self._set_held, frozen_time())
 
-    @contextmanager
-    def _pending(self) -> Iterator[None]:
+    def _pending(self) -> AbstractContextManager[None]:
         """Around a wait for another task, whose progress the stall tracker cannot see."""
-        self._count_pending(+1)
-        try:
-            yield
-        finally:
-            self._count_pending(-1)
+        return self._during(self._set_pending, object())
 
     @contextmanager
-    def _holding(self, hold: ClockHold) -> Iterator[None]:
-        self._set_hold(hold, True)
+    def _during(self, switch: Callable[[T, bool], None], what: T) -> Iterator[None]:
+        switch(what, True)
         try:
             yield
         finally:
-            self._set_hold(hold, False)
+            switch(what, False)
 
     @_from_any_thread
-    def _set_hold(self, hold: ClockHold, held: bool) -> None:
-        if held and self._call.stage is self._stage:
-            self._stage.holds.append(hold)
-            hold.acquire()
-        elif hold in self._stage.holds:
-            self._stage.holds.remove(hold)
-            hold.release()
-
-    @_from_any_thread
-    def _set_pause(self, pause: object, paused: bool) -> None:
-        pauses = self._stage.pauses
-        if paused:
-            pauses[pause] = trio.current_time() + self._session.timeouts.approval
-        else:
-            del pauses[pause]
-        self._call.update_clock_and_slot()
-        if len(pauses) == paused and self._call.stage is self._stage:  # first in, or last out
-            self._call.emit("paused" if paused else "resumed")
-
-    @_from_any_thread
-    def _count_pending(self, change: int) -> None:
+    def _set_pending(self, work: object, pending: bool) -> None:
         if self._stage.tracker is not None:
-            self._stage.tracker.count_pending(change)
+            self._stage.tracker.set_pending(work, pending)
+
+    @_from_any_thread
+    def _set_held(self, hold: ClockHold, held: bool) -> None:
+        self._stage.holds = tuple(each for each in self._stage.holds if each is not hold)
+        hold.release()
+        if held and self._call.stage is self._stage:
+            self._stage.holds += (hold,)
+            hold.acquire()
+
+    @_from_any_thread
+    def _set_paused(self, pause: object, paused: bool) -> None:
+        call = self._call
+        if call.stage is self._stage:
+            if paused:
+                call.pauses[pause] = trio.current_time()
+            else:
+                del call.pauses[pause]
+            call.update_clock_and_slot()
+            if len(call.pauses) == paused:  # first in, or last out
+                call.emit("paused" if paused else "resumed")
 
     # State that outlives the call
 

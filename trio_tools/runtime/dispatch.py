@@ -17,113 +17,167 @@ from trio.lowlevel import disable_ki_protection, enable_ki_protection
 from trio_util import move_on_when
 
 from ..processes import WorkerPool
-from ..results import Data, Result, Status, ToolError, as_data
-from ..scopes import Deadline, StallScope, move_on_after_stall, never_stalls
+from ..results import Data, Reply, Result, Status, ToolError, add_warning, as_data, failure, withhold
+from ..scopes import Deadline, StallScope, leaves, move_on_after_stall, never_stalls
 from ..threads import ToolThread
 from ..tools import InvalidArguments
-from . import report
-from .call import Call, Cause, LiveCall, Role, Stage
-from .state import log
+from .call import Call, LiveCall
+from .report import cancelled, problem_in, raised, report, report_fault, report_late, report_stage
+from .stage import Cause, Role, Stage, interruption
+from .state import Hook, log
 
-Code: TypeAlias = Callable[[Stage], Awaitable[Any]]
+Code: TypeAlias = Callable[[LiveCall, Stage], Awaitable[Any]]
 
 # Unwinding a few nested scopes takes a few turns of the event loop, however short the grace or late the loop.
 _TURNS_TO_UNWIND = 8
-_JOURNAL_PATIENCE = 30.0
-_ONE_COMMIT = 0.25
+_JOURNAL_PATIENCE, _ONE_COMMIT = 30.0, 0.25
+
+
+async def _supervise(call: LiveCall, role: Role, code: Code) -> Stage:
+    """Run a hook or the tool under a deadline. Return once it has unwound, or its grace is over."""
+    stage = call.stage = Stage(role, Deadline(call.timeout or call.session.time_limit(call.tool)))
+    call.session.runtime.tasks.start_soon(_run, call, stage, code, name=f"{call.name} ({call.id})")
+    try:
+        await call.wait_in(stage.deadline.outer, stage.over.wait)
+        if not stage.unwound.is_set() or (call.children and call.children.in_flight):
+            await _tear_down(call, stage)
+    finally:
+        _let_go(call, stage)
+    return stage
+
+
+@enable_ki_protection
+async def _run(call: LiveCall, stage: Stage, code: Code) -> None:
+    """The supervised task. Whatever `code` returns or raises stays in `stage`."""
+    stage.task = trio.lowlevel.current_task()
+    try:
+        with stage.deadline.inner:
+            async with _open_nursery(call, stage) as stage.nursery:
+                try:
+                    stage.value, stage.returned = await code(call, stage), True
+                except BaseException as error:
+                    _fail(call, stage, error)  # here too, since a stubborn task would hold it in the nursery
+                    raise
+                finally:
+                    stage.finish()
+    except BaseException as error:
+        _fail(call, stage, error)
+    stage.unwound.set()
+    if stage.thread is not None or stage in call.session.runtime.lingering:
+        await _see_out(call, stage)
+
+
+async def _tear_down(call: LiveCall, stage: Stage) -> None:
+    """Cancel a stage, give it the grace, and see that its nested calls have their results first."""
+    runtime, nested = call.session.runtime, call.nested.in_flight
+    stage.check_deadline()
+    if call.cause is not None:
+        if stage.role == "after":  # the tool has finished, and its result is kept if the hook can finish too
+            await _wait_through_cancellation(call, math.inf, stage.over.wait)
+            await _give_turns(stage.over)
+        stage.cancel(call.cause)
+    if stage.task is not None and not stage.unwound.is_set():
+        runtime.spin_breaker.watch(stage.task)
+    if stage.thread is not None:  # no scope encloses the calls of a thread
+        for each in nested:
+            each.cancel()
+    await _wait_through_cancellation(call, stage.over_at + runtime.timeouts.grace, stage.unwound.wait)
+    call.stage = None  # it may make no more calls
+    for each in nested:  # those that a shield has spared so far
+        each.cancel()
+    with trio.CancelScope(shield=True):
+        for each in list(nested):
+            await each.done.wait()
+    await _give_turns(stage.unwound)
 
 
 @never_stalls
 @enable_ki_protection
 async def dispatch(call: LiveCall) -> Result:
     """Take a submitted call to its one result. If this task is cancelled, that takes at most the grace."""
-    if call.result is not None:
-        return call.result
     try:
         result = await _attempt(call)
         if call.session.policy.after:
             result = await review(call, result)
         if call.session.log is not None:
             result = await _store(call, result)
-    except (Exception, KeyboardInterrupt) as error:  # a second Ctrl-C, or a fault of ours
-        result = report.give_up(call, error)
+    except (Exception, KeyboardInterrupt) as error:  # a fault of ours, or a Ctrl-C that cuts the grace short
+        call.ctrl_c = error if isinstance(error, KeyboardInterrupt) else call.ctrl_c
+        result = report_fault(call, error)
+        call.emit("finished", announce=False, result=result)
     call.deliver(result)
     if call.ctrl_c is not None:
         raise call.ctrl_c
     return result
 
 
-async def _supervise(call: LiveCall, role: Role, code: Code) -> Stage:
-    """Run a hook or the tool under a deadline. Return once it has unwound, or its grace is over."""
-    seconds = call.time_limit()
-    stage = call.stage = Stage(call, role, seconds, Deadline(seconds))
-    call.session.runtime.tasks.start_soon(_run, stage, code, name=f"{call.name} ({call.id})")
+async def _attempt(call: LiveCall) -> Result:
+    """The call's result, before `after` hooks."""
+    place, refusal = call.place, call.refusal
+    if place is not None and place.waiting_at is not None:
+        await call.wait_in(trio.CancelScope(), place.wait)
+    call.leave_queue()
+    if isinstance(refusal, Exception):
+        subject = f"Validating the arguments of {call.name}"
+        return report(call, raised(call, subject, "exception", refusal), exception=refusal)
+    if place is None:
+        return report(call, refusal)
+    for hook in call.session.policy.before:
+        if obstacle := _obstacle(call):
+            return report(call, obstacle)
+        if not (stage := await _supervise(call, "before", partial(_ask, hook))).succeeded:
+            return report_stage(call, stage)
+    if call.cause is None and place.held < len(place.limits):  # a hook gave up its slot while it waited
+        place.advance()
+        await call.wait_in(trio.CancelScope(), place.wait)
+    if obstacle := _obstacle(call):
+        return report(call, obstacle)
+    return report_stage(call, await _supervise(call, "tool", _call_tool))
+
+
+async def review(call: LiveCall, result: Result) -> Result:
+    """Pass a result through the `after` hooks. Unless each of them passes it, its content is withheld."""
+    passed = result
+    for hook in call.session.policy.after:
+        if not (stage := await _supervise(call, "after", partial(_show, hook, passed))).succeeded:
+            running = call.lingering > 0
+            return withhold(result, problem_in(call, stage), still_running=running, exception=stage.error)
+        passed = stage.value
+    return passed
+
+
+async def _store(call: LiveCall, result: Result) -> Result:
+    """The tool's work is done, so a journal that fails or is late costs the result only a warning."""
+    journal, runtime, now = call.session.log, call.session.runtime, trio.current_time()
+    call.emit("finished", announce=False, result=result)
+    stored = False
+
+    async def flush() -> None:
+        nonlocal stored
+        if journal is not None and not stored:
+            await journal.flush()
+            stored = True
+
+    # A result that has used up its grace still gets time for a commit, unless the last one did not come.
+    least = now + (0 if runtime.journal_is_stuck else _ONE_COMMIT)
     try:
-        await call.wait_in(stage.deadline.outer, stage.over.wait)
-        if not stage.unwound.is_set() or call.in_flight:
-            await _tear_down(stage)
-    finally:
-        stage.detach()
-    return stage
-
-
-@enable_ki_protection
-async def _run(stage: Stage, code: Code) -> None:
-    """The supervised task. Whatever `code` raises stays in `stage`."""
-    stage.task = trio.lowlevel.current_task()
-    try:
-        with stage.deadline.inner:
-            async with _open_nursery(stage) as stage.nursery:
-                try:
-                    stage.value, stage.returned = await code(stage), True
-                except BaseException as error:
-                    stage.fail(error)  # here too, since a stubborn task would hold it in the nursery
-                    raise
-                finally:
-                    stage.finish()  # cancels what is left in the nursery
-    except BaseException as error:
-        stage.fail(error)
-    stage.unwound.set()
-    stage.call.session.runtime.spin_breaker.forget(stage.task)
-    if stage.lingers or stage.thread is not None:
-        await _see_out(stage)
-
-
-async def _tear_down(stage: Stage) -> None:
-    """Cancel a stage, give it the grace, and see that its nested calls have their results first."""
-    call = stage.call
-    stage.check_deadline()
-    if stage.role == "after" and call.cause is not None:
-        # The tool has finished, and its result is kept if the hook can finish within the grace.
-        await _wait_out_grace(call, call.cause, stage.over)
-        await _give_turns(stage.over)
-    if call.cause is not None:
-        stage.cancel(call.cause)
-    cause = stage.cause_for_nested()
-    assert cause is not None
-    if stage.thread is not None:
-        call.stop_nested(cause)  # no scope of ours encloses a thread's calls
-    await _wait_out_grace(call, cause, stage.unwound)
-    stage.closed = True
-    call.stop_nested(cause)  # those that a shield has spared so far
-    with trio.CancelScope(shield=True):
-        for nested in call.in_flight:
-            await nested.done.wait()
-    await _give_turns(stage.unwound)
-
-
-async def _wait_out_grace(call: LiveCall, cause: Cause, event: trio.Event) -> None:
-    await _wait_through_cancellation(call, cause.time + call.session.runtime.timeouts.grace, event.wait)
+        await _wait_through_cancellation(
+            call, min(now + _JOURNAL_PATIENCE, max(call.due, least)), flush, least
+        )
+    except Exception:
+        log.exception("the result of %s (%s) could not be recorded", call.name, call.id)
+    runtime.journal_is_stuck = not stored
+    return result if stored else add_warning(result, "This result could not be written to the journal.")
 
 
 async def _wait_through_cancellation(
-    call: LiveCall, deadline: float, wait: Callable[[], Awaitable[object]], extra: float = 0
+    call: LiveCall, deadline: float, wait: Callable[[], Awaitable[object]], least: float = 0
 ) -> None:
-    """Await `wait()` until `deadline`. A cancellation only shortens that to the end of its own grace."""
+    """Await `wait()` until `deadline`. A cancellation cuts that to the end of its grace, or to `least`."""
     await call.wait_in(trio.move_on_at(deadline), wait)
     if call.cause is not None:
         grace_ends = call.cause.time + call.session.runtime.timeouts.grace
-        with trio.move_on_at(min(deadline, max(grace_ends, trio.current_time() + extra)), shield=True):
+        with trio.move_on_at(min(deadline, max(grace_ends, least)), shield=True):
             await wait()
 
 
@@ -133,66 +187,25 @@ async def _give_turns(event: trio.Event) -> None:
             await trio.lowlevel.cancel_shielded_checkpoint()
 
 
-# Up to the tool
-
-
-async def _attempt(call: LiveCall) -> Result:
-    """The call's result, before `after` hooks."""
-    place = call.place
-    if place is not None and place.waiting_at is not None:
-        await call.wait_in(trio.CancelScope(), place.wait)
-    call.leave_queue()
-    if place is None:
-        return report.refused(call)
-    for hook in call.session.policy.before:
-        if refusal := _refusal(call):
-            return refusal
-        if not (stage := await _supervise(call, "before", partial(_ask, hook))).succeeded:
-            return report.outcome_of(stage)
-    if call.cause is None and place.held < len(place.limits):  # a hook gave up its slot while it waited
-        place.advance()
-        await call.wait_in(trio.CancelScope(), place.wait)
-    return _refusal(call) or report.outcome_of(await _supervise(call, "tool", _call_tool))
-
-
-def _refusal(call: LiveCall) -> Result | None:
-    if call.is_cancelled():
-        return report.cancelled(call)
-    if earlier := call.session.lingering_calls.get(call.name):
-        return report.busy(call, earlier[0])
+def _obstacle(call: LiveCall) -> Reply | None:
+    if trio.current_effective_deadline() == -math.inf:
+        call.cancel()
+    if call.cause is not None:
+        return cancelled(call.name, call.cause)
+    for stage, other in call.session.runtime.lingering.items() if call.tool and call.tool.sequential else ():
+        if stage.role == "tool" and other.session is call.session and other.name == call.name:
+            message = (
+                f"{call.name} runs one call at a time, and its earlier call {other.id} is still running "
+                "although it was cancelled. Try again later, or try a different way."
+            )
+            return failure("busy", message)
     return None
 
 
-@disable_ki_protection
-async def _ask(hook: Callable[..., Awaitable[object]], stage: Stage) -> None:
-    call = stage.call
-    assert call.tool is not None
-    request = Call(call.id, call.name, dict(call.validated), call.timeout)
-    answer = await hook(request, call.session.make_context(stage))
-    if answer is None:
-        answer = request  # it may have changed the arguments in place
-    if isinstance(answer, Call) and answer.name == call.name:
-        call.timeout, answer = answer.timeout or call.timeout, answer.arguments
-    elif not isinstance(answer, Mapping):
-        raise TypeError(
-            f"a before hook returns None, new arguments or a Call of the same tool, not {answer!r}; "
-            "to refuse the call, raise Denied"
-        )
-    parameters = call.tool.parameters
-    try:
-        if revised := parameters.revise(call.arguments, call.validated, answer):
-            given, kept = revised
-            call.arguments, call.validated = given, {**parameters.validate(given), **kept}
-    except InvalidArguments as error:
-        raise ToolError(f"A hook gave {call.name} invalid arguments: {error}", kind="hook") from None
-
-
-def _open_nursery(stage: Stage) -> Any:
-    tool = stage.call.tool
-    if stage.role == "tool" and tool is not None:
-        window = tool.stall_after or stage.call.session.runtime.timeouts.stall_after
-        if window is not None and window < math.inf:
-            return _open_tracked_nursery(stage, window)
+def _open_nursery(call: LiveCall, stage: Stage) -> Any:
+    window = (call.tool and call.tool.stall_after) or call.session.runtime.timeouts.stall_after
+    if window and window < math.inf and stage.role == "tool":
+        return _open_tracked_nursery(stage, window)
     return trio.open_nursery()
 
 
@@ -206,19 +219,105 @@ async def _open_tracked_nursery(stage: Stage, window: float) -> AsyncIterator[tr
         yield stage.tracker.nursery
 
 
+def _fail(call: LiveCall, stage: Stage, error: BaseException) -> None:
+    if ctrl_c := next((each for each in leaves(error) if isinstance(each, KeyboardInterrupt)), None):
+        stage.cancel(interruption("interrupted", "was interrupted by Ctrl-C."))
+        call.session.runtime.raise_ctrl_c(ctrl_c)
+    else:
+        stage.fail(error)
+
+
+def _let_go(call: LiveCall, stage: Stage) -> None:
+    """The call goes on without `stage`. If anything of that still runs, it lingers."""
+    call.stage, call.due = None, stage.deadline.at + call.session.runtime.timeouts.grace
+    for hold in stage.holds:
+        hold.release()
+    if call.pauses:
+        call.pauses.clear()
+        call.update_clock_and_slot()
+    if stage.thread is not None or not stage.unwound.is_set():
+        stage.deadline.inner.cancel()
+        call.session.runtime.lingering[stage] = call
+        call.count_lingering(+1)
+
+
+async def _see_out(call: LiveCall, stage: Stage) -> None:
+    """Wait for the thread of a stage that lingers, and then tell how its tool ended."""
+    runtime = call.session.runtime
+    await call.done.wait()
+    async with move_on_when(runtime.closing.wait):  # closing waits for no thread
+        if stage.thread is not None:
+            ending, stage.thread = await stage.thread.wait(), None
+            try:
+                stage.value, stage.returned = as_data(ending.unwrap()), True
+            except BaseException as error:
+                stage.fail(error)
+    if stage.thread is not None or runtime.lingering.pop(stage, None) is None:
+        return
+    call.count_lingering(-1)
+    if stage.role != "tool":
+        if stage.error is not None:
+            log.error("a hook of %s (%s) raised after its result", call.name, call.id, exc_info=stage.error)
+        return
+    late = LiveCall(call.session, call.number, call.id, call.name, call.tool, None, call.timeout, None, None)
+    late.began, late.started = call.began, call.started
+    try:
+        async with move_on_when(runtime.closing.wait):
+            late.result = await review(late, report_late(late, stage))
+    except Exception as error:
+        late.result = report_fault(late, error)
+    call.emit("ended", result=late.result)
+    # A sub-agent's session may be gone, but the model above it was told that something still ran.
+    if session := next((each.session for each in call.lineage() if not each.session.closed), None):
+        session.late_results.append(late.result)
+
+
+# What runs in the supervised task
+
+
 @disable_ki_protection
-async def _call_tool(stage: Stage) -> Data:
-    call, tool, session = stage.call, stage.call.tool, stage.call.session
+async def _ask(hook: Hook, call: LiveCall, stage: Stage) -> None:
+    assert call.tool is not None
+    request = Call(call.id, call.name, dict(call.validated), call.timeout)
+    answer = await hook(request, call.session.make_context(call, stage))
+    if answer is None:
+        answer = request  # it may have changed the arguments in place
+    if isinstance(answer, Call) and answer.name == call.name:
+        call.timeout, answer = answer.timeout or call.timeout, answer.arguments
+    elif not isinstance(answer, Mapping):
+        raise TypeError(
+            f"a before hook returns None, new arguments or a Call of the same tool, not {answer!r}; "
+            "to refuse the call, raise Denied"
+        )
+    try:
+        if revised := call.tool.parameters.revise(call.arguments, call.validated, answer):
+            given, kept = revised
+            call.arguments, call.validated = given, {**call.tool.parameters.validate(given), **kept}
+    except InvalidArguments as error:
+        raise ToolError(f"A hook gave {call.name} invalid arguments: {error}", kind="hook") from None
+
+
+@disable_ki_protection
+async def _show(hook: Hook, result: Result, call: LiveCall, stage: Stage) -> Result:
+    answer = await hook(result, call.session.make_context(call, stage))
+    if not isinstance(answer, Result | None):
+        raise TypeError(f"an after hook returns None or a Result, not {answer!r}")
+    return call.draft.revise(result, answer or result)
+
+
+@disable_ki_protection
+async def _call_tool(call: LiveCall, stage: Stage) -> Data:
+    tool, session = call.tool, call.session
     assert tool is not None
-    context = session.make_context(stage)
+    context = session.make_context(call, stage)
     if session.log is not None:
         stage.role = "journal"
-        session.record(call.event("started", arguments=call.validated))
+        call.emit("started", announce=False, arguments=call.validated)
         with context.waiting_for("the journal"):
             await session.log.flush()
         stage.role = "tool"
     if session.policy.listeners:
-        session.announce(call.event("started", arguments=call.validated))
+        call.emit("started", store=False, arguments=call.validated)
     if cause := call.cause or (call.batch and call.batch.cause):  # its caller has yet to pass this on
         stage.cancel(cause)
     await trio.lowlevel.checkpoint_if_cancelled()
@@ -228,103 +327,21 @@ async def _call_tool(stage: Stage) -> Data:
         args, kwargs = tool.parameters.bind(call.validated, context)
         return tool.fn(*args, **kwargs)
 
+    def in_thread() -> Any:
+        return value if inspect.iscoroutine(value := invoke(context)) else as_data(value)
+
     if tool.isolation is not None:
-        runtime = session.runtime
-        pool = await context.runtime_resource(WorkerPool, partial(WorkerPool, runtime.worker_env))
+        pool = await context.runtime_resource(WorkerPool, partial(WorkerPool, session.runtime.worker_env))
         return as_data(await pool.run(context, tool.fn, *tool.parameters.bind(call.validated, None)))
     if tool.is_async:
         return as_data(await (invoke(context) if tool.runner is None else tool.runner(context, invoke)))
-
-    def in_thread() -> Any:
-        value = invoke(context)
-        return value if inspect.iscoroutine(value) else as_data(value)
-
-    stage.thread = ToolThread(in_thread, name=f"tool {call.name}", grace=context.grace, shield=tool.shield)
+    thread = stage.thread = ToolThread(
+        in_thread, name=f"tool {call.name}", grace=context.grace, shield=tool.shield
+    )
     try:
-        value = await stage.thread.run()
+        value = await thread.run()
     finally:
-        call.started = stage.thread.started
-        if not stage.thread.running:
-            stage.thread = None
+        call.started, stage.thread = thread.started, thread if thread.running else None
     if inspect.iscoroutine(value):  # from a plain wrapper around an async function
-        return as_data(await (value if tool.runner is None else tool.runner(context, lambda _: value)))
+        value = await (value if tool.runner is None else tool.runner(context, lambda _: value))
     return as_data(value)
-
-
-# After the tool
-
-
-async def review(call: LiveCall, draft: Result) -> Result:
-    """Pass a result through the `after` hooks. Unless each of them passes it, its content is withheld."""
-    result = draft
-    for hook in call.session.policy.after:
-        if not (stage := await _supervise(call, "after", partial(_show, hook, result))).succeeded:
-            return report.withhold(draft, stage)
-        result = stage.value
-    return result
-
-
-@disable_ki_protection
-async def _show(hook: Callable[..., Awaitable[object]], result: Result, stage: Stage) -> Result:
-    answer = await hook(result, stage.call.session.make_context(stage))
-    if not isinstance(answer, Result | None):
-        raise TypeError(f"an after hook returns None or a Result, not {answer!r}")
-    return report.reconcile(stage.call, result, answer or result)
-
-
-async def _store(call: LiveCall, result: Result) -> Result:
-    """The tool's work is done, so a journal that fails or is late costs the result only a warning."""
-    journal, runtime, now = call.session.log, call.session.runtime, trio.current_time()
-    assert journal is not None
-    journal.record(call.event("finished", result=result))
-    stored = False
-
-    async def flush() -> None:
-        nonlocal stored
-        if not stored:
-            await journal.flush()
-            stored = True
-
-    # A result that has used up its grace still gets time for a commit, unless the last one did not come.
-    extra = 0 if runtime.journal_is_stuck else _ONE_COMMIT
-    try:
-        await _wait_through_cancellation(
-            call, min(now + _JOURNAL_PATIENCE, max(call.due, now + extra)), flush, extra
-        )
-    except Exception:
-        log.exception("the result of %s (%s) could not be recorded", call.name, call.id)
-    runtime.journal_is_stuck = not stored
-    return result if stored else report.warn(result, "This result could not be written to the journal.")
-
-
-async def _see_out(stage: Stage) -> None:
-    """Wait for the thread of a stage that outlived its grace; then tell how its tool ended."""
-    call, runtime = stage.call, stage.call.session.runtime
-    await call.done.wait()
-    async with move_on_when(runtime.closing.wait):  # closing waits for no thread
-        if stage.thread is not None:
-            ending = await stage.thread.wait()
-            stage.thread = None
-            try:
-                stage.value, stage.returned = as_data(ending.unwrap()), True
-            except BaseException as error:
-                stage.fail(error)
-    if stage.thread is not None or not stage.lingers:
-        return
-    stage.stop_lingering()
-    if stage.role != "tool":
-        if stage.error is not None:
-            log.error("a hook of %s (%s) raised after its result", call.name, call.id, exc_info=stage.error)
-        return
-    late = call.sequel()
-    try:
-        async with move_on_when(runtime.closing.wait):
-            result = await review(late, report.late_outcome_of(late, stage))
-    except Exception as error:
-        result = report.give_up(late, error)
-    late.result = result
-    late.emit("ended", result=result)
-    # A sub-agent's session may be gone, but the model above it was told that something still ran.
-    sessions = (call.session, *(caller.call.session for caller in call.callers()))
-    if session := next((each for each in sessions if not each.closed), None):
-        session.late_results.append(result)

@@ -10,8 +10,6 @@ from collections.abc import Sequence
 
 import trio
 
-from ..scopes import check_count
-
 
 class Limit:
     """Lets in `most` places at once, in order. At a `barrier`, a sequential call's place is let in alone."""
@@ -60,7 +58,7 @@ class Place:
     def __init__(self, limits: Sequence[Limit], *, sequential: bool = False, nested: bool = False) -> None:
         self.limits, self.sequential, self._nested = limits, sequential, nested
         self.held = 0
-        self._admitted = trio.Event()
+        self._admitted: trio.Event | None = None
         self.advance()
 
     def advance(self) -> None:
@@ -72,12 +70,13 @@ class Place:
                 return
             self.held += 1
         self.waiting_at = None
-        self._admitted.set()
+        if self._admitted is not None:
+            self._admitted.set()
 
     async def wait(self) -> None:
         """Return once it has left the queue."""
-        self._admitted = trio.Event()
         if self.waiting_at is not None:
+            self._admitted = trio.Event()
             await self._admitted.wait()
 
     def release(self, keep: int = 0) -> None:
@@ -90,14 +89,11 @@ class Place:
             limit = self.limits[self.held]
             limit.inside -= 1
             limit.alone = False
-            limit.serve()
+            if limit.nested or limit.top_level:
+                limit.serve()
 
     def push_in(self) -> None:
         """Take the limits that it lacks, full or not."""
         for limit in self.limits[self.held :]:
             limit.inside += 1
         self.held = len(self.limits)
-
-
-def check_limit(limit: float) -> float:
-    return limit if limit == math.inf else check_count("max_concurrency", limit, 1)

@@ -15,16 +15,16 @@ from trio_util import move_on_when
 from typing_extensions import Unpack
 
 from ..processes import check_environment
-from ..results import TextLimit
-from ..scopes import is_keyboard_interrupt, leaves, open_plain_nursery, watch_for_blocking
+from ..results import Listener, Recorder, Statistics, TextLimit
+from ..scopes import is_keyboard_interrupt, leaves, open_plain_nursery
+from ..settings import Timeouts, check_concurrency
+from ..threads import watch_for_blocking
 from ..tools import ToolSource, host
 from .call import LiveCall
 from .context import After, Before, Context, SessionOptions, check_options
-from .events import Listener, Recorder, Statistics
-from .limits import Limit, check_limit
+from .limits import Limit
 from .session import Session, open_toolsets, start_session
 from .state import Policy, RuntimeState, log
-from .timeouts import Timeouts
 
 
 class Runtime:
@@ -49,20 +49,20 @@ class Runtime:
     def statistics(self) -> Statistics:
         """A snapshot of what is running, queued and lingering."""
         sessions = self._state.sessions
-        calls = list(_with_nested(call for each in sessions for call in each._in_flight() if not call.caller))
+        calls = list(_with_nested(call for each in sessions for call in each._in_flight() if not call.parent))
         queued = {call for call in calls if call.place is not None and call.place.waiting_at is not None}
         return Statistics(
             sessions=len(sessions),
             running=tuple(call.snapshot() for call in calls if call not in queued),
             queued=tuple(call.snapshot() for call in calls if call in queued),
-            lingering=tuple(stage.call.snapshot(stage.where()) for stage in self._state.lingering),
+            lingering=tuple(call.snapshot(stage.where()) for stage, call in self._state.lingering.items()),
         )
 
 
 def _with_nested(calls: Iterable[LiveCall]) -> Iterator[LiveCall]:
     for call in calls:
         yield call
-        yield from _with_nested(call.in_flight)
+        yield from _with_nested(call.nested.in_flight)
 
 
 @asynccontextmanager
@@ -95,7 +95,7 @@ async def open_runtime(
     if not isinstance(timeouts, Timeouts | None):
         raise TypeError(f"timeouts must be a Timeouts, such as Timeouts(tool=60), not {timeouts!r}")
     check_environment(worker_env or {})
-    slots = Limit(check_limit(max_concurrency))
+    slots = Limit(check_concurrency(max_concurrency))
     async with open_plain_nursery() as nursery, AsyncExitStack() as exits:
         state = RuntimeState(
             nursery=nursery,
@@ -142,7 +142,7 @@ async def _wait_for_lingering(
     stages = [stage for stage in state.lingering if not stage.unwound.is_set()]
     ids = defaultdict(list)
     for stage in stages:
-        ids[stage.call.name, stage.where()].append(stage.call.id)
+        ids[state.lingering[stage].name, stage.where()].append(state.lingering[stage].id)
     holders = [
         f"{name} ({first}{f' and {len(others)} more' if others else ''}), which has not stopped: {where}"
         for (name, where), (first, *others) in ids.items()

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from types import TracebackType
@@ -12,27 +12,16 @@ import trio
 from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from ..processes import check_importable
-from ..results import Reply, Result, Status, TextLimit
+from ..results import ErrorInfo, Reply, Result, SessionLog, Status, failure
 from ..scopes import never_stalls, open_plain_nursery
+from ..settings import check_call_timeout
 from ..tools import InvalidArguments, Tool, ToolList, Toolsets, ToolSource, host, nearest
-from . import report
-from .call import (
-    Arguments,
-    Batch,
-    Call,
-    Cause,
-    LiveCall,
-    RunningCall,
-    Stage,
-    caller_ended,
-    check_call_timeout,
-    interruption,
-)
+from .call import Arguments, Call, LiveCall, RunningCall, Siblings
 from .dispatch import dispatch, review
-from .events import SessionLog
 from .limits import Limit, Place
+from .report import cancelled, report
+from .stage import Cause, Stage, caller_ended, interruption
 from .state import Policy, RuntimeState, SessionState
-from .timeouts import Timeouts
 
 _MAX_DEPTH = 64
 _LONGEST_STRETCH = 0.02  # real seconds of validating a batch, after which other tasks get a turn
@@ -42,62 +31,31 @@ class Session(trio.abc.AsyncResource):
     """Made by `Runtime.open_session`. Whatever a model gets wrong comes back as a `Result`, never raised."""
 
     def __init__(
-        self,
-        runtime: RuntimeState,
-        id: str,
-        agent: str | None,
-        policy: Policy,
-        log: SessionLog | None,
-        parent: "Session | None",
-        caller: Stage | None,
+        self, shared: SessionState, parent: "Session | None", opener: LiveCall | None, caller: Stage | None
     ) -> None:
+        self.id, self.agent = shared.id, shared.agent
+        self.timeouts, self.text_limit = shared.runtime.timeouts, shared.runtime.text_limit
+        self.log: SessionLog | None = shared.log
+        """Its record in the runtime's journal."""
         self.state: dict[Any, Any] = {}
         """For toolsets and loops to keep what belongs to this session."""
         self.parent = parent
         """The session of the call that opened this one."""
-        self._shared = SessionState(runtime, id, agent, policy, log, partial(runtime.context_type, self))
-        self._caller = caller
+        self.depth: int = 0 if parent is None else parent.depth + 1
+        self._shared, self._opener, self._caller = shared, opener, caller
         self._exits = AsyncExitStack()
         self._turn: Turn | None = None
-        # What an interrupt cancels: each open batch's scope, and the wait of each call that has no batch.
-        self._open: dict[Batch | LiveCall, None] = {}
+        # What an interrupt cancels: the scope of each batch, and the wait of each call that has no batch.
+        self._batches: dict[Siblings, trio.Nursery] = {}
+        self._calls: dict[LiveCall, None] = {}
         self._interrupts = 0
         self._done = trio.Event()
-
-    @property
-    def id(self) -> str:
-        """Given at opening, or random."""
-        return self._shared.id
-
-    @property
-    def agent(self) -> str | None:
-        """Selects the override in `Timeouts.agents`."""
-        return self._shared.agent
+        shared.make_context = partial(shared.runtime.context_type, self)
 
     @property
     def tools(self) -> Sequence[Tool]:
         """What its model is offered."""
         return self._shared.policy.tools.offered
-
-    @property
-    def timeouts(self) -> Timeouts:
-        """The runtime's time limits."""
-        return self._shared.runtime.timeouts
-
-    @property
-    def text_limit(self) -> TextLimit:
-        """The runtime's bound on a result's text."""
-        return self._shared.runtime.text_limit
-
-    @property
-    def log(self) -> SessionLog | None:
-        """Its record in the runtime's journal."""
-        return self._shared.log
-
-    @property
-    def depth(self) -> int:
-        """How many sessions are above it."""
-        return 0 if self.parent is None else self.parent.depth + 1
 
     @enable_ki_protection
     async def call(
@@ -111,15 +69,13 @@ class Session(trio.abc.AsyncResource):
         await checkpoint_if_cancelled()
         self._check_open()
         interrupts = self._interrupts
-        call = self._new_call(id, name, arguments, timeout, self._caller)
+        call = self._submit(id, name, arguments, timeout, self._opener, self._caller, alone=True)
         if self._turn is not None and self._turn._encloses_this_task():
             self._turn._calls.append(call)
-        self._open[call] = None
         try:
-            submit(call)
-            result = await dispatch(call)
+            result = call.result or await dispatch(call)
         finally:
-            del self._open[call]
+            self._calls.pop(call, None)
         if call.cause is not None and self._interrupts == interrupts:
             await checkpoint_if_cancelled()
         elif not call.started:
@@ -135,16 +91,17 @@ class Session(trio.abc.AsyncResource):
         await checkpoint_if_cancelled()
         self._check_open()
         turn = self._turn if self._turn is not None and self._turn._encloses_this_task() else None
+        started = []
         async with self._open_batch() as batch:
             give_way_at = time.perf_counter() + _LONGEST_STRETCH
             for request in requests:
-                self._start(batch, request, turn)
+                started.append(self._start(batch, request, turn))
                 if time.perf_counter() > give_way_at:
                     await cancel_shielded_checkpoint()
                     give_way_at = time.perf_counter() + _LONGEST_STRETCH
-        if batch.cause is None and any(call.cause for call in batch.calls):
+        if batch.cause is None and any(call.cause for call in started):
             await checkpoint_if_cancelled()
-        return _results(batch.calls)
+        return _results(started)
 
     def turn(self) -> "Turn":
         """The scope that `interrupt` cancels, for `with` or `async with`. One at a time."""
@@ -172,6 +129,11 @@ class Session(trio.abc.AsyncResource):
         """Return when `tools` next changes."""
         await self._shared.policy.tools.wait_changed()
 
+    def note(self, text: str) -> None:
+        """Add a line to the result of the call that opened this session, if a call did."""
+        if self._opener is not None:
+            self._shared.make_context(self._opener, self._caller).note(text)
+
     @enable_ki_protection
     async def aclose(self) -> None:
         """Interrupt its calls and, after their results, close what it owns. It waits for none that linger."""
@@ -186,7 +148,7 @@ class Session(trio.abc.AsyncResource):
                         interruption("shutdown", "was interrupted because its session closed.")
                     )
                     with trio.CancelScope(shield=True):
-                        while in_flight := list(self._in_flight()):  # a long batch may still be adding some
+                        while in_flight := self._in_flight():  # a long batch may still be adding some
                             await _wait_for_all(in_flight)
             finally:
                 del self._shared.runtime.sessions[self]
@@ -195,66 +157,94 @@ class Session(trio.abc.AsyncResource):
 
     def _cancel_scopes(self, cause: Cause) -> None:
         self._interrupts += 1
-        for each in list(self._open):
-            each.stop(cause)
+        for batch, nursery in self._batches.items():
+            batch.cause = batch.cause or cause
+            nursery.cancel_scope.cancel(cause.kind)
+        for call in self._calls:
+            call.cancel(cause)
         if self._turn is not None:
             self._turn.interrupted = True
             self._turn._scope.cancel("the session was interrupted")
 
     @asynccontextmanager
     @enable_ki_protection
-    async def _open_batch(self) -> AsyncIterator[Batch]:
-        async with AsyncExitStack() as exits, open_plain_nursery() as nursery:
-            batch = Batch(nursery)
-            self._open[batch] = None
-            exits.callback(self._open.pop, batch)
-            yield batch
+    async def _open_batch(self) -> AsyncIterator[Siblings]:
+        batch = Siblings()
+        try:
+            async with open_plain_nursery() as self._batches[batch]:
+                yield batch
+        finally:
+            del self._batches[batch]
 
-    def _start(self, batch: Batch, request: Call, turn: "Turn | None") -> LiveCall:
-        call = self._new_call(request.id, request.name, request.arguments, request.timeout, self._caller)
-        call.batch = batch
-        if request.error is not None:
-            call.refusal = Reply(status=Status.FAILED, error=request.error)
-        batch.calls.append(call)
+    def _start(self, batch: Siblings, request: Call, turn: "Turn | None") -> LiveCall:
+        given = (request.id, request.name, request.arguments, request.timeout)
+        call = self._submit(*given, self._opener, self._caller, batch=batch, error=request.error)
         if turn is not None:
             turn._calls.append(call)
-        submit(call, batch.order)
-        batch.nursery.start_soon(dispatch, call)
+        if call.result is None:
+            self._batches[batch].start_soon(dispatch, call)
         return call
 
-    def _new_call(
+    def _submit(
         self,
         id: str | None,
         target: str | Tool,
         arguments: object,
         timeout: float | None,
+        parent: LiveCall | None,
         caller: Stage | None,
+        *,
+        alone: bool = False,
+        batch: Siblings | None = None,
+        error: ErrorInfo | None = None,
     ) -> LiveCall:
-        if isinstance(target, str):
-            name, tool = target, self._shared.policy.tools.by_name.get(target)
-        elif isinstance(target, Tool):
-            name, tool = target.name, target
-        else:
+        """Check a call and give it its place in the queues, at once, so that calls keep their order."""
+        shared = self._shared
+        if not isinstance(target, str | Tool):
             raise TypeError(f"a tool's name must be a string, not {target!r}")
-        if timeout is not None:
-            timeout = check_call_timeout(timeout)
-        number = next(self._shared.runtime.call_numbers)
-        id = f"call_{number}" if id is None else id
-        return LiveCall(self._shared, number, id, name, tool, arguments, timeout, caller)
-
-    def _in_flight(self) -> Iterator[LiveCall]:
-        """The calls that were made through this session's own methods."""
-        for each in self._open:
-            yield from (
-                call for call in (each.calls if isinstance(each, Batch) else [each]) if not call.result
+        tool = shared.policy.tools.by_name.get(target) if isinstance(target, str) else target
+        name, number = target if isinstance(target, str) else target.name, next(shared.runtime.call_numbers)
+        id, timeout = (
+            f"call_{number}" if id is None else id,
+            timeout if timeout is None else check_call_timeout(timeout),
+        )
+        call = LiveCall(shared, number, id, name, tool, arguments, timeout, parent, caller, batch)
+        if parent is not None:
+            # Within its grace a stage may still make calls under a shield, which a thread does not have.
+            if caller is None or parent.stage is not caller or (caller.thread and caller.over.is_set()):
+                call.result = report(call, cancelled(name, caller_ended()))
+                call.done.set()
+                return call
+            parent.adopt(call)
+        siblings = batch or (None if alone or parent is None else parent.nested)
+        (self._calls if siblings is None else siblings.in_flight)[call] = None
+        call.emit("queued", arguments=arguments)
+        call.refusal = _validate(call) if error is None else Reply(status=Status.FAILED, error=error)
+        if call.refusal is None and tool is not None:
+            limits: tuple[Limit, ...] = (
+                (shared.locks[name], *shared.slots) if tool.sequential else shared.slots
             )
+            limits = limits if siblings is None else (siblings.order, *limits)
+            call.place = Place(limits, sequential=tool.sequential, nested=parent is not None)
+        if parent is not None and len(parent.nested.in_flight) == 1:
+            parent.update_clock_and_slot()
+        return call
+
+    def _in_flight(self) -> list[LiveCall]:
+        """The calls that were made through this session's own methods, and have no result yet."""
+        batched = (call for batch in self._batches for call in batch.in_flight)
+        return [call for call in (*self._calls, *batched) if call.result is None]
 
     def _check_open(self) -> None:
         if self._shared.closed:
             raise trio.ClosedResourceError(f"session {self.id!r} is closed")
 
     async def _review_recovered(self, result: Result) -> Result:
-        call = self._new_call(result.id, result.name, None, None, None)
+        tool, number = (
+            self._shared.policy.tools.by_name.get(result.name),
+            next(self._shared.runtime.call_numbers),
+        )
+        call = LiveCall(self._shared, number, result.id, result.name, tool, None, None, None, None)
         call.result = await review(call, result)
         await checkpoint_if_cancelled()
         return call.result
@@ -273,7 +263,7 @@ class Turn:
         self._session = session
         self._scope = trio.CancelScope()
         self._calls: list[LiveCall] = []
-        self._batch: Batch | None = None
+        self._batch: Siblings | None = None
 
     @property
     def results(self) -> list[Result]:
@@ -301,7 +291,7 @@ class Turn:
             await trio.lowlevel.checkpoint()
         except (trio.Cancelled, KeyboardInterrupt) as error:
             for call in self._calls:
-                call.stop()
+                call.cancel()
             with trio.CancelScope(shield=True):
                 await _wait_for_all(self._calls)
             if not (entered_in_time and self.interrupted and isinstance(error, trio.Cancelled)):
@@ -342,7 +332,8 @@ class Turn:
                 try:
                     yield self
                 finally:
-                    self._batch.stop(caller_ended())
+                    self._batch.cause = self._batch.cause or caller_ended()
+                    self._session._batches[self._batch].cancel_scope.cancel()
 
     @enable_ki_protection
     async def __aenter__(self) -> "Turn":
@@ -367,58 +358,27 @@ async def _wait_for_all(calls: Iterable[LiveCall]) -> None:
             await call.done.wait()
 
 
-def submit(call: LiveCall, order: Limit | None = None) -> None:
-    """Check a call and give it its place in the queues, at once, so that calls keep their order."""
-    session, caller = call.session, call.caller
-    if caller is not None and not caller.may_call():
-        refuse_late(call)
-        return
-    if caller is not None:
-        caller.call.adopt(call)
-    call.emit("queued", arguments=call.arguments)
-    if call.refusal is None:
-        call.refusal = _validate(call)
-    if call.refusal is None and call.tool is not None:
-        limits: tuple[Limit, ...] = session.slots
-        if call.tool.sequential:
-            limits = (session.locks[call.name], *limits)
-        if order is not None:
-            limits = (order, *limits)
-        call.place = Place(limits, sequential=call.tool.sequential, nested=caller is not None)
-    if caller is not None and len(caller.call.nested.in_flight) == 1:
-        caller.call.update_clock_and_slot()
-
-
-def refuse_late(call: LiveCall) -> None:
-    """Answer a call whose caller has ended. It has no events, and is no part of that caller's result."""
-    call.cause = caller_ended()
-    call.result = report.cancelled(call)
-    call.done.set()
-
-
 def _validate(call: LiveCall) -> Reply | Exception | None:
     """Set `call.validated`, or return why the call cannot be made."""
     tool, policy = call.tool, call.session.policy
     if tool is None:
         if any(call.name in source.by_name for source in policy.sources):
-            return report.failure(
-                "not_allowed", f"{call.name} is not allowed in this session.", Status.DENIED
-            )
+            return failure("not_allowed", f"{call.name} is not allowed in this session.", Status.DENIED)
         meant = nearest(call.name, [each.name for each in policy.tools.offered])
         hint = f"Did you mean {meant!r}?" if meant else "Use one of the tools that you were offered."
-        return report.failure("unknown_tool", f"There is no tool named {call.name[:200]!r}. {hint}")
-    if call.caller is not None:
-        above = [caller.call for caller in call.callers()]
+        return failure("unknown_tool", f"There is no tool named {call.name[:200]!r}. {hint}")
+    if call.parent is not None:
+        above = list(call.parent.lineage())
         if len(above) > _MAX_DEPTH:
-            return report.failure("nesting", f"Calls are nested more than {_MAX_DEPTH} deep.")
+            return failure("nesting", f"Calls are nested more than {_MAX_DEPTH} deep.")
         if tool.sequential and any(each.name == call.name and each.session is call.session for each in above):
-            return report.failure(
+            return failure(
                 "nesting", f"{call.name} is sequential, so it cannot be called from inside itself."
             )
     try:
         call.validated = tool.parameters.validate(call.arguments)
     except InvalidArguments as error:
-        return report.failure("invalid_input", f"Invalid arguments for {call.name}: {error}")
+        return failure("invalid_input", f"Invalid arguments for {call.name}: {error}")
     except Exception as error:
         return error
     return None
@@ -430,6 +390,7 @@ async def start_session(
     id: str | None,
     options: Mapping[str, Any],
     parent: Session | None = None,
+    opener: LiveCall | None = None,
     caller: Stage | None = None,
 ) -> Session:
     await trio.lowlevel.checkpoint()
@@ -444,14 +405,14 @@ async def start_session(
                 id,
                 agent=agent,
                 parent_id=None if parent is None else parent.id,
-                parent_key=None if caller is None else runtime.key_base + caller.call.number,
+                parent_key=None if opener is None else runtime.key_base + opener.number,
                 text_limit=runtime.text_limit,
             )
             log = await host(runtime.nursery, opening, exits)
         if sources := options.get("tools"):
             own_tools = await open_toolsets(runtime, sources, exits)
         policy = inherited.extend(own_tools, options, child=parent is not None)
-        session = Session(runtime, id, agent, policy, log, parent, caller)
+        session = Session(SessionState(runtime, id, agent, policy, log), parent, opener, caller)
         exits.push_async_callback(session._shared.resources.aclose)
         runtime.check_open()
         runtime.sessions[session] = None

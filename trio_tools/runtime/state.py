@@ -7,20 +7,22 @@ import secrets
 import threading
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import trio
 
-from ..results import Result, TextLimit
+from ..results import Listener, Recorder, Result, SessionLog, TextLimit
 from ..scopes import SpinBreaker
+from ..settings import Timeouts, check_concurrency
 from ..tools import Resources, Tool, ToolList, is_pattern, name_matches
-from .events import Event, Listener, Recorder, SessionLog
-from .limits import Limit, check_limit
-from .timeouts import Timeouts
+from .limits import Limit
+from .stage import Stage
 
 log = logging.getLogger("trio_tools")
+
+Hook: TypeAlias = Callable[..., Awaitable[object]]
 
 _MOST_LATE_RESULTS = 1000  # a host with a loop of its own may never take them
 
@@ -48,8 +50,8 @@ class RuntimeState:
         self.resources = Resources(self.nursery)
         self.spin_breaker = SpinBreaker(patience=min(self.timeouts.grace, 1.0))
         self.sessions: dict[Any, None] = {}
-        self.lingering: dict[Any, None] = {}
-        """The stages that have outlived their grace."""
+        self.lingering: dict[Stage, Any] = {}
+        """The stages that have outlived their grace, with their calls."""
         self.journal_is_stuck = False
         self.closed = False
         self.closing = trio.Event()
@@ -79,8 +81,8 @@ class Policy:
     sources: Sequence[ToolList]
     """Every tool that exists, allowed or not."""
     allow: Sequence[Callable[[Tool], bool]] = ()
-    before: Sequence[Callable[..., Awaitable[object]]] = ()
-    after: Sequence[Callable[..., Awaitable[object]]] = ()
+    before: Sequence[Hook] = ()
+    after: Sequence[Hook] = ()
     listeners: Sequence[Listener] = ()
     deps: Any = None
     max_concurrency: float = 64
@@ -109,7 +111,7 @@ class Policy:
             after=(*_callbacks("after", options), *self.after),
             listeners=(*self.listeners, *listeners),
             deps=options.get("deps", self.deps),
-            max_concurrency=check_limit(options.get("max_concurrency", self.max_concurrency)),
+            max_concurrency=check_concurrency(options.get("max_concurrency", self.max_concurrency)),
         )
 
 
@@ -136,25 +138,16 @@ class SessionState:
     agent: str | None
     policy: Policy
     log: SessionLog | None
-    make_context: Callable[..., Any]
+    make_context: Callable[..., Any] = field(init=False)
 
     def __post_init__(self) -> None:
         self.slots = (Limit(self.policy.max_concurrency), self.runtime.slots)
         self.locks: dict[str, Limit] = defaultdict(partial(Limit, 1))
-        self.lingering_calls: dict[str, list[str]] = defaultdict(list)
-        """For each sequential tool, the ids of its calls that linger."""
         self.late_results: deque[Result] = deque(maxlen=_MOST_LATE_RESULTS)
         self.resources = Resources(self.runtime.nursery)
-        self.observed = bool(self.policy.listeners) or self.log is not None
         self.closed = False
 
-    def record(self, event: Event) -> None:
-        if self.log is not None:
-            self.log.record(event)
-
-    def announce(self, event: Event) -> None:
-        for listener in self.policy.listeners:
-            try:
-                listener(event)
-            except Exception:
-                log.exception("on_event raised on the %s event of %s", event.kind, event.name)
+    def time_limit(self, tool: Tool | None) -> float:
+        """The seconds that a tool has, and that each hook has for itself, if the call sets none."""
+        is_task = tool is not None and tool.kind == "task"
+        return (tool and tool.timeout) or self.runtime.timeouts.inherited(self.agent, task=is_task)

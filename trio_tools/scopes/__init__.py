@@ -1,12 +1,12 @@
 """Time and cancellation, for any Trio code. This layer knows nothing of tools."""
 
+from ..settings import check_count, check_seconds
 from .clock import ClockHold, frozen_time, is_virtual, real_time
 from .deadline import Deadline
 from .groups import is_keyboard_interrupt, leaves, open_plain_nursery
-from .settings import check_count, check_seconds
 from .spin import SpinBreaker, wait_until_idle
 from .stall import StalledError, StallScope, fail_after_stall, move_on_after_stall, never_stalls
-from .tasks import parked_at, runs_under, user_line, walk_tasks, watch_for_blocking
+from .tasks import parked_at, runs_under, user_line, walk_tasks
 
 __all__ = [
     "ClockHold",
@@ -30,5 +30,4 @@ __all__ = [
     "user_line",
     "wait_until_idle",
     "walk_tasks",
-    "watch_for_blocking",
 ]

@@ -12,25 +12,22 @@ class Deadline:
     around another task's wait for that work.
     """
 
-    __slots__ = ("at", "inner", "outer", "remaining")
+    __slots__ = ("_remaining", "at", "inner", "outer", "patience", "seconds")
 
     def __init__(self, seconds: float) -> None:
-        self.at = trio.current_time() + seconds
+        self.seconds, self.at = seconds, trio.current_time() + seconds
         self.inner, self.outer = trio.move_on_at(self.at), trio.move_on_at(self.at)
-        self.remaining: float | None = None  # set while paused
+        self.patience: float | None = None  # set while paused
 
-    def pause(self, give_up_at: float = math.inf) -> None:
-        """Stop the clock, and expire at `give_up_at` instead. An expired deadline stays expired."""
+    def pause(self, since: float = 0, patience: float = math.inf) -> None:
+        """Stop the clock, and expire `patience` seconds from `since`. An expired one stays expired."""
         if (now := trio.current_time()) < self.at:
-            if self.remaining is None:
-                self.remaining = self.at - now
-            self._move(give_up_at)
+            if self.patience is None:
+                self._remaining = self.at - now
+            self.patience = patience
+            self.at = self.inner.deadline = self.outer.deadline = since + patience
 
     def resume(self) -> None:
-        if self.remaining is not None and (now := trio.current_time()) < self.at:
-            self._move(now + self.remaining)
-            self.remaining = None
-
-    def _move(self, at: float) -> None:
-        if at != self.at:
-            self.at = self.inner.deadline = self.outer.deadline = at
+        if self.patience is not None and (now := trio.current_time()) < self.at:
+            self.patience = None
+            self.at = self.inner.deadline = self.outer.deadline = now + self._remaining

@@ -48,7 +48,7 @@ class SpinBreaker(trio.abc.Instrument):
             self._steps = 0  # it has yet to show that it will not stop
             trio.lowlevel.add_instrument(self)
 
-    def forget(self, task: Task) -> None:
+    def task_exited(self, task: Task) -> None:
         if task in self._watched:
             self._watched.remove(task)
             if not self._watched:

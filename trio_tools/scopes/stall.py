@@ -10,9 +10,9 @@ import trio
 from trio.lowlevel import Task
 from trio_util import RepeatedEvent
 
+from ..settings import check_seconds
 from .clock import real_time
 from .groups import open_plain_nursery
-from .settings import check_seconds
 from .tasks import parked_at, walk_tasks
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -116,24 +116,24 @@ class StallScope:
         """After a stall: where each task was parked."""
         self._window = window
         self._last_touch = trio.current_time()
-        self._pending = 0
+        self._pending: set[object] = set()
         self._changed = RepeatedEvent()
 
     @contextmanager
     def busy(self) -> Iterator[None]:
         """Mark real outside work: the scope cannot stall, and a `MockClock` runs at the real rate."""
-        self.count_pending(+1)
+        self.set_pending(work := object(), True)
         try:
             with real_time():
                 yield
         finally:
-            self.count_pending(-1)
+            self.set_pending(work, False)
 
-    def count_pending(self, change: int) -> None:
-        """Count work that the tracker cannot see. A change of 0 only marks activity."""
-        self._pending += change
+    def set_pending(self, work: object, pending: bool) -> None:
+        """Tell of `work` that the tracker cannot see. Either way, this counts as activity."""
         self._last_touch = trio.current_time()
-        if change and not self._pending:
+        (self._pending.add if pending else self._pending.discard)(work)
+        if not self._pending:
             self._changed.set()
 
     @trio.lowlevel.enable_ki_protection

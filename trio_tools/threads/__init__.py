@@ -3,5 +3,6 @@
 from .thread import ToolThread
 from .trap import ThreadCancelled
 from .waits import end_trees
+from .watchdog import watch_for_blocking
 
-__all__ = ["ThreadCancelled", "ToolThread", "end_trees"]
+__all__ = ["ThreadCancelled", "ToolThread", "end_trees", "watch_for_blocking"]

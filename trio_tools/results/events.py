@@ -5,7 +5,8 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
-from ..results import Result, TextLimit
+from .result import Result
+from .text import TextLimit
 
 EventKind: TypeAlias = Literal[
     "queued", "started", "output", "progress", "note", "paused", "resumed", "finished", "ended"

@@ -1,13 +1,47 @@
-"""The runtime's time limits, and reading them from opencode's configuration."""
+"""Time limits, and the rules for settings that are a length of time or a count."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
-
-from ..scopes import check_seconds
+from typing import Any, overload
 
 _DEFAULTS = {"tool": 600.0, "approval": 3600.0, "grace": 1.0}
+
+
+@overload
+def check_seconds(setting: str, value: float, *, zero: float = ...) -> float: ...
+@overload
+def check_seconds(setting: str, value: float | None, *, zero: float = ...) -> float | None: ...
+def check_seconds(setting: str, value: object, *, zero: float = math.inf) -> float | None:
+    """Return `value` as a float, or raise an error that names `setting`.
+
+    `None` (inherit) passes through. `0` becomes `zero`, by default `math.inf`: no limit.
+    """
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{setting} must be a number, not {type(value).__name__} {value!r}")
+    if not value >= 0:
+        raise ValueError(f"{setting} must be zero or more, not {value!r}")
+    return float(value) or zero
+
+
+def check_call_timeout(timeout: float | None) -> float | None:
+    if (seconds := check_seconds("a call's timeout", timeout, zero=0.0)) == 0:
+        raise ValueError("a call's timeout cannot be 0, which may be a spent budget; math.inf is no limit")
+    return seconds
+
+
+def check_concurrency(limit: float) -> float:
+    return limit if limit == math.inf else check_count("max_concurrency", limit, 1)
+
+
+def check_count(setting: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{setting} must be an integer, not {type(value).__name__} {value!r}")
+    if value < least:
+        raise ValueError(f"{setting} must be at least {least:,}, not {value:,}")
+    return value
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,156 @@
+"""A result in the making: what a call has said, what it raised, and what hooks make of it."""
+
+import dataclasses
+import traceback
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..scopes import leaves
+from .data import Data, as_data
+from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError
+from .result import Result, compose_text, describe_calls
+from .text import OutputBuffer, Section, TextLimit, fit
+
+_TOLD_IN_TEXT = ("status", "value", "output", "error", "calls")
+_MOST_ERRORS = 10
+# What asyncio, the libraries built on it, and Trio say when asyncio code runs under Trio.
+_NEEDS_ASYNCIO = ("no running event loop", "no current event loop", "unrecognized yield message")
+
+
+@dataclass(slots=True)
+class Draft:
+    """What a call has said and done so far. It reaches the result however the call ends."""
+
+    id: str
+    name: str
+    text_limit: TextLimit
+    shows_calls: bool
+    """A program's or a sub-agent's nested calls are the model's business; an ordinary tool's are not."""
+    output: OutputBuffer = field(default_factory=OutputBuffer)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    images: list[Image] = field(default_factory=list)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    line: int | None = None
+    calls: list[Any] = field(default_factory=list)
+    """A `Result` for each nested call, once it has one."""
+    arguments: list[object] = field(default_factory=list)
+    """What each nested call was given."""
+    _body: str | None = None  # stands in for the value in the text
+    _show_output: bool = True
+    _text_is_a_hooks: bool = False
+
+    def finish(self, data: Data, problem: Reply | None, **fields: Any) -> Result:
+        """The result for what the tool returned. A `problem` overrides the status of that."""
+        reply = data.reply or Reply()
+        self._body, self._show_output = reply.text, reply.show_output
+        status, error = Status((problem or reply).status), (problem or reply).error
+        if error is None and status is not Status.OK:
+            error = ErrorInfo(str(status), f"{self.name}: {status}.")
+        if error is not None and error.line is None and self.line is not None:
+            error = dataclasses.replace(error, line=self.line)
+        result = Result(
+            self.id,
+            self.name,
+            status,
+            data.value,
+            images=(*data.images, *reply.images, *self.images),
+            output=self.output.getvalue(),
+            error=error,
+            calls=tuple(self.calls),
+            warnings=(*self.warnings, *data.warnings),
+            metadata={**self.metadata, **({"timeout": True} if status is Status.TIMEOUT else {})},
+            text_limit=self.text_limit,
+            data=data,
+            **fields,
+        )
+        vars(result)["text"] = self._compose(result)
+        return result
+
+    def revise(self, old: Result, new: Result) -> Result:
+        """What a hook made of `old`, as this call's result, with a bounded text that tells no more than it.
+
+        `dataclasses.replace(result, value=redacted)` carries the old text along, secret and all.
+        """
+        changed = {name for name in _TOLD_IN_TEXT if getattr(new, name) is not getattr(old, name)}
+        if new is not old and "text" not in vars(new):  # made from scratch
+            changed, self._text_is_a_hooks = set(_TOLD_IN_TEXT), False
+        elif new.text is not old.text:
+            changed, self._text_is_a_hooks = set(), True
+        added = [each for each in new.warnings if each not in old.warnings] if new.text is old.text else []
+        # The hook may have changed the value in place.
+        new = dataclasses.replace(new, id=self.id, text_limit=self.text_limit, data=as_data(new.value))
+        if self._text_is_a_hooks:
+            if changed:
+                raise ValueError(
+                    f"an earlier hook set this result's text, so a hook that changes {min(changed)} must too"
+                )
+            return _with_warnings_in_text(new, added)
+        if changed & {"status", "error"}:
+            self.notes.clear()
+        if changed & {"status", "error", "value"}:
+            self._body = None
+        return dataclasses.replace(new, text=self._compose(new))
+
+    def _compose(self, result: Result) -> str:
+        detailed = self.shows_calls and not result.ok and len(result.calls) == len(self.arguments)
+        calls = describe_calls(result.calls, self.arguments) if detailed else None
+        return compose_text(
+            result, body=self._body, notes=self.notes, calls=calls, show_output=self._show_output
+        )
+
+
+def add_warning(result: Result, warning: str) -> Result:
+    return _with_warnings_in_text(
+        dataclasses.replace(result, warnings=(*result.warnings, warning)), [warning]
+    )
+
+
+def _with_warnings_in_text(result: Result, warnings: list[str]) -> Result:
+    sections = [Section(result.text), *(Section(f"Warning: {each}") for each in warnings)]
+    return dataclasses.replace(result, text=fit(sections, result.text_limit))
+
+
+def withhold(result: Result, problem: Reply, **fields: Any) -> Result:
+    """Why hooks did not pass `result`, how the call had ended, and nothing that it said."""
+    assert problem.error is not None
+    message = f"{problem.error.message}\nThe call itself ended as {result.status}; its result is withheld."
+    return Result(
+        result.id,
+        result.name,
+        Status(problem.status),
+        error=ErrorInfo(problem.error.kind, message),
+        elapsed=result.elapsed,
+        started=result.started,
+        metadata={"timeout": True} if problem.status is Status.TIMEOUT else {},
+        text_limit=result.text_limit,
+        **fields,
+    )
+
+
+def failure(kind: str, message: str, status: Status = Status.FAILED) -> Reply:
+    return Reply(status=status, error=ErrorInfo(kind, message))
+
+
+def explain(error: BaseException, name: str, subject: str, kind: str, *, show_errors: bool) -> Reply:
+    """What a model may read of an `error` that `subject` raised in a call of `name`."""
+
+    def describe(error: BaseException) -> str:
+        if isinstance(error, Denied):
+            return f"{name} was denied: {error}" if str(error) else f"{name} was denied."
+        if isinstance(error, ToolError):
+            return str(error) or f"{subject} failed."
+        if type(error) in (RuntimeError, TypeError) and any(words in str(error) for words in _NEEDS_ASYNCIO):
+            return (
+                f"{subject} raised {type(error).__name__}: it uses asyncio, and runs under Trio. "
+                "The host must wrap it in trio_tools.aio.on_asyncio."
+            )
+        if show_errors:
+            return f"{subject} raised {''.join(traceback.format_exception_only(error)).strip()}"
+        return f"{subject} raised {type(error).__name__}."
+
+    return failure(
+        error.kind if isinstance(error, ToolError) else kind,
+        "\n".join(list(dict.fromkeys(map(describe, leaves(error))))[:_MOST_ERRORS]),
+        Status.DENIED if isinstance(error, Denied) else Status.FAILED,
+    )

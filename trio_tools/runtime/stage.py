@@ -1,0 +1,114 @@
+"""One supervised run of somebody else's code, a hook or a tool: its clock, and how it ended."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import trio
+from exceptiongroup import BaseExceptionGroup
+
+from ..results import Status
+from ..scopes import ClockHold, Deadline, StallScope, leaves, parked_at, walk_tasks
+from ..threads import ThreadCancelled, ToolThread
+
+Role: TypeAlias = Literal["before", "journal", "tool", "after"]
+
+
+class Cause(NamedTuple):
+    """Why a scope was cancelled, and when. `reason` completes a sentence that begins with the call's name."""
+
+    status: Status
+    kind: str
+    reason: str
+    time: float
+
+
+def interruption(kind: str, reason: str, time: float | None = None) -> Cause:
+    return Cause(Status.INTERRUPTED, kind, reason, trio.current_time() if time is None else time)
+
+
+def caller_ended(time: float | None = None) -> Cause:
+    return interruption("cancelled", "was cancelled because its caller had ended.", time)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Stage:
+    """What the supervised task and its supervisor share."""
+
+    role: Role
+    deadline: Deadline
+    task: trio.lowlevel.Task | None = None
+    nursery: trio.Nursery = field(init=False)
+    tracker: StallScope | None = None
+    thread: ToolThread[Any] | None = None
+    """A sync tool's thread, while it runs."""
+    holds: tuple[ClockHold, ...] = ()
+
+    over: trio.Event = field(default_factory=trio.Event)
+    """The code has returned or raised, or has been cancelled."""
+    over_at: float = math.inf
+    unwound: trio.Event = field(default_factory=trio.Event)
+    """Its nursery is empty."""
+    cause: Cause | None = None
+    returned: bool = False
+    value: Any = None
+    error: BaseException | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.returned and self.error is None and self.cause is None
+
+    def cancel(self, cause: Cause) -> None:
+        if not self.over.is_set():
+            self.cause, self.over_at = cause, cause.time
+            self.over.set()
+            self.deadline.inner.cancel(f"the call {cause.reason}")
+
+    def check_deadline(self) -> None:
+        """Name the cause if the deadline has passed. Several tasks wake then, and any may be first to ask."""
+        if trio.current_time() >= (deadline := self.deadline).at:
+            if deadline.patience is None:
+                self.cancel(
+                    Cause(Status.TIMEOUT, "timeout", f"timed out after {deadline.seconds:g} s.", deadline.at)
+                )
+            else:
+                reason = f"waited {deadline.patience:g} s for a person and went unanswered."
+                self.cancel(Cause(Status.TIMEOUT, "unanswered", reason, deadline.at))
+
+    def finish(self) -> None:
+        """The code has returned or raised: cancel what it left in its nursery."""
+        now = trio.current_time()
+        # Code that blocked the loop past its deadline was never cancelled, and keeps its value.
+        if now >= self.deadline.at and trio.current_effective_deadline() == -math.inf:
+            self.check_deadline()
+        if not self.over.is_set():
+            self.over_at = now
+            self.over.set()
+            if self.nursery.child_tasks or self.nursery.cancel_scope.cancel_called:
+                self.deadline.inner.cancel("the call has ended")
+            else:
+                self.unwound.set()  # leaving an empty nursery would cost the result a turn of the loop
+
+    def fail(self, error: BaseException) -> None:
+        if errors := [
+            each for each in leaves(error) if not isinstance(each, trio.Cancelled | ThreadCancelled)
+        ]:
+            self.error = errors[0] if len(errors) == 1 else BaseExceptionGroup("errors in one call", errors)
+
+    def cause_for_nested(self) -> Cause | None:
+        self.check_deadline()
+        if self.cause is None:
+            return caller_ended(self.over_at) if self.over.is_set() else None
+        if self.cause.status is Status.INTERRUPTED:
+            return self.cause
+        what = "stalled" if self.cause.status is Status.STALLED else "timed out"
+        return interruption("cancelled", f"was cancelled because its caller {what}.", self.cause.time)
+
+    def where(self) -> str:
+        """Where its code is now."""
+        if self.thread is not None:
+            return self.thread.where()
+        tasks = [] if self.task is None else [self.task, *walk_tasks(self.task.child_nurseries)]
+        # A task with children still running is usually just waiting for them.
+        innermost = [task for task in tasks if not any(each.child_tasks for each in task.child_nurseries)]
+        return "; ".join(sorted({parked_at(task) for task in innermost}))
