@@ -414,6 +414,8 @@ async def start_session(
         policy = inherited.extend(own_tools, options, child=parent is not None)
         session = Session(SessionState(runtime, id, agent, policy, log), parent, opener, caller)
         exits.push_async_callback(session._shared.resources.aclose)
+        if log is not None and policy.after:
+            await log.review_recovered(session._review_recovered)
         runtime.check_open()
         runtime.sessions[session] = None
         session._exits = exits.pop_all()
