@@ -96,6 +96,8 @@ def serve_http(listener):
         path = scope.get("path", "/mcp")
         if scope["type"] == "http" and headers.get(b"authorization") != b"Bearer sesame":
             await Response(status_code=401)(scope, receive, send)
+        elif headers.get(b"mcp-session-id") == b"forgotten-by-express":
+            await Response("Bad Request: No valid session ID provided", 400)(scope, receive, send)
         elif path == "/old/mcp" and headers.get(b"mcp-method") == b"server/discover":
             await Response(status_code=400)(scope, receive, send)
         elif path.endswith("/mcp"):

@@ -156,7 +156,7 @@ async def test_a_bad_entry_fails_alone(load, unruly, caplog):
 
 
 async def test_the_inputs_and_variables_of_vs_code(load, unruly):
-    env = {"A": "${input:key}", "B": "${input:region}", "C": "a${pathSeparator}b${/}", "D": None}
+    env = {"A": "${input:key}", "B": "${input:region}", "C": "a${pathSeparator}b${/}", "HOME": None}
     inputs = [{"id": "key", "default": "overruled"}, {"id": "region", "default": "north"}]
     servers = {"s": {"command": sys.executable, "args": unruly.arguments(), "env": env}}
     text = json.dumps({"inputs": inputs, "servers": servers})

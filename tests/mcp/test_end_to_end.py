@@ -51,8 +51,19 @@ async def test_a_program_survives_a_crash_and_its_interruption_reaches_the_serve
             session.interrupt()
         (result,) = turn.results
         assert [call.status for call in result.calls] == ["failed", "interrupted"]
-        assert "disk on fire" in result.output
+        assert "exited with code 3" in result.output
         await until(lambda: unruly.received("notifications/cancelled"))
+
+
+@needs_sandbox
+async def test_a_program_gets_the_text_beside_the_data_and_is_told_to_parse_json_text(unruly):
+    both = {"content": [{"type": "text", "text": "Two rows."}], "structuredContent": {"rows": [1, 2]}}
+    async with open_checked_session(unruly.server(), CodeMode()) as session:
+        result = await session.call("execute", {"code": f"await tools.u.reply(result={both})"})
+        assert result.unwrap() == {"rows": [1, 2], "_text": "Two rows."}
+        assert (
+            "json.loads" in (await session.call("execute", {"code": '(await tools.u.echo(n=1))["n"]'})).text
+        )
 
 
 @needs_sandbox

@@ -20,7 +20,7 @@ from trio_tools.testing import assert_no_leaks
 @pytest.mark.parametrize("heir", [False, True], ids=["alone", "child holds stdout"])
 async def test_exit_mid_call_fails_with_stderr_and_the_next_call_reconnects(unruly, heir):
     server = unruly.server()
-    async with open_checked_session(server) as session:
+    async with open_checked_session(server, show_errors=True) as session:
         first = (await session.call("u.pid")).value
         result = await session.call("u.crash", {"heir": heir}, timeout=60)
         assert (result.status, result.error.kind) == ("failed", "mcp_disconnected")
@@ -177,7 +177,7 @@ async def test_a_server_that_never_started_is_retried_ever_less_often(unruly, au
             assert server.state == "failed"  # during an attempt too
             assert "no licence key" in server.error
         await trio.sleep(500)
-        assert 7 <= len(unruly.received("launched")) <= 9
+        assert 7 <= len(unruly.received("launched")) / 2 <= 9  # each attempt tries both handshakes
 
         unruly.repair()
         await trio.sleep(1000)
@@ -192,15 +192,36 @@ async def test_a_server_that_never_started_is_retried_ever_less_often(unruly, au
 async def test_settings_that_a_dying_server_prints_reach_the_host_but_not_the_model(unruly):
     arguments = [*unruly.arguments(), "--key=first-secret", "postgres://me:second-secret@db/shop"]
     server = McpServer.stdio("u", sys.executable, arguments, env={"AUTH": "Bearer third-secret"})
-    async with open_checked_session(server) as session:
+    async with open_checked_session(server, show_errors=True) as session:
         result = await session.call("u.blurt")
         assert server.error.count("secret") == 3
     assert "cannot log in with" in result.text
     assert "secret" not in result.text
 
 
+async def test_by_default_only_the_host_reads_a_dying_servers_stderr(unruly):
+    server = unruly.server()
+    async with open_checked_session(server) as session:
+        unruly.refuse_to_start()
+        crashed = await session.call("u.crash")
+        assert "disk on fire" in server.error
+        unsent = await session.call("u.echo")
+        assert "no licence key" in server.error
+    assert ("exited with code 3" in crashed.text, "disk on fire" in crashed.text) == (True, False)
+    assert ("licence" in unsent.text, unsent.started) == (False, False)
+
+
+async def test_a_server_that_exits_on_the_version_probe_is_started_again_without_it(unruly, caplog):
+    server = unruly.server("brittle")
+    async with open_checked_session(server) as session:
+        assert (server.state, caplog.messages) == ("ready", [])
+        await session.call("u.crash")
+        assert (await session.call("u.echo")).ok
+    assert (len(unruly.received("launched")), len(unruly.received("server/discover"))) == (3, 1)
+
+
 async def test_restarts_back_off_and_happen_only_for_a_call(unruly, autojump_clock):
-    async with open_checked_session(unruly.server()) as session:
+    async with open_checked_session(unruly.server(), show_errors=True) as session:
         unruly.refuse_to_start()
         await session.call("u.crash")
         start = trio.current_time()

@@ -9,6 +9,7 @@ import sys
 import httpx2
 import pytest
 import trio
+from mcp.client.auth import OAuthTokenError
 
 from tests.mcp.servers import SDK_SERVER, names, open_checked_session, until
 from trio_tools import Call
@@ -118,6 +119,61 @@ async def test_credentials_that_expire(site):
         assert "401 Unauthorized" in (await session.call("current.origin")).text
         auth.token = "sesame"
         assert (await session.call("current.origin")).ok
+
+
+class Meddler(httpx2.Auth):
+    """Has the session that is in use replaced by one that the server does not know, or fails."""
+
+    def __init__(self):
+        self.session = self.error = None
+        self.replacements = {}
+
+    def auth_flow(self, request):
+        if self.error is not None:
+            raise self.error
+        if session := request.headers.get("mcp-session-id"):
+            self.session = session
+            request.headers["mcp-session-id"] = self.replacements.get(session, session)
+        yield request
+
+
+@pytest.mark.parametrize("unknown", ["forgotten", "forgotten-by-express"])
+async def test_an_expired_session_is_reopened_and_its_calls_are_sent(site, unknown):
+    auth = Meddler()
+    async with open_checked_session(site.server("sessions", auth=auth)) as session:
+        auth.replacements[auth.session] = unknown
+        results = await session.run([Call(f"c{n}", "sessions.add", {"a": n, "b": 1}) for n in range(5)])
+        assert [result.unwrap() for result in results] == [1, 2, 3, 4, 5]
+        assert auth.session not in auth.replacements
+
+
+@pytest.mark.parametrize("dialect", ["current", "sessions"])
+async def test_a_failed_authorization_is_an_mcp_error(site, dialect, caplog):
+    auth = Meddler()
+    async with open_checked_session(site.server(dialect, auth=auth)) as session:
+        auth.error = OAuthTokenError("refused the token secret")
+        result = await session.call(f"{dialect}.origin")
+        assert result.error.kind == "mcp_error"
+        assert "Authorization failed (OAuthTokenError)" in result.text
+        assert ("secret" in result.text, "secret" in caplog.text) == (False, True)
+        auth.error = None
+        assert (await session.call(f"{dialect}.origin")).ok
+
+
+async def test_a_refused_message_does_not_hang_a_call_over_sse(site):
+    auth = Meddler()
+    async with open_checked_session(site.server("sse", auth=auth)) as session:
+        auth.error = OAuthTokenError("refused")
+        assert "401 Unauthorized" in (await session.call("sse.origin", timeout=60)).text
+        auth.error = None
+        assert (await session.call("sse.origin")).ok
+
+
+async def test_a_url_that_speaks_only_sse_and_one_that_speaks_nothing(site):
+    old, absent = (McpServer.http(name, f"{site.url}/{name}", headers=HEADERS) for name in ("sse", "absent"))
+    async with open_checked_session(old, absent) as session:
+        assert (await session.call("sse.add", {"a": 1, "b": 2})).unwrap() == 3
+        assert "404 Not Found" in absent.error
 
 
 async def test_nobody_listening_is_reported():

@@ -48,6 +48,7 @@ async def test_every_kind_of_content(unruly):
     encoded = base64.b64encode(b"pixels").decode()
     content = [
         text("first"),
+        {"type": "chart", "points": 2},
         {"type": "image", "data": encoded, "mimeType": "image/png"},
         {"type": "image", "data": "not base64!", "mimeType": "image/png"},
         {"type": "audio", "data": encoded, "mimeType": "audio/wav"},
@@ -60,8 +61,9 @@ async def test_every_kind_of_content(unruly):
     assert result.images == (Image(b"pixels", "image/png"), Image(b"pixels", "image/gif"))
     assert result.text.splitlines() == [
         "first",
+        '{"type": "chart", "points": 2}',
         "[image left out: not valid base64]",
-        "[audio left out: audio/wav, 6 bytes]",
+        "[audio: audio/wav, 6 bytes, not shown]",
         "[resource a: file:///a.txt] Notes",
         "[resource file:///b.txt]",
         "inside",
@@ -72,12 +74,86 @@ async def test_a_value_is_the_structured_content_and_is_unwrapped_only_by_schema
     async with open_checked_session(unruly.server()) as session:
         sent = {"content": [text("One row.")], "structuredContent": {"result": 1}}
         result = await session.call("u.reply", {"result": sent})
-        assert (result.value, result.text) == ({"result": 1}, "One row.")
+        assert (result.value, result.text) == ({"result": 1}, 'One row.\n{"result":1}')
         assert (await session.call("u.reply", {"result": {"content": [text("[1]")]}})).value == "[1]"
 
 
+async def test_text_that_restates_the_data_is_not_doubled(unruly):
+    cases = [
+        (['{\n  "n": 1\n}'], {"n": 1}),
+        (["a file"], {"content": "a file"}),
+        (['{"n": 1}', '{"n": 2}'], {"result": [{"n": 1}, {"n": 2}]}),
+        (["a", "b"], {"result": ["a", "b"]}),
+    ]
+    async with open_checked_session(unruly.server()) as session:
+        for texts, data in cases:
+            sent = {"content": [text(each) for each in texts], "structuredContent": data}
+            result = await session.call("u.reply", {"result": sent})
+            assert (result.value, result.text) == (data, "\n".join(texts))
+
+
+async def test_a_blob_is_text_or_bytes(unruly):
+    def blob(data, media_type):
+        encoded = base64.b64encode(data).decode()
+        return {"type": "resource", "resource": {"uri": "file:///a", "blob": encoded, "mimeType": media_type}}
+
+    pdf = b"%PDF\xff\x00"
+    cases = [
+        ({"content": [blob("é".encode(), "text/plain")]}, "[resource file:///a]\né"),
+        ({"content": [blob(b"\xe9", "text/csv; charset=latin-1")]}, "[resource file:///a]\né"),
+        ({"content": [blob(b"\xe9", "text/plain")]}, b"\xe9"),
+        ({"content": [blob(pdf, "application/pdf")]}, pdf),
+        (
+            {"content": [text("Here."), blob(pdf, "application/pdf")]},
+            ["Here.\n[resource file:///a: application/pdf, 6 bytes, not shown]", pdf],
+        ),
+        (
+            {"content": [blob(pdf, "application/pdf")], "structuredContent": {"n": 1}},
+            {"n": 1, "_blobs": [pdf]},
+        ),
+    ]
+    async with open_checked_session(unruly.server()) as session:
+        for sent, value in cases:
+            assert (await session.call("u.reply", {"result": sent})).unwrap() == value
+
+
+async def test_a_result_that_breaks_its_schema_is_kept_with_a_warning(unruly):
+    cases = [({}, "no structured content"), ({"structuredContent": {"n": "one"}}, "integer")]
+    cases.append(({"structuredContent": [812]}, "object"))
+    async with open_checked_session(unruly.server()) as session:
+        for structured, problem in cases:
+            result = await session.call(
+                "u.typed", {"result": {"content": [text("Created order 812")], **structured}}
+            )
+            (warning,) = result.warnings
+            assert (result.status, problem in warning) == ("ok", True)
+            assert result.text.startswith("Created order 812")
+
+
+async def test_many_rows_are_checked_for_repeats(unruly):
+    async with open_checked_session(unruly.server()) as session:
+        # Comparing each pair of so many would take hours.
+        distinct = await session.call("u.table", {"length": 50_000, "distinct": 50_000})
+        repeated = await session.call("u.table", {"length": 50_000, "distinct": 49_999})
+    assert (len(distinct.value["rows"]), distinct.warnings) == (50_000, ())
+    assert (repeated.status, len(repeated.warnings)) == ("ok", 1)
+
+
+async def test_a_schema_in_any_dialect_works(unruly):
+    valid = {"empty": 1, "null": 1, "draft4": 0.5, "nullable": None, "dangling": [1], "misspelt": 1}
+    async with open_checked_session(unruly.server("dialects")) as session:
+        for name, n in valid.items():
+            result = await session.call(f"u.{name}", {"n": n})
+            assert (result.unwrap(), result.warnings) == ({"n": n}, ())
+        assert (await session.call("u.draft4", {"n": 0})).error.kind == "invalid_input"
+
+
+async def test_tools_that_need_tasks_or_an_app_are_left_out(unruly):
+    async with open_checked_session(unruly.server("audiences")) as session:
+        assert names(session) == ["u.maybe_task", "u.both"]
+
+
 async def test_errors_of_each_kind_fail_one_call_and_keep_the_server(unruly):
-    mistyped = {"content": [], "structuredContent": {"n": "one"}}
     cases = [
         ("u.reply", {"result": {"content": [], "isError": True}}, "The tool reported an error."),
         (
@@ -87,7 +163,6 @@ async def test_errors_of_each_kind_fail_one_call_and_keep_the_server(unruly):
         ),
         ("u.reply", {"result": None}, "not valid JSON-RPC"),
         ("u.reply", {"result": {"content": "words"}}, "invalid result"),
-        ("u.typed", {"result": mistyped}, "'one' is not of type 'integer'"),
         ("u.echo", {"n": "\ud83d"}, "cannot be sent as JSON"),
         ("u.echo", {"n": math.nan}, "cannot be sent as JSON"),
     ]
@@ -130,8 +205,8 @@ async def test_paging_has_a_bound(unruly, mode, cause):
 async def test_a_bad_or_repeated_tool_does_not_spoil_the_rest(unruly, caplog):
     async with open_checked_session(unruly.server("sloppy", exclude=["crash"])) as session:
         assert names(session).count("u.echo") == 1
-        assert {"u.bad", "u.crash"}.isdisjoint(names(session))
-    assert "left out 'bad'" in caplog.text
+        assert {"u.\n", "u.crash"}.isdisjoint(names(session))
+    assert r"left out '\n'" in caplog.text
 
 
 async def test_what_servers_often_leave_out_is_supplied(unruly):

@@ -1,6 +1,6 @@
 """A stdio MCP server that misbehaves on request: `unruly_server.py LOG [MODE]`.
 
-It does one thing at a time and speaks protocol 2025-06-18, with no SDK in the way. Everything
+It does one thing at a time and speaks protocol 2025-11-25, with no SDK in the way. Everything
 that it reads is appended to LOG, so that tests can see what reached it.
 """
 
@@ -16,6 +16,16 @@ LOG = Path(sys.argv[1])
 MODE = sys.argv[2] if len(sys.argv) > 2 else "plain"
 ODD_NAMES = ["get-item", "get_item", "get.item", "class", "3d", "x" * 100 + "a", "x" * 100 + "b"]
 SLEEPER = [sys.executable, "-c", "import time; time.sleep(120)"]
+ODD_SCHEMAS = {
+    "empty": {"type": "object", "properties": []},
+    "null": {"type": "object", "properties": None, "required": None},
+    "draft4": {
+        "properties": {"n": {"type": "number", "minimum": 0, "exclusiveMinimum": True, "required": True}}
+    },
+    "nullable": {"properties": {"n": {"type": "integer", "nullable": True}}, "required": ["n"]},
+    "dangling": {"properties": {"n": {"$ref": "#/definitions/Gone"}, "any": True}},
+    "misspelt": {"properties": {"n": {"type": "whole number"}}},
+}
 TOOLS = {}
 parked = []
 
@@ -66,6 +76,12 @@ def reply(request, **message):
 @tool
 def typed(request, **message):
     send(id=request["id"], **message)
+
+
+@tool
+def table(request, length, distinct):
+    rows = [{"id": n % distinct} for n in range(length)]
+    send(id=request["id"], result={"content": [], "structuredContent": {"rows": rows}})
 
 
 @tool
@@ -160,8 +176,15 @@ def grow(request):
     say(request, "grown")
 
 
+def mirror(request, **arguments):
+    send(id=request["id"], result={"structuredContent": arguments})
+
+
 def describe(name):
     listed = {"name": name, "inputSchema": {"type": "object"}}
+    if name == "table":
+        rows = {"type": "array", "uniqueItems": True}
+        listed["outputSchema"] = {"type": "object", "properties": {"rows": rows}}
     if name == "typed":
         properties = {"n": {"type": "integer"}, "word": {"type": "string", "pattern": r"^\p{L}+$"}}
         listed["inputSchema"] = listed["outputSchema"] = {"type": "object", "properties": properties}
@@ -181,8 +204,20 @@ def list_tools(request):
     elif MODE == "vast":
         result = {"tools": [describe(f"t{page}_{n}") for n in range(3000)], "nextCursor": str(page + 1)}
     elif MODE == "sloppy":
-        bad_schema = {"type": "object", "properties": {"n": {"type": "whole number"}}}
-        tools += [describe("echo"), {"name": "bad", "inputSchema": bad_schema}]
+        tools += [describe("echo"), describe("\n")]
+    elif MODE == "dialects":
+        schemas = ODD_SCHEMAS.items()
+        result = {
+            "tools": [{"name": name, "inputSchema": each, "outputSchema": each} for name, each in schemas]
+        }
+    elif MODE == "audiences":
+        extras = {
+            "task": {"execution": {"taskSupport": "required"}},
+            "maybe_task": {"execution": {"taskSupport": "optional"}},
+            "app": {"_meta": {"ui": {"visibility": ["app"]}}},
+            "both": {"_meta": {"ui": {"visibility": ["model", "app"]}}},
+        }
+        result = {"tools": [describe(name) | extra for name, extra in extras.items()]}
     elif MODE == "terse":
         huge = {"type": "object", "properties": {"n": {"pattern": "a{99999999999}"}}}
         tools = [{"name": "echo", "inputSchema": {}}, {"name": "pid"}, {"name": "park", "inputSchema": huge}]
@@ -198,7 +233,7 @@ def handle(request):
     if method == "initialize":
         capabilities = {} if MODE == "toolless" else {"tools": {"listChanged": True}}
         about = {"name": "unruly", "version": "1"}
-        greeting = {"protocolVersion": "2025-06-18", "capabilities": capabilities, "serverInfo": about}
+        greeting = {"protocolVersion": "2025-11-25", "capabilities": capabilities, "serverInfo": about}
         send(id=request["id"], result={**greeting, "instructions": "Handle with care."})
     elif method == "tools/list" and parked and MODE == "overloaded":
         send(id=request["id"], error={"code": -32603, "message": "Try later"})
@@ -211,6 +246,9 @@ def handle(request):
     elif method == "notifications/cancelled":
         while parked:
             say(parked.pop(), "too late")
+    elif MODE == "brittle" and method == "server/discover":
+        sys.stdin.buffer.readline()  # as the SDK's reading thread does
+        sys.exit("a request before initialize")
     elif "id" in request:
         send(id=request["id"], error={"code": -32601, "message": "Method not found"})
 
@@ -226,6 +264,8 @@ def main():
     if MODE == "odd":
         TOOLS.clear()
         TOOLS.update(dict.fromkeys(ODD_NAMES, lambda request: say(request, request["params"]["name"])))
+    if MODE == "dialects":
+        TOOLS.update(dict.fromkeys(ODD_SCHEMAS, mirror))
     for line in sys.stdin.buffer:
         request = json.loads(line)
         record(request)

@@ -118,7 +118,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _find_entries(document: dict[str, Any]) -> tuple[dict[str, Any], _Timeout]:
     """The servers' entries by name, and the timeout that opencode's settings give to all."""
-    keys = [key for key in ("mcpServers", "servers") if key in document] or ["mcp"]
+    keys: list[str] = [key for key in ("mcpServers", "servers") if key in document] or ["mcp"]
     if len(keys) != 1 or not isinstance(entries := document.get(keys[0]), dict):
         raise ValueError('expected one object "mcpServers" (or "servers", or "mcp") of servers by name')
     if keys != ["mcp"]:
@@ -173,7 +173,7 @@ class _File:
             sse = remote.type == "sse" if remote.type else path.endswith("/sse")
             return McpServer.http(name, remote.url, headers=remote.headers, sse=sse, **remote.add(timeouts))
 
-        env = _Environment.model_validate(settings, context=expand).variables()
+        env = _Environment.model_validate(settings, context=expand).env
         # Arguments may name the server's own variables, as `mcp-remote --header` has its users do.
         local = _Local.model_validate(settings, context=expand if is_opencode else partial(self._expand, env))
         command, *args = *local.command, *local.args
@@ -199,7 +199,7 @@ class _File:
         files = [Path(cwd or "", after) for word, after in pairwise(words) if word == "--mcp"]
         return os.path.realpath(self.path) in map(os.path.realpath, files)
 
-    def _expand(self, own_variables: Mapping[str, str], text: str) -> str:
+    def _expand(self, own_variables: Mapping[str, str | None], text: str) -> str:
         folder, home = self.path.parent, os.path.expanduser("~")
         in_project = folder.name in (".vscode", ".cursor") and folder.parent != Path(home)
         workspace = folder.parent if in_project else Path.cwd()
@@ -285,15 +285,12 @@ _ENV_KEYS = AliasChoices("env", "environment")
 class _Timeout(BaseModel):
     """opencode's, in milliseconds."""
 
-    startup: float | None = Field(None, gt=0)
-    call: float | None = Field(None, gt=0, validation_alias=AliasChoices("execution", "request"))
+    startup: float | None = Field(default=None, gt=0)
+    call: float | None = Field(default=None, gt=0, validation_alias=AliasChoices("execution", "request"))
 
 
 class _Environment(BaseModel):
     env: dict[str, _Text | None] = Field({}, validation_alias=_ENV_KEYS)
-
-    def variables(self) -> dict[str, str]:
-        return {name: value for name, value in self.env.items() if value is not None}
 
 
 class _Switch(BaseModel):

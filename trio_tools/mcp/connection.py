@@ -57,6 +57,7 @@ class Connection:
     ) -> None:
         self.transport = transport
         self.started = False
+        self.fallback: Connection | None = None  # the attempt in an older way that took its place
         self.instructions: str | None = None
         self.answered = False  # has answered at least one call
         self.reason: str | None = None  # why it ended, as a predicate: "exited with status 3"
@@ -144,7 +145,13 @@ class Connection:
         async def streams() -> AsyncIterator[tuple[Any, Outbox]]:
             yield Inbox(wire.incoming), outbox
 
-        self._client = Client(streams(), message_handler=self._hear, client_info=_CLIENT_INFO, cache=None)
+        self._client = Client(
+            streams(),
+            mode="legacy" if self.transport.handshake_first else "auto",
+            message_handler=self._hear,
+            client_info=_CLIENT_INFO,
+            cache=None,
+        )
         async with trio.open_nursery() as nursery:
             nursery.start_soon(outbox.deliver, wire.send)
             async with self._client, trio.open_nursery() as listening:

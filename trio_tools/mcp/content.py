@@ -1,102 +1,178 @@
-"""Turning a server's schemas and results into ours."""
+"""Turning a server's tools and results into ours."""
 
 from __future__ import annotations
 
 import base64
-import re
-from typing import Any
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from email.message import Message
+from typing import Any, NamedTuple
 
+import pydantic_core
 from mcp import types
 
-from ..results import ErrorInfo, Image, Reply, Status
+from ..results import ErrorInfo, Image, Reply, Status, render_value
+from ..runtime import Context
+from ..tools import SchemaChecker, read_schema
+
+ORIGINALS = object()
+"""The key of a dict in `session.state`. A call whose id is in it puts its `Original` there."""
+
+_SCHEMAS = "trio_tools/schemas"
+_BLOCK_TYPES = ("text", "image", "audio", "resource", "resource_link")
+_TEXT_TYPES = ("json", "xml", "yaml", "javascript")
 
 
-def fill_omissions(result: dict[str, Any]) -> None:
-    """Supply what servers often leave out. For one tool's omission the SDK would refuse a whole list."""
+class Original(NamedTuple):
+    """A result as its server sent it."""
+
+    result: types.CallToolResult
+    breaks_schema: bool
+
+
+def mend(result: dict[str, Any]) -> None:
+    """Keep schemas and structured content from the SDK's checks, and supply what servers leave out.
+
+    For one odd schema the SDK refuses a whole list; for odd content, the result of a tool that has run.
+    """
     if "structuredContent" in result:
         result.setdefault("content", [])
+        result["structuredContent"] = {"data": result["structuredContent"]}
+    blocks = result.get("content")
+    for index, block in enumerate(blocks) if isinstance(blocks, list) else ():
+        if _mapping(block).get("type") not in _BLOCK_TYPES:
+            result["content"][index] = {"type": "text", "text": json.dumps(block)}
     listing = result.get("tools")
     for listed in listing if isinstance(listing, list) else ():
-        if isinstance(listed, dict) and isinstance(schema := listed.get("inputSchema") or {}, dict):
-            listed["inputSchema"] = {"type": "object", **schema}
-            # Before protocol 2026-07-28, which added `resultType`, only an object could be described.
-            output = listed.get("outputSchema")
-            if "resultType" not in result and isinstance(output, dict) and output.get("type") != "object":
-                del listed["outputSchema"]
+        if isinstance(listed, dict):
+            schemas = _mapping(listed.get("inputSchema")), listed.pop("outputSchema", None)
+            listed["_meta"] = {**_mapping(listed.get("_meta")), _SCHEMAS: schemas}
+            # It still needs the parameters, to copy those marked `x-mcp-header` into headers.
+            parameters = _mapping(schemas[0].get("properties")).items()
+            properties = {name: _mapping(schema) for name, schema in parameters}
+            listed["inputSchema"] = {"type": "object", "properties": properties}
 
 
-def drop_foreign_patterns(schema: object) -> None:
-    r"""Remove patterns in JavaScript's dialect, such as `\p{L}`, leaving those checks to the server.
-
-    In place, because the SDK validates results against the same objects.
-    """
-    unseen = [schema]
-    while unseen:
-        match unseen.pop():
-            case list() as items:
-                unseen += items
-            case dict() as node:
-                if isinstance(pattern := node.get("pattern"), str):
-                    try:
-                        re.compile(pattern)
-                    except (re.error, OverflowError):
-                        del node["pattern"]
-                unseen += node.values()
+def _mapping(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
 
 
-def wraps_result(listed: types.Tool) -> bool:
-    """Whether the tool returns `{"result": value}`, as the Python SDK does for all but objects."""
-    schema = listed.output_schema or {}
-    properties = schema.get("properties")
-    return (
-        isinstance(properties, dict)
-        and list(properties) == schema.get("required") == ["result"]
-        and isinstance(properties["result"], dict)
-        and not schema.get("additionalProperties")
-    )
+def is_for_a_model(listed: types.Tool) -> bool:
+    """False for a tool that runs only as an MCP task, or that only the server's own app may call."""
+    audience = _mapping(_mapping(listed.meta).get("ui")).get("visibility")
+    needs_task = listed.execution is not None and listed.execution.task_support == "required"
+    return not needs_task and (not isinstance(audience, list) or "model" in audience)
 
 
-def value_schema(listed: types.Tool) -> dict[str, Any] | None:
-    schema = listed.output_schema
-    if schema is None or not wraps_result(listed):
-        return schema
-    return {**schema["properties"]["result"], **({"$defs": schema["$defs"]} if "$defs" in schema else {})}
+class RemoteTool:
+    """The handler of one of a server's tools."""
+
+    def __init__(
+        self,
+        listed: types.Tool,
+        send: Callable[[str, dict[str, Any], Context[Any]], Awaitable[types.CallToolResult]],
+    ) -> None:
+        given_input, given_output = _mapping(listed.meta)[_SCHEMAS]
+        self.listed = listed
+        self.dialect = given_input.get("$schema")
+        self.input_schema = {**read_schema(given_input), "type": "object"}
+        self.output_schema = read_schema(given_output) if isinstance(given_output, dict) else None
+        self._checker = SchemaChecker(self.output_schema) if self.output_schema else None
+        self._send = send
+        self.value_schema = self.output_schema
+        match self.output_schema:
+            # The Python SDK returns `{"result": value}` for all but objects.
+            case {"properties": {"result": dict(inner), **others}, "required": ["result"], **rest} if not (
+                others or rest.get("additionalProperties")
+            ):
+                self.value_schema = {**inner, **({"$defs": rest["$defs"]} if "$defs" in rest else {})}
+
+    async def __call__(self, arguments: dict[str, Any], ctx: Context[Any]) -> Reply:
+        result = await self._send(self.listed.name, arguments, ctx)
+        data = result.structured_content = (result.structured_content or {}).get("data")
+        problem = self._checker.explain(data) if self._checker and not result.is_error else None
+        if problem:
+            problem = "it sent no structured content" if data is None else problem
+            ctx.warn(f"The tool succeeded, but its result does not fit its output schema: {problem}")
+        if ctx.call_id in (originals := ctx.session.state.get(ORIGINALS, ())):
+            originals[ctx.call_id] = Original(result, breaks_schema=bool(problem))
+
+        texts, images, blobs = _read_blocks(result.content)
+        text = "\n".join(texts)
+        if (
+            self.value_schema is not self.output_schema
+            and isinstance(data, dict)
+            and list(data) == ["result"]
+        ):
+            value = data["result"]
+        elif data is None:
+            parts = [text, *blobs] if len(texts) > len(blobs) else blobs
+            value = parts[0] if len(parts) == 1 else parts or None
+        else:
+            value = {**data, "_blobs": blobs} if blobs and isinstance(data, dict) else data
+        if data is not None and text and not _restates(result.content, data):
+            # A model reads only the text and a program only the value, so each gets the other half.
+            if ctx.parent_id is not None and isinstance(value, dict):
+                value = {**value, "_text": text}
+            text += f"\n{render_value(data)}"
+
+        if result.is_error:
+            error = ErrorInfo("tool_error", text or "The tool reported an error.")
+            value = None if data is None else value
+            return Reply(value, text="" if text else None, images=images, status=Status.FAILED, error=error)
+        return Reply(value, text=text or None, images=images)
 
 
-def to_reply(result: types.CallToolResult, *, unwrap: bool) -> Reply:
-    parts = [_read_block(block) for block in result.content]
-    text = "\n".join(part for part in parts if isinstance(part, str))
-    images = tuple(part for part in parts if isinstance(part, Image))
-    value = result.structured_content
-    if result.is_error:
-        error = ErrorInfo("tool_error", text or "The tool reported an error.")
-        return Reply(value, images=images, status=Status.FAILED, error=error)
-    if value is None:
-        return Reply(text or None, images=images)
-    if unwrap and isinstance(value, dict) and len(value) == 1:
-        value = value.get("result", value)
-    return Reply(value, text=text or None, images=images)
+def _restates(blocks: list[types.ContentBlock], data: object) -> bool:
+    """Whether the text is the structured content again: whole, or its only member, or an item a block."""
+    texts = [block.text for block in blocks if isinstance(block, types.TextContent)]
+    readings: list[list[object]] = [[*texts]]
+    with suppress(ValueError):
+        readings.append(pydantic_core.from_json(f"[{','.join(texts)}]"))
+    forms = [data, *data.values()] if isinstance(data, dict) and len(data) == 1 else [data]
+    return any(reading in ([form], form) for reading in readings for form in forms)
 
 
-def _read_block(block: types.ContentBlock) -> str | Image:
-    match block:
-        case types.TextContent():
-            return block.text
-        case types.ImageContent() | types.AudioContent():
-            return _read_binary(block.data, block.mime_type, block.type)
-        case types.ResourceLink():
-            return f"[resource {block.name}: {block.uri}] {block.description or ''}".rstrip()
-    resource = block.resource
-    if isinstance(resource, types.TextResourceContents):
-        return f"[resource {resource.uri}]\n{resource.text}"
-    return _read_binary(resource.blob, resource.mime_type or "unknown type", f"resource {resource.uri}")
+def _read_blocks(blocks: list[types.ContentBlock]) -> tuple[list[str], list[Image], list[bytes]]:
+    """A text for each block but an image; the images; and the bytes of any other binary block."""
+    texts: list[str] = []
+    images: list[Image] = []
+    blobs: list[bytes] = []
+
+    def add_binary(label: str, encoded: str, media_type: str) -> None:
+        try:
+            data = base64.b64decode("".join(encoded.split()), validate=True)
+        except ValueError:
+            texts.append(f"[{label} left out: not valid base64]")
+            return
+        if media_type.startswith("image/"):
+            images.append(Image(data, media_type))
+        elif (text := _as_text(data, media_type)) is not None:
+            texts.append(f"[{label}]\n{text}")
+        else:
+            texts.append(f"[{label}: {media_type}, {len(data)} bytes, not shown]")
+            blobs.append(data)
+
+    for block in blocks:
+        match block:
+            case types.TextContent():
+                texts.append(block.text)
+            case types.ImageContent() | types.AudioContent():
+                add_binary(block.type, block.data, block.mime_type)
+            case types.ResourceLink():
+                texts.append(f"[resource {block.name}: {block.uri}] {block.description or ''}".rstrip())
+            case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
+                texts.append(f"[resource {resource.uri}]\n{resource.text}")
+            case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
+                add_binary(f"resource {blob.uri}", blob.blob, blob.mime_type or "application/octet-stream")
+    return texts, images, blobs
 
 
-def _read_binary(encoded: str, media_type: str, label: str) -> str | Image:
-    try:
-        data = base64.b64decode("".join(encoded.split()), validate=True)
-    except ValueError:
-        return f"[{label} left out: not valid base64]"
-    if media_type.startswith("image/"):
-        return Image(data, media_type)
-    return f"[{label} left out: {media_type}, {len(data)} bytes]"
+def _as_text(data: bytes, media_type: str) -> str | None:
+    header = Message()
+    header["Content-Type"] = media_type
+    if media_type.startswith("text/") or header.get_content_subtype().endswith(_TEXT_TYPES):
+        with suppress(LookupError, ValueError):
+            return data.decode(header.get_content_charset("utf-8"))
+    return None

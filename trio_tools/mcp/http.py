@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import re
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -10,13 +11,20 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
+from mcp import MCPError, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from .transport import MAX_MESSAGE_BYTES, Wire
 
+logger = logging.getLogger("trio_tools.mcp")
+
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"([!-~]([\t -~]*[!-~])?)?")
+_NO_SESSION = re.compile(
+    rb"session.?id|(invalid|unknown|no valid) session|session (not found|expired)", re.IGNORECASE
+)
+_EXPIRED = "its session has expired"
 
 
 def check_endpoint(url: str, headers: Mapping[str, str]) -> None:
@@ -31,36 +39,85 @@ def check_endpoint(url: str, headers: Mapping[str, str]) -> None:
             raise ValueError(f"header {name!r} must be one line of ASCII text, with no space at either end")
 
 
+def is_expiry(error: MCPError) -> bool:
+    """Whether the server refused a request, unread, for a session that it no longer has."""
+    return (error.code, error.message) == (types.INVALID_REQUEST, _EXPIRED)
+
+
+def _error_response(status: int, request: httpx2.Request, code: int, message: str) -> httpx2.Response:
+    """A response that the SDK turns into an `MCPError` for this request alone."""
+    body = {"jsonrpc": "2.0", "id": None, "error": {"code": code, "message": message}}
+    return httpx2.Response(status, json=body, request=request)
+
+
+class _Client(httpx2.AsyncClient):
+    """Sees what the SDK hides: it words a 401 and a 503 alike, and lets an error of `auth` end all calls."""
+
+    on_refusal: Callable[[str], None] | None = None
+    refusal: httpx2.Response | None = None  # of the last POST
+    accepted = False  # any POST
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        if request.method != "POST":
+            return await super().send(request, **options)
+        try:
+            response = await super().send(request, **options)
+        except Exception as error:
+            if isinstance(error, httpx2.RequestError) or not self.accepted:
+                raise
+            # Only the host reads why: an authorization server's answer may hold a token.
+            logger.warning("Authorization with an MCP server failed: %s: %s", type(error).__name__, error)
+            message = f"Authorization failed ({type(error).__name__}). The user may have to sign in again."
+            response = _error_response(401, request, types.INTERNAL_ERROR, message)
+        self.refusal = response if response.is_error else None
+        self.accepted |= response.is_success
+        if response.is_error and self.on_refusal is not None:
+            self.on_refusal("refused a message")
+        if response.status_code in (400, 404) and "mcp-session-id" in request.headers:
+            # The protocol says 404, but servers after the TypeScript SDK's examples say 400.
+            body = await response.aread()
+            if response.status_code == 404 or _NO_SESSION.search(body):
+                return _error_response(404, request, types.INVALID_REQUEST, _EXPIRED)
+        return response
+
+
 class HttpTransport:
     def __init__(self, url: str, headers: Mapping[str, str], auth: httpx2.Auth | None, sse: bool) -> None:
         self._url = url
         self._headers = headers
         self._auth = auth
-        self._sse = sse
-        self._refusal = ""
+        self._client: _Client | None = None
+        self._sse = self.handshake_first = sse
         self.secrets = [*urlsplit(url)[1:], *headers.values()]
 
     @asynccontextmanager
     async def open(self, lost: Callable[[str], None]) -> AsyncIterator[Wire]:
-        client = self._make_client()
+        # No timeouts and no pool limit: each call has its own deadline, and the runtime limits calls.
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
+        client = self._client = _Client(
+            headers=dict(self._headers), auth=self._auth, timeout=None, limits=limits
+        )
+        if self._sse:  # there the SDK only logs a refusal and stops writing, so the call would hang
+            client.on_refusal = lost
         try:
             async with self._open_streams(client) as (incoming, outgoing):
                 yield Wire(incoming, outgoing.send)
         finally:
             await client.aclose()
 
-    def clues(self) -> str:
-        return self._refusal
-
-    def _make_client(self) -> httpx2.AsyncClient:
-        # No timeouts and no pool limit: each call has its own deadline, and the runtime limits calls.
-        return httpx2.AsyncClient(
-            headers=dict(self._headers),
-            auth=self._auth,
-            timeout=None,
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
-            event_hooks={"response": [self._note_status]},
+    @property
+    def may_be_older(self) -> bool:
+        client = self._client
+        return bool(
+            client
+            and not client.accepted
+            and client.refusal
+            and client.refusal.status_code in (400, 404, 405)
         )
+
+    def clues(self, *, private: bool) -> str:
+        refusal = self._client and self._client.refusal
+        return f"Its last HTTP status was {refusal.status_code} {refusal.reason_phrase}." if refusal else ""
 
     def _open_streams(self, client: httpx2.AsyncClient) -> AbstractAsyncContextManager[Any]:
         opener: Callable[..., AbstractAsyncContextManager[Any]]
@@ -74,9 +131,3 @@ class HttpTransport:
         # The two transports take different options, and SDK 2.3, the last for Python 3.10, takes fewer.
         accepted = inspect.signature(opener).parameters
         return opener(self._url, **{name: value for name, value in options.items() if name in accepted})
-
-    async def _note_status(self, response: httpx2.Response) -> None:
-        # The SDK reports a 401 and a 503 in the same words.
-        if response.request.method == "POST":
-            status = f"{response.status_code} {response.reason_phrase}"
-            self._refusal = f"Its last HTTP status was {status}." if response.is_error else ""

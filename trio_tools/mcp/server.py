@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -19,7 +20,7 @@ from ..tools import ToolList
 from .connection import Patience
 from .http import HttpTransport, check_endpoint
 from .stdio import StdioTransport
-from .supervisor import Settings, Supervisor, open_supervisor
+from .supervisor import Settings, Supervisor, open_supervisor, settled
 from .transport import Transport
 
 logger = logging.getLogger("trio_tools.mcp")
@@ -41,7 +42,7 @@ class McpServer:
 
     Entering it starts the server. If that fails nothing is raised: `state` and `error` say why, and it
     has no tools until a later attempt succeeds. A server that dies or stops answering is replaced when
-    it is next called, and no call is ever sent twice. A cancelled call ends at once, and the server is
+    it is next called, and no call is ever run twice. A cancelled call ends at once, and the server is
     told. Leaving the block, cancelled or not, ends the server and waits for that, a few seconds at most.
 
     Args:
@@ -53,10 +54,12 @@ class McpServer:
         exclude: Tools to leave out, in the same way.
     """
 
+    _wait_on_entry = math.inf  # seconds, after which it goes on starting in the background
+
     def __init__(
         self,
         name: str,
-        make_transport: Callable[[], Transport],
+        ways: Sequence[Callable[[], Transport]],
         *,
         timeout: float | None = None,
         stall_after: float | None = None,
@@ -69,7 +72,7 @@ class McpServer:
             raise ValueError(f"an MCP server's name must be printable text, not {name!r}")
         self._settings = Settings(
             name,
-            make_transport,
+            ways,
             Patience(_seconds("startup_timeout", startup_timeout), _seconds("probe_timeout", probe_timeout)),
             _strings("include", include),
             _strings("exclude", exclude),
@@ -86,19 +89,18 @@ class McpServer:
         command: str | os.PathLike[str],
         args: Sequence[str | os.PathLike[str]] = (),
         *,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         **options: Unpack[ServerOptions],
     ) -> McpServer:
-        """A server to run as a process. It gets `env` and only a few of the host's own variables."""
+        """A server to run as a process. `env` adds to the few variables it inherits; `None` unsets one."""
         (program,) = _strings("command", [command])
         if not program:
             raise ValueError("command is empty")
         env = dict(env or {})
         check_environment(env)
-        return cls(
-            name, partial(StdioTransport, name, [program, *_strings("args", args)], env, cwd), **options
-        )
+        transport = partial(StdioTransport, name, [program, *_strings("args", args)], env, cwd)
+        return cls(name, [partial(transport, handshake_first=each) for each in (False, True)], **options)
 
     @classmethod
     def http(
@@ -111,10 +113,13 @@ class McpServer:
         sse: bool = False,
         **options: Unpack[ServerOptions],
     ) -> McpServer:
-        """A server at a Streamable HTTP endpoint or, with `sse=True`, one of the older HTTP+SSE kind."""
+        """A server at a Streamable HTTP endpoint or, failing that or with `sse=True`, an HTTP+SSE one."""
         headers = dict(headers or {})
         check_endpoint(url, headers)
-        return cls(name, partial(HttpTransport, url, headers, auth, sse), **options)
+        transport = partial(HttpTransport, url, headers, auth)
+        return cls(
+            name, [partial(transport, sse=each) for each in ([True] if sse else [False, True])], **options
+        )
 
     @property
     def name(self) -> str:
@@ -162,7 +167,8 @@ class McpServer:
             supervisor = await stack.enter_async_context(open_supervisor(self._settings))
             stack.callback(self._entries.pop, task)
             self._entries[task] = stack, supervisor
-            await supervisor.current.usable()
+            with trio.move_on_after(self._wait_on_entry):
+                await settled(supervisor.current)
             self._entries[task] = stack.pop_all(), supervisor
         return supervisor.tools
 

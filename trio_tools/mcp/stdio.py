@@ -10,7 +10,7 @@ import json
 import logging
 import os
 import subprocess
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -27,15 +27,24 @@ logger = logging.getLogger("trio_tools.mcp")
 _STDERR_TAIL = 2000
 _DRAIN = 0.25  # seconds to read what a dead server wrote, when a child keeps its pipes open
 _EXIT_AFTER_HANG_UP = 1.0
+_NUDGE_INTERVAL = 1.0
+_NUDGE = b'{"jsonrpc":"2.0","method":"notifications/trio_tools/waiting"}\n'
 
 
 class StdioTransport:
     def __init__(
-        self, name: str, command: Sequence[str], env: Mapping[str, str], cwd: str | os.PathLike[str] | None
+        self,
+        name: str,
+        command: Sequence[str],
+        env: Mapping[str, str | None],
+        cwd: str | os.PathLike[str] | None,
+        handshake_first: bool,
     ) -> None:
+        self.handshake_first = handshake_first
+        self._has_spoken = self._has_complied = False
         self._name = name
         self._open_tree = partial(open_process_tree, command, env=env, cwd=cwd, stdin=subprocess.PIPE)
-        self.secrets = [*command[1:], *env.values()]
+        self.secrets = [*command[1:], *filter(None, env.values())]
         self._stderr = b""
         self._leaving = trio.Event()
         self._stdout_ended = trio.Event()
@@ -51,6 +60,8 @@ class StdioTransport:
                     nursery.start_soon(self._read_stderr, tree)
                     nursery.start_soon(self._notice_exit, tree)
                     nursery.start_soon(self._report_loss, tree, lost)
+                    if not self.handshake_first:
+                        nursery.start_soon(self._nudge, tree)
                     yield Wire(incoming, partial(self._send, tree))
                     # The protocol's way to ask a server to exit. The connection bounds the wait.
                     tree.stdin.close()
@@ -61,38 +72,47 @@ class StdioTransport:
                 for survivor in tree.survivors:
                     logger.warning("MCP server %r left %s running", self._name, survivor)
 
-    def clues(self) -> str:
-        tail = self._stderr.decode(errors="replace").strip()
+    @property
+    def may_be_older(self) -> bool:
+        # Some exit on any request before `initialize`, as those on version 1.6 of the Python SDK do.
+        return self._leaving.is_set() and not self._has_complied
+
+    def clues(self, *, private: bool) -> str:
+        tail = self._stderr.decode(errors="replace").strip() if private else ""
         if len(self._stderr) == _STDERR_TAIL:
             tail = tail.split(maxsplit=1)[-1] if tail else ""  # half of a key could not be masked
         return tail and f"Its stderr ended with:\n{tail}"
 
     async def _send(self, tree: ProcessTree, item: SessionMessage) -> None:
-        line = item.message.model_dump_json(by_alias=True, exclude_unset=True) + "\n"
         try:
-            await tree.stdin.send_all(line.encode())
+            await tree.stdin.send_all(encode(item))
         except trio.BrokenResourceError:
             self._leaving.set()
 
     async def _read_stdout(
         self, tree: ProcessTree, inbox: trio.MemorySendChannel[SessionMessage], lost: Callable[[str], None]
     ) -> None:
-        unfinished = bytearray()
-        async for chunk in tree.stdout:
-            *line_ends, rest = chunk.split(b"\n")
-            for line_end in line_ends:
-                message = _parse(unfinished + line_end)
-                unfinished.clear()
-                if message is not None:
-                    # Read on after the session has closed, or a server that is still writing cannot exit.
-                    with suppress(trio.BrokenResourceError):
-                        await inbox.send(SessionMessage(message))
-            unfinished += rest
-            if len(unfinished) > MAX_MESSAGE_BYTES:
-                lost(f"sent a message of more than {MAX_MESSAGE_BYTES // 2**20} MiB")
-                return
-        self._stdout_ended.set()
-        self._leaving.set()
+        async def receive(line: bytearray) -> None:
+            if (message := parse(line)) is not None:
+                self._has_spoken = True
+                self._has_complied |= isinstance(message, types.JSONRPCResponse)
+                # Read on after the session has closed, or a server that is still writing cannot exit.
+                with suppress(trio.BrokenResourceError):
+                    await inbox.send(SessionMessage(message))
+
+        if await read_lines(tree.stdout, receive):
+            self._stdout_ended.set()
+            self._leaving.set()
+        else:
+            lost(f"sent a message of more than {MAX_MESSAGE_BYTES // 2**20} MiB")
+
+    async def _nudge(self, tree: ProcessTree) -> None:
+        """A Python server that the version probe has crashed cannot exit until it has read one more line."""
+        await trio.sleep(_NUDGE_INTERVAL)
+        with suppress(OSError):
+            while not self._has_spoken:
+                os.write(tree.stdin.fileno(), _NUDGE)  # so short that it never lands inside a message
+                await trio.sleep(_NUDGE_INTERVAL)
 
     async def _read_stderr(self, tree: ProcessTree) -> None:
         async for chunk in tree.stderr:
@@ -115,7 +135,29 @@ class StdioTransport:
         lost("closed its stdin or stdout" if tree.returncode is None else describe_exit(tree.returncode))
 
 
-def _parse(line: bytearray) -> types.JSONRPCMessage | None:
+async def read_lines(stream: trio.abc.ReceiveStream, receive: Callable[[bytearray], Awaitable[None]]) -> bool:
+    """Pass on each line. True at the end of the stream; false at a line that is too long."""
+    unfinished = bytearray()
+    async for chunk in stream:
+        *line_ends, rest = chunk.split(b"\n")
+        for line_end in line_ends:
+            await receive(unfinished + line_end)
+            unfinished.clear()
+        unfinished += rest
+        if len(unfinished) > MAX_MESSAGE_BYTES:
+            return False
+    return True
+
+
+def encode(item: SessionMessage) -> bytes:
+    try:
+        line = item.message.model_dump_json(by_alias=True, exclude_unset=True)
+    except ValueError:  # half of a surrogate pair, which a JavaScript peer may send and can read back
+        line = json.dumps(item.message.model_dump(by_alias=True, exclude_unset=True))
+    return f"{line}\n".encode()
+
+
+def parse(line: bytearray) -> types.JSONRPCMessage | None:
     """The message in a line, if any. Servers print banners and logs to stdout, though they must not."""
     try:
         fields = json.loads(line[line.index(b"{") :].decode(errors="replace"))

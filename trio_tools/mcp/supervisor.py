@@ -14,12 +14,13 @@ import mcp
 import trio
 from mcp import MCPError, types
 
-from ..results import Reply, ToolError
+from ..results import ToolError
 from ..runtime import Context
 from ..scopes import open_plain_nursery
 from ..tools import Tool, ToolList, name_matches
 from .connection import FAREWELL, Connection, Patience, backoff, describe
-from .content import drop_foreign_patterns, to_reply, value_schema, wraps_result
+from .content import RemoteTool, is_for_a_model
+from .http import is_expiry
 from .transport import Transport
 
 logger = logging.getLogger("trio_tools.mcp")
@@ -36,7 +37,7 @@ _ConnectionClosed: type[MCPError] = getattr(mcp, "ConnectionClosedError", MCPErr
 @dataclass(frozen=True)
 class Settings:
     name: str
-    make_transport: Callable[[], Transport]
+    ways: Sequence[Callable[[], Transport]]  # to reach it, newest first
     patience: Patience
     include: Sequence[str]
     exclude: Sequence[str]
@@ -63,6 +64,13 @@ async def open_supervisor(settings: Settings) -> AsyncIterator[Supervisor]:
             nursery.cancel_scope.cancel()
 
 
+async def settled(connection: Connection) -> Connection:
+    """Wait until `connection`, or a fallback that takes its place, is working or gone."""
+    while not await connection.usable() and connection.fallback is not None:
+        connection = connection.fallback
+    return connection
+
+
 class Supervisor:
     """Replaces a server that has once started only for a call, so one that nobody uses costs nothing."""
 
@@ -76,6 +84,9 @@ class Supervisor:
         self._failures = 0
         self._retry_at = trio.current_time()
         self._last_failed: Connection | None = None
+        self._first_report = ""  # of the way that failed before the present one was tried
+        self._failure = ""
+        self._way = 0
         self.current = self._launch(None)
         nursery.start_soon(self._retry_until_started)
 
@@ -85,11 +96,11 @@ class Supervisor:
         failed = self._last_failed
         if failed is None or (self.current.started and self.current is not failed):
             return None
-        return self._report(failed, masked=False)
+        return self._failure
 
     async def _retry_until_started(self) -> None:
         """A server that never started has no tools, so no call would ever bring it back."""
-        await self.current.usable()
+        await settled(self.current)
         # No ceiling: most such servers are misconfigured, and some open a browser with each start.
         delay = _FIRST_RETRY
         while not self._has_started:
@@ -103,28 +114,27 @@ class Supervisor:
         await trio.lowlevel.checkpoint_if_cancelled()
         connection = self.current
         was_starting = not connection.started and connection.reason is None
-        if not await connection.usable() and not was_starting and not self._closed:
+        connection = await settled(connection)
+        if connection.reason is not None and not was_starting and not self._closed:
             if self.current is connection:
                 self.current = self._launch(connection)
-            connection = self.current
-            await connection.usable()
+            connection = await settled(self.current)
         return connection
 
     def close(self) -> None:
         self._closed = True
         self.current.end("was closed", farewell=FAREWELL if self.current.started else 0)
 
-    def _report(self, connection: Connection, what: str | None = None, *, masked: bool = True) -> str:
-        """What went wrong. Only the host may read it unmasked: a dying server often prints its settings."""
+    def _report(self, connection: Connection, ctx: Context[Any] | None, what: str | None = None) -> str:
+        """What went wrong, for the host or else for a call's model: a dying server often prints secrets."""
         summary = f"{what or connection.reason}".rstrip(".")
-        details = f"{summary}. {connection.transport.clues()}".rstrip()
-        secrets = connection.transport.secrets if masked else ()
+        details = f"{summary}. {connection.transport.clues(private=ctx is None or ctx.show_errors)}".rstrip()
+        secrets = () if ctx is None else connection.transport.secrets
         return f"MCP server {self._settings.name!r} {_mask(details, secrets)}"
 
     def _launch(self, previous: Connection | None) -> Connection:
-        connection = Connection(
-            self._settings.make_transport(), self._settings.patience, self._offer, self._ended
-        )
+        transport = self._settings.ways[self._way]()
+        connection = Connection(transport, self._settings.patience, self._offer, self._ended)
         self._nursery.start_soon(self._run, connection, previous)
         return connection
 
@@ -136,11 +146,21 @@ class Supervisor:
             await connection.run()
 
     def _ended(self, connection: Connection) -> None:
-        self._last_failed = connection
+        report = self._report(connection, None)
+        can_fall_back = not (self._closed or self._has_started) and self._way + 1 < len(self._settings.ways)
+        if can_fall_back and connection.transport.may_be_older:
+            self._way, self._first_report = self._way + 1, report
+            self.current = connection.fallback = self._launch(connection)
+            return
+        if not self._has_started:
+            if self._way and report != self._first_report:
+                report = f"{self._first_report}\nTried again as an older server: {report}"
+            self._way = 0
+        self._last_failed, self._failure = connection, report
         if not self._closed:
             self._failures = 1 if connection.answered else self._failures + 1
             self._retry_at = trio.current_time() + backoff(self._failures)
-            logger.warning("%s", self.failure)
+            logger.warning("%s", report)
 
     async def _offer(self, listing: list[types.Tool]) -> None:
         if not self._has_started:
@@ -149,12 +169,11 @@ class Supervisor:
         # Unchanged tools stay the same objects, so that what was derived from them stays valid.
         known: dict[str, tuple[types.Tool, Tool | None]] = {}
         for listed in listing:
-            if listed.name not in known and self._settings.offers(listed.name):
-                drop_foreign_patterns([listed.input_schema, listed.output_schema])
+            if listed.name not in known and self._settings.offers(listed.name) and is_for_a_model(listed):
                 before, tool = self._known.get(listed.name, (None, None))
                 if listed != before:
                     tool = self._try_tool(listed)
-                    await trio.lowlevel.checkpoint()  # checking a schema takes milliseconds
+                    await trio.lowlevel.checkpoint()  # reading a large schema takes milliseconds
                 known[listed.name] = listed, tool
         self._known, self._has_started = known, True
         tools = [tool for _, tool in known.values() if tool is not None]
@@ -169,62 +188,57 @@ class Supervisor:
             return None
 
     def _make_tool(self, listed: types.Tool) -> Tool:
-        unwrap = wraps_result(listed)
-
-        async def handler(arguments: dict[str, Any], ctx: Context[Any]) -> Reply:
-            _check_sendable(arguments)
-            with ctx.real_time():
-                connection = self.current if self.current.ready else await self._connect_for(ctx)
-                return to_reply(await self._call(connection, listed.name, arguments, ctx), unwrap=unwrap)
-
+        handler = RemoteTool(listed, self._call)
         hints = listed.annotations.model_dump(by_alias=True, exclude_none=True) if listed.annotations else {}
         return Tool.from_schema(
             handler,
             name=f"{self._settings.name}.{listed.name}",
             description=listed.description or listed.title or "",
-            input_schema=listed.input_schema,
-            output_schema=value_schema(listed),
+            input_schema=handler.input_schema,
+            output_schema=handler.value_schema,
             metadata={"server": self._settings.name, "title": listed.title, "annotations": hints},
             timeout=self._settings.timeout,
             stall_after=self._settings.stall_after,
         )
 
     async def _connect_for(self, ctx: Context[Any]) -> Connection:
-        try:
-            with ctx.busy():
-                connection = await self.connect()
-        except BaseException:
-            ctx.note(f"The call was never sent: MCP server {self._settings.name!r} was not answering.")
-            raise
-        if connection.reason is not None:
-            raise ToolError(f"The call was never sent. {self._report(connection)}", kind="mcp_unavailable")
+        with ctx.waiting_for(f"MCP server {self._settings.name!r}, so it was never sent"), ctx.busy():
+            connection = await self.connect()
+            if connection.reason is not None:
+                message = f"The call was never sent. {self._report(connection, ctx)}"
+                raise ToolError(message, kind="mcp_unavailable")
         return connection
 
     async def _call(
-        self, connection: Connection, name: str, arguments: dict[str, Any], ctx: Context[Any]
+        self, name: str, arguments: dict[str, Any], ctx: Context[Any], *, resend: bool = True
     ) -> types.CallToolResult:
         async def on_progress(progress: float, total: float | None, message: str | None) -> None:
             ctx.progress(progress, total, message)
 
+        _check_sendable(arguments)
+        connection = self.current if self.current.ready else await self._connect_for(ctx)
         try:
-            return await connection.call(name, arguments, on_progress)
+            with ctx.real_time():
+                return await connection.call(name, arguments, on_progress)
         except trio.Cancelled:
             ctx.note("The MCP server was told to cancel the call, but may still carry it out.")
             raise
         except MCPError as error:
-            raise self._explain(connection, error) from error
+            if not (resend and is_expiry(error)):
+                raise self._explain(connection, error, ctx) from error
         except (RuntimeError, ValueError) as error:  # the SDK's checks of a result
             message = f"The tool ran, but MCP server {self._settings.name!r} sent an invalid result: {error}"
             raise ToolError(message, kind="mcp_error") from error
+        return await self._call(name, arguments, ctx, resend=False)  # it never ran
 
-    def _explain(self, connection: Connection, error: MCPError) -> ToolError:
+    def _explain(self, connection: Connection, error: MCPError, ctx: Context[Any]) -> ToolError:
         if connection.reason is not None:
-            return ToolError(f"{self._report(connection)}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
+            return ToolError(f"{self._report(connection, ctx)}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
         if isinstance(error, _ConnectionClosed) and error.code == types.CONNECTION_CLOSED:
-            lost = self._report(connection, f"gave no result: {describe(error)}")
+            lost = self._report(connection, ctx, f"gave no result: {describe(error)}")
             return ToolError(f"{lost}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
         if error.message == _SDK_HTTP_ERROR:
-            return ToolError(self._report(connection, "answered with an error"), kind="mcp_error")
+            return ToolError(self._report(connection, ctx, "answered with an error"), kind="mcp_error")
         message = f"MCP error {error.code}: {describe(error)}"
         if error.data:
             message += f" {json.dumps(error.data)}"

@@ -13,7 +13,7 @@ from mcp.shared.message import SessionMessage
 from mcp.types import JSONRPCNotification, JSONRPCRequest, JSONRPCResponse
 from typing_extensions import Self
 
-from .content import fill_omissions
+from .content import mend
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 
@@ -27,13 +27,20 @@ class Wire:
 
 
 class Transport(Protocol):
-    """One attempt to reach a server."""
+    """One attempt to reach a server, in one way."""
+
+    handshake_first: bool
+    """Open with `initialize`, without first asking whether the server knows a newer protocol."""
+
+    @property
+    def may_be_older(self) -> bool:
+        """Whether a failure to start looks like that of a server which wants an older way."""
 
     def open(self, lost: Callable[[str], None]) -> AbstractAsyncContextManager[Wire]:
         """Reach the server, and call `lost` with the reason if it goes away."""
 
-    def clues(self) -> str:
-        """What the server gave away outside the protocol that may explain a failure."""
+    def clues(self, *, private: bool) -> str:
+        """What the server gave away that may explain a failure. What is `private` may hold any secret."""
 
     @property
     def secrets(self) -> Iterable[str]:
@@ -51,7 +58,7 @@ class Inbox(trio.abc.ReceiveChannel["SessionMessage | Exception"]):
         if item is None:
             raise trio.EndOfChannel
         if isinstance(item, SessionMessage) and isinstance(item.message, JSONRPCResponse):
-            fill_omissions(item.message.result)
+            mend(item.message.result)
         return item
 
     async def aclose(self) -> None:
@@ -59,7 +66,7 @@ class Inbox(trio.abc.ReceiveChannel["SessionMessage | Exception"]):
 
 
 class Outbox:
-    """The SDK's write stream, made so that a sender never waits for the server.
+    """The SDK's write stream, made so that a sender never waits for the other end.
 
     A cancelled SDK request sends its cancellation under a five-second shield, so a
     server that has stopped reading would otherwise hold every call past its deadline.
@@ -70,7 +77,14 @@ class Outbox:
         self._waiting: OrderedDict[object, SessionMessage] = OrderedDict()
         self._filled = trio.Event()
 
+    @property
+    def backlog(self) -> int:
+        return len(self._waiting)
+
     async def send(self, item: SessionMessage, /) -> None:
+        self.put(item)
+
+    def put(self, item: SessionMessage) -> None:
         match item.message:
             case JSONRPCRequest(id=request_id):
                 self._waiting[request_id] = item

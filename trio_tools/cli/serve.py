@@ -1,0 +1,69 @@
+"""`python -m trio_tools serve --mcp FILE --tools module:attribute`."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import trio
+
+from ..scopes import open_plain_nursery
+from .loading import UsageError
+from .options import add_options, load_options
+
+_BAD_USAGE = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--code-mode", action="store_true", help="offer one tool, `execute`, whose programs call the rest"
+    )
+    parser.add_argument(
+        "--show-errors", action="store_true", help="let the model read exceptions and a dead server's stderr"
+    )
+    add_options(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    logging.basicConfig(format="%(message)s")
+    try:
+        if not (args.mcp or args.tools or args.code_mode):
+            raise UsageError("there is nothing to serve: give --mcp, --tools or --code-mode")
+        with _stdout_diverted():
+            tools, timeouts = load_options(args, code_mode=args.code_mode)
+        from ..mcp import serve
+
+        trio.run(_until_signalled, partial(serve, tools, timeouts=timeouts, show_errors=args.show_errors))
+    except (UsageError, ImportError, TypeError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return _BAD_USAGE
+    return 0
+
+
+@contextmanager
+def _stdout_diverted() -> Iterator[None]:
+    """Importing the user's tools may print, or run a command that does."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+async def _until_signalled(serve: Callable[[], Awaitable[None]]) -> None:
+    async def stop_at_signal() -> None:
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            await anext(signals)
+        nursery.cancel_scope.cancel()
+
+    async with open_plain_nursery() as nursery:
+        nursery.start_soon(stop_at_signal)
+        await serve()
+        nursery.cancel_scope.cancel()
