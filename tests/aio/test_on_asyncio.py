@@ -4,10 +4,11 @@ import asyncio
 import contextvars
 import functools
 import logging
+import re
 import sys
 import threading
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import psutil
 import pytest
@@ -191,7 +192,24 @@ async def test_a_blocked_loop_delays_no_result():
     assert (blocker.status, blocker.still_running) == ("interrupted", True)
     assert (victim.status, victim.started, victim.still_running, ran) == ("timeout", False, False, [])
     assert "the asyncio loop" in victim.text
+    assert re.search(r"test_on_asyncio.py:\d+ in block", blocker.text)
     assert late[0].value == "written"
+
+
+async def test_one_that_swallows_its_cancellation_is_named_at_its_line():
+    ready, release = threading.Event(), threading.Event()
+
+    async def stubborn() -> None:
+        ready.set()
+        while not release.is_set():
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(0.05)
+
+    async with session_of(stubborn, grace=0.1) as session:
+        result = await interrupted(session, "stubborn", ready)
+        release.set()
+    assert result.still_running
+    assert re.search(r"test_on_asyncio.py:\d+ in stubborn", result.text)
 
 
 async def test_its_own_tasks_end_with_the_call():
@@ -382,6 +400,21 @@ async def test_a_toolset_that_hangs_as_it_starts_can_be_cancelled():
             async with open_runtime([on_asyncio(toolset())]):
                 pass
     assert scope.cancelled_caught
+
+
+async def test_a_cancelled_close_gives_up_on_a_toolset_that_never_ends(caplog):
+    @asynccontextmanager
+    async def toolset():
+        yield []
+        for _ in range(2):
+            with suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+
+    async with assert_no_leaks():
+        with trio.CancelScope() as scope:
+            async with open_runtime([on_asyncio(toolset())]):
+                scope.cancel()
+    assert "an asyncio toolset has not stopped" in caplog.text
 
 
 async def test_cancellations_near_the_return_lose_nothing(caplog):

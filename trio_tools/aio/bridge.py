@@ -6,19 +6,33 @@ and the caller goes on only once the work has ended.
 
 import asyncio
 import contextvars
+import logging
+import math
 import queue
+import sys
 import threading
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
 from typing import Any, TypeVar
 
 import sniffio
 import trio
 
-from ..scopes import leaves, open_plain_nursery, real_time
+from ..scopes import leaves, open_plain_nursery, real_time, user_line
 from .leftovers import current_call, watch
 
 T = TypeVar("T")
+
+_log = logging.getLogger("trio_tools")
 
 # asyncio's clean-up expects to run on after a cancellation. This is how long a toolset or a loop gets for it.
 _CLEAN_UP_SECONDS = 2.0
@@ -30,19 +44,24 @@ class _PatientFuture(asyncio.Future[T]):
     """Refuses to be cancelled, so the task that awaits it gets its `CancelledError` once it is done."""
 
     on_cancel: Callable[[], object] | None = None
+    _message: object = None
 
     def cancel(self, msg: object = None) -> bool:
+        self._message = msg  # anyio knows its own cancellations by this
         if self.on_cancel is not None and not self.done():
             self.on_cancel()
             self.on_cancel = None
         return False
 
+    def set_cancelled(self) -> None:
+        super().cancel(self._message)
+
 
 class Bridge:
     """Made in the Trio run. A run has at most one at a time."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
+    def __init__(self, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+        self.loop, self._thread = loop, thread
         self.users = 0
         self._token = trio.lowlevel.current_trio_token()
         _current.set(self)
@@ -58,11 +77,14 @@ class Bridge:
         fn: Callable[[], Awaitable[T]],
         *,
         name: str,
-        unstarted: Callable[[], AbstractContextManager[object]] = suppress,
+        unstarted: Callable[[], AbstractContextManager[object]] = nullcontext,
+        patience: float = math.inf,
+        on_overdue: Callable[[str], object] | None = None,
     ) -> T:
         """Await `fn()` in a task of the loop. If it returns in spite of a cancellation, so does this.
 
         A cancellation that comes before the loop has taken it up is raised at once, inside `unstarted()`.
+        If it runs on for `patience` seconds after one, `on_overdue` is told where; or else it is abandoned.
         """
         claim = threading.Lock()  # whoever takes it first decides whether `fn` runs at all
         done = trio.Event()
@@ -78,19 +100,29 @@ class Bridge:
             nonlocal task
             if claim.acquire(blocking=False):
                 current_call.set(None)
-                task = self.loop.create_task(run(), name=name)
+                task = self.loop.create_task(coroutine, name=name)
                 task.add_done_callback(lambda _: self.post_to_trio(done.set))
 
+        coroutine = run()
         self.loop.call_soon_threadsafe(start)
         try:
             await done.wait()
         except BaseException as error:
             if claim.acquire(blocking=False):
+                coroutine.close()
                 with unstarted():
                     raise
             self.post_to_asyncio(lambda: task.cancel())
-            with trio.CancelScope(shield=True):
+            with trio.move_on_after(patience, shield=True):
                 await done.wait()
+            if not done.is_set():
+                where = self._where(coroutine)
+                _log.warning("%s has not stopped: %s", name, where)
+                if on_overdue is None:
+                    raise
+                on_overdue(where)
+                with trio.CancelScope(shield=True):
+                    await done.wait()
             if task.cancelled() or not isinstance(error, trio.Cancelled):
                 raise
         try:
@@ -100,6 +132,16 @@ class Bridge:
         if isinstance(value, _Exit):
             raise value.error
         return value
+
+    def _where(self, coroutine: Any) -> str:
+        """The user's line at which a task's coroutine runs or waits."""
+        if coroutine.cr_running:
+            return user_line(traceback.walk_stack(sys._current_frames()[self._thread.ident or 0])) or "?"
+        stack = []
+        while frame := getattr(coroutine, "cr_frame", None):
+            stack.append((frame, frame.f_lineno))
+            coroutine = coroutine.cr_await
+        return user_line(reversed(stack)) or "?"
 
     @asynccontextmanager
     async def enter_on_asyncio(self, manager: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
@@ -113,13 +155,16 @@ class Bridge:
                 task_status.started(value)
 
             async def stay() -> None:
-                async with manager as value:
+                async with AsyncExitStack() as exits:
+                    value = await manager.__aenter__()
+                    exits.enter_context(suppress(asyncio.CancelledError))  # asyncio.run cancels every task
+                    exits.push_async_exit(manager)
                     self.post_to_trio(started, value)
                     await leave.wait()
 
             try:
                 with scope:
-                    await self.to_asyncio(stay, name=f"trio_tools host of {type(manager).__name__}")
+                    await self.to_asyncio(stay, name="an asyncio toolset", patience=_CLEAN_UP_SECONDS)
             finally:
                 left.set()
 
@@ -168,7 +213,7 @@ class Bridge:
         if asyncio.get_running_loop() is not self.loop:
             raise RuntimeError("this runtime belongs to another asyncio loop")
         scope, context = trio.CancelScope(), contextvars.copy_context()
-        future = _PatientFuture[T](loop=self.loop)
+        future: _PatientFuture[T] = _PatientFuture(loop=self.loop)
         future.on_cancel = lambda: self.post_to_trio(scope.cancel)
 
         async def run() -> None:
@@ -179,7 +224,7 @@ class Bridge:
                     if not _is_cancellation(error):
                         self.post_to_asyncio(future.set_exception, error)
                         return
-                    self.post_to_asyncio(asyncio.Future.cancel, future)
+                    self.post_to_asyncio(future.set_cancelled)
                     raise
 
         def start() -> None:
@@ -242,9 +287,11 @@ class _OwnLoop(Bridge):
     """For a Trio host: a loop in a thread, which lasts until its last user has released it."""
 
     def __init__(self) -> None:
-        super().__init__(asyncio.new_event_loop())
-        self._stop, self._stopped = self.loop.create_future(), trio.Event()
-        self._thread = threading.Thread(target=self._serve, name="trio_tools asyncio", daemon=True)
+        # Made in another thread: in the main one, Windows' loop would take over Trio's signal wake-ups.
+        with ThreadPoolExecutor(1) as elsewhere:
+            loop = elsewhere.submit(asyncio.new_event_loop).result()
+        super().__init__(loop, threading.Thread(target=self._serve, name="trio_tools asyncio", daemon=True))
+        self._stop, self._stopped = loop.create_future(), trio.Event()
         self._thread.start()
 
     async def release(self) -> None:
@@ -293,12 +340,12 @@ async def open_bridge_to_asyncio() -> AsyncIterator[Bridge]:
 @asynccontextmanager
 async def open_bridge_to_trio() -> AsyncIterator[Bridge]:
     """For an asyncio host: a Trio run in a thread, which lasts as long as the block."""
-    loop = asyncio.get_running_loop()
+    loop, host_thread = asyncio.get_running_loop(), threading.current_thread()
     handover = queue.SimpleQueue[Bridge | BaseException]()
     stop, stopped = trio.Event(), _PatientFuture[None](loop=loop)
 
     async def main() -> None:
-        handover.put(Bridge(loop))
+        handover.put(Bridge(loop, host_thread))
         await stop.wait()
 
     def serve() -> None:

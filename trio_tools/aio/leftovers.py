@@ -128,9 +128,14 @@ def _install(loop: asyncio.AbstractEventLoop) -> ExitStack:
         ("subprocess_exec", _start_process),
         ("subprocess_shell", _start_process),
     ]:
-        undo.callback(setattr, loop, name, method := getattr(loop, name))
-        setattr(loop, name, functools.partial(wrapper, method))
+        setattr(loop, name, shadow := functools.partial(wrapper, getattr(loop, name)))
+        undo.callback(_unshadow, loop, name, shadow)
     return undo
+
+
+def _unshadow(loop: object, name: str, shadow: "functools.partial[Any]") -> None:
+    if getattr(loop, name) is shadow:  # or else somebody has wrapped ours, and it stays
+        setattr(loop, name, shadow.args[0])
 
 
 def _open_call() -> Leftovers | None:

@@ -18,7 +18,7 @@ from .bridge import Bridge
 
 T = TypeVar("T")
 
-_turns: ContextVar[tuple["Turn", ...]] = ContextVar("trio_tools asyncio turns", default=())
+open_turns: ContextVar[tuple["Turn", ...]] = ContextVar("trio_tools asyncio turns", default=())
 
 
 class Remote:
@@ -124,7 +124,7 @@ class Session:
         await self.aclose()
 
     def _wait(self, fn: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-        for turn in _turns.get():
+        for turn in open_turns.get():
             if turn._nursery is not None and turn._session == self:
                 return turn._wait(fn)
         return self._bridge.to_trio(fn)
@@ -174,13 +174,13 @@ class Turn:
         self._task, self._cancellations = task, _cancellations(task)
         self._held: AbstractAsyncContextManager[trio.Nursery] = self._bridge.enter_on_trio(self._open)
         self._nursery = await self._held.__aenter__()
-        _turns.set((*_turns.get(), self))
+        open_turns.set((*open_turns.get(), self))
         self._cancel_soon()
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *exc_info: object) -> bool:
         self._nursery = None
-        _turns.set(tuple(turn for turn in _turns.get() if turn is not self))
+        open_turns.set(tuple(turn for turn in open_turns.get() if turn is not self))
         if self._has_cancelled and sys.version_info >= (3, 11):
             self._task.uncancel()
         await self._held.__aexit__(None, None, None)

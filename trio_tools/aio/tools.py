@@ -16,7 +16,7 @@ from ..threads import end_trees
 from ..tools import Tool, ToolList, Toolset, refuse_foreign, tool
 from .bridge import Bridge, acquire_bridge, open_bridge_to_asyncio
 from .leftovers import Leftovers, current_call
-from .sessions import Session, running_call
+from .sessions import Session, open_turns, running_call
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -52,14 +52,14 @@ def on_asyncio(source: Any, /) -> Any:
 
 
 def _is_ours(thing: Any) -> bool:
-    """Whether it is this library's own, and so written for Trio."""
+    """Whether it is this library's own, and so written for Trio. `compare` is a user like any other."""
     if inspect.isasyncgen(generator := getattr(thing, "gen", None)):  # made by asynccontextmanager
         module = generator.ag_frame and generator.ag_frame.f_globals["__name__"]
     elif isinstance(thing, functools.partial):
         return _is_ours(thing.func)
     else:
         module = getattr(getattr(thing, "__aenter__", thing), "__module__", None)
-    return str(module).startswith("trio_tools.")
+    return str(module).startswith("trio_tools.") and not str(module).startswith("trio_tools.compare.")
 
 
 async def _run_tool(ctx: Context[Any], run: Callable[[Any], Awaitable[T]]) -> T:
@@ -73,6 +73,7 @@ async def _supervise(ctx: Context[Any], fn: Callable[..., object], run: Callable
 
     def begin() -> Awaitable[T]:
         current_call.set(leftovers)
+        open_turns.set(())  # the caller's turn does not enclose the tool
         return run(_AsyncioContext(ctx, bridge))
 
     bridge = acquire_bridge()  # a call that lingers keeps the loop, even after its runtime has let go
@@ -80,7 +81,11 @@ async def _supervise(ctx: Context[Any], fn: Callable[..., object], run: Callable
         await ctx.runtime_resource(Bridge, open_bridge_to_asyncio)
         with ctx.busy():
             return await bridge.to_asyncio(
-                begin, name=f"call {ctx.call_id}", unstarted=lambda: ctx.waiting_for("the asyncio loop")
+                begin,
+                name=f"{getattr(ctx.tool, 'name', 'a hook')} ({ctx.call_id})",
+                unstarted=lambda: ctx.waiting_for("the asyncio loop"),
+                patience=0.75 * ctx.grace,
+                on_overdue=lambda where: ctx.note(f"It was slow to stop, at {where}."),
             )
     finally:
         if leftovers:

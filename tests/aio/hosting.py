@@ -1,0 +1,62 @@
+"""Running a test as an asyncio host would run it."""
+
+import asyncio
+import functools
+import inspect
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+
+sandboxed = pytest.mark.skipif(sys.platform != "linux", reason="needs the sandbox and the shell")
+
+HANG = "echo $$ > starting; mv starting pid; exec sleep 600"
+
+
+def on_each_loop(test):
+    """Run an async test on asyncio's loop and on uvloop. It must leave nothing, and the loop log nothing."""
+
+    async def main(arguments):
+        problems, host = [], psutil.Process()
+        threads, children = set(threading.enumerate()), set(host.children(recursive=True))
+        asyncio.get_running_loop().set_exception_handler(lambda loop, problem: problems.append(problem))
+        await asyncio.wait_for(test(**arguments), 100)
+        assert problems == []
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+        assert set(host.children(recursive=True)) <= children
+        assert [each for each in set(threading.enumerate()) - threads if "trio_tools" in each.name] == []
+
+    def wrapper(library, **arguments):
+        pytest.importorskip(library).run(main(arguments))
+
+    functools.update_wrapper(wrapper, test)
+    del wrapper.__wrapped__  # or pytest-trio would take the test for its own
+    wrapper.__signature__ = inspect.Signature(
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+        for name in ["library", *inspect.signature(test).parameters]
+    )
+    return pytest.mark.parametrize("library", ["asyncio", "uvloop"])(wrapper)
+
+
+class Sleeper:
+    """The process of the command `HANG`, run in `folder`."""
+
+    def __init__(self, folder):
+        self.file = folder / "pid"
+
+    async def started(self):
+        give_up_at = time.monotonic() + 60
+        while not self.file.exists():
+            assert time.monotonic() < give_up_at
+            await asyncio.sleep(0.01)
+
+    def is_gone(self):
+        return not psutil.pid_exists(int(self.file.read_text()))
+
+    def block_until_gone(self):
+        give_up_at = time.monotonic() + 60
+        while not self.is_gone():
+            assert time.monotonic() < give_up_at
+            time.sleep(0.01)
