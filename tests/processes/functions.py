@@ -1,4 +1,4 @@
-"""Functions for worker processes. No import of the library, so that workers start quickly."""
+"""Functions for worker processes."""
 
 import ctypes
 import dataclasses
@@ -103,3 +103,7 @@ def spoil_stdout(how: str) -> None:
     print(how)
     if how == "close":
         sys.stdout.close()
+
+
+def rows(count: int) -> dict:
+    return {"rows": ({"n": n} for n in range(count))}

@@ -10,7 +10,7 @@ import trio.lowlevel
 
 from tests.processes import functions
 from tests.processes.watching import ROOT, is_alive, running_in, until
-from trio_tools import Call, Timeouts, ToolError, tool
+from trio_tools import Call, Timeouts, ToolError, open_runtime, tool
 from trio_tools.testing import assert_no_leaks, open_test_session
 
 
@@ -264,3 +264,30 @@ async def test_functions_in_a_main_script(tmp_path, ending, arguments, said):
             check=False,
         )
     assert said in (done.stdout if said == "True" else done.stderr).decode()
+
+
+async def test_a_generator_is_read_in_the_worker():
+    async with open_test_session(isolated(functions.rows)) as session:
+        assert (await session.call("rows", {"count": 2})).value == {"rows": [{"n": 0}, {"n": 1}]}
+
+
+async def test_a_session_does_not_wait_behind_all_the_calls_of_another(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)  # Workers then start one at a time.
+    running = set()
+
+    def on_event(event):
+        if event.kind == "output":
+            running.add(event.call_id)
+
+    tools = isolated(functions.hang_in_c), isolated(functions.pid)
+    async with (
+        open_runtime(tools, on_event=on_event) as runtime,
+        runtime.open_session() as greedy,
+        runtime.open_session() as modest,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(greedy.run, [Call(str(n), "hang_in_c", {}) for n in range(30)])
+        await until(lambda: running)
+        assert (await modest.call("pid")).ok
+        assert len(running) <= 3
+        greedy.interrupt()

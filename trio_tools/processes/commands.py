@@ -7,12 +7,12 @@ import subprocess
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import trio
 
 from ..results import OutputBuffer, ToolError
-from ..scopes import check_count
+from ..settings import check_count
 from .launch import ProcessInfo, describe_exit
 from .pipes import feed, relay_text
 from .tree import ProcessTree, StrPath, open_launcher, open_process_tree, signal_grace
@@ -29,6 +29,8 @@ class CallContext(Protocol):
 
     @property
     def grace(self) -> float: ...
+    @property
+    def session(self) -> Any: ...
     def write(self, text: str) -> None: ...
     def note(self, text: str) -> None: ...
     def warn(self, text: str) -> None: ...

@@ -139,6 +139,7 @@ class WorkerPool:
         # By module, so that one whose import hangs holds up no other.
         self._starting = Counter[str]()
         self._wanted = Counter[str]()
+        self._line = Counter[object]()  # Each session's waiting calls. The first session is served next.
         self._changed = trio.lowlevel.ParkingLot()
         self._stack = AsyncExitStack()
 
@@ -158,7 +159,7 @@ class WorkerPool:
         args: Sequence[object],
         kwargs: Mapping[str, object],
     ) -> object:
-        """Call `fn` in a worker. Cancelling kills the worker and all that it started."""
+        """Call `fn` in a worker, which also makes its value `Data`. Cancelling kills the worker's tree."""
         request = pack_call(fn, args, kwargs)
         with ctx.busy():
             async with self._borrow(ctx, fn) as slot:
@@ -171,8 +172,11 @@ class WorkerPool:
 
     @asynccontextmanager
     async def _borrow(self, ctx: CallContext, fn: Callable[..., object]) -> AsyncIterator[_Slot]:
+        session = ctx.session
+        while session.parent is not None:  # Sub-agents wait in their parent's line.
+            session = session.parent
         with ctx.waiting_for("a worker process to start"):
-            slot = await self._acquire(fn, signal_grace(ctx.grace))
+            slot = await self._acquire(session, fn, signal_grace(ctx.grace))
         try:
             yield slot
         finally:
@@ -182,17 +186,18 @@ class WorkerPool:
             else:
                 self._release(slot)
 
-    async def _acquire(self, fn: Callable[..., object], grace: float) -> _Slot:
-        """The first worker to come free, whether new or just done with another call."""
+    async def _acquire(self, session: object, fn: Callable[..., object], grace: float) -> _Slot:
+        """The first worker to come free, whether new or just done with another call. Sessions take turns."""
         asked_for: list[_Slot] = []
         module = getattr(fn, "func", fn).__module__
         self._wanted[module] += 1
+        self._line[session] += 1
         try:
-            while (slot := self._take_idle()) is None:
+            while next(iter(self._line)) is not session or (slot := self._take_idle()) is None:
                 for each in asked_for:
                     if each.error is not None:
                         raise each.error
-                if self._starting[module] < min(self._wanted[module], self._cores):
+                if not self._idle and self._starting[module] < min(self._wanted[module], self._cores):
                     asked_for.append(_Slot(module, grace))
                     self._nursery.start_soon(self._host, asked_for[-1], pack_call(fn))
                     self._starting[module] += 1
@@ -200,6 +205,9 @@ class WorkerPool:
             return slot
         finally:
             self._wanted[module] -= 1
+            if others := self._line.pop(session) - 1:
+                self._line[session] = others
+            self._changed.unpark_all()
 
     def _take_idle(self) -> _Slot | None:
         while self._idle:

@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from ..results import as_data
 from . import worker
 
 _MAX_WRAPPERS = 16
@@ -82,7 +83,7 @@ def pack_call(
     """A request to call `fn`; without `args`, only to import it."""
     buffer = io.BytesIO()
     pickler = _RequestPickler(buffer)
-    pickler.dump((fn, args, kwargs))
+    pickler.dump((fn, args, kwargs, as_data))
     files = _source_files(pickler.modules)
     return pickle.dumps((sys.path, sys.argv, os.getcwd(), files, buffer.getvalue()))
 

@@ -1,6 +1,6 @@
 """The program of a worker process, which runs the host's functions one at a time.
 
-It is run by path and imports nothing of the library, so that it starts quickly. Standard input is a
+It is run by path, and finds the library only once a request has set `sys.path`. Standard input is a
 socket to the host. A frame on it is an eight-byte length, then a pickle.
 """
 
@@ -142,9 +142,9 @@ def _answer(request: bytes) -> tuple[str, bytes, str, bool, bool]:
     """The fields of the host's `_Response`."""
     outcome, threads, stdout = "unloadable", _busy_threads(), sys.stdout
     try:
-        fn, args, kwargs = _unpack(request)
+        fn, args, kwargs, as_data = _unpack(request)
         outcome, threads, stdout = "raised", _busy_threads(), sys.stdout
-        value = None if args is None else _call(fn, args, kwargs)
+        value = None if args is None else as_data(_call(fn, args, kwargs))
         outcome = "unpicklable"
         outcome, body, trace = "returned", _dumps(value), ""
     except BaseException as error:
