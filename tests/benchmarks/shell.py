@@ -1,6 +1,7 @@
 """The cost of a command, of its output, of interrupting many, and of an isolated call."""
 
 import os
+import re
 import resource
 import statistics
 import tempfile
@@ -13,11 +14,14 @@ import trio
 
 from tests.benchmarks.figures import Figure
 from tests.processes.functions import pid
-from tests.processes.watching import running_in, until
-from trio_tools import Call, Shell, tool
+from tests.processes.watching import CAN_CONFINE, running_in, until
+from trio_tools import Call, Context, Shell, tool
+from trio_tools.shell.transcript import FILE_LIMIT
 from trio_tools.testing import assert_no_leaks, open_test_session
 
 GIGABYTE = 10**9
+FLOOD = f"yes | head -c {GIGABYTE}"
+SHELL = "a confined shell" if CAN_CONFINE else "an unconfined shell"
 CROWD = 500
 CROWDS = {
     "commands": "(echo; exec sleep 300) & wait",
@@ -32,7 +36,7 @@ async def milliseconds(work) -> float:
 
 
 async def running_true() -> list[Figure]:
-    async with open_test_session(Shell()) as session:
+    async with open_test_session(Shell(confine=CAN_CONFINE)) as session:
 
         async def ours():
             assert (await session.call("shell", {"command": "true"})).value["exit_code"] == 0
@@ -43,9 +47,14 @@ async def running_true() -> list[Figure]:
         rounds = [(await milliseconds(ours), await milliseconds(bare)) for _ in range(500)]
     mine, theirs = map(statistics.median, zip(*rounds, strict=True))
     return [
-        Figure("shell running `true`", mine, "ms", 'trio.run_process(["true"])', theirs, at_most=3),
+        Figure(f"{SHELL} running `true`", mine, "ms", 'trio.run_process(["true"])', theirs, at_most=3),
         Figure("a runtime's first command", rounds[0][0], "ms"),
     ]
+
+
+async def plain_flood(ctx: Context) -> None:
+    """The same output with no screen and no file, which is how the shell of 0.1.1 read it."""
+    await ctx.run_process(["bash", "-c", FLOOD], merge_stderr=True, max_output=1024 * 1024)
 
 
 async def flood() -> list[Figure]:
@@ -57,15 +66,24 @@ async def flood() -> list[Figure]:
             received += len(event.text)
         peak = max(peak, host.memory_info().rss)
 
-    async with open_test_session(Shell(), on_event=on_event) as session:
-        before, began = host.memory_info().rss, time.perf_counter()
-        result = await session.call("shell", {"command": f"yes | head -c {GIGABYTE}"})
-        seconds = time.perf_counter() - began
-    assert result.ok
-    assert received == GIGABYTE
+    async with open_test_session(Shell(confine=CAN_CONFINE), plain_flood, on_event=on_event) as session:
+        sizes = []
+
+        async def ours():
+            result = await session.call("shell", {"command": FLOOD})
+            sizes.append(os.stat(re.search(r"are in (\S+):", result.text)[1]).st_size)
+
+        async def plain():
+            (await session.call("plain_flood")).unwrap()
+
+        before = host.memory_info().rss
+        rounds = [(await milliseconds(ours), await milliseconds(plain)) for _ in range(3)]
+    assert received == 6 * GIGABYTE
+    mine, theirs = map(statistics.median, zip(*rounds, strict=True))
     return [
         Figure("host growth during 1 GB of output", (peak - before) / 1e6, "MB", at_most=20),
-        Figure("time for 1 GB of output", seconds, "s"),
+        Figure("disk used by 1 GB of output", max(sizes) / 1e6, "MB", at_most=FILE_LIMIT / 1e6),
+        Figure("time for 1 GB of output", mine, "ms", "ctx.run_process", theirs, at_most=1.5),
     ]
 
 
@@ -76,7 +94,7 @@ async def interrupting(name: str, directory: Path) -> list[Figure]:
         if event.kind == "output":
             ready.add(event.call_id)
 
-    shell = Shell(cwd=directory, sequential=False)
+    shell = Shell(cwd=directory, confine=CAN_CONFINE, sequential=False)
     async with (
         assert_no_leaks(),
         open_test_session(shell, on_event=on_event, max_concurrency=CROWD) as session,

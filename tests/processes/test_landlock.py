@@ -3,9 +3,10 @@ import sys
 
 import pytest
 
+from tests.processes.watching import needs_landlock
 from trio_tools.processes import landlock
 
-pytestmark = pytest.mark.skipif(landlock.why_unavailable() is not None, reason="needs Landlock")
+pytestmark = needs_landlock
 
 HELPER = """
 import os, runpy, sys

@@ -15,6 +15,8 @@ import os, trio
 from trio_tools.processes import open_scratch_folder
 
 async def main():
+    async with open_scratch_folder():
+        pass
     async with open_scratch_folder() as path:
         open(f"{path}/left", "w").close()
         os._exit(0)

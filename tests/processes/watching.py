@@ -10,12 +10,15 @@ import psutil
 import pytest
 import trio
 
+from trio_tools.processes import landlock
 from trio_tools.scopes import real_time
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 30
+CAN_CONFINE = landlock.why_unavailable() is None
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs a subreaper")
+needs_landlock = pytest.mark.skipif(not CAN_CONFINE, reason="needs Landlock")
 
 
 def running_in(directory: Path) -> list[str]:

@@ -5,8 +5,9 @@ import tracemalloc
 import pytest
 import trio
 
-from tests.processes.watching import is_alive, linux_only, running_in, until
-from trio_tools import Call, Denied, Shell, Timeouts
+from tests.processes.watching import CAN_CONFINE, is_alive, linux_only, running_in, until
+from trio_tools import Call, CodeMode, Denied, Shell, Timeouts
+from trio_tools.testing import open_test_session
 
 
 async def run(session, command, **arguments):
@@ -133,9 +134,10 @@ async def test_what_cannot_run_is_explained(open_shell, tmp_path):
         assert "empty" in (await run(session, " ")).text
         assert "NUL" in (await run(session, "echo \0")).text
         assert "surrogates" in (await run(session, "echo \ud800")).text
-        shutil.rmtree(tmp_path)
-        for background in (False, True):
-            assert str(tmp_path) in (await run(session, "true", background=background)).text
+        assert "background=true" in (await run(session, "true", tty=True)).text
+        for workdir in ("absent", "~\0"):
+            assert "is not a directory" in (await run(session, "touch ran", workdir=workdir)).text
+        assert not (tmp_path / "ran").exists()
 
 
 async def test_the_model_is_told_what_the_options_mean(open_shell):
@@ -187,6 +189,9 @@ async def test_many_commands_interrupted_together_leave_no_process(open_shell, t
         ({"executable": "no-such-shell"}, "no-such-shell"),
         ({"env": {"PORT": 80}}, "PORT"),
         ({"max_jobs": -1}, "max_jobs"),
+        ({"writable": "~/.npm"}, "list of paths"),
+        ({"network": "no"}, "network"),
+        ({"network": False, "confine": False}, "needs confine"),
     ],
 )
 def test_bad_settings_are_named_at_set_up(options, named):
@@ -223,3 +228,67 @@ async def test_trees_too_slow_for_the_grace_are_reported_and_still_die(open_shel
     reported = {result.id for result in turn.results if result.still_running}
     assert reported
     assert reported >= alive_when_delivered
+
+
+async def test_a_workdir_is_relative_to_cwd_and_does_not_carry_over(open_shell, tmp_path):
+    (tmp_path / "sub dir").mkdir()
+    async with open_shell() as session:
+        for workdir in ("sub dir", str(tmp_path / "sub dir")):
+            assert (await run(session, "pwd -P", workdir=workdir)).output == f"{tmp_path}/sub dir\n"
+        assert (await run(session, "pwd -P")).output == f"{tmp_path}\n"
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_with_its_directory_gone_a_command_starts_elsewhere_and_says_so(
+    open_shell, tmp_path, background
+):
+    async with open_shell() as session:
+        shutil.rmtree(tmp_path)
+        result = await run(session, f"ls > /dev/null && mkdir {tmp_path}", background=background)
+        assert result.ok
+        assert f"{tmp_path} is gone" in result.text
+        assert f"started in {tmp_path.parent}." not in result.text
+        await until(tmp_path.exists)
+        assert (await run(session, "pwd -P")).output == f"{tmp_path}\n"
+
+
+@pytest.mark.skipif(not shutil.which("pgrep"), reason="needs pgrep")
+@pytest.mark.parametrize("executable", ["bash", "sh"])
+@pytest.mark.parametrize("command", ["while pgrep -f {}; do sleep 1; done", "! pgrep -f {}", "pgrep -f '{}'"])
+async def test_a_search_of_command_lines_does_not_find_its_own_shell(
+    open_shell, tmp_path, executable, command
+):
+    async with open_shell({"executable": executable}) as session:
+        result = await run(session, command.format(f"no-such-job{tmp_path}"), timeout_seconds=30, check=False)
+    assert (result.status, result.output) == ("ok", "")
+
+
+async def test_how_a_command_reaches_its_shell_does_not_show(open_shell):
+    async with open_shell() as session:
+        assert (await run(session, "env | grep -c 'some marker'; echo $#")).output == "0\n0\n"
+        if shutil.which("bash"):
+            assert (await run(session, "sh -c 'kill -9 $$; :'")).value["exit_code"] == -9
+
+
+@linux_only
+async def test_a_program_is_told_how_to_get_an_exit_code():
+    async with open_test_session(Shell(confine=CAN_CONFINE), CodeMode()) as session:
+        raised = await session.call("execute", {"code": "(await tools.shell('exit 3'))['exit_code']"})
+        code = "(await tools.shell('exit 3', check=False))['exit_code']"
+        assert (await session.call("execute", {"code": code})).value == 3
+        stub = await session.call("execute", {"code": "await search_tools('shell')"})
+        assert "check=False" not in (await run(session, "exit 3")).text
+    assert raised.status == "failed"
+    assert "check=False" in raised.text
+    assert "raises in a program" in stub.text
+
+
+async def test_a_timeout_comes_with_one_piece_of_advice(open_shell):
+    async with open_shell({"timeout": 1}) as session:
+        hosts = await run(session, "sleep 300", timeout_seconds=600)
+        models = await run(session, "sleep 300", timeout_seconds=0.01)
+        assert (await session.call("shell", {"command": "true"}, timeout=60)).metadata == {}
+    assert "timeout_seconds cannot extend" in hosts.text
+    for result in (hosts, models):
+        assert result.text.count("background=true") == 1
+        assert "Do not repeat" not in result.text

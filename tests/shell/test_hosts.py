@@ -15,10 +15,11 @@ from trio_tools.testing import assert_no_leaks
 
 ON_A_TERMINAL = """
 import fcntl, json, sys, termios, trio
+from tests.processes.watching import CAN_CONFINE
 from trio_tools import Shell, open_runtime
 
 async def main():
-    shell = Shell(cwd=sys.argv[1], timeout=20)
+    shell = Shell(cwd=sys.argv[1], confine=CAN_CONFINE, timeout=20)
     async with open_runtime([shell]) as runtime, runtime.open_session() as session:
         results = [await session.call("shell", {"command": command}) for command in sys.argv[2:]]
     print(json.dumps([(result.status, result.output) for result in results]))
@@ -54,6 +55,7 @@ async def test_prompts_fail_at_once_even_when_the_host_has_a_terminal(tmp_path):
 TO_BE_KILLED = """
 import sys, trio
 from tests.processes.functions import hang_in_c
+from tests.processes.watching import CAN_CONFINE
 from trio_tools import Call, Shell, open_runtime, tool
 
 def stubborn(marker):
@@ -64,9 +66,11 @@ def on_event(event):
         open("worker", "w").close()
 
 async def main():
-    tools = [Shell(sequential=False), tool(hang_in_c, isolation="process")]
+    tools = [Shell(confine=CAN_CONFINE, sequential=False), tool(hang_in_c, isolation="process")]
     async with open_runtime(tools, on_event=on_event) as runtime, runtime.open_session() as session:
         await session.call("shell", {"command": stubborn("job"), "background": True})
+        deaf = "trap '' HUP; " + stubborn("tty")
+        await session.call("shell", {"command": deaf, "background": True, "tty": True})
         await session.run([Call("1", "shell", {"command": stubborn("command")}), Call("2", "hang_in_c", {})])
 
 trio.run(main)
@@ -85,7 +89,7 @@ async def test_commands_jobs_and_workers_end_when_the_host_is_killed(tmp_path, v
             start_new_session=True,
         )
         try:
-            await until(lambda: {"job", "command", "worker"} <= set(os.listdir(tmp_path)))
+            await until(lambda: {"job", "tty", "command", "worker"} <= set(os.listdir(tmp_path)))
             started = [each.pid for each in psutil.Process(host.pid).children(recursive=True)]
         finally:
             (os.killpg if victim == "group" else os.kill)(host.pid, 9)

@@ -1,9 +1,11 @@
 import os
+import sys
 
 import trio
 
-from tests.processes.watching import linux_only, running_in, until
-from trio_tools import Call, Shell, open_runtime
+from tests.processes.watching import CAN_CONFINE, ROOT, linux_only, running_in, until
+from trio_tools import Call, Context, Shell, open_runtime
+from trio_tools.journal import Journal
 from trio_tools.testing import assert_no_leaks
 
 
@@ -64,6 +66,8 @@ async def test_a_job_survives_an_interrupt_and_a_wait_that_ends(open_shell, tmp_
     assert (waited.status, cut_off.status) == ("ok", "timeout")
     assert "is running" in waited.text
     assert "is running" in cut_off.text
+    assert 'use action="wait"' in cut_off.text
+    assert "Do not repeat" not in cut_off.text
 
 
 @linux_only
@@ -77,7 +81,7 @@ async def test_a_daemon_keeps_its_job_alive(open_shell, tmp_path):
 
 
 async def test_jobs_belong_to_their_session_and_end_with_it(tmp_path):
-    async with assert_no_leaks(), open_runtime([Shell(cwd=tmp_path)]) as runtime:
+    async with assert_no_leaks(), open_runtime([Shell(cwd=tmp_path, confine=CAN_CONFINE)]) as runtime:
         async with runtime.open_session() as mine, runtime.open_session() as other:
             job = await start(mine, "sleep 300")
             assert "sleep 300" in (await mine.call("shell_job")).text
@@ -123,7 +127,7 @@ async def test_with_no_jobs_allowed_the_model_is_offered_none(open_shell):
     async with open_shell({"max_jobs": 0, "name": "bash"}) as session:
         (offered,) = session.tools
         result = await session.call("bash", {"command": "sleep 300 &"})
-    assert list(offered.input_schema["properties"]) == ["command", "timeout_seconds"]
+    assert list(offered.input_schema["properties"]) == ["command", "timeout_seconds", "workdir", "check"]
     assert "background" not in offered.description + result.text
 
 
@@ -141,3 +145,68 @@ async def test_the_jobs_forgotten_are_those_that_ended_first(open_shell, tmp_pat
     assert len(listed) == 64
     assert listed[0] == f"Job {long} (`cat gate`) exited with code 0."
     assert forgotten.error.kind == "invalid_input"
+
+
+async def test_a_wait_ends_when_a_text_appears_even_in_pieces(open_shell, tmp_path):
+    os.mkfifo(tmp_path / "gate")
+    async with open_shell() as session:
+        job = await start(session, r"printf 'starting\nre'; cat gate; printf '\033[1mady'; sleep 300")
+        early = await manage(session, job, "wait", until="re")
+        missed = await manage(session, job, "wait", until="absent", timeout_seconds=0.05)
+        await session.call("shell", {"command": ": > gate"})
+        ready = await manage(session, job, "wait", until="ady")
+    assert (early.output, missed.output, ready.output) == ("starting\nre", "", "ady")
+    assert "has not appeared" in missed.text
+    assert "has appeared" in ready.text
+
+
+async def test_a_wait_for_a_text_ends_with_the_job(open_shell):
+    async with open_shell() as session:
+        job = await start(session, "echo crashed; exit 1")
+        result = await manage(session, job, "wait", until="ready", check=False)
+    assert (result.status, result.value["exit_code"]) == ("ok", 1)
+    assert "has not appeared" in result.text
+
+
+CRASH = """
+import os, sys, trio
+from trio_tools import Shell, open_runtime
+from trio_tools.journal import Journal
+
+async def main():
+    async with open_runtime([Shell(confine=False)], journal=Journal(sys.argv[1])) as runtime:
+        async with runtime.open_session("kept") as session:
+            for _ in range(2):
+                result = await session.call("shell", {"command": "sleep 5", "background": True})
+                print(result.value["job"], flush=True)
+            os._exit(0)
+
+trio.run(main)
+"""
+
+
+async def test_numbers_are_not_reused_after_a_crash(tmp_path):
+    path = tmp_path / "journal.db"
+    crashed = await trio.run_process([sys.executable, "-c", CRASH, path], cwd=ROOT, capture_stdout=True)
+    assert crashed.stdout.split() == [b"1", b"2"]
+    async with (
+        open_runtime([Shell(cwd=tmp_path, confine=CAN_CONFINE)], journal=Journal(path)) as runtime,
+        runtime.open_session("kept") as session,
+    ):
+        job = await start(session, "sleep 300")
+        stale = await manage(session, 1, "stop")
+        assert job > 2
+        assert "is running" in (await manage(session, job)).text
+    assert "no job 1" in stale.text
+    assert "every job from before that has ended" in stale.text
+
+
+async def test_a_sub_agents_jobs_are_named_when_they_end_and_numbered_on_when_it_resumes(open_shell):
+    async def delegate(ctx: Context) -> int:
+        async with ctx.open_session("helper") as child:
+            return await start(child, "sleep 300")
+
+    async with open_shell(tools=[delegate]) as session:
+        first, second = await session.call("delegate"), await session.call("delegate")
+    assert (first.value, second.value) == (1, 2)
+    assert "Job 1 (`sleep 300`) was stopped" in first.text

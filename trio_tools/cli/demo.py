@@ -60,7 +60,8 @@ class _Demo:
         self._start = 0.0
 
     async def play(self, engine: Literal["cpython", "monty"]) -> list[str]:
-        tools: list[ToolSource] = [price, fetch, Shell(), CodeMode(engine=engine)]
+        shell = Shell(confine=False)  # Its one command is ours, and not every kernel can confine.
+        tools: list[ToolSource] = [price, fetch, shell, CodeMode(engine=engine)]
         async with (
             assert_no_leaks(),
             open_runtime(tools, on_event=self._show_event) as runtime,

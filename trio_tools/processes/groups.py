@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import psutil
 import trio
 
-from .launch import Launch, ProcessInfo, Teardown
+from .launch import Launch, ProcessInfo, Teardown, group_members
 from .supervisor import wire
 
 assert sys.platform != "win32" or not TYPE_CHECKING
@@ -103,16 +103,6 @@ class _GroupTree:
         for process in outside:
             with suppress(psutil.Error):
                 process.send_signal(number)
-
-
-def group_members(group: int) -> set[psutil.Process]:
-    """The processes in a process group."""
-    members = set()
-    for pid in psutil.pids():
-        with suppress(OSError, psutil.Error):
-            if os.getpgid(pid) == group:
-                members.add(psutil.Process(pid))
-    return members
 
 
 async def _in_thread(fn: Callable[[], object]) -> None:

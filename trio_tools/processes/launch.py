@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import signal
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import psutil
 
 
 class ProcessInfo(NamedTuple):
@@ -28,8 +33,21 @@ def describe_exit(returncode: int) -> str:
         return f"was killed by signal {-returncode}"
 
 
+def group_members(group: int) -> set[psutil.Process]:
+    """The processes in a process group."""
+    assert sys.platform != "win32" or not TYPE_CHECKING
+    members = set()
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == group:
+                members.add(psutil.Process(pid))
+    return members
+
+
 @dataclass(frozen=True)
 class Launch:
+    """A command to start."""
+
     argv: list[bytes]
     cwd: bytes
     env: dict[bytes, bytes]
@@ -45,6 +63,8 @@ class Teardown(NamedTuple):
 
 
 class PlatformTree(Protocol):
+    """The part of a `ProcessTree` that depends on the operating system."""
+
     pid: int
 
     def poll(self) -> int | None: ...

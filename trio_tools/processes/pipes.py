@@ -43,13 +43,13 @@ class _Relay:
         self.scope = trio.CancelScope(shield=True)
 
     async def run(self) -> None:
-        with self.scope:
+        with self.scope, suppress(trio.BrokenResourceError):  # That is how a terminal ends.
             while not self._at_eof:
                 self._pass_on(await self._pipe.receive_some())
         if not self._at_eof:
             # What was written is kept, without waiting for writers that go on.
             room = _LARGEST_PIPE
-            with suppress(BlockingIOError):
+            with suppress(OSError):
                 while room and (data := os.read(self._pipe.fileno(), room)):
                     room -= len(data)
                     self._pass_on(data)

@@ -8,7 +8,7 @@ import stat
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import trio
@@ -16,31 +16,39 @@ import trio
 from ..scopes import frozen_time
 
 _PREFIX = "trio-tools-scratch-"
+_OWN_PREFIX = f"{_PREFIX}{os.urandom(3).hex()}"  # Saves trying the lock of every other session's folder.
+
+
+class ScratchFolder:
+    """A new folder that only this user can enter. The host holds a kernel lock on it until `aclose`.
+
+    Attributes:
+        path: Where it is.
+        fd: A descriptor for it.
+    """
+
+    def __init__(self) -> None:
+        while True:
+            self.path = os.path.realpath(tempfile.mkdtemp(prefix=_OWN_PREFIX))
+            # Another host's sweep can come before our lock.
+            with suppress(BlockingIOError, FileNotFoundError), ExitStack() as lock:
+                self.fd = lock.enter_context(_opened(self.path, None))
+                _lock(self.fd)
+                os.stat(self.path)
+                self._lock = lock.pop_all()
+                return
+
+    async def aclose(self) -> None:
+        """Remove it, even when cancelled, and also this user's folders whose hosts have died."""
+        with self._lock, trio.CancelScope(shield=True), frozen_time():
+            await trio.to_thread.run_sync(_sweep, self.path, limiter=trio.CapacityLimiter(1))
 
 
 @asynccontextmanager
 async def open_scratch_folder() -> AsyncIterator[str]:
-    """Make a folder that only this user can enter, and remove it with the block, even when cancelled.
-
-    The host holds a kernel lock on it. Leaving also removes this user's folders that nobody holds, which
-    are those of hosts that died.
-    """
-    with ExitStack() as lock:
-        path = _create(lock)
-        try:
-            yield path
-        finally:
-            with trio.CancelScope(shield=True), frozen_time():
-                await trio.to_thread.run_sync(_sweep, path, limiter=trio.CapacityLimiter(1))
-
-
-def _create(lock: ExitStack) -> str:
-    while True:
-        path = os.path.realpath(tempfile.mkdtemp(prefix=_PREFIX))
-        with suppress(BlockingIOError, FileNotFoundError):  # Another host's sweep came before our lock.
-            _lock(lock.enter_context(_opened(path, None)))
-            if os.path.isdir(path):
-                return path
+    """The path of a `ScratchFolder` that lasts as long as the block."""
+    async with aclosing(ScratchFolder()) as folder:
+        yield folder.path
 
 
 def _lock(folder: int) -> None:
@@ -56,6 +64,8 @@ def _sweep(own: str) -> None:
         _unlock_folder(own, None)
     _remove(own)
     for path in glob.glob(os.path.join(glob.escape(os.path.dirname(own)), f"{_PREFIX}*")):
+        if _OWN_PREFIX in path:
+            continue
         with suppress(OSError), _opened(path, None) as folder:
             if os.fstat(folder).st_uid == os.geteuid():
                 _lock(folder)

@@ -132,13 +132,7 @@ class SupervisedLauncher:
 
 
 class ConfinedLauncher:
-    """Starts trees that share one confinement, with the server of another launcher.
-
-    Args:
-        launcher: That other launcher.
-        create_ruleset: Returns a new descriptor from `landlock.create_ruleset`.
-        seccomp_filter: A BPF program to apply as well, or nothing.
-    """
+    """Starts trees from the keepers of one forker, which the server of `launcher` looks after."""
 
     def __init__(
         self, launcher: SupervisedLauncher, create_ruleset: Callable[[], int], seccomp_filter: bytes

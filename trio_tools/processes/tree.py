@@ -6,9 +6,9 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import trio
 
@@ -117,6 +117,23 @@ async def open_launcher() -> AsyncIterator[Launcher]:
     finally:
         with trio.CancelScope(shield=True), real_time():
             await launcher.aclose()
+
+
+def confine_launcher(
+    launcher: Launcher, create_ruleset: Callable[[], int], seccomp_filter: bytes
+) -> Launcher:
+    """A launcher whose trees share one confinement, and so can signal each other. Linux only.
+
+    Args:
+        launcher: From `open_launcher`. Close the new one first.
+        create_ruleset: Returns a new descriptor from `landlock.create_ruleset`.
+        seccomp_filter: A BPF program to apply as well, or nothing.
+    """
+    assert sys.platform == "linux" or not TYPE_CHECKING
+    from .supervised import ConfinedLauncher, SupervisedLauncher
+
+    assert isinstance(launcher, SupervisedLauncher)
+    return ConfinedLauncher(launcher, create_ruleset, seccomp_filter)
 
 
 @asynccontextmanager

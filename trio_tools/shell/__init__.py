@@ -1,6 +1,5 @@
 """A shell for the model: commands that end with their call, and jobs that end with their session."""
 
-from .outcome import ShellResult
-from .toolset import Shell
+from .toolset import Shell, ShellResult
 
 __all__ = ["Shell", "ShellResult"]
