@@ -20,6 +20,9 @@ Problem: TypeAlias = tuple[Sequence[object], str]
 
 _MOST_PROBLEMS = 10
 _LONGEST_PROBLEM = 400
+# Each level of the descent checks all that is below it again, so a large value gets fewer levels.
+_ALWAYS_DESCENDED, _MOST_WORK = 8, 200_000
+_UNEXPLAINED = "something in it does not fit the schema"
 _RULES = {
     "type": "is not of type {}",
     "const": "is not {}",
@@ -84,14 +87,15 @@ class SchemaChecker:
     def explain(self, value: object) -> str | None:
         """What is wrong with `value`, in a line for a model, or `None` if it is valid."""
         try:
-            count_values(value)
+            size = count_values(value)
             if self.fits(value):
                 return None
-            return summarize(self._problems(self._root, value, (), set())) or "it does not fit the schema"
+            descent = _Descent(self._root, self._passes, max(_ALWAYS_DESCENDED, _MOST_WORK // (size + 1)))
+            return summarize(descent.problems(self._root, value, (), set())) or _UNEXPLAINED
         except TooLarge as error:
-            return f"it is too large to check: it has {error}"
+            return f"too much to check: {error}"
         except RecursionError:
-            return "it does not fit the schema, and is nested too deeply to say where"
+            return _UNEXPLAINED
 
     @functools.cached_property
     def _is_valid(self) -> Callable[[Any], bool]:
@@ -121,20 +125,28 @@ class SchemaChecker:
         root = {**self._root, "$id": "urn:root", "$defs": {**self._root.get("$defs", {}), "$part": part}}
         return {"$ref": "urn:root#/$defs/$part", "$defs": {"root": root}}
 
-    def _problems(self, schema: Any, value: Any, path: Path, seen: set[int]) -> Iterator[Problem]:
+
+class _Descent:
+    """Finds out why a value is invalid."""
+
+    def __init__(self, root: Schema, passes: Callable[..., bool], deepest: int) -> None:
+        self._root, self._passes, self._deepest = root, passes, deepest
+
+    def problems(self, schema: Any, value: Any, path: Path, seen: set[int]) -> Iterator[Problem]:
         """`seen` holds the parts already applied to this value: references may loop, or meet again."""
-        if id(schema) in seen or self._passes(schema, value):
-            return
-        seen.add(id(schema))
         if schema is False:
             yield path, "no value is allowed here"
-            return
-        found = False
-        for problem in self._own_problems(schema, value, path, seen):
-            found = True
-            yield problem
-        if not found and (keyword := next((each for each in _LAST_RESORTS if each in schema), None)):
-            yield path, f"{_brief.repr(value)} {_LAST_RESORTS[keyword].format(schema[keyword])}"
+        elif len(path) > self._deepest:
+            yield path, _UNEXPLAINED
+        elif schema is not True and id(schema) not in seen:
+            seen.add(id(schema))
+            found = False
+            for problem in self._own_problems(schema, value, path, seen):
+                found = True
+                yield problem
+            keyword = next((each for each in _LAST_RESORTS if each in schema), None)
+            if keyword and not found and not self._passes(schema, value):
+                yield path, f"{_brief.repr(value)} {_LAST_RESORTS[keyword].format(schema[keyword])}"
 
     def _own_problems(self, schema: Schema, value: Any, path: Path, seen: set[int]) -> Iterator[Problem]:
         for keyword, rule in _RULES.items():
@@ -150,12 +162,15 @@ class SchemaChecker:
             for index, item in enumerate(value):
                 part = prefix[index] if index < len(prefix) else rest
                 if not self._passes(part, item):
-                    yield from self._problems(part, item, (*path, index), set())
+                    yield from self.problems(part, item, (*path, index), set())
         for part in self._also(schema, value):
-            yield from self._problems(part, value, path, seen)
+            yield from self.problems(part, value, path, seen)
         for keyword in ("anyOf", "oneOf"):
-            if keyword in schema and not self._passes(schema, value, keyword):
+            fitting = sum(self._passes(choice, value) for choice in schema.get(keyword, [True]))
+            if not fitting:
                 yield from self._union_problems(schema[keyword], value, path, seen)
+            elif fitting > 1 and keyword == "oneOf":
+                yield path, f"{_brief.repr(value)} fits more than one alternative, and must fit exactly one"
 
     def _field_problems(self, schema: Schema, value: dict[Any, Any], path: Path) -> Iterator[Problem]:
         for name in schema.get("required", ()):
@@ -170,7 +185,8 @@ class SchemaChecker:
                 yield (*path, name), unknown_field(name, schema)
                 continue
             for part in parts or [schema.get("additionalProperties", True)]:
-                yield from self._problems(part, item, (*path, name), set())
+                if not self._passes(part, item):
+                    yield from self.problems(part, item, (*path, name), set())
 
     def _also(self, schema: Schema, value: object) -> Iterator[object]:
         """The other parts that `value` must fit."""
@@ -185,9 +201,6 @@ class SchemaChecker:
     def _union_problems(
         self, choices: list[Any], value: Any, path: Path, seen: set[int]
     ) -> Iterator[Problem]:
-        if any(self._passes(choice, value) for choice in choices):
-            yield path, f"{_brief.repr(value)} fits more than one alternative, and must fit exactly one"
-            return
         outlines = [(choice, flatten(choice, self._root)) for choice in choices if choice is not False]
         typed = [(choice, each) for choice, each in outlines if self._passes(_typed(*types_of(each)), value)]
         if not typed:
@@ -202,11 +215,11 @@ class SchemaChecker:
                 ranks = [
                     (len(w), _distance(outline, value)) for w, (_, outline) in zip(wrong, typed, strict=True)
                 ]
-                yield from self._problems(typed[ranks.index(min(ranks))][0], value, path, seen)
+                yield from self.problems(typed[ranks.index(min(ranks))][0], value, path, seen)
         elif isinstance(value, (list, tuple)) or len(typed) == 1:
-            yield from self._problems(typed[0][0], value, path, seen)
+            yield from self.problems(typed[0][0], value, path, seen)
         else:
-            each = (why for choice, _ in typed for _, why in self._problems(choice, value, path, seen))
+            each = (why for choice, _ in typed for _, why in self.problems(choice, value, path, seen))
             yield path, ", and ".join(islice(each, _MOST_PROBLEMS))
 
     def _wrong_tags(self, outline: Schema, value: dict[str, Any]) -> dict[str, list[object]]:

@@ -7,14 +7,13 @@ import hashlib
 import operator
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 
 _NAMESPACE = re.compile(r"[./:]|__")
 _PUNCTUATION = re.compile(r"[\W_]+")
 _LONGEST_COMPARED = 128
-_MOST_VOTES = 300
-_SHORTLIST = 8
+_SHORTLIST = 4
 _A_TYPO, _CLOSE = 0.85, 0.6
 
 
@@ -41,13 +40,14 @@ class _NameIndex:
     def __init__(self, names: Sequence[str]) -> None:
         self._by_spelling: dict[str, str] = {}
         self._by_last_part: dict[str, str] = {}
-        self._by_pair: defaultdict[str, list[str]] = defaultdict(list)
         for name in sorted(names, key=len):
             self._by_spelling.setdefault(_spelling(name), name)
             self._by_last_part.setdefault(_spelling(_NAMESPACE.split(name)[-1]), name)
-        for spelling in self._by_spelling:
+        self._spellings = list(self._by_spelling)
+        self._having: defaultdict[str, int] = defaultdict(int)  # for a pair of letters, one bit to a spelling
+        for position, spelling in enumerate(self._spellings):
             for pair in _pairs(spelling):
-                self._by_pair[pair].append(spelling)
+                self._having[pair] |= 1 << position
 
     def nearest(self, name: str) -> str | None:
         spelling = _spelling(name)
@@ -63,28 +63,38 @@ class _NameIndex:
         return likest if likeness >= _CLOSE else None
 
     def _likest(self, spelling: str) -> tuple[float, str]:
-        pairs = _pairs(spelling)
-        rarest_first = sorted((self._by_pair.get(pair, ()) for pair in pairs), key=len)
-        votes = Counter(islice(chain.from_iterable(rarest_first), _MOST_VOTES))
-        found = sorted(votes, key=votes.__getitem__, reverse=True)[:_SHORTLIST]
-        found.sort(
-            key=lambda each: -sum(map(f" {each} ".__contains__, pairs)) / (len(each) + len(spelling) + 1)
-        )
-        judged = [(difflib.SequenceMatcher(None, each, spelling).ratio(), each) for each in found[:2]]
-        likeness, best = max(judged, default=(0, ""))
-        return likeness, self._by_spelling.get(best, "")
+        best = (0.0, "")
+        for each in islice(self._by_shared_pairs(spelling), _SHORTLIST):
+            best = max(best, (difflib.SequenceMatcher(None, each, spelling).ratio(), self._by_spelling[each]))
+            if best[0] >= _A_TYPO:
+                break
+        return best
+
+    def _by_shared_pairs(self, spelling: str) -> Iterator[str]:
+        """Those with the most pairs of letters in common first, and of those the shortest."""
+        digits = [0] * _LONGEST_COMPARED.bit_length()  # the binary digits of every spelling's count at once
+        for pair in _pairs(spelling):
+            carry, place = self._having.get(pair, 0), 0
+            while carry:
+                digits[place], carry, place = digits[place] ^ carry, digits[place] & carry, place + 1
+        left = (1 << len(self._spellings)) - 1
+        while most := left:
+            for digit in reversed(digits):
+                most = most & digit or most
+            first = most & -most
+            left ^= first
+            yield self._spellings[first.bit_length() - 1]
 
 
 _index = functools.lru_cache(maxsize=32)(_NameIndex)
 
 
 def _spelling(name: str) -> str:
-    return _PUNCTUATION.sub("", name[:_LONGEST_COMPARED].lower())
+    return _PUNCTUATION.sub("", name.lower())[:_LONGEST_COMPARED]
 
 
-def _pairs(spelling: str) -> dict[str, None]:
-    """Its pairs of neighbouring letters, in an order that does not depend on their hashes."""
-    return dict.fromkeys(map(operator.add, f" {spelling}", f"{spelling} "))
+def _pairs(spelling: str) -> set[str]:
+    return set(map(operator.add, f" {spelling}", f"{spelling} "))
 
 
 def aliases(
