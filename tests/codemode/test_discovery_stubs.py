@@ -76,6 +76,7 @@ def test_a_function_with_models():
     [
         (None, "None"),
         (Any, "Any"),
+        (bytes, "bytes"),
         (dict, "dict[str, Any]"),
         (list, "list[Any]"),
         (dict[str, list[float]], "dict[str, list[float]]"),
@@ -164,6 +165,17 @@ def test_parameters_that_python_refuses():
     assert stub_of(subject) == (
         "async def f(max_results: Any = ..., *, from_: Any, kwargs: Any = ..., **kwargs_: Any) -> Any: ..."
     )
+
+
+def test_a_required_name_needs_no_entry_in_properties():
+    inner = {"properties": {"x": {"type": "string"}}, "required": ["y"]}
+    subject = taking(properties={"a": inner}, required=["b", "a"], anyOf=[{"required": ["c"]}, {}])
+    assert stub_of(subject).splitlines() == [
+        "class A(TypedDict):",
+        "    x: NotRequired[str]",
+        "    y: Any",
+        "async def f(a: A, b: Any, c: Any = ...) -> Any: ...",
+    ]
 
 
 def test_alternative_sets_of_arguments():

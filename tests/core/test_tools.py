@@ -216,6 +216,41 @@ def test_nearest():
     names = [f"area{n}.list_items" for n in range(5000)] + ["github.create_issue"]
     assert nearest("create_issue", names) == nearest("Github.creat_issue", names) == "github.create_issue"
     assert nearest("zzz", names) is None
+    assert nearest("area4321.list_itmes", names) == "area4321.list_items"
+    assert nearest("x" * 10**6, names) is nearest("", names) is nearest("a", []) is None
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("functions.ping", "ping"),
+        ("default_api:ping", "ping"),
+        ("functions.pnig", "ping"),
+        ("mcp__crm__find_user", "crm_find_user"),
+        ("crm.findUser", "crm_find_user"),
+        ("crm_fnd_user", "crm_find_user"),
+        ("gihub.search", "github.search"),
+        ("raed", "read"),
+        ("delete", None),
+    ],
+)
+def test_nearest_sees_through_what_models_write(written, meant):
+    offered = ["ping", "crm_find_user", "search", "github.search", "read", "thread_created"]
+    assert nearest(written, dict.fromkeys(offered)) == meant
+
+
+def test_the_tools_of_other_frameworks_point_to_the_recipe():
+    # Only the benchmarks install them, so these stand-ins have the names of their classes and modules.
+    for module, name in [
+        ("pydantic_ai.tools", "Tool"),
+        ("agents.tool", "FunctionTool"),
+        ("langchain_core.tools.base", "BaseTool"),
+    ]:
+        theirs = type(name, (), {"__module__": module, "__call__": lambda self: None})
+        with pytest.raises(TypeError, match=r"notes/asyncio\.md"):
+            tool(type("Search", (theirs,), {})(), name="search")
+    own = type("Search", (), {"__module__": "agents.tools", "__call__": lambda self: None})
+    assert tool(own(), name="search").name == "search"
 
 
 @settings(derandomize=True, database=None, deadline=None)

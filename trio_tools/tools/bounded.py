@@ -65,15 +65,12 @@ class BoundedValidator:
 
     def validate(self, arguments: dict[str, Any] | str) -> dict[str, Any]:
         """Validate a dict or JSON text. Raises `ValueError`."""
-        if not self._metered:
-            check = (
-                self._validator.validate_json
-                if isinstance(arguments, str)
-                else self._validator.validate_python
-            )
-            return check(arguments)  # type: ignore[no-any-return]
-        parsed = parse_json(arguments) if isinstance(arguments, str) else arguments
-        return _run(self._validator.validate_python, parsed, _Meter(parsed, as_json=False))
+        if self._metered:
+            parsed = parse_json(arguments) if isinstance(arguments, str) else arguments
+            return _run(self._validator.validate_python, parsed, _Meter(parsed, as_json=False))
+        if isinstance(arguments, str):
+            return self._validator.validate_json(arguments)  # type: ignore[no-any-return]
+        return self._validator.validate_python(arguments)  # type: ignore[no-any-return]
 
     def validate_as_json(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return _run(self._validator.validate_json, json.dumps(arguments), _Meter(arguments, as_json=True))

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from .dialects import Schema, flatten, resolve, tags_of, types_of
 from .names import nearest
+from .patterns import TimedPattern, may_be_slow, within_allowance
 from .sizes import TooLarge, count_values
 
 Path: TypeAlias = tuple[object, ...]
@@ -78,11 +79,10 @@ class SchemaChecker:
         self._compiled: dict[tuple[int, str | None], Callable[[Any], bool]] = {}
 
     def fits(self, value: object) -> bool:
-        """Whether `value` is valid. Only for one whose depth is known to be modest, such as parsed JSON."""
-        try:
-            return self._is_valid(value)
-        except ValueError:  # a rule applies to something that JSON cannot hold
-            return False
+        """Whether `value` is valid, if its size is known to be within the limits. May raise `TooLarge`."""
+        if self._is_timed:
+            return within_allowance(lambda: self._passes(self._root, value))
+        return self._passes(self._root, value)
 
     def explain(self, value: object) -> str | None:
         """What is wrong with `value`, in a line for a model, or `None` if it is valid."""
@@ -91,20 +91,26 @@ class SchemaChecker:
             if self.fits(value):
                 return None
             descent = _Descent(self._root, self._passes, max(_ALWAYS_DESCENDED, _MOST_WORK // (size + 1)))
-            return summarize(descent.problems(self._root, value, (), set())) or _UNEXPLAINED
+            problems = descent.problems(self._root, value, (), set())
+            return within_allowance(lambda: summarize(problems)) or _UNEXPLAINED
         except TooLarge as error:
             return f"too much to check: {error}"
         except RecursionError:
             return _UNEXPLAINED
 
     @functools.cached_property
-    def _is_valid(self) -> Callable[[Any], bool]:
-        return self._compile(self._root)
+    def _is_timed(self) -> bool:
+        return may_be_slow(self._root)
 
-    def _compile(self, schema: Schema) -> Callable[[Any], bool]:
+    def _compile(self, part: Schema) -> Callable[[Any], bool]:
         import jsonschema_rs  # here, since it adds a quarter to the time that `import trio_tools` takes
 
-        return jsonschema_rs.Draft202012Validator(schema, offline=True).is_valid
+        if part is not self._root and "'$ref'" in repr(part):
+            # Its references lead into the root, so it joins the definitions there, and is entered by address.
+            root = {**self._root, "$id": "urn:root", "$defs": {**self._root.get("$defs", {}), "$part": part}}
+            part = {"$ref": "urn:root#/$defs/$part", "$defs": {"root": root}}
+        keywords: Any = {"pattern": TimedPattern} if self._is_timed else None
+        return jsonschema_rs.Draft202012Validator(part, offline=True, keywords=keywords).is_valid
 
     def _passes(self, schema: Schema | bool, value: object, keyword: str | None = None) -> bool:
         """Whether `value` fits a part of the schema, or one keyword of that part."""
@@ -112,18 +118,11 @@ class SchemaChecker:
             return schema
         if (key := (id(schema), keyword)) not in self._compiled:
             part = schema if keyword is None else {keyword: schema[keyword]}
-            self._compiled[key] = self._compile(self._standalone(part))
+            self._compiled[key] = self._compile(part)
         try:
             return self._compiled[key](value)
-        except ValueError:
+        except ValueError:  # a rule applies to something that JSON cannot hold
             return False
-
-    def _standalone(self, part: Schema) -> Schema:
-        if "'$ref'" not in repr(part):
-            return part
-        # Its references lead into the root, so it joins the root's definitions and is entered from outside.
-        root = {**self._root, "$id": "urn:root", "$defs": {**self._root.get("$defs", {}), "$part": part}}
-        return {"$ref": "urn:root#/$defs/$part", "$defs": {"root": root}}
 
 
 class _Descent:

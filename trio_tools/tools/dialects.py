@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
-from urllib.parse import unquote, urldefrag, urljoin
+from urllib.parse import unquote, urljoin
 
 import pydantic_core
 
@@ -109,7 +109,7 @@ class _Reader:
         if isinstance(node, dict):
             if isinstance(own := node.get("$id", node.get("id")), str):
                 self._addressed.setdefault(_join(base, own).rstrip("#"), node)
-                base = urldefrag(_join(base, own)).url
+                base = _join(base, own).partition("#")[0]
             for keyword in node.keys() & {"$anchor", "$dynamicAnchor"}:
                 self._addressed[f"{base}#{node[keyword]}"] = node
             self._bases[id(node)] = base
@@ -208,7 +208,12 @@ class _Reader:
 
 
 def _join(base: str, reference: str) -> str:
-    return base + reference if reference.startswith("#") else urljoin(base, reference)  # a URN has no join
+    if reference.startswith("#"):  # which `urljoin` would not add to a URN
+        return base + reference
+    try:
+        return urljoin(base, reference)
+    except ValueError:
+        return reference
 
 
 def _modernize(node: Schema) -> Schema:

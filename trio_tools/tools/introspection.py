@@ -1,5 +1,6 @@
 """Looking through wrappers, and at annotations that may not all resolve."""
 
+import builtins
 import functools
 import inspect
 import re
@@ -59,9 +60,8 @@ def read_signature(fn: Callable[..., object]) -> inspect.Signature:
 
 
 def _resolve(fn: Any, annotation: object) -> object:
-    module = getattr(fn, "__globals__", None) or vars(
-        sys.modules[getattr(fn, "__module__", None) or "builtins"]
-    )
+    home = sys.modules.get(getattr(fn, "__module__", ""), builtins)
+    module = getattr(fn, "__globals__", None) or vars(home)
     type_parameters = {each.__name__: each for each in getattr(fn, "__type_params__", ())}
     holder = types.SimpleNamespace(__annotations__={"it": annotation})
     return get_type_hints(holder, module, type_parameters, include_extras=True)["it"]

@@ -2,12 +2,24 @@
 
 import functools
 import re
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TypeVar
+
+from .sizes import TooLarge
+
+T = TypeVar("T")
 
 _TOKEN = re.compile(
     r"\[(?:\\.|[^\]\\])*\] | \\[pPu]\{[^}]*\} | \\. | \{\d*,\d+\} | \{\d+,?\} | [{}]", re.X | re.S
 )
 _DASH_BESIDE_CLASS = re.compile(r"(\\[dws])-|-(\\[dws])|\\.", re.I | re.S)
 _RESPELT = {r"\A": "^", r"\Z": "$", r"\z": "$", "{": r"\{", "}": r"\}"}
+# A lookaround, a backreference, or a long repeat that may start anywhere. All else is quick and linear.
+_MAY_BE_SLOW = re.compile(r"\(\?<?[=!]|\\[1-9k]|\A[^^].*\{(\d*,)?\d{3}", re.S)
+_FREE_SECONDS, _SECONDS_PER_TEXT, _SECONDS_PER_CHARACTER = 0.025, 20e-6, 1e-6
+_FIRST_TRIAL = 1024
 
 
 @functools.lru_cache(maxsize=1024)
@@ -34,3 +46,62 @@ def _respell(match: re.Match[str]) -> str:
             lambda m: rf"{m[1] or ''}\-{m[2] or ''}" if m.lastindex else m[0], token
         )
     return _RESPELT.get(token, token.replace("{,", "{0,"))
+
+
+def may_be_slow(schema: object) -> bool:
+    """Whether it holds a pattern that needs `TimedPattern`."""
+    if isinstance(schema, dict):
+        pattern = schema.get("pattern")
+        return bool(isinstance(pattern, str) and _MAY_BE_SLOW.search(pattern)) or may_be_slow(
+            [*schema.values()]
+        )
+    return isinstance(schema, list) and any(map(may_be_slow, schema))
+
+
+class _Allowance:
+    seconds = _FREE_SECONDS
+    refusal: str | None = None
+
+
+_allowance: ContextVar[_Allowance] = ContextVar("allowance")
+
+
+def within_allowance(check: Callable[[], T]) -> T:
+    """Run `check`, whose timed patterns share CPU time in proportion to their texts, or raise `TooLarge`."""
+    token = _allowance.set(allowance := _Allowance())
+    try:
+        outcome = check()
+    finally:
+        _allowance.reset(token)
+    if allowance.refusal:  # jsonschema-rs would take an exception for a mismatch, which `not` turns round
+        raise TooLarge(allowance.refusal)
+    return outcome
+
+
+class TimedPattern:
+    """The `pattern` keyword, for jsonschema-rs, which bounds one match's backtracking but not its time."""
+
+    def __init__(self, parent_schema: object, value: str, schema_path: object) -> None:
+        import jsonschema_rs
+
+        self._pattern = value
+        self._matches = jsonschema_rs.Draft202012Validator({"pattern": value}).is_valid
+
+    def validate(self, instance: object) -> None:
+        if isinstance(instance, str) and not self._match(instance, _allowance.get()):
+            raise ValueError("no match")
+
+    def _match(self, text: str, allowance: _Allowance) -> bool:
+        allowance.seconds += _SECONDS_PER_TEXT + _SECONDS_PER_CHARACTER * len(text)
+        # A match cannot be interrupted, so a long text is tried in doubling lengths, each up to 4x as slow.
+        length = _FIRST_TRIAL
+        while not allowance.refusal:
+            start = time.thread_time()
+            matched = self._matches(text[:length])
+            allowance.seconds -= (spent := time.thread_time() - start)
+            if allowance.seconds < (0 if length >= len(text) else 4 * spent):
+                allowance.refusal = f"the pattern {self._pattern!r:.200} is too slow on {text[:80]!r}"
+            elif length >= len(text):
+                return matched
+            length *= 2
+        return False

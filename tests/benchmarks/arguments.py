@@ -1,0 +1,75 @@
+"""Whole calls whose time goes on their arguments: JSON text, against a typed tool and a raw schema."""
+
+import json
+import statistics
+import time
+
+import jsonschema
+import trio
+from typing_extensions import TypedDict
+
+from tests.benchmarks.figures import Figure
+from trio_tools import Tool, tool
+from trio_tools.testing import open_test_session
+
+ROUNDS = 7
+
+
+class Row(TypedDict):
+    id: int
+    name: str
+    score: float
+
+
+@tool
+async def typed(a: int, b: str, rows: list[Row] | None = None) -> str:
+    return "ok"
+
+
+async def handler(arguments):
+    return "ok"
+
+
+raw = Tool.from_schema(handler, name="raw", input_schema=typed.input_schema)
+
+
+def with_rows(count):
+    rows = [{"id": n, "name": f"row {n}", "score": n / 7} for n in range(count)]
+    return json.dumps({"a": 1, "b": "x", "rows": rows})
+
+
+async def seconds(target, text, samples):
+    async with open_test_session(target) as session:
+        assert not (await session.call(target.name, text.replace('"a": 1', '"a": "no"'))).ok
+        times = []
+        for _ in range(samples):
+            start = time.perf_counter()
+            result = await session.call(target.name, text)
+            times.append(time.perf_counter() - start)
+            assert result.ok
+    return statistics.median(times)
+
+
+def seconds_for_jsonschema(text):
+    validator = jsonschema.Draft202012Validator(raw.input_schema)
+    start = time.perf_counter()
+    validator.validate(json.loads(text))
+    return time.perf_counter() - start
+
+
+def measure():
+    small, large, huge = '{"a": 1, "b": "x"}', with_rows(2000), with_rows(20_000)
+    paths = {
+        "typed": lambda: trio.run(seconds, typed, small, 3000) * 1e6,
+        "raw": lambda: trio.run(seconds, raw, small, 3000) * 1e6,
+        "large": lambda: trio.run(seconds, raw, large, 30) * 1e3,
+        "jsonschema": lambda: seconds_for_jsonschema(large) * 1e3,
+        "huge": lambda: trio.run(seconds, raw, huge, 5) * 1e3,
+    }
+    rounds = [{name: run() for name, run in paths.items()} for _ in range(ROUNDS)]
+    times = {name: statistics.median(each[name] for each in rounds) for name in paths}
+    yield Figure(
+        "One call with a raw schema", times["raw"], "µs", "a typed tool", times["typed"], at_most=1.2
+    )
+    yield Figure("2,000 rows", times["large"], "ms", "jsonschema alone", times["jsonschema"], at_most=0.05)
+    yield Figure("20,000 rows", times["huge"], "ms", "2,000 rows", times["large"], at_most=15)
