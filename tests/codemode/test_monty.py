@@ -117,7 +117,16 @@ value = [
 ]
 value, await tools.echo(value)
 """
-    expected = [{"xs": [0, 1]}, {"2024-01-02": [1, 3]}, "1.10", "é", 60.0, [[1]], "a/b", "ValueError: bad"]
+    expected = [
+        {"xs": [0, 1]},
+        {"2024-01-02": [1, 3]},
+        "1.10",
+        "é".encode(),
+        60.0,
+        [[1]],
+        "a/b",
+        "ValueError: bad",
+    ]
     assert (await run(engine, code)).value == [[*expected, 2**70, float("inf")]] * 2
 
 
@@ -161,7 +170,6 @@ DIAGNOSTICS = [
     ("{(1, 2): 3}", "unusable_value", ..., "dict key of type tuple"),
     ("x = []\nx.append(x)\nx", "unusable_value", ..., "cannot leave"),
     ("{1: 2, '1': 3}", "unusable_value", ..., "keys"),
-    ("b'\\xff'", "unusable_value", ..., "base64"),
     ("x = []\nfor _ in range(300): x = [x]\nx", "unusable_value", ..., "cannot leave"),
     ("'x' * 2**24", "unusable_value", ..., "15 MiB"),
     ("[[]] * 1_000_001", "unusable_value", ..., "lists and dicts"),

@@ -20,8 +20,6 @@ def balance(ctx: Context[dict[str, float]], account: str) -> float:
 
 
 class Notes:
-    shared = add
-
     @tool
     async def find(self, query: str, *, limit: int = 10) -> list[str]:
         return [query][:limit]
@@ -53,10 +51,8 @@ async def methods(notes: Notes, holder: Holder) -> None:
     assert_type(await Notes.find(notes, "a"), list[str])
     assert_type(notes.count(), int)
     assert_type(notes.find.name, str)
-    assert_type(await notes.shared(1, 2), int)
     assert_type(holder.held("any", "thing"), Any)
     await notes.find(1)  # type: ignore[arg-type]
-    await notes.shared("1", 2)  # type: ignore[arg-type]
     await notes.find()  # type: ignore[call-arg]
     await notes.find("a", limt=1)  # type: ignore[call-arg]
     notes.count(1)  # type: ignore[call-arg]
