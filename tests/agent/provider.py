@@ -1,6 +1,7 @@
 """A loopback server that speaks all three APIs, streams its replies and refuses invalid histories."""
 
 import json
+import math
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,6 +41,7 @@ class Say:
 @dataclass
 class Refuse:
     status: int
+    message: str = "not now"
 
 
 SILENCE = object()
@@ -48,6 +50,8 @@ SILENCE = object()
 class Provider:
     def __init__(self, script):
         self.script = list(script)
+        self.context = math.inf
+        """The most characters that a request may have."""
         self.requests = []
         self.waiting = trio.Event()
         self.hung_up = trio.Event()
@@ -63,15 +67,14 @@ class Provider:
         self.requests.append(body)
         try:
             rules.check(format, body.get("messages") or body["input"])
-            for tool in body.get("tools", ()):
-                rules.require(rules.NAME.fullmatch(tool.get("function", tool)["name"]), "bad tool name")
+            rules.check_request(format, body, self.context)
         except rules.Refused as reason:
             return await _refuse(stream, 400, str(reason))
         step = self.script.pop(0)
         if step is SILENCE:
             return await self._hang(stream)
         if isinstance(step, Refuse):
-            return await _refuse(stream, step.status, "not now")
+            return await _refuse(stream, step.status, step.message)
         events = step if isinstance(step, list) else list(streams.EVENTS[format](step, len(self.requests)))
         return await self._stream(stream, format, events, getattr(step, "fault", None))
 

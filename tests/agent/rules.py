@@ -1,7 +1,10 @@
 """The providers' rules for a history, written apart from `repair` so that they can judge it."""
 
+import base64
 import json
 import re
+
+import jsonschema_rs
 
 from trio_tools.agent import anthropic_messages, openai_chat, openai_responses
 
@@ -21,6 +24,36 @@ def require(condition, reason):
 def check(format, messages):
     json.dumps(messages, ensure_ascii=False).encode()
     {anthropic_messages: _anthropic, openai_chat: _chat, openai_responses: _responses}[format](messages)
+
+
+OVERFLOWS = {
+    anthropic_messages: "prompt is too long: 240000 tokens > 200000 maximum",
+    openai_chat: "This model's maximum context length is 128000 tokens.",
+    openai_responses: "Your input exceeds the context window of this model.",
+}
+
+
+def check_request(format, body, context):
+    """The rules beyond a history's shape, each with the words in which its provider refuses."""
+    text, tools = json.dumps(body), body.get("tools", ())
+    require(len(text) <= context, OVERFLOWS[format])
+    too_many = "Invalid 'tools': array too long. Expected an array with maximum length 128."
+    require(format is not openai_chat or len(tools) <= 128, too_many)
+    for tool in tools:
+        require(NAME.fullmatch(tool.get("function", tool)["name"]), "bad tool name")
+    if format is anthropic_messages:
+        require(text.count('"cache_control"') <= 4, "A maximum of 4 blocks may be cached.")
+        # Not in the provider's words, which would have the adapter send the schema as text instead.
+        for schema in (tool["input_schema"] for tool in tools if "input_schema" in tool):
+            require(
+                all(re.fullmatch(r"[\w.-]{1,64}", key, re.ASCII) for key in schema["properties"]), "bad key"
+            )
+            require(jsonschema_rs.meta.is_valid(schema), "not draft 2020-12")
+        widths = [
+            int.from_bytes(base64.b64decode(png)[16:20], "big") for png in re.findall(r"iVBOR[^\"]+", text)
+        ]
+        crowded = "At least one of the image dimensions exceed max allowed size for many-image requests"
+        require(len(widths) <= 20 or max(widths) <= 2000, crowded)
 
 
 def _new_call(id, name, seen, limit):
@@ -101,7 +134,7 @@ def _responses(items):
                 or following.get("role") == "assistant"
             )
             require(led_to, "reasoning without its following item")
-        else:
+        elif kind == "message":
             require(item.get("content") not in (None, []), "no content")
             require(item["role"] == "assistant" or not waiting, "a call has no output")
     require(not waiting, "a call has no output")

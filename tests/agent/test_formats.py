@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 from tests.agent import rules
-from trio_tools import Call, Image, Result, Tool, tool
+from trio_tools import Image, Result, Tool, tool
 from trio_tools.agent import anthropic_messages, openai_chat, openai_responses
 
 THINKING = {"type": "thinking", "thinking": "hm", "signature": "sealed"}
@@ -78,7 +78,8 @@ def test_repair_takes_sdk_objects():
 
 def test_the_sdks_partial_parse_of_a_cut_call_is_not_trusted():
     reply = {"content": [{**USE, "input": {"path": "ha"}}], "stop_reason": "max_tokens"}
-    assert anthropic_messages.calls(reply, TOOLS) == [Call("c1", "files.read", '{"path": "ha"')]
+    (call,) = anthropic_messages.calls(reply, TOOLS)
+    assert (call.name, call.arguments, call.error.kind) == ("files.read", '{"path": "ha"', "cut_off")
 
 
 def test_definitions_and_results_fit_the_sdks_types(format):
@@ -100,11 +101,11 @@ def test_definitions_and_results_fit_the_sdks_types(format):
 
 
 def png(height):
-    return b"\x89PNG\r\n\x1a\n" + struct.pack(">I4sII", 13, b"IHDR", 1280, height)
+    return b"\x89PNG\r\n\x1a\n" + struct.pack(">I4sII", 13, b"IHDR", 1280, height) + b"IEND"
 
 
 def jpeg(height):
-    return b"\xff\xd8\xff\xe0\x00\x06JFIF\xff\xc2" + struct.pack(">HBHH", 17, 8, height, 1280)
+    return b"\xff\xd8\xff\xe0\x00\x06JFIF\xff\xc2" + struct.pack(">HBHH", 17, 8, height, 1280) + b"\xff\xd9"
 
 
 def sent_for(format, data, media_type):
@@ -122,6 +123,11 @@ def test_an_image_is_labelled_by_its_bytes(format):
 def test_a_full_page_screenshot_is_left_out_where_it_would_be_refused(format, make):
     assert "was left out" not in sent_for(format, make(8000), "image/png")
     assert ("8,000 pixels" in sent_for(format, make(8001), "image/png")) == (format is anthropic_messages)
+
+
+@pytest.mark.parametrize("make", [png, jpeg])
+def test_half_an_image_is_left_out(format, make):
+    assert "stops before the end" in sent_for(format, make(720)[:-2], "image/png")
 
 
 def test_every_array_says_what_it_holds():

@@ -132,11 +132,15 @@ async def test_continuing_an_answered_conversation_asks_nothing():
     assert (again.unwrap(), again.steps) == ("Done.", 0)
 
 
-async def test_an_empty_reply_leaves_a_valid_history(format):
+async def test_an_empty_reply_is_no_answer_and_leaves_a_valid_history(format, autojump_clock):
+    model = ScriptedModel(["", " ", "", "", "Here."], format=format)
     async with open_test_session() as session:
-        result = await run_agent(session, ScriptedModel([""], format=format), "Go. \udcff")
-    assert result.unwrap() == ""
-    rules.check(format, result.messages)
+        result = await run_agent(session, model, "Go. \udcff")
+        assert (result.status, result.error) == ("failed", "The model request failed (the reply was empty).")
+        assert len(result.messages) == 1
+        rules.check(format, result.messages)
+        assert (await run_agent(session, model)).unwrap() == "Here."
+    assert "Your reply was empty" in model.requests[-1].messages[-1]["content"]
 
 
 async def test_messages_replace_the_conversation():
@@ -190,7 +194,10 @@ async def test_a_failing_callback_is_only_logged(caplog):
         ({"prompt": " "}, "prompt is empty"),
         ({"prompt": None}, "no conversation to continue"),
         ({"prompt": [{"role": "user", "content": "hi"}]}, "messages="),
+        ({"prompt": [{"type": "input_text", "text": "hi"}]}, "in the openai_responses format"),
         ({"max_steps": 0}, "max_steps"),
+        ({"max_repeats": 1}, "max_repeats"),
+        ({"between_steps": "hook"}, "between_steps"),
         ({"retries": True}, "retries"),
         ({"request_timeout": "60"}, "request_timeout"),
         ({"request_timeout": math.nan}, "request_timeout"),

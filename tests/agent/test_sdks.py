@@ -48,15 +48,18 @@ def sent(provider):
 async def test_a_streamed_conversation(format):
     calls = [("c1", "math_add", '{"a": 1, "b": 2}'), ("c2", "broken", ""), ("c3", "photo", "{}")]
     script = Say("Let me see.", calls, "I should add."), Say(calls=[("c1", "math_add", '{"a": 3, "b": 4}')])
-    pieces = []
+    pieces, thoughts = [], []
     async with (
         open_test_session(add, broken, photo) as session,
         open_model(format, *script, Say("Three, then seven: ✓")) as (model, provider),
     ):
-        result = await run_agent(session, model, "Add.", system="Be brief.", on_text=pieces.append)
+        result = await run_agent(
+            session, model, "Add.", system="Be brief.", on_text=pieces.append, on_thinking=thoughts.append
+        )
+    assert thoughts == ["I sh", "ould", " add", "."]
     assert result.unwrap() == "Three, then seven: ✓"
     assert pieces[:3] == ["Let ", "me s", "ee."]
-    assert result.usage == Usage(30, 9)
+    assert result.usage == Usage(30, 9, cache_read_tokens=18 if format is anthropic_messages else 0)
     three, error, _, seven = rules.result_texts(sent(provider))
     assert (three, seven) == ("3", "7")
     assert "out of order" in error
@@ -108,7 +111,7 @@ async def test_a_call_cut_by_the_token_limit_never_runs(format, arguments):
     ):
         result = await run_agent(session, model, "Write.")
     assert written == ["whole"]
-    assert "JSON" in result.results[1].text
+    assert "cut off by the output limit" in result.results[1].text
     assert (result.status, result.text) == ("truncated", "So")
 
 
@@ -158,7 +161,8 @@ async def test_interrupting_a_stream_hangs_up_and_keeps_the_text(format):
         assert result.text.startswith("It b")
         assert (await run_agent(session, model, "Stop.")).unwrap() == "Sorry."
         await provider.hung_up.wait()
-    assert {"role": "assistant", "content": result.text} in sent(provider)
+    typed = {"type": "message"} if format is openai_responses else {}  # llama.cpp refuses it untyped
+    assert {"role": "assistant", "content": result.text, **typed} in sent(provider)
 
 
 async def test_autojump_does_not_expire_a_real_request(format, autojump_clock):

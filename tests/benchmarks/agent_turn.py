@@ -18,8 +18,11 @@ from trio_tools.agent import anthropic_messages, openai_chat, openai_responses, 
 from trio_tools.testing import ScriptedModel
 
 CALLS, ROUNDS, TIMEOUT = 1000, 9, 60.0
-ARGUMENTS = '{"a": 1, "b": "x"}'
 ran = 0
+
+
+def arguments(index):
+    return f'{{"a": {index}, "b": "x"}}'
 
 
 async def noop(a: int, b: str) -> str:
@@ -49,7 +52,7 @@ def results_in(messages, format):
 
 async def ours(format, steps=1, calls=CALLS):
     async def run(count):
-        batch = [Call(f"c{index}", "noop", ARGUMENTS) for index in range(count)]
+        batch = [Call(f"c{index}", "noop", arguments(index)) for index in range(count)]
         size = max(count // steps, 1)
         replies = [batch[start : start + size] for start in range(0, count, size)]
         model = ScriptedModel([*replies, "done"], format=format)
@@ -74,7 +77,7 @@ async def pydantic_ai():
             shown[:] = [part.content for part in messages[-1].parts]
             return ModelResponse([TextPart("done")])
         count = int(messages[0].parts[-1].content)
-        return ModelResponse([ToolCallPart("noop", ARGUMENTS, f"c{index}") for index in range(count)])
+        return ModelResponse([ToolCallPart("noop", arguments(index), f"c{index}") for index in range(count)])
 
     async def run(count):
         await agent.run(str(count))
@@ -99,7 +102,8 @@ async def openai_agents():
                 output = [assistant_message("done")]
             else:
                 output = [
-                    function_call("noop", ARGUMENTS, call_id=f"c{i}") for i in range(int(input[0]["content"]))
+                    function_call("noop", arguments(i), call_id=f"c{i}")
+                    for i in range(int(input[0]["content"]))
                 ]
             return agents.ModelResponse(output=output, usage=agents.Usage(), response_id=None)
 

@@ -1,9 +1,20 @@
 """An agent loop whose conversation can always go on, and the provider formats beneath it."""
 
+from .conversation import read_conversation
 from .formats import Format, Message, Seen, anthropic_messages, openai_chat, openai_responses, repair
 from .loop import AgentError, AgentResult, AgentStatus, run_agent
-from .model import BrokenReplyError, Model, ModelReply, ModelRequest, Usage
+from .model import (
+    BrokenReplyError,
+    ContextOverflowError,
+    ImageRefusedError,
+    Model,
+    ModelError,
+    ModelReply,
+    ModelRequest,
+    Usage,
+)
 from .models import AnthropicModel, OpenAIChatModel, OpenAIResponsesModel
+from .steps import Step
 from .subagents import Agent, Subagents
 
 __all__ = [
@@ -13,19 +24,24 @@ __all__ = [
     "AgentStatus",
     "AnthropicModel",
     "BrokenReplyError",
+    "ContextOverflowError",
     "Format",
+    "ImageRefusedError",
     "Message",
     "Model",
+    "ModelError",
     "ModelReply",
     "ModelRequest",
     "OpenAIChatModel",
     "OpenAIResponsesModel",
     "Seen",
+    "Step",
     "Subagents",
     "Usage",
     "anthropic_messages",
     "openai_chat",
     "openai_responses",
+    "read_conversation",
     "repair",
     "run_agent",
 ]

@@ -4,16 +4,32 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from ..results import ErrorInfo, Result, Status
 from ..runtime import Call, Session
-from .formats import Format, Message, Seen, common
-from .model import Stop
+from ..tools import Tool
+from .formats import FORMATS, Format, Message, Seen, check_format, common, repair
+from .model import ModelReply, Usage
+from .shortening import drop_stale_thinking, share_budget
 
-Kind = Literal["history", "prompt", "reply", "results", "interruption"]
+Kind = Literal["history", "prompt", "note", "reply", "results", "interruption"]
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 _NEVER_STARTED = "The run ended before this call."
+
+
+def read_conversation(session: Session) -> list[Message]:
+    """A copy of the session's conversation, in the format in which it was last used.
+
+    With a journal, this includes what was stored before the session was reopened. It changes nothing.
+    """
+    messages: list[Message] = []
+    name = ""
+    for record in _records_of(session):
+        _replay(record, messages)
+        name = record.get("format", name)
+    return FORMATS[name].repair(messages) if name in FORMATS else repair(messages)
 
 
 class Conversation:
@@ -22,6 +38,10 @@ class Conversation:
     def __init__(self, session: Session, format: Format) -> None:
         self._log = session.log
         self.log_error: Exception | None = None
+        self.prompt = ""
+        """The text of the user's latest prompt."""
+        self.model_state: Mapping[str, Any] = {}
+        self.last_usage = Usage()
         self._format = format
         self._records = _records_of(session)
         self._stored_format = format.NAME
@@ -47,32 +67,47 @@ class Conversation:
         """The last record, if it is a reply that nothing has followed."""
         return self._records[-1] if self._records and self._records[-1].get("kind") == "reply" else None
 
-    def resume(
-        self, messages: Iterable[Any] | None, prompt: str | Sequence[Mapping[str, Any]] | None
-    ) -> None:
-        """Answer the calls that a crash left open, then take the caller's history and prompt."""
+    def resume(self, messages: Iterable[Any] | None, has_prompt: bool) -> None:
+        """Answer the calls that a crash left open, then take the caller's history."""
         if messages is None and self._stored_format != self._format.NAME:
             raise ValueError(
                 f"this conversation is in the {self._stored_format} format but the model uses "
                 f"{self._format.NAME}; pass messages= to replace it"
             )
         self.add_results(() if self._log is None else self._log.recovered)
-        history = None if messages is None else self._format.repair(messages)
-        if prompt is None and not (self._messages if history is None else history):
+        history = None if messages is None else self._checked(messages)
+        if not (has_prompt or (self._messages if history is None else history)):
             raise ValueError("there is no conversation to continue; pass a prompt")
         if history is not None:
-            self._replace(history)
-        if prompt is not None:
-            self._add("prompt", [{"role": "user", "content": common.plain(prompt, mend=True)}])
+            # A caller's own history may be another conversation, which must not get this one's container.
+            self._replace(history, state={})
+            said = (common.text_of(m.get("content")) for m in reversed(history) if m.get("role") == "user")
+            self.prompt = next(filter(None, said), "")
 
-    def _replace(self, history: list[Message]) -> None:
-        if self._stored_format != self._format.NAME or history != self.messages:
-            self._add("history", history)
+    def edit(self, messages: Iterable[Any]) -> None:
+        self._replace(self._checked(messages), self.model_state)
 
-    def add_reply(self, messages: list[Message], calls: Sequence[Call], stop: Stop) -> None:
-        self._add("reply", messages, calls=[[call.id, call.name] for call in calls], stop=stop)
+    def _checked(self, messages: Iterable[Any]) -> list[Message]:
+        history = common.copy_history(messages)
+        check_format(history, self._format)
+        return self._format.repair(history)
 
-    def add_results(self, results: Iterable[Result]) -> list[Result]:
+    def _replace(self, history: list[Message], state: Mapping[str, Any]) -> None:
+        old = self.messages if self._stored_format == self._format.NAME else None
+        if history != old:
+            self._add(
+                "history", _as_changes(self._messages, drop_stale_thinking(old or (), history)), state=state
+            )
+
+    def add_prompt(self, prompt: Prompt, kind: Kind = "prompt") -> None:
+        check_prompt(prompt, self._format)
+        self._add(kind, [{"role": "user", "content": common.plain(prompt, mend=True)}])
+
+    def add_reply(self, reply: ModelReply, messages: list[Message], calls: Sequence[Call]) -> None:
+        names = [[call.id, call.name] for call in calls]
+        self._add("reply", messages, calls=names, stop=reply.stop, usage=vars(reply.usage), state=reply.state)
+
+    def add_results(self, results: Iterable[Result], tools: Sequence[Tool] = ()) -> list[Result]:
         """Answer the last reply's calls. Every start is reported, so a call with no result never ran."""
         reply = self.last_reply
         if reply is None or not reply["calls"] or self._stored_format != self._format.NAME:
@@ -83,7 +118,7 @@ class Conversation:
         answers = [
             by_id[id].popleft() if by_id[id] else _never_started(id, name) for id, name in reply["calls"]
         ]
-        self._add("results", self._format.result_messages(answers))
+        self._add("results", self._format.result_messages(share_budget(answers), tools))
         return answers
 
     def add_interrupted_text(self, text: str) -> None:
@@ -97,7 +132,7 @@ class Conversation:
         if self._log is not None:
             await self._log.flush()
 
-    def _add(self, kind: Kind, messages: list[Message], **details: Any) -> None:
+    def _add(self, kind: Kind, messages: Sequence[Any], **details: Any) -> None:
         record = {"format": self._format.NAME, "kind": kind, "messages": messages, **details}
         if self._log is not None and self.log_error is None:
             try:
@@ -108,17 +143,48 @@ class Conversation:
         self._apply(record)
 
     def _apply(self, record: Mapping[str, Any]) -> None:
-        if record.get("kind") == "history":
-            self._messages.clear()
-        # A host's own loop may have stored bare messages.
-        self._messages += record.get("messages", [record])
+        _replay(record, self._messages)
         self._stored_format = record.get("format", self._stored_format)
+        self.model_state = record.get("state", self.model_state)
+        if record.get("kind") in ("reply", "history"):
+            self.last_usage = Usage(**record.get("usage", {}))
+        if record.get("kind") == "prompt":
+            self.prompt = common.text_of(record["messages"][0]["content"])
         if record.get("kind") not in ("reply", "results"):
             self._start_repair()  # the user's words can close what the provider's own tools left open
 
 
-def has_messages(session: Session) -> bool:
-    return bool(_records_of(session))
+def _as_changes(stored: list[Message], history: list[Message]) -> list[Any]:
+    """`history`, with `[start, stop]` for each run of messages that is stored already."""
+    places = {repr(message): index for index, message in reversed(list(enumerate(stored)))}
+    changes: list[Any] = []
+    for message in history:
+        run = changes[-1] if changes and isinstance(changes[-1], list) else None
+        if run and stored[run[1] : run[1] + 1] == [message]:
+            run[1] += 1
+        else:
+            index = places.get(repr(message))
+            changes.append(message if index is None else [index, index + 1])
+    return changes
+
+
+def _replay(record: Mapping[str, Any], messages: list[Message]) -> None:
+    if record.get("kind") == "history":
+        runs = (messages[slice(*each)] if isinstance(each, list) else [each] for each in record["messages"])
+        messages[:] = [message for run in runs for message in run]
+    else:
+        messages += record.get("messages", [record])  # a host's own loop may have stored bare messages
+
+
+def check_prompt(prompt: object, format: Format) -> None:
+    if isinstance(prompt, list | tuple):
+        if not all(isinstance(part, Mapping) and "type" in part and "role" not in part for part in prompt):
+            raise TypeError("a prompt that is a list must hold content parts; pass a history as messages=")
+        check_format([{"role": "user", "content": list(prompt)}], format)
+    elif not isinstance(prompt, str):
+        raise TypeError(f"prompt must be text or a list of content parts, not {type(prompt).__name__}")
+    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise ValueError("prompt is empty; pass None to continue without one")
 
 
 def _records_of(session: Session) -> list[Mapping[str, Any]]:

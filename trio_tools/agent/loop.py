@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -14,13 +14,18 @@ import trio
 from ..results import Result
 from ..runtime import Call, Session
 from ..scopes import check_count, check_seconds
-from .conversation import Conversation
+from ..tools import Tool, adopt
+from .asking import Asker, notify
+from .conversation import Conversation, Prompt, check_prompt
 from .formats import Message, common
-from .model import BrokenReplyError, Model, ModelReply, ModelRequest, Stop, Usage
+from .model import BrokenReplyError, Model, ModelError, Stop, Usage
+from .steps import BetweenSteps, Repeats, Step, call_hook, late_note, repeat_note
 
 logger = logging.getLogger("trio_tools.agent")
 
-AgentStatus = Literal["ok", "interrupted", "timeout", "failed", "step_limit", "truncated", "refused"]
+AgentStatus = Literal[
+    "ok", "interrupted", "timeout", "failed", "step_limit", "repeating", "stopped", "truncated", "refused"
+]
 
 _FINAL: dict[Stop, tuple[AgentStatus, str | None]] = {
     "end": ("ok", None),
@@ -45,11 +50,15 @@ class AgentResult:
     """The results of this run's calls, in order."""
     steps: int
     usage: Usage
+    """All that the provider reported for this run's own requests, even those that never ended."""
     error: str | None = None
     exception: Exception | None = None
+    subagent_usage: Usage = field(default_factory=Usage)
+    """The same for its sub-agents, at any depth."""
 
     @property
     def ok(self) -> bool:
+        """Whether the model gave a whole answer."""
         return self.status == "ok"
 
     def unwrap(self) -> str:
@@ -62,16 +71,20 @@ class AgentResult:
 async def run_agent(
     session: Session,
     model: Model,
-    prompt: str | Sequence[Mapping[str, Any]] | None = None,
+    prompt: Prompt | None = None,
     *,
     system: str | None = None,
     messages: Iterable[Any] | None = None,
+    between_steps: BetweenSteps | None = None,
     max_steps: int = 100,
+    max_repeats: int | None = 10,
     request_timeout: float = 600,
     retries: int = 2,
     on_text: Callable[[str], object] | None = None,
+    on_thinking: Callable[[str], object] | None = None,
     on_retry: Callable[[BrokenReplyError], object] | None = None,
     on_reply: Callable[[str, Sequence[Call]], object] | None = None,
+    on_usage: Callable[[Usage], object] | None = None,
 ) -> AgentResult:
     """Add `prompt` to the session's conversation, then run one turn until the model answers.
 
@@ -82,38 +95,65 @@ async def run_agent(
     Args:
         prompt: Text, or content parts in the model's format. `None` continues where the last run
             stopped; if that had its answer, the answer is returned with no request.
+        system: The system prompt. It is not stored, so pass it to every run.
         messages: Replaces the conversation so far, after repair.
+        between_steps: Awaited before each request. If it raises, the run ends as "failed".
         max_steps: The most replies to ask for.
+        max_repeats: How often one call may give the same result, with nothing new in between, before the
+            run ends as "repeating". The model is warned at every third. `None` turns both off.
         request_timeout: Seconds for each reply, retries included.
-        retries: How often to ask again when a reply breaks off.
-        on_text: Takes each piece of text as it streams.
-        on_retry: Told that the text streamed since the last whole reply is void.
-        on_reply: Takes each whole reply's text and calls, before they run. Errors in any of the
-            three callbacks are only logged.
+        retries: How often to ask again when a reply breaks off or is empty.
+        on_text: Takes each piece of text as it streams. Errors in any callback are only logged.
+        on_thinking: Takes each piece of the model's thinking.
+        on_retry: Told that what has streamed since the last whole reply is void.
+        on_reply: Takes each whole reply's text and calls, before they run.
+        on_usage: Takes the usage of each of this run's own requests, however it ended.
     """
-    check_settings(model, max_steps, request_timeout)
+    if not trio.lowlevel.in_trio_run():
+        raise RuntimeError("run_agent needs Trio; under asyncio, use trio_tools.aio.run_agent")
+    check_settings(model, between_steps, max_steps, max_repeats, request_timeout)
     check_count("retries", retries, 0)
-    _check_prompt(prompt)
-    _check_callbacks(on_text=on_text, on_retry=on_retry, on_reply=on_reply)
+    if prompt is not None:
+        check_prompt(prompt, model.format)
+    _check_callbacks(
+        on_text=on_text, on_thinking=on_thinking, on_retry=on_retry, on_reply=on_reply, on_usage=on_usage
+    )
+    model, between_steps = adopt(model, "model"), adopt(between_steps, "hook")
     conversation = Conversation(session, model.format)
     seconds = check_seconds("request_timeout", request_timeout)
-    run = _Run(session, model, conversation, system, seconds, retries, on_text, on_retry, on_reply)
+    run = _Run(session, conversation, between_steps, max_steps, max_repeats, seconds, on_reply, on_usage)
+    asker = Asker(model, conversation, system, retries, on_text, on_thinking, on_retry, run.add_usage)
     turn = None
     try:
         async with session.turn() as turn:
-            conversation.resume(messages, prompt)
-            await run.until_answered(max_steps)
+            session.state[_Run] = run
+            conversation.resume(messages, has_prompt=prompt is not None)
+            if prompt is not None:
+                run.tell_of_late_results()
+                conversation.add_prompt(prompt)
+            await run.until_answered(asker)
     finally:
         # Only now, with the turn over, does a call that was cancelled from outside have its result.
         if turn is not None:
-            run.wrap_up(turn.results)
+            session.state.pop(_Run, None)
+            run.wrap_up(turn.results, "".join(asker.streamed))
     return await run.finish()
 
 
-def check_settings(model: Model, max_steps: int, request_timeout: float) -> None:
+def check_settings(
+    model: Model,
+    between_steps: BetweenSteps | None,
+    max_steps: int,
+    max_repeats: int | None,
+    request_timeout: float,
+) -> None:
     if not (hasattr(model, "respond") and hasattr(model, "format")):
         raise TypeError(f"model must be a Model, such as AnthropicModel(client, name), not {model!r}")
+    if not (between_steps is None or callable(between_steps)):
+        raise TypeError(f"between_steps must be an async function, not {between_steps!r}")
     check_count("max_steps", max_steps, 1)
+    if max_repeats is not None:
+        check_count("max_repeats", max_repeats, 2)
     if check_seconds("request_timeout", request_timeout) is None:
         raise TypeError("request_timeout must be a number; math.inf is no limit")
 
@@ -124,49 +164,45 @@ def _check_callbacks(**callbacks: object) -> None:
             raise TypeError(f"{name} must be a sync function, not {callback!r}")
 
 
-def _check_prompt(prompt: object) -> None:
-    if isinstance(prompt, list | tuple):
-        if not all(isinstance(part, Mapping) and "type" in part and "role" not in part for part in prompt):
-            raise TypeError("a prompt that is a list must hold content parts; pass a history as messages=")
-    elif not isinstance(prompt, str | None):
-        raise TypeError(f"prompt must be text or a list of content parts, not {type(prompt).__name__}")
-    if prompt is not None and not (prompt.strip() if isinstance(prompt, str) else prompt):
-        raise ValueError("prompt is empty; pass None to continue without one")
-
-
 @dataclass
 class _Run:
     session: Session
-    model: Model
     conversation: Conversation
-    system: str | None
+    between_steps: BetweenSteps | None
+    max_steps: int
+    max_repeats: int | None
     request_timeout: float
-    retries: int
-    on_text: Callable[[str], object] | None
-    on_retry: Callable[[BrokenReplyError], object] | None
     on_reply: Callable[[str, Sequence[Call]], object] | None
+    on_usage: Callable[[Usage], object] | None
 
-    # It stays "interrupted" unless the loop reaches an ending of its own.
-    status: AgentStatus = "interrupted"
+    status: AgentStatus | None = None
+    """It stays `None` if the run is interrupted."""
     error: str | None = "The run was interrupted."
     exception: Exception | None = None
     text: str = ""
-    streamed: list[str] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     steps: int = 0
     usage: Usage = field(default_factory=Usage)
+    subagent_usage: Usage = field(default_factory=Usage)
+    repeats: Repeats = field(default_factory=Repeats)
 
-    async def until_answered(self, max_steps: int) -> None:
-        while not self._answered():
-            if self.steps == max_steps:
-                return self._end("step_limit", f"The run reached its limit of {max_steps} steps.")
-            if (calls := await self._next_reply()) is None:
+    async def until_answered(self, asker: Asker) -> None:
+        while not self.status and not self._answered():
+            if self.steps == self.max_steps:
+                return self._end("step_limit", f"The run reached its limit of {self.max_steps} steps.")
+            self.tell_of_late_results()
+            await self._call_hook()
+            if self.status or not await self._save():
                 return None
+            tools = tuple(self.session.tools)
+            calls = await self._next_reply(asker, tools)
             if self.conversation.log_error and not await self._save():
                 return None
             if calls:
-                self.results += self.conversation.add_results(await self.session.run(calls))
+                results = self.conversation.add_results(await self.session.run(calls), tools)
+                self.results += results
                 await trio.lowlevel.checkpoint_if_cancelled()
+                self._check_repeats(calls, results)
         return None
 
     def _answered(self) -> bool:
@@ -177,51 +213,62 @@ class _Run:
         self._end(*_FINAL[reply["stop"]])
         return True
 
-    async def _next_reply(self) -> list[Call] | None:
-        """Store the model's next reply and return the calls to run, or end the run and return None."""
-        if not await self._save():
-            return None
-        format, tools = self.model.format, tuple(self.session.tools)
-        request = ModelRequest(self.conversation.messages, tools, self.system, self._take_text)
+    def tell_of_late_results(self) -> None:
+        if late := self.session.take_late_results():
+            self.conversation.add_prompt("\n".join(map(late_note, late)), "note")
+
+    async def _call_hook(self) -> None:
+        if self.between_steps is None:
+            return
+        last = self.conversation.last_usage
+        step = Step(self.session, self.steps, self.usage, self.subagent_usage, last, self.conversation)
         try:
-            with trio.move_on_after(self.request_timeout) as deadline:
-                reply = await self._ask(request)
-            if deadline.cancelled_caught:
-                self._end("timeout", f"The model did not reply within {self.request_timeout:g} s.")
-                return None
-            messages = format.reply_messages(reply.body)
-            calls = format.calls_in(messages, tools)
+            if (reason := await call_hook(self.between_steps, step)) is not None:
+                self._end("stopped", reason)
+        except Exception as error:
+            self._fail("The between_steps hook failed", error)
+
+    async def _next_reply(self, asker: Asker, tools: tuple[Tool, ...]) -> list[Call]:
+        """The calls to run. If no reply comes, the run ends."""
+        try:
+            with trio.move_on_after(self.request_timeout):
+                reply, self.text, calls = await asker.ask(tools)
+                self.steps += 1
+                notify(self.on_reply, self.text, calls)
+                return [] if reply.stop == "refused" else calls
+            self._end("timeout", f"The model did not reply within {self.request_timeout:g} s.")
         except Exception as error:
             self._fail("The model request failed", error)
-            return None
-        self.conversation.add_reply(messages, calls, reply.stop)
-        self.steps += 1
-        self.usage += reply.usage
-        self.text = common.reply_text(messages)
-        self.streamed.clear()
-        _notify(self.on_reply, self.text, calls)
-        return [] if reply.stop == "refused" else calls
+        return []
 
-    async def _ask(self, request: ModelRequest) -> ModelReply:
-        for attempt in range(self.retries):
-            try:
-                return await self.model.respond(request)
-            except BrokenReplyError as error:
-                self.streamed.clear()
-                _notify(self.on_retry, error)
-            await trio.sleep(min(0.5 * 2**attempt, 8))
-        return await self.model.respond(request)
+    def _check_repeats(self, calls: list[Call], results: list[Result]) -> None:
+        if self.max_repeats is None:
+            return
+        name, count = self.repeats.count(calls, results)
+        if count >= self.max_repeats:
+            self._end(
+                "repeating", f"The model made the same call to {name} {count} times, to the same result."
+            )
+        elif note := repeat_note(name, count):
+            self.conversation.add_prompt(note, "note")
 
-    def _take_text(self, text: str) -> None:
-        self.streamed.append(text)
-        _notify(self.on_text, text)
+    def add_usage(self, usage: Usage) -> None:
+        """The runs above learn of it at once, since a sub-agent that times out returns nothing."""
+        self.usage += usage
+        above = self.session.parent
+        while above is not None:
+            if run := above.state.get(_Run):
+                run.subagent_usage += usage
+            above = above.parent
+        notify(self.on_usage, usage)
 
-    def wrap_up(self, turn_results: list[Result]) -> None:
+    def wrap_up(self, turn_results: list[Result], partial_text: str) -> None:
         known = set(map(id, self.results))
-        self.results += self.conversation.add_results(r for r in turn_results if id(r) not in known)
-        if (partial := "".join(self.streamed)).strip():
-            self.text = partial
-            self.conversation.add_interrupted_text(partial)
+        unanswered = (result for result in turn_results if id(result) not in known)
+        self.results += self.conversation.add_results(unanswered, self.session.tools)
+        if partial_text.strip():
+            self.text = partial_text
+            self.conversation.add_interrupted_text(partial_text)
 
     async def _save(self) -> bool:
         try:
@@ -236,26 +283,26 @@ class _Run:
 
     def _fail(self, what: str, error: Exception) -> None:
         logger.error("%s in session %s", what, self.session.id, exc_info=error)
-        # Only the type: a parent agent reads this, and the message may hold a key or an address.
-        self._end("failed", f"{what} ({type(error).__name__}).")
+        # A parent agent reads this, and another exception's message may hold a key or an address.
+        cause = error.summary if isinstance(error, ModelError) else ""
+        self._end("failed", f"{what} ({cause or type(error).__name__}).")
         self.exception = error
 
     async def finish(self) -> AgentResult:
-        if self.status in ("interrupted", "failed"):
+        if self.status in (None, "failed"):
             # The first cause stands. Closing a session interrupts its run and also closes its log.
             with suppress(Exception):
                 await self.conversation.flush()
         else:
             await self._save()
-        messages = self.conversation.messages
         return AgentResult(
-            self.status, self.text, messages, self.results, self.steps, self.usage, self.error, self.exception
+            self.status or "interrupted",
+            self.text,
+            self.conversation.messages,
+            self.results,
+            self.steps,
+            self.usage,
+            self.error,
+            self.exception,
+            self.subagent_usage,
         )
-
-
-def _notify(callback: Callable[..., object] | None, *arguments: object) -> None:
-    try:
-        if callback is not None:
-            callback(*arguments)
-    except Exception:
-        logger.exception("The callback %r failed", callback)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from ..tools import Tool
@@ -12,41 +13,86 @@ from .formats import Format, Message
 Stop = Literal["end", "paused", "truncated", "refused"]
 
 
-class BrokenReplyError(Exception):
-    """A reply began but did not finish. None of its calls has run, so asking again is safe."""
+class ModelError(Exception):
+    """A request gave no reply that can be used, and none of its calls has run.
+
+    `summary` goes into `AgentResult.error`, which a parent agent reads. The provider's own words may hold
+    a key or an address, so they belong in `detail`.
+    """
+
+    def __init__(self, summary: object = "", detail: object = "") -> None:
+        super().__init__(f"{summary}: {detail}" if detail else summary)
+        self.summary = str(summary)
+
+
+class BrokenReplyError(ModelError):
+    """A reply began but did not end well. `run_agent` asks again."""
+
+
+class ContextOverflowError(ModelError):
+    """The history is too large for the model. `run_agent` shortens it and asks again."""
+
+
+class ImageRefusedError(ModelError):
+    """The provider refused the history's images. `run_agent` leaves out the older half and asks again."""
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Tokens used. `input_tokens` includes those read from or written to a cache."""
+    """Tokens used. The last three counts are parts of the first two."""
 
     input_tokens: int = 0
     output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    @property
+    def fresh_tokens(self) -> int:
+        """The input that was neither read from a cache nor written to one."""
+        return self.input_tokens - self.cache_read_tokens - self.cache_write_tokens
 
     def __add__(self, other: Usage) -> Usage:
-        return Usage(self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens)
+        return Usage(*map(operator.add, vars(self).values(), vars(other).values()))
+
+
+def _ignore(news: object) -> None:
+    pass
 
 
 @dataclass(frozen=True)
 class ModelRequest:
+    """What a model is asked. It must change none of it. The callbacks never raise."""
+
     messages: Sequence[Message]
     """The repaired history, in the model's format."""
     tools: Sequence[Tool]
     system: str | None
-    on_text: Callable[[str], None]
-    """To be called with each piece of the reply's text as it arrives. It never raises."""
+    on_text: Callable[[str], None] = _ignore
+    """To be called with each piece of the reply's text as it arrives."""
+    on_thinking: Callable[[str], None] = _ignore
+    on_usage: Callable[[Usage], None] = _ignore
+    """To be called with this request's usage so far, which then counts even if the reply never ends."""
+    state: Mapping[str, Any] = field(default_factory=dict)
+    """The `state` of this conversation's last reply."""
 
 
 @dataclass(frozen=True)
 class ModelReply:
+    """One whole reply."""
+
     body: Any
-    """The provider's whole reply, in any shape that the format's `reply_messages` takes."""
+    """The provider's reply, in any shape that the format's `reply_messages` takes."""
     stop: Stop = "end"
     """Why it ended, calls aside. After "paused" the model is asked to go on."""
     usage: Usage = Usage()
+    state: Mapping[str, Any] = field(default_factory=dict)
+    """JSON data that the next request needs and that no message holds, such as a container's id."""
 
 
 class Model(Protocol):
+    """A model that speaks one `format`. It may serve many sessions at once."""
+
     @property
     def format(self) -> Format: ...
 

@@ -15,9 +15,10 @@ from ..results import ErrorInfo, Reply, Status, ToolError
 from ..runtime import Call, Context, Session
 from ..scopes import check_count
 from ..tools import Tool
-from .conversation import has_messages
+from .conversation import read_conversation
 from .loop import AgentResult, check_settings, run_agent
-from .model import Model
+from .model import Model, Usage
+from .steps import BetweenSteps
 
 _NAME = r"[A-Za-z0-9_-]{1,40}"
 _DESCRIPTION = """\
@@ -42,7 +43,10 @@ class Agent:
     """Narrows what it may call, as a session's `allow` does. It never gets more than its parent may call."""
     tools: Sequence[Any] = ()
     """Tools and toolsets of its own, entered for each task. Its `allow` and its parent's apply to them."""
+    between_steps: BetweenSteps | None = None
+    """This and the limits below are as for `run_agent`. A parent's hook is not inherited."""
     max_steps: int = 100
+    max_repeats: int | None = 10
     request_timeout: float = 600
 
     def __post_init__(self) -> None:
@@ -52,7 +56,7 @@ class Agent:
             )
         if isinstance(self.allow, str):
             raise TypeError(f"allow of agent {self.name!r} must be a list of names, not one string")
-        check_settings(self.model, self.max_steps, self.request_timeout)
+        check_settings(self.model, self.between_steps, self.max_steps, self.max_repeats, self.request_timeout)
 
 
 @dataclass
@@ -121,14 +125,13 @@ class Subagents:
             ctx.open_session(child_id, agent=agent.name, tools=agent.tools, allow=agent.allow) as child,
         ):
             child.state.update(tasks.states.get(task_id, {}))
-            if resumed and not has_messages(child):
+            if resumed and not read_conversation(child):
                 raise _unknown_task(agent, task_id)
             if child.log is None:
                 tasks.states[task_id] = child.state
             ctx.metadata["task_id"] = task_id
             ctx.note(f'To continue this task, call {self._tool.name} with task_id="{task_id}".')
             result = await _run(agent, child, arguments["prompt"], ctx)
-        ctx.metadata["usage"] = vars(result.usage).copy()
         return _reply(agent, result)
 
 
@@ -137,7 +140,8 @@ def _schema(agent_names: list[str]) -> dict[str, Any]:
         "type": "object",
         "properties": {
             "agent": {"type": "string", "enum": agent_names},
-            "prompt": {"type": "string", "pattern": r"\S", "description": "The work to do."},
+            # Under `not`, because llama.cpp refuses most patterns that it has to obey.
+            "prompt": {"type": "string", "not": {"pattern": r"^\s*$"}, "description": "The work to do."},
             "task_id": {
                 "type": ["string", "null"],
                 "description": "From an earlier result, to continue that agent with all that it has seen.",
@@ -171,22 +175,29 @@ async def _claim(tasks: _Tasks, task_id: str, grace: float) -> AsyncIterator[Non
 
 
 async def _run(agent: Agent, child: Session, prompt: str, ctx: Context[Any]) -> AgentResult:
-    """Run the child, writing its words as they come so that they outlive a timeout or a crash."""
+    """Run the child, writing its words and usage as they come so that they outlive a timeout or a crash."""
 
     def end_line(text: str, calls: Sequence[Call]) -> None:
         if text:
             ctx.write("\n")
 
+    def add_usage(usage: Usage) -> None:
+        ctx.metadata["usage"] = vars(Usage(**ctx.metadata.get("usage", {})) + usage)
+
+    add_usage(Usage())
     return await run_agent(
         child,
         agent.model,
         prompt,
         system=agent.system,
+        between_steps=agent.between_steps,
         max_steps=agent.max_steps,
+        max_repeats=agent.max_repeats,
         request_timeout=agent.request_timeout,
         on_text=ctx.write,
         on_retry=lambda error: ctx.write("\n[The reply broke off and was asked for again.]\n"),
         on_reply=end_line,
+        on_usage=add_usage,
     )
 
 

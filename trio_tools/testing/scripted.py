@@ -35,7 +35,8 @@ class ScriptedModel:
 
     async def respond(self, request: ModelRequest) -> ModelReply:
         """A checkpoint. A step that is cancelled is used up."""
-        await trio.lowlevel.checkpoint()
+        if trio.lowlevel.in_trio_run():  # an asyncio host runs its model on its own loop
+            await trio.lowlevel.checkpoint()
         self.requests.append(request)
         step: Any = next(self._steps, None)
         if step is None:

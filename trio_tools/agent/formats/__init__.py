@@ -14,7 +14,8 @@ from .pairing import Seen
 
 __all__ = ["Format", "Message", "Seen", "anthropic_messages", "openai_chat", "openai_responses", "repair"]
 
-_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "server_tool_use", "image")
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", "server_tool_use", "image")
+_RESPONSES_PARTS = ("input_text", "input_image", "input_file", "output_text")
 
 
 class Format(Protocol):
@@ -26,8 +27,15 @@ class Format(Protocol):
     def reply_messages(self, reply: Any) -> list[Message]: ...
     def calls(self, reply: Any, tools: Iterable[Tool]) -> list[Call]: ...
     def calls_in(self, messages: Iterable[Message], tools: Iterable[Tool]) -> list[Call]: ...
-    def result_messages(self, results: Iterable[Result]) -> list[Message]: ...
+    def result_messages(self, results: Iterable[Result], tools: Iterable[Tool] = ()) -> list[Message]: ...
     def repair(self, messages: Iterable[Any], seen: Seen | None = None) -> list[Message]: ...
+
+
+FORMATS: dict[str, Format] = {
+    anthropic_messages.NAME: anthropic_messages,
+    openai_chat.NAME: openai_chat,
+    openai_responses.NAME: openai_responses,
+}
 
 
 def repair(messages: Iterable[Any]) -> list[Message]:
@@ -48,14 +56,36 @@ def repair(messages: Iterable[Any]) -> list[Message]:
     return (formats.pop() if formats else _plainest_format(history)).repair(history)
 
 
-def _format_of(message: Message) -> Format | None:
-    if message.get("role") == "tool" or "tool_calls" in message:
-        return openai_chat
+def check_format(history: Iterable[Message], format: Format) -> None:
+    """Refuse another provider's messages, which would fail this request and every later one."""
+    if format not in FORMATS.values():
+        return
+    for index, message in enumerate(history):
+        found = _format_of(message)
+        if found is None and format is openai_responses and "text" in _part_types(message):
+            raise ValueError(
+                f"message {index} has a part of type 'text', where {format.NAME} has 'input_text'"
+            )
+        if found not in (None, format):
+            raise ValueError(
+                f"message {index} is in the {found.NAME} format, but the model uses {format.NAME}"
+            )
+
+
+def _part_types(message: Message) -> list[str | None]:
     content = message.get("content")
-    kinds = [part.get("type") for part in content] if isinstance(content, list) else []
-    if message.get("type", "message") != "message" or "input_text" in kinds or "output_text" in kinds:
+    return [part.get("type") for part in content] if isinstance(content, list) else []
+
+
+def _format_of(message: Message) -> Format | None:
+    kinds = _part_types(message)
+    if message.get("type", "message") != "message" or any(kind in _RESPONSES_PARTS for kind in kinds):
         return openai_responses
-    return anthropic_messages if any(kind in _ANTHROPIC_BLOCKS for kind in kinds) else None
+    if message.get("role") == "tool" or "tool_calls" in message or "image_url" in kinds:
+        return openai_chat
+    # Some Chat servers have thinking parts too, but only Anthropic signs them.
+    signed = "thinking" in kinds and any("signature" in part for part in message["content"])
+    return anthropic_messages if signed or any(kind in _ANTHROPIC_BLOCKS for kind in kinds) else None
 
 
 def _plainest_format(history: list[Message]) -> Format:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...results import Image, Result
 from ...runtime import Call
 from ...tools import Tool
-from . import common
+from . import common, offering
 from .common import Message
 from .images import as_base64, result_content
 from .pairing import NO_RESULT, Dialect, Pairing, Seen
@@ -16,9 +16,15 @@ from .pairing import NO_RESULT, Dialect, Pairing, Seen
 __all__ = ["NAME", "calls", "calls_in", "definitions", "repair", "reply_messages", "result_messages"]
 
 NAME = "anthropic_messages"
-CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 
-_THINKING = ("thinking", "redacted_thinking")
+THINKING = ("thinking", "redacted_thinking")
+
+_ENDINGS: dict[str, common.Ending] = {
+    **dict.fromkeys(("end_turn", "stop_sequence", "tool_use"), "end"),
+    **dict.fromkeys(("pause_turn", "compaction"), "paused"),
+    **dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "truncated"),
+    "refusal": "refused",
+}
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _MAX_IMAGE_SIDE = 8000
 _OPENING = "[The start of this conversation is missing.]"
@@ -26,21 +32,39 @@ _OPENING = "[The start of this conversation is missing.]"
 
 def definitions(tools: Iterable[Tool]) -> list[Message]:
     """The request's `tools`."""
-    return common.describe(tools, "input_schema")
+    described = offering.describe(tools, "input_schema")
+    return [{**each, "input_schema": offering.alias_parameters(each["input_schema"])} for each in described]
+
+
+def ending(stop_reason: str) -> common.Ending:
+    return _ENDINGS.get(stop_reason, "broken")
 
 
 def reply_messages(reply: Any) -> list[Message]:
     """The reply as it goes into the history, with thinking and every other block kept."""
     reply = common.plain(reply)
-    blocks = [common.without_nulls(block) for block in _blocks(reply)]
-    for block in blocks:
-        block.pop("parsed_output", None)  # added by the SDK's helpers, refused by the API
+    reason = reply.get("stop_reason") or "end_turn"
+    blocks = _without_declined_work([common.without_nulls(block) for block in blocks_of(reply)])
     for index, block in enumerate(blocks):
+        block.pop("parsed_output", None)  # added by the SDK's helpers, refused by the API
         if block.get("type") == "tool_use":
             block["id"] = block.get("id") or f"call_{index}"
-            cut = block is blocks[-1] and reply.get("stop_reason") in (*CUT_OFF, "refusal")
-            block["input"] = (common.cut_short if cut else common.arguments_object)(block.get("input"))
+            block["input"] = common.arguments_object(block.get("input"))
+            if common.is_spoiled(ending(reason), block is blocks[-1] and not reply.get("incomplete_content")):
+                block["input"] = common.cut_off(block["input"], ending(reason), reason)
     return [{"role": "assistant", "content": blocks}]
+
+
+def _without_declined_work(blocks: list[Message]) -> list[Message]:
+    """What precedes a `fallback` block is from a model that declined. Its calls must not run or go back."""
+    end = max((index for index, block in enumerate(blocks) if block.get("type") == "fallback"), default=0)
+    answered = {block.get("tool_use_id") for block in blocks} if end else set()
+    return [
+        block
+        for block in blocks[:end]
+        if block.get("type") not in (*THINKING, "connector_text", "tool_use")
+        and (block.get("type") not in _SERVER_CALLS or block.get("id") in answered)
+    ] + blocks[end:]
 
 
 def calls(reply: Any, tools: Iterable[Tool]) -> list[Call]:
@@ -50,18 +74,26 @@ def calls(reply: Any, tools: Iterable[Tool]) -> list[Call]:
 
 def calls_in(messages: Iterable[Message], tools: Iterable[Tool]) -> list[Call]:
     """Like `calls`, from what `reply_messages` has made."""
-    names = common.real_names(tools)
-    return [
-        common.make_call(block["id"], block.get("name"), block["input"], names)
-        for message in messages
-        for block in _blocks(message)
-        if block.get("type") == "tool_use"
-    ]
+    offered = offering.by_alias(tools)
+    uses = [block for message in messages for block in blocks_of(message) if block.get("type") == "tool_use"]
+    called = offered.keys() & {use.get("name") for use in uses}
+    alias_of = {name: offering.parameter_aliases(offered[name].input_schema) for name in called}
+    return [_call(use, offered, alias_of.get(use.get("name", ""))) for use in uses]
 
 
-def result_messages(results: Iterable[Result]) -> list[Message]:
-    """The messages that answer a reply's calls."""
-    blocks = [_result_block(result) for result in results]
+def _call(use: Message, offered: Mapping[str, Tool], alias_of: Mapping[str, str] | None) -> Call:
+    name, arguments = use.get("name"), use["input"]
+    if toolset := use.get("toolset_name"):  # its member is not the session's tool of the same name
+        name = f"{toolset}.{name}"
+    elif alias_of:
+        real = {alias: parameter for parameter, alias in alias_of.items()}
+        arguments = {real.get(key, key): value for key, value in arguments.items()}
+    return common.make_call(use["id"], name, arguments, offered)
+
+
+def result_messages(results: Iterable[Result], tools: Iterable[Tool] = ()) -> list[Message]:
+    """The messages that answer a reply's calls. With `tools`, hints at misspelt names use aliases."""
+    blocks = [_result_block(result) for result in offering.with_offered_hints(results, tools)]
     return [{"role": "user", "content": blocks}] if blocks else []
 
 
@@ -87,7 +119,7 @@ def _image_block(image: Image) -> Message:
     return {"type": "image", "source": source}
 
 
-def _blocks(message: Message) -> list[Message]:
+def blocks_of(message: Message) -> list[Message]:
     content = message.get("content") or []
     return [_text_block(content)] if isinstance(content, str) else content
 
@@ -113,8 +145,8 @@ def repair(messages: Iterable[Any], seen: Seen | None = None) -> list[Message]:
 
 
 def _add_reply(pairing: Pairing, message: Message) -> None:
-    blocks = [block for block in _blocks(message) if _is_whole(block) and block["type"] != "tool_result"]
-    while blocks and blocks[-1]["type"] in _THINKING:
+    blocks = [block for block in blocks_of(message) if _is_whole(block) and block["type"] != "tool_result"]
+    while blocks and blocks[-1]["type"] in THINKING:
         blocks.pop()
     uses = [block for block in blocks if block["type"] == "tool_use"]
     for use in uses:
@@ -123,14 +155,14 @@ def _add_reply(pairing: Pairing, message: Message) -> None:
         use["input"] = common.arguments_object(use.get("input") or streamed)
     if blocks:
         pairing.add([_with_blocks(message, blocks)], uses)
-    for block in _blocks(message):
+    for block in blocks_of(message):
         if block.get("type") == "tool_result":
             pairing.add_result(_tidy_result(block))
 
 
 def _add_input(pairing: Pairing, message: Message, running: set[str]) -> None:
     rest = []
-    for block in filter(_is_whole, _blocks(message)):
+    for block in filter(_is_whole, blocks_of(message)):
         # A result with the status "running" keeps its call open for more, which stay where they are.
         if block["type"] == "tool_result" and block.get("tool_use_id") not in running:
             if block.get("status") == "running":
@@ -169,7 +201,7 @@ def _assemble(pairing: Pairing) -> list[Message]:
     open_results: list[Message] = []
     for (message,), results in pairing.exchanges():
         if open_results and message["role"] == "user":
-            open_results += _blocks(message)
+            open_results += blocks_of(message)
         else:
             history.append(message)
             open_results = results
@@ -180,13 +212,13 @@ def _assemble(pairing: Pairing) -> list[Message]:
 
 def _drop_unpaired_server_blocks(history: list[Message], started: set[str | None]) -> None:
     """Only the provider can answer its own tools, and it will only while their turn is still going."""
-    blocks = [block for message in history for block in _blocks(message)]
+    blocks = [block for message in history for block in blocks_of(message)]
     started |= {block.get("id") for block in blocks if block.get("type") in _SERVER_CALLS}
     answered = {block.get("tool_use_id") for block in blocks if _is_server_result(block)}
     turn_is_over = False
     for message in reversed(history if started or answered else []):
         if message.get("role") != "assistant":
-            turn_is_over |= any(_is_whole(b) and b["type"] != "tool_result" for b in _blocks(message))
+            turn_is_over |= any(_is_whole(b) and b["type"] != "tool_result" for b in blocks_of(message))
         elif isinstance(message.get("content"), list):
             message["content"] = [
                 block
@@ -214,4 +246,5 @@ _DIALECT = Dialect(
     missing_result=lambda call: {"type": "tool_result", "content": NO_RESULT, "is_error": True},
     missing_call=_missing_call,
     clean_id=common.safe_characters,
+    echoed_key="toolset_name",
 )

@@ -1,4 +1,4 @@
-"""What the three provider formats share: names, schemas, arguments and text."""
+"""What the three provider formats share: names, arguments and text."""
 
 from __future__ import annotations
 
@@ -6,23 +6,23 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import pydantic_core
 
-from ...results import Result
+from ...results import ErrorInfo, Result
 from ...runtime import Call
-from ...tools import Tool, aliases
+from ...tools import Tool
 
 Message = dict[str, Any]
+Ending = Literal["end", "paused", "truncated", "refused", "broken"]
 
 UNKNOWN_TOOL = "unknown_tool"
 MAX_NAME_LENGTH = 64
-_REFUSED_AT_TOP_LEVEL = ("oneOf", "anyOf", "allOf", "enum", "not")
-_HOLD_SCHEMAS = {"items", "prefixItems", "additionalProperties", "oneOf", "anyOf", "allOf"}
-_NAME_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 _UNSAFE = re.compile(r"[^a-zA-Z0-9_-]")
 _BROKEN_ARGUMENTS = "INVALID_JSON"
+_CUT_OFF, _FRAGMENT, _FRAGMENT_KEPT = "CUT_OFF_BY", "start", 200
+_OUTPUT_LIMIT = "the output limit"
 
 
 def plain(value: Any, mend: bool = False) -> Any:
@@ -67,50 +67,18 @@ def safe_name(name: str | None) -> str:
     return safe_characters(name or UNKNOWN_TOOL)[:MAX_NAME_LENGTH]
 
 
-def by_alias(tools: Iterable[Tool]) -> dict[str, Tool]:
-    """The tools under the names that the provider knows them by."""
-    by_name = {tool.name: tool for tool in tools}
-    alias_of = aliases(by_name, clean=safe_characters, max_length=MAX_NAME_LENGTH)
-    return {alias_of[name]: tool for name, tool in by_name.items()}
-
-
-def real_names(tools: Iterable[Tool]) -> dict[str, str]:
-    return {alias: tool.name for alias, tool in by_alias(tools).items()}
-
-
-def make_call(id: str, alias: str | None, arguments: Any, names: Mapping[str, str]) -> Call:
+def make_call(id: str, alias: str | None, arguments: Any, offered: Mapping[str, Tool]) -> Call:
     alias = alias or UNKNOWN_TOOL
-    return Call(id=id, name=names.get(alias, alias), arguments=as_written(arguments))
-
-
-def describe(tools: Iterable[Tool], schema_key: str) -> list[Message]:
-    return [_describe(alias, tool, schema_key) for alias, tool in by_alias(tools).items()]
-
-
-def _describe(alias: str, tool: Tool, schema_key: str) -> Message:
-    schema = {"type": "object", "properties": {}, **tool.input_schema}
-    description = tool.description
-    # One such keyword gets the whole request refused. The runtime still validates against it.
-    if moved := {key: schema.pop(key) for key in _REFUSED_AT_TOP_LEVEL if key in schema}:
-        description += f"\n\nThe arguments must also match this JSON Schema: {json.dumps(moved)}"
-    return {"name": alias, "description": description, schema_key: _with_items(schema)}
-
-
-def _with_items(schema: Any) -> Any:
-    """OpenAI refuses the whole request for one array with no `items`, such as a tuple parameter's."""
-    if isinstance(schema, list):
-        return [_with_items(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    copy = dict(schema)
-    for key in schema.keys() & _HOLD_SCHEMAS:
-        copy[key] = _with_items(schema[key])
-    for key in schema.keys() & _NAME_SCHEMAS:
-        if isinstance(schema[key], dict):
-            copy[key] = {name: _with_items(each) for name, each in schema[key].items()}
-    if "array" in str(schema.get("type")):
-        copy.setdefault("items", {})
-    return copy
+    name = offered[alias].name if alias in offered else alias
+    parsed = arguments
+    if isinstance(arguments, str) and (_BROKEN_ARGUMENTS in arguments or _CUT_OFF in arguments):
+        parsed = parse_arguments(arguments)
+    if _is_cut_off(parsed):
+        advice = " Do the work in smaller calls." if parsed[_CUT_OFF] == _OUTPUT_LIMIT else ""
+        error = ErrorInfo("cut_off", f"This call was cut off by {parsed[_CUT_OFF]}.{advice}")
+        return Call(id, name, parsed[_FRAGMENT], error=error)
+    # Broken arguments go as they were written, so that the call fails with the real cause.
+    return Call(id, name, parsed[_BROKEN_ARGUMENTS] if _is_wrapped(parsed) else arguments)
 
 
 def parse_arguments(text: str) -> Any:
@@ -144,19 +112,29 @@ def arguments_text(arguments: Any) -> str:
     return arguments if parsed and not _is_wrapped(parsed) else json.dumps(parsed)
 
 
-def as_written(arguments: Any) -> Any:
-    """Undo the wrapping of broken arguments, so that the call fails with the real cause."""
-    parsed = arguments
-    if isinstance(arguments, str) and _BROKEN_ARGUMENTS in arguments:
-        parsed = parse_arguments(arguments)
-    return parsed[_BROKEN_ARGUMENTS] if _is_wrapped(parsed) else arguments
+def is_whole_object(arguments: Any) -> bool:
+    if not isinstance(arguments, str):
+        return isinstance(arguments, dict)
+    return arguments.rstrip().endswith("}") and not _is_wrapped(parse_arguments(arguments))
 
 
-def cut_short(arguments: Any) -> Message:
-    """Arguments that the token limit ended early. What came may parse, but it must never run."""
-    written = as_written(arguments or "")
-    text = written if isinstance(written, str) else json.dumps(written)
-    return {_BROKEN_ARGUMENTS: text.rstrip("} \t\r\n") or "{"}
+def is_spoiled(ending: Ending, last: bool) -> bool:
+    """Whether a call must not run. The token limit cuts only a reply's end; a worse ending spoils all."""
+    return last if ending == "truncated" else ending in ("refused", "broken")
+
+
+def cut_off(arguments: Any, ending: Ending, reason: str) -> Message:
+    """What the history keeps of a call that must not run: the cause, and a start that never parses."""
+    parsed = arguments_object(arguments)
+    if _is_cut_off(parsed):
+        return parsed
+    text = parsed[_BROKEN_ARGUMENTS] if _is_wrapped(parsed) else json.dumps(parsed)
+    cause = _OUTPUT_LIMIT if ending == "truncated" else f"the provider ({reason[:80]})"
+    return {_CUT_OFF: cause, _FRAGMENT: str(text)[:_FRAGMENT_KEPT].rstrip("} \t\r\n") or "{"}
+
+
+def _is_cut_off(arguments: Any) -> bool:
+    return isinstance(arguments, dict) and _CUT_OFF in arguments and _FRAGMENT in arguments
 
 
 def _is_wrapped(arguments: Any) -> bool:
@@ -190,5 +168,6 @@ def text_of(content: Any) -> str:
 
 
 def reply_text(messages: Iterable[Message]) -> str:
-    replies = (message for message in messages if message.get("role") == "assistant")
+    replies = [message for message in messages if message.get("role") == "assistant"]
+    replies = [message for message in replies if message.get("phase") == "final_answer"] or replies
     return "\n\n".join(filter(None, (text_of(m.get("content") or m.get("refusal")) for m in replies)))

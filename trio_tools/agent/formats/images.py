@@ -16,6 +16,7 @@ _SIGNATURES = {
     "image/gif": rb"GIF8[79]a",
     "image/webp": rb"RIFF.{4}WEBP",
 }
+_ENDS = {"image/png": b"IEND", "image/jpeg": b"\xff\xd9"}
 _JPEG_FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 
@@ -28,6 +29,8 @@ def result_content(result: Result, max_side: float = math.inf) -> tuple[str, lis
         media_type = next((name for name, start in _SIGNATURES.items() if re.match(start, data, re.S)), None)
         if media_type is None or len(data) > _MAX_BYTES:
             reason = "only PNG, JPEG, GIF and WebP data of up to 3.75 MiB can be shown"
+        elif _ENDS.get(media_type, b"") not in data:
+            reason = "its data stops before the end of the image"
         elif _longest_side(data, media_type) > max_side:
             reason = f"it is more than {max_side:,} pixels wide or high"
         else:

@@ -8,7 +8,7 @@ from typing import Any
 from ...results import Result
 from ...runtime import Call
 from ...tools import Tool
-from . import common
+from . import common, offering
 from .common import Message
 from .images import as_url, result_content
 from .pairing import NO_RESULT, Dialect, Pairing, Seen
@@ -17,10 +17,22 @@ __all__ = ["NAME", "calls", "calls_in", "definitions", "repair", "reply_messages
 
 NAME = "openai_chat"
 
+# OpenAI's own reasons, and those of the servers that imitate it.
+_ENDINGS: dict[str, common.Ending] = {
+    **dict.fromkeys(("stop", "tool_calls", "function_call", "eos", "eos_token"), "end"),
+    **dict.fromkeys(("end_turn", "stop_sequence", "tool_use"), "end"),
+    **dict.fromkeys(("length", "model_length", "max_tokens", "model_context_window_exceeded"), "truncated"),
+    **dict.fromkeys(("content_filter", "refusal", "safety"), "refused"),
+}
+
 
 def definitions(tools: Iterable[Tool]) -> list[Message]:
     """The request's `tools`."""
-    return [{"type": "function", "function": function} for function in common.describe(tools, "parameters")]
+    return [{"type": "function", "function": function} for function in offering.describe(tools, "parameters")]
+
+
+def ending(finish_reason: str) -> common.Ending:
+    return _ENDINGS.get(finish_reason.lower(), "broken")
 
 
 def reply_messages(reply: Any) -> list[Message]:
@@ -31,11 +43,13 @@ def reply_messages(reply: Any) -> list[Message]:
     for output_only in ("annotations", "parsed"):
         message.pop(output_only, None)
     tool_calls = _tidy_calls(message)
+    reason = str(choice.get("finish_reason") or "stop")
+    end = "refused" if message.get("refusal") else ending(reason)
     for index, call in enumerate(tool_calls):
         call["id"] = call.get("id") or f"call_{index}"
-    if tool_calls and choice.get("finish_reason") in ("length", "content_filter"):
-        function = tool_calls[-1].get("function", {})
-        function["arguments"] = common.arguments_text(common.cut_short(function.get("arguments")))
+        if end != "end" and call["type"] == "function" and common.is_spoiled(end, call is tool_calls[-1]):
+            function = call["function"]
+            function["arguments"] = common.arguments_text(common.cut_off(function["arguments"], end, reason))
     return [message]
 
 
@@ -46,20 +60,20 @@ def calls(reply: Any, tools: Iterable[Tool]) -> list[Call]:
 
 def calls_in(messages: Iterable[Message], tools: Iterable[Tool]) -> list[Call]:
     """Like `calls`, from what `reply_messages` has made."""
-    names = common.real_names(tools)
+    offered = offering.by_alias(tools)
     return [
-        common.make_call(call["id"], call["function"].get("name"), call["function"]["arguments"], names)
+        common.make_call(call["id"], call["function"].get("name"), call["function"]["arguments"], offered)
         for message in messages
         for call in message.get("tool_calls", ())
         if call["type"] == "function"
     ]
 
 
-def result_messages(results: Iterable[Result]) -> list[Message]:
+def result_messages(results: Iterable[Result], tools: Iterable[Tool] = ()) -> list[Message]:
     """The messages that answer a reply's calls. Tool messages hold only text, so images follow them."""
     messages: list[Message] = []
     attached: list[Message] = []
-    for result in results:
+    for result in offering.with_offered_hints(results, tools):
         text, images = result_content(result)
         messages.append({"role": "tool", "tool_call_id": result.id, "content": common.labelled(text, result)})
         if images:

@@ -9,7 +9,7 @@ from typing import Any
 from ...results import Result
 from ...runtime import Call
 from ...tools import Tool
-from . import common
+from . import common, offering
 from .common import Message
 from .images import as_url, result_content
 from .pairing import NO_RESULT, Dialect, Pairing, Seen
@@ -18,37 +18,52 @@ __all__ = ["NAME", "calls", "calls_in", "definitions", "repair", "reply_messages
 
 NAME = "openai_responses"
 
+_ENDINGS: dict[str, common.Ending] = {
+    "completed": "end",
+    **dict.fromkeys(("incomplete", "max_output_tokens", "max_messages"), "truncated"),
+    "content_filter": "refused",
+}
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
 
 
 def definitions(tools: Iterable[Tool]) -> list[Message]:
     """The request's `tools`. Strict mode is off, since it makes every optional parameter required."""
-    return [{"type": "function", **tool, "strict": False} for tool in common.describe(tools, "parameters")]
+    return [{"type": "function", **tool, "strict": False} for tool in offering.describe(tools, "parameters")]
+
+
+def reason_of(response: Message) -> str:
+    """Why a response is incomplete, or else its status."""
+    return (response.get("incomplete_details") or {}).get("reason") or response.get("status") or "completed"
+
+
+def ending(reason: str) -> common.Ending:
+    return _ENDINGS.get(reason, "broken")
 
 
 def reply_messages(reply: Any) -> list[Message]:
     """The reply's items as they go into the history, with reasoning and every other item kept."""
     reply = common.plain(reply)
-    items = [common.without_nulls(item) for item in (reply["output"] if isinstance(reply, dict) else reply)]
-    cut = isinstance(reply, dict) and reply.get("status") == "incomplete"
-    if cut and items and items[-1].get("type") == "function_call":
-        items[-1].setdefault("status", "incomplete")
+    response = reply if isinstance(reply, dict) else {"output": reply}
+    items, reason = [common.without_nulls(item) for item in response["output"]], reason_of(response)
     for index, item in enumerate(items):
         if item.get("type") == "function_call":
             item["call_id"] = item.get("call_id") or f"call_{index}"
-            _tidy_call(item)
-        elif item.get("type") == "message" and isinstance(item.get("content"), list):
-            for part in item["content"]:
-                part.pop("parsed", None)  # added by the SDK's helpers, refused by the API
+            _tidy_call(item, reason, last=item is items[-1])
+        # The API refuses the fields that it assigns itself, and those that the SDK's helpers add.
+        item.pop("created_by", None)
+        for parts in (item.get("content"), item.get("output")):
+            for part in parts if isinstance(parts, list) else ():
+                part.pop("created_by", None)
+                part.pop("parsed", None)
     return items
 
 
-def _tidy_call(item: Message) -> None:
+def _tidy_call(item: Message, reason: str = "completed", last: bool = False) -> None:
     item.pop("parsed_arguments", None)
-    if item.get("status") in ("in_progress", "incomplete"):
-        item["arguments"] = common.cut_short(item.get("arguments"))
-        del item["status"]
+    unfinished = item.get("status") in ("in_progress", "incomplete") and item.pop("status")
+    if unfinished or common.is_spoiled(ending(reason), last):
+        item["arguments"] = common.cut_off(item.get("arguments"), ending(reason), unfinished or reason)
     item["arguments"] = common.arguments_text(item.get("arguments"))
 
 
@@ -59,16 +74,17 @@ def calls(reply: Any, tools: Iterable[Tool]) -> list[Call]:
 
 def calls_in(messages: Iterable[Message], tools: Iterable[Tool]) -> list[Call]:
     """Like `calls`, from what `reply_messages` has made."""
-    names = common.real_names(tools)
+    offered = offering.by_alias(tools)
     return [
-        common.make_call(item["call_id"], item.get("name"), item["arguments"], names)
+        common.make_call(item["call_id"], item.get("name"), item["arguments"], offered)
         for item in messages
         if item.get("type") == "function_call"
     ]
 
 
-def result_messages(results: Iterable[Result]) -> list[Message]:
+def result_messages(results: Iterable[Result], tools: Iterable[Tool] = ()) -> list[Message]:
     """The items that answer a reply's calls."""
+    results = offering.with_offered_hints(results, tools)
     return [{"type": "function_call_output", "call_id": r.id, "output": _output(r)} for r in results]
 
 
@@ -84,7 +100,7 @@ def repair(messages: Iterable[Any], seen: Seen | None = None) -> list[Message]:
     seen = seen or Seen()
     pairing = Pairing(_DIALECT, seen)
     items = _with_unique_item_ids(common.copy_history(messages), seen.item_ids)
-    for from_model, group in groupby(items, _is_from_model):
+    for from_model, group in groupby(items, is_from_model):
         if from_model:
             _add_reply(pairing, list(group))
             continue
@@ -97,7 +113,7 @@ def repair(messages: Iterable[Any], seen: Seen | None = None) -> list[Message]:
     return [item for group, results in pairing.exchanges() for item in (*group, *results)]
 
 
-def _is_from_model(item: Message) -> bool:
+def is_from_model(item: Message) -> bool:
     if "role" in item:
         return bool(item["role"] == "assistant")
     return not str(item.get("type")).endswith(("_output", "_response"))
@@ -143,4 +159,5 @@ _DIALECT = Dialect(
     missing_result=lambda call: {"type": f"{call['type']}_output", "output": NO_RESULT},
     missing_call=_missing_call,
     result_content_key="output",
+    echoed_key="caller",
 )

@@ -39,6 +39,8 @@ class Dialect:
     """Makes a message and the call inside it, for a result."""
     result_content_key: str = "content"
     clean_id: Callable[[str], str] = str
+    echoed_key: str = ""
+    """A field of a call that its result must repeat."""
 
 
 @dataclass
@@ -98,6 +100,8 @@ class Pairing:
         result = pair.result or dialect.missing_result(pair.call)
         id = self._unique_id(str(pair.call.get(dialect.call_id_key) or "call"))
         pair.call[dialect.call_id_key] = result[dialect.result_id_key] = id
+        if echoed := pair.call.get(dialect.echoed_key):
+            result[dialect.echoed_key] = echoed
         return result
 
     def _unique_id(self, wanted: str) -> str:

@@ -1,74 +1,126 @@
+"""The adapter for Anthropic's Messages API."""
+
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ..formats import Message, anthropic_messages, common
-from ..model import ModelReply, ModelRequest, Stop, Usage
-from .streaming import Collector, StreamingModel, finish, merge
-
-_STOPS: dict[str, Stop] = {
-    "pause_turn": "paused",
-    "refusal": "refused",
-    **dict.fromkeys(anthropic_messages.CUT_OFF, "truncated"),
-}
-_INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+from ..model import ModelReply, ModelRequest, Usage
+from .streaming import Collector, StreamingModel, check_ending, finish, merge
 
 
 class AnthropicModel(StreamingModel):
     """A model behind the Messages API, through an `anthropic.AsyncAnthropic` that you open and close.
 
     `options` go to `messages.create`. `max_tokens` defaults to 16,384, and `tools` are offered
-    beside the session's.
+    beside the session's. Prompts are cached unless you pass `cache_control`, which may be `None`,
+    or mark blocks yourself.
     """
 
     format = anthropic_messages
 
+    async def respond(self, request: ModelRequest) -> ModelReply:
+        """Stream one reply, in the container of the last one unless that has expired."""
+        try:
+            return await super().respond(request)
+        except Exception as error:
+            refused = getattr(error, "status_code", None) in (400, 404)
+            if not (request.state and refused and "container" in str(error).lower()):
+                raise
+        return await super().respond(replace(request, state={}))
+
     def _parameters(self, request: ModelRequest) -> Message:
-        system = {"system": request.system} if request.system else {}
-        return {"max_tokens": 16_384, **self.options, **system, "messages": request.messages}
+        parameters = {"max_tokens": 16_384, **self.options, "messages": request.messages}
+        if request.system:
+            parameters["system"] = request.system
+        if id := request.state.get("container"):
+            chosen = parameters.get("container")
+            parameters["container"] = {"id": id, **chosen} if isinstance(chosen, dict) else chosen or id
+        if "cache_control" not in parameters:
+            _mark_for_caching(parameters)
+        elif parameters["cache_control"] is None:
+            del parameters["cache_control"]
+        return parameters
 
     def _endpoint(self) -> Any:
         return self.client.beta.messages if "betas" in self.options else self.client.messages
 
-    def _collector(self) -> Collector:
-        return _MessageCollector()
+    def _collector(self, request: ModelRequest) -> Collector:
+        return _MessageCollector(request)
+
+
+def _mark_for_caching(parameters: Message) -> None:
+    """Marks blocks, since Bedrock refuses the request's own `cache_control`.
+
+    The system prompt's mark serves other sessions. The provider looks back only 20 blocks from a mark,
+    so the end of the previous request keeps its own.
+    """
+    messages, system = list(parameters["messages"]), {"content": parameters.get("system")}
+    holders = (system, {"content": parameters.get("tools")}, *messages)
+    if any("cache_control" in block for each in holders for block in anthropic_messages.blocks_of(each)):
+        return  # a request may have only four
+    for index in [index for index, message in enumerate(messages) if message["role"] == "user"][-2:]:
+        messages[index] = _marked(messages[index])
+    parameters["messages"] = messages
+    if system["content"]:
+        parameters["system"] = _marked(system)["content"]
+
+
+def _marked(message: Message) -> Message:
+    *blocks, last = anthropic_messages.blocks_of(message)
+    return {**message, "content": [*blocks, {**last, "cache_control": {"type": "ephemeral"}}]}
 
 
 class _MessageCollector:
     """Unlike the SDK's own collector, this never passes half a call's arguments off as whole."""
 
-    def __init__(self) -> None:
+    def __init__(self, request: ModelRequest) -> None:
+        self._request = request
         self._starts: dict[int, Message] = {}
         self._deltas: dict[int, Message] = {}
+        self._incomplete: Message | None = None
+        self._message: Message = {}
         self._usage: Message = {}
-        self._stop_reason = ""
         self._ended = False
 
-    def add(self, event: Message) -> str | None:
+    def add(self, event: Message) -> None:
         match event["type"]:
             case "message_start":
-                self._usage.update(event["message"].get("usage") or {})
+                self._update(event["message"], event["message"].get("usage"))
             case "content_block_start":
                 self._starts[event["index"]] = event["content_block"]
                 self._deltas[event["index"]] = {}
+                self._incomplete = None  # a fallback model has taken over
             case "content_block_delta":
-                return self._add_delta(event["index"], event["delta"])
+                self._add_delta(event["index"], event["delta"])
+            case "content_block_stop" if event.get("incomplete"):
+                self._incomplete = self._take_block(event["index"])
             case "message_delta":
-                self._stop_reason = event["delta"].get("stop_reason") or self._stop_reason
-                self._usage.update(common.without_nulls(event.get("usage") or {}))
+                self._update(event["delta"], event.get("usage"))
             case "message_stop":
                 self._ended = True
-        return None
 
-    def _add_delta(self, index: int, delta: Message) -> str | None:
-        if delta.pop("type") == "citations_delta":
-            delta = {"citations": [delta["citation"]]}
-        merge(self._deltas[index], delta)
-        return delta.get("text")
+    def _update(self, fields: Message, usage: Message | None) -> None:
+        self._message.update(common.without_nulls(fields))
+        self._usage.update(common.without_nulls(usage or {}))
+        self._request.on_usage(_usage(self._usage))
 
-    def _block(self, index: int) -> Message:
-        block = self._starts[index]
-        for key, rest in finish(self._deltas[index]).items():
+    def _add_delta(self, index: int, delta: Message) -> None:
+        kind = delta.pop("type")
+        delta.pop("estimated_tokens", None)  # a hint for a progress bar, which the API would refuse
+        if kind in ("signature_delta", "compaction_delta"):
+            self._starts[index].update(delta)
+        else:
+            merge(self._deltas[index], {"citations": [delta["citation"]]} if "citation" in delta else delta)
+        if text := delta.get("text"):
+            self._request.on_text(text)
+        if thinking := delta.get("thinking"):
+            self._request.on_thinking(thinking)
+
+    def _take_block(self, index: int) -> Message:
+        block = self._starts.pop(index)
+        for key, rest in finish(self._deltas.pop(index)).items():
             if key == "partial_json":
                 block["input"] = common.arguments_object(rest) if rest else block.get("input")
             else:
@@ -78,7 +130,24 @@ class _MessageCollector:
     def reply(self) -> ModelReply | None:
         if not self._ended:
             return None
-        body = {"content": [self._block(index) for index in self._starts], "stop_reason": self._stop_reason}
-        input_tokens = sum(self._usage.get(count) or 0 for count in _INPUT_COUNTS)
-        usage = Usage(input_tokens, self._usage.get("output_tokens") or 0)
-        return ModelReply(body, _STOPS.get(self._stop_reason, "end"), usage)
+        reason = self._message.get("stop_reason") or "no reason"
+        if self._incomplete and anthropic_messages.ending(reason) in ("end", "paused"):
+            reason = "an incomplete block"
+        stop = check_ending(reason, anthropic_messages.ending(reason))
+        content = [self._take_block(index) for index in list(self._starts)]
+        if self._incomplete and self._incomplete["type"] in ("text", "tool_use"):
+            content.append(self._incomplete)  # the format takes the last block of such a reply as cut off
+        container = self._message.get("container")
+        state = {"container": container["id"]} if container else self._request.state
+        return ModelReply({"content": content, "stop_reason": reason}, stop, _usage(self._usage), state)
+
+
+def _usage(counts: Message) -> Usage:
+    read, written = counts.get("cache_read_input_tokens") or 0, counts.get("cache_creation_input_tokens") or 0
+    total = (counts.get("input_tokens") or 0) + read + written
+    thinking = (counts.get("output_tokens_details") or {}).get("thinking_tokens") or 0
+    # The provider leaves these out of its own totals.
+    aside = (
+        each for each in counts.get("iterations", ()) if each["type"] in ("compaction", "advisor_message")
+    )
+    return sum(map(_usage, aside), Usage(total, counts.get("output_tokens") or 0, read, written, thinking))

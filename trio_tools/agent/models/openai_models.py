@@ -1,13 +1,15 @@
+"""The adapters for OpenAI's two APIs, and for the servers that imitate them."""
+
 from __future__ import annotations
 
 from typing import Any
 
-from ..formats import Message, openai_chat, openai_responses
-from ..model import BrokenReplyError, ModelReply, ModelRequest, Stop, Usage
-from .streaming import Collector, StreamingModel, finish, merge
+from ..formats import Message, common, offering, openai_chat, openai_responses
+from ..model import BrokenReplyError, ModelError, ModelReply, ModelRequest, Usage
+from .streaming import Collector, StreamingModel, check_ending, fault_in_history, finish, merge
 
-_CHAT_STOPS: dict[str, Stop] = {"length": "truncated", "content_filter": "refused"}
-_PASSING_FAILURES = ("server_error", "rate_limit_exceeded", None)
+_PASSING_FAILURES = ("server_error", "rate_limit_exceeded", "vector_store_timeout", None)
+_FOR_THE_HOST = ("custom_tool_call", "computer_call", "local_shell_call", "apply_patch_call")
 
 
 class OpenAIChatModel(StreamingModel):
@@ -26,8 +28,8 @@ class OpenAIChatModel(StreamingModel):
     def _endpoint(self) -> Any:
         return self.client.chat.completions
 
-    def _collector(self) -> Collector:
-        return _ChatCollector()
+    def _collector(self, request: ModelRequest) -> Collector:
+        return _ChatCollector(request)
 
 
 class OpenAIResponsesModel(StreamingModel):
@@ -42,100 +44,180 @@ class OpenAIResponsesModel(StreamingModel):
 
     def _parameters(self, request: ModelRequest) -> Message:
         system = {"instructions": request.system} if request.system else {}
-        return {"store": False, **self.options, **system, "input": request.messages}
+        # OpenAI lets a message go without its type. llama.cpp does not, if it is the assistant's.
+        items = [{"type": "message", **m} if m.get("role") == "assistant" else m for m in request.messages]
+        return {"store": False, **self.options, **system, "input": items}
 
     def _endpoint(self) -> Any:
         return self.client.responses
 
-    def _collector(self) -> Collector:
-        return _ResponseCollector()
+    def _collector(self, request: ModelRequest) -> Collector:
+        return _ResponseCollector(request, self.options.get("max_output_tokens"))
 
 
 class _ChatCollector:
-    def __init__(self) -> None:
+    def __init__(self, request: ModelRequest) -> None:
+        self._request = request
         self._message: Message = {}
         self._parts: list[Message] = []
         self._calls: list[Message] = []
         self._call_at: dict[int | None, Message] = {}
-        self._finish_reason = ""
-        self._usage: Message = {}
+        self._reason = ""
+        self._usage = Usage()
 
-    def add(self, event: Message) -> str | None:
-        self._usage = event.get("usage") or self._usage
+    def add(self, event: Message) -> None:
+        if event.get("usage"):
+            self._usage = _usage(event["usage"], "prompt_tokens", "completion_tokens")
+            self._request.on_usage(self._usage)
         choice: Message = next((c for c in event.get("choices") or () if not c.get("index")), {})
-        self._finish_reason = choice.get("finish_reason") or self._finish_reason
+        # A proxy may close every stream with "stop", even after a worse reason.
+        if choice.get("finish_reason") and (not self._reason or openai_chat.ending(self._reason) == "end"):
+            self._reason = str(choice["finish_reason"])
         delta: Message = choice.get("delta") or {}
         for piece in delta.pop("tool_calls", None) or ():
             merge(self._call_for(piece), piece)
+        thinking = delta.get("reasoning_content") or delta.get("reasoning")
         if isinstance(parts := delta.get("content"), list):  # some servers send reasoning as parts
             self._parts += [part for part in parts if part.get("type") != "text"]
             delta["content"] = "".join(part["text"] for part in parts if part.get("type") == "text")
+            thinking = "".join(common.text_of(part.get("thinking")) for part in parts)
         merge(self._message, delta)
-        return delta.get("content") or delta.get("refusal")
+        if thinking and isinstance(thinking, str):
+            self._request.on_thinking(thinking)
+        if text := delta.get("content") or delta.get("refusal"):
+            self._request.on_text(text)
 
     def _call_for(self, piece: Message) -> Message:
-        # Some servers give every call the same index, or none. Then a new id and a name start the next.
         index = piece.pop("index", None)
         call = self._call_at.get(index)
-        named = piece.get("id") and (piece.get("function") or {}).get("name")
-        if call is None or (named and call.get("id") not in (None, piece["id"])):
+        if call is None or _starts_another(call, piece):
+            # A piece that opens new arguments may have been given its name a piece earlier.
+            name = finish((call or {}).get("function", {}).get("name"))
+            if name and not piece["function"].get("name"):
+                piece["function"]["name"] = name
             call = self._call_at[index] = {}
             self._calls.append(call)
         return call
 
     def reply(self) -> ModelReply | None:
-        if not self._finish_reason:
+        if not self._reason:
             return None
-        message = {**finish(self._message), "tool_calls": [finish(call) for call in self._calls]}
+        stop = check_ending(self._reason, openai_chat.ending(self._reason))
+        message = {**finish(self._message), "tool_calls": finish(self._calls)}
+        if message.get("function_call") and not self._calls:
+            raise _not_ours("function_call")
+        if any(call.get("type") == "custom" for call in self._calls):
+            raise _not_ours("custom")
         if self._parts:
             text = [{"type": "text", "text": message["content"]}] if message["content"] else []
             message["content"] = self._parts + text
-        return ModelReply(
-            {"choices": [{"message": message, "finish_reason": self._finish_reason}]},
-            "refused" if message.get("refusal") else _CHAT_STOPS.get(self._finish_reason, "end"),
-            Usage(self._usage.get("prompt_tokens") or 0, self._usage.get("completion_tokens") or 0),
-        )
+        body = {"choices": [{"message": message, "finish_reason": self._reason}]}
+        return ModelReply(body, "refused" if message.get("refusal") else stop, self._usage)
+
+
+def _starts_another(call: Message, piece: Message) -> bool:
+    """Some servers give every call the same index, or none. Some give no id either."""
+    old, new = call.get("function", {}), piece.get("function") or {}
+    if call.get("id"):
+        return bool(new.get("name") and piece.get("id") and piece["id"] != call["id"])
+    if new.get("name") and finish(old.get("name"), "name") not in (None, "", new["name"]):
+        return True
+    if not str(new.get("arguments")).lstrip().startswith("{"):
+        return False
+    return common.is_whole_object(finish(old.get("arguments"), "arguments"))
 
 
 class _ResponseCollector:
-    def __init__(self) -> None:
+    def __init__(self, request: ModelRequest, token_limit: object) -> None:
+        self._request = request
+        self._token_limit = token_limit
         self._items: list[Message] = []
         self._response: Message | None = None
         self._error: Message | None = None
         self._refused = False
+        self._usage = Usage()
 
-    def add(self, event: Message) -> str | None:
+    def add(self, event: Message) -> None:
         match event["type"]:
             case "response.output_text.delta":
-                return event.get("delta")
+                self._request.on_text(event.get("delta") or "")
             case "response.refusal.delta":
                 self._refused = True
-                return event.get("delta")
+                self._request.on_text(event.get("delta") or "")
+            case "response.reasoning_text.delta" | "response.reasoning_summary_text.delta":
+                self._request.on_thinking(event.get("delta") or "")
             case "response.output_item.done":
                 self._items.append(event["item"])
-            case "response.completed" | "response.incomplete":
-                self._response = event["response"]
-            case "response.failed":
-                self._error = event["response"].get("error") or {}
+            case "response.completed" | "response.incomplete" | "response.failed":
+                self._end(event["response"], event["type"].removeprefix("response."))
             case "error":
                 self._error = event
-        return None
+
+    def _end(self, response: Message, status: str) -> None:
+        if status == "completed":
+            status = response.get("status") or status
+        self._response = {**response, "status": status, "output": response.get("output") or self._items}
+        self._usage = _usage(response.get("usage") or {}, "input_tokens", "output_tokens")
+        self._request.on_usage(self._usage)
+        self._error = response.get("error") or self._error
+        if status == "completed" and self._looks_cut(self._response["output"]):
+            self._response["status"] = "incomplete"
+
+    def _looks_cut(self, items: list[Message]) -> bool:
+        """llama.cpp calls every response completed, even one that a token limit has cut."""
+        if self._usage.output_tokens == self._token_limit:
+            return True
+        if not items or items[-1].get("type") != "function_call":
+            return False
+        if arguments := str(items[-1].get("arguments") or "").strip():
+            return arguments.startswith("{") and not arguments.endswith("}")
+        tool = offering.by_alias(self._request.tools).get(items[-1].get("name", ""))
+        return bool(tool and tool.input_schema.get("properties"))
 
     def reply(self) -> ModelReply | None:
         if self._error is not None:
-            code = self._error.get("code")
-            error_type = BrokenReplyError if code in _PASSING_FAILURES else RuntimeError
-            raise error_type(f"the response failed ({code}): {self._error.get('message')}")
+            code, words = self._error.get("code"), self._error.get("message")
+            error_type = BrokenReplyError if code in _PASSING_FAILURES else ModelError
+            raise fault_in_history(f"{code}: {words}") or error_type(
+                f"the response failed with {code!r}", words
+            )
         if self._response is None:
             return None
-        usage = self._response.get("usage") or {}
-        return ModelReply(
-            {"output": self._response.get("output") or self._items, "status": self._response.get("status")},
-            self._stop(self._response),
-            Usage(usage.get("input_tokens") or 0, usage.get("output_tokens") or 0),
-        )
+        reason, items = openai_responses.reason_of(self._response), self._response["output"]
+        stop = check_ending(reason, openai_responses.ending(reason))
+        if self._refused or any(
+            p.get("type") == "refusal" for item in items for p in item.get("content") or ()
+        ):
+            stop = "refused"
+        if kind := next((item["type"] for item in items if _is_for_the_host(item)), None):
+            raise _not_ours(kind)
+        if stop == "end" and _is_unfinished(items):
+            stop = "paused"
+        return ModelReply(self._response, stop, self._usage)
 
-    def _stop(self, response: Message) -> Stop:
-        if self._refused or (response.get("incomplete_details") or {}).get("reason") == "content_filter":
-            return "refused"
-        return "truncated" if response.get("status") == "incomplete" else "end"
+
+def _is_for_the_host(item: Message) -> bool:
+    if item.get("type") == "shell_call":
+        return (item.get("environment") or {}).get("type") in (None, "local")
+    return item.get("type") in (*_FOR_THE_HOST, "mcp_approval_request") or item.get("execution") == "client"
+
+
+def _is_unfinished(items: list[Message]) -> bool:
+    """Whether a response has only commentary, or only the work of the provider's own tools."""
+    said = [item for item in items if item.get("type") != "reasoning"]
+    ends = (
+        item.get("type", "message") in ("message", "function_call")
+        for item in said
+        if item.get("phase") != "commentary"
+    )
+    return bool(said) and not any(ends)
+
+
+def _not_ours(kind: str) -> ModelError:
+    return ModelError(f"the model made a call of type {kind!r}, but run_agent runs only the session's tools")
+
+
+def _usage(counts: Message, input: str, output: str) -> Usage:
+    inputs, outputs = counts.get(f"{input}_details") or {}, counts.get(f"{output}_details") or {}
+    parts = inputs.get("cached_tokens"), inputs.get("cache_write_tokens"), outputs.get("reasoning_tokens")
+    return Usage(*(count or 0 for count in (counts.get(input), counts.get(output), *parts)))

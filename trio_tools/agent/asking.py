@@ -1,0 +1,130 @@
+"""Getting one usable reply from a model: the retries, and the shortening of a history that is refused."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+import trio
+
+from ..runtime import Call
+from ..tools import Tool
+from .conversation import Conversation
+from .formats import Message, common
+from .model import (
+    BrokenReplyError,
+    ContextOverflowError,
+    ImageRefusedError,
+    Model,
+    ModelReply,
+    ModelRequest,
+    Usage,
+)
+from .shortening import drop_stale_thinking, shorten, without_older_images
+
+logger = logging.getLogger("trio_tools.agent")
+
+_AFTER_EMPTY = {
+    "role": "user",
+    "content": "[Your reply was empty. Go on with the work, or give your answer.]",
+}
+
+
+class _EmptyReplyError(BrokenReplyError):
+    pass
+
+
+@dataclass
+class Asker:
+    model: Model
+    conversation: Conversation
+    system: str | None
+    retries: int
+    on_text: Callable[[str], object] | None
+    on_thinking: Callable[[str], object] | None
+    on_retry: Callable[[BrokenReplyError], object] | None
+    on_usage: Callable[[Usage], object]
+
+    streamed: list[str] = field(default_factory=list)
+    """The text of a reply that has not ended."""
+
+    async def ask(self, tools: tuple[Tool, ...]) -> tuple[ModelReply, str, list[Call]]:
+        """Store the model's next reply, and return it with its text and its calls.
+
+        A changed history is stored only once it has earned a reply, so a failure loses none of it.
+        """
+        history = original = self.conversation.messages
+        failures = count()
+        while True:
+            try:
+                reply = await self._request(history, tools)
+                messages = self.model.format.reply_messages(reply.body)
+                text, calls = common.reply_text(messages), self.model.format.calls_in(messages, tools)
+                if reply.stop == "end" and not (calls or text.strip()):
+                    raise _EmptyReplyError("the reply was empty")
+            except BrokenReplyError as error:
+                if (attempt := next(failures)) == self.retries:
+                    raise
+                self._void_text(error)
+                if isinstance(error, _EmptyReplyError) and history[-1] != _AFTER_EMPTY:
+                    history = [*history, _AFTER_EMPTY]  # the same request would get the same silence
+                await trio.sleep(min(0.5 * 2**attempt, 8))
+            except (ContextOverflowError, ImageRefusedError) as error:
+                history = self._shortened(history, error)
+                await trio.lowlevel.checkpoint()
+            else:
+                if history is not original:
+                    self.conversation.edit(history)
+                self.conversation.add_reply(reply, messages, calls)
+                self.streamed.clear()
+                return reply, text, calls
+
+    async def _request(self, history: list[Message], tools: tuple[Tool, ...]) -> ModelReply:
+        reported = [Usage()]
+        state = self.conversation.model_state
+        request = ModelRequest(
+            history, tools, self.system, self._text, self._thinking, reported.append, state
+        )
+        try:
+            reply = await self.model.respond(request)
+            reported.append(reply.usage)
+        finally:
+            if used := next((usage for usage in reversed(reported) if usage != Usage()), None):
+                self.on_usage(used)
+        if reply.stop not in ("end", "paused", "truncated", "refused"):
+            raise ValueError(f"a ModelReply cannot have stop={reply.stop!r}")
+        return reply
+
+    def _shortened(self, history: list[Message], error: Exception) -> list[Message]:
+        if isinstance(error, ImageRefusedError):
+            shorter = without_older_images(history)
+        else:
+            shorter = shorten(history, self.conversation.prompt)
+        if shorter is None:
+            raise error
+        logger.warning("Asking again with a shorter history, because %s", error)
+        if self.streamed:
+            self._void_text(BrokenReplyError(str(error)))
+        return self.model.format.repair(drop_stale_thinking(history, shorter))
+
+    def _void_text(self, error: BrokenReplyError) -> None:
+        self.streamed.clear()
+        notify(self.on_retry, error)
+
+    def _text(self, text: str) -> None:
+        if text:
+            self.streamed.append(text)
+            notify(self.on_text, text)
+
+    def _thinking(self, text: str) -> None:
+        notify(self.on_thinking, text)
+
+
+def notify(callback: Callable[..., object] | None, *arguments: object) -> None:
+    try:
+        if callback is not None:
+            callback(*arguments)
+    except Exception:
+        logger.exception("The callback %r failed", callback)

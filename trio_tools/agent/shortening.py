@@ -1,0 +1,176 @@
+"""Making results and histories smaller, always with a note for the model on what is missing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..results import Result, clip
+from .formats import Message, anthropic_messages, common, openai_responses
+
+_RESULTS_IN_A_BUDGET = 4
+_SHORTEST = 400
+_IMAGE_SIZE = 6000  # the characters that cost as many tokens as a screenshot
+_TEXT_TYPE_FOR_IMAGE = {"image": "text", "image_url": "text", "input_image": "input_text"}
+_SHORTENED = "\n[Shortened, because the conversation outgrew the context.]"
+_NO_IMAGE = "[An image was left out here, because the provider refused the request that held it.]"
+_NO_STEPS = (
+    "[The earliest steps were left out, because the conversation outgrew the context. "
+    "The calls in them did run. What the user said in them follows.]"
+)
+
+Place = tuple[Message, str]
+"""A dict, and the key under which it holds text."""
+
+
+def share_budget(results: list[Result]) -> list[Result]:
+    """Cut the longest texts of a batch to one length, so that together they fill four text limits."""
+    if len(results) <= _RESULTS_IN_A_BUDGET:
+        return results
+    left = _RESULTS_IN_A_BUDGET * results[0].text_limit.bytes
+    sizes = [len(result.text.encode(errors="replace")) for result in results]
+    for index, size in enumerate(sorted(sizes)):
+        if size > (share := max(left // (len(sizes) - index), _SHORTEST)):
+            note = "\n[Shortened, because the results of one reply share a budget. Make fewer calls at once.]"
+            return [
+                replace(result, text=_clip(result.text, share, note)) if size > share else result
+                for result, size in zip(results, sizes, strict=True)
+            ]
+        left -= size
+    return results
+
+
+def without_older_images(messages: Sequence[Message]) -> list[Message] | None:
+    """A copy without the older half of its images, if it has any."""
+    history: list[Message] = common.plain(messages)
+    images = [part for part in _parts(history) if _is_image(part)]
+    for image in images[: (len(images) + 1) // 2]:
+        _leave_out(image)
+    return history if images else None
+
+
+def shorten(messages: Sequence[Message], prompt: str) -> list[Message] | None:
+    """A smaller copy that keeps `prompt` whole, by the gentlest way that saves a fifth, or else the best."""
+    size = _size(messages)
+    copies: list[list[Message]] = []
+    for way in (_clip_old_results, _halve_long_texts, _drop_old_steps):
+        copies.append(common.plain(messages))
+        way(copies[-1], prompt)
+        if _size(copies[-1]) < 0.8 * size:
+            break
+    smallest = min(copies, key=_size)
+    return smallest if _size(smallest) < 0.99 * size else None
+
+
+def drop_stale_thinking(old: Sequence[Message], new: list[Message]) -> list[Message]:
+    """Anthropic refuses a thinking block once any message before it has changed."""
+    same = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), len(new))
+    for message in new[same:]:
+        if isinstance(parts := message.get("content"), list):
+            message["content"] = [part for part in parts if not _is_sealed_thinking(part)]
+    return new
+
+
+def _is_sealed_thinking(part: Message) -> bool:
+    return part.get("type") in anthropic_messages.THINKING and ("signature" in part or "data" in part)
+
+
+def _clip_old_results(history: list[Message], prompt: str) -> None:
+    """Oldest first, until half of the history is gone. The model has yet to read the last step's."""
+    excess = _size(history) // 2
+    for message in history[: max(_reply_starts(history), default=0)]:
+        if excess <= 0:
+            break
+        before = _size(message)
+        for holder, key in _result_texts([message]):
+            holder[key] = _clip(holder[key], _SHORTEST, _SHORTENED)
+        for image in filter(_is_image, _parts([message])):
+            _leave_out(image)
+        excess -= before - _size(message)
+
+
+def _halve_long_texts(history: list[Message], prompt: str) -> None:
+    """The newest results and images, and whatever the user said before `prompt`."""
+    newest = history[max(_reply_starts(history), default=0) :]
+    for holder, key in (*_result_texts(newest), *_user_texts(history)):
+        if holder[key] not in prompt:
+            holder[key] = _clip(holder[key], max(len(holder[key]) // 2, _SHORTEST), _SHORTENED)
+    for image in [part for part in _parts(newest) if _is_image(part)][:-1:2]:
+        _leave_out(image)
+
+
+def _drop_old_steps(history: list[Message], prompt: str) -> None:
+    """Up to half of the history, for a note with the user's words in it."""
+    size, dropped, end = _size(history), 0, 0
+    for start in _reply_starts(history):
+        dropped += _size(history[end:start])
+        end = start
+        if dropped > size / 2:
+            break
+    said = [holder[key] for holder, key in _user_texts(history[:end]) if holder[key] != _NO_STEPS]
+    earlier = _clip("\n\n".join(text for text in said if text not in prompt), max(size // 10, _SHORTEST), "")
+    latest = prompt if any(text in prompt for text in said) else ""
+    rules = [message for message in history[:end] if message.get("role") in ("system", "developer")]
+    history[:end] = rules + [
+        {"role": "user", "content": text} for text in (_NO_STEPS, earlier, latest) if text
+    ]
+
+
+def _reply_starts(history: list[Message]) -> list[int]:
+    """Where a history may be cut with no call parted from its result."""
+    from_model = [openai_responses.is_from_model(message) for message in history]
+    return [index for index in range(1, len(history)) if from_model[index] and not from_model[index - 1]]
+
+
+def _clip(text: str, size: int, note: str) -> str:
+    if len(text.encode(errors="replace")) <= size:
+        return text
+    return clip(text.removesuffix(note), size - len(note), size) + note
+
+
+def _parts(messages: list[Message]) -> Iterator[Message]:
+    """Each message and each part of one, however nested."""
+    for message in messages:
+        yield message
+        for key in ("content", "output"):
+            if isinstance(parts := message.get(key), list):
+                yield from _parts(parts)
+
+
+def _texts(holder: Message, key: str) -> list[Place]:
+    if isinstance(content := holder.get(key), list):
+        return [(part, "text") for part in content if isinstance(part.get("text"), str)]
+    return [(holder, key)] if isinstance(content, str) else []
+
+
+def _result_texts(messages: list[Message]) -> Iterator[Place]:
+    for part in _parts(messages):
+        if part.get("role") == "tool" or part.get("type") == "tool_result":
+            yield from _texts(part, "content")
+        elif part.get("type") in ("function_call_output", "custom_tool_call_output"):
+            yield from _texts(part, "output")
+
+
+def _user_texts(messages: list[Message]) -> list[Place]:
+    return [
+        place for message in messages if message.get("role") == "user" for place in _texts(message, "content")
+    ]
+
+
+def _is_image(part: Message) -> bool:
+    return str(part.get("type")) in _TEXT_TYPE_FOR_IMAGE
+
+
+def _leave_out(image: Message) -> None:
+    kind = _TEXT_TYPE_FOR_IMAGE[image["type"]]
+    image.clear()
+    image.update(type=kind, text=_NO_IMAGE)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict):
+        return _IMAGE_SIZE if _is_image(value) else sum(map(_size, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(_size, value))
+    return len(value) if isinstance(value, str) else 1
