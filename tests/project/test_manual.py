@@ -28,6 +28,8 @@ def test_an_example_runs(code, tmp_path):
     done = subprocess.run(
         command, cwd=tmp_path, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=100
     )
+    if "Shell cannot confine commands here" in done.stdout + done.stderr:
+        pytest.skip("needs Landlock")
     assert done.returncode == 0, done.stdout + done.stderr
 
 

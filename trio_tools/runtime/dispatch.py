@@ -35,10 +35,13 @@ _JOURNAL_PATIENCE, _ONE_COMMIT = 30.0, 0.25
 
 async def _supervise(call: LiveCall, role: Role, code: Code) -> Stage:
     """Run a hook or the tool under a deadline. Return once it has unwound, or its grace is over."""
-    stage = call.stage = Stage(role, Deadline(call.timeout or call.session.time_limit(call.tool)))
+    deadline = Deadline(call.timeout or call.session.time_limit(call.tool))
+    stage = call.stage = Stage(role, deadline, deadline.move_on())
     call.session.runtime.tasks.start_soon(_run, call, stage, code, name=f"{call.name} ({call.id})")
     try:
-        await call.wait_in(stage.deadline.outer, stage.over.wait)
+        await _give_turns(stage.over, 2)  # code that never waits is done by then, at far less cost
+        if not stage.over.is_set():
+            await call.wait_in(deadline.move_on(), stage.over.wait)
         if not stage.unwound.is_set() or (call.children and call.children.in_flight):
             await _tear_down(call, stage)
     finally:
@@ -51,7 +54,7 @@ async def _run(call: LiveCall, stage: Stage, code: Code) -> None:
     """The supervised task. Whatever `code` returns or raises stays in `stage`."""
     stage.task = trio.lowlevel.current_task()
     try:
-        with stage.deadline.inner:
+        with stage.scope:
             async with _open_nursery(call, stage) as stage.nursery:
                 try:
                     stage.value, stage.returned = await code(call, stage), True
@@ -181,10 +184,10 @@ async def _wait_through_cancellation(
             await wait()
 
 
-async def _give_turns(event: trio.Event) -> None:
-    for _ in range(_TURNS_TO_UNWIND):
-        if not event.is_set():
-            await trio.lowlevel.cancel_shielded_checkpoint()
+async def _give_turns(event: trio.Event, turns: int = _TURNS_TO_UNWIND) -> None:
+    while turns and not event.is_set():
+        turns -= 1
+        await trio.lowlevel.cancel_shielded_checkpoint()
 
 
 def _obstacle(call: LiveCall) -> Reply | None:
@@ -236,7 +239,7 @@ def _let_go(call: LiveCall, stage: Stage) -> None:
         call.pauses.clear()
         call.update_clock_and_slot()
     if stage.thread is not None or not stage.unwound.is_set():
-        stage.deadline.inner.cancel()
+        stage.scope.cancel()
         call.session.runtime.lingering[stage] = call
         call.count_lingering(+1)
 

@@ -1,22 +1,16 @@
 """The owner of every tool's task, and of what sessions share."""
 
-import os
-import signal
-import sys
-import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import NoReturn
 
 import trio
-from trio_util import move_on_when
 from typing_extensions import Unpack
 
 from ..processes import check_environment
 from ..results import Listener, Recorder, Statistics, TextLimit
-from ..scopes import is_keyboard_interrupt, leaves, open_plain_nursery
+from ..scopes import leaves, open_plain_nursery, wait_unless_ctrl_c
 from ..settings import Timeouts, check_concurrency
 from ..threads import watch_for_blocking
 from ..tools import ToolSource, host
@@ -143,39 +137,17 @@ async def _wait_for_lingering(
     ids = defaultdict(list)
     for stage in stages:
         ids[state.lingering[stage].name, stage.where()].append(state.lingering[stage].id)
-    holders = [
+    holders = "; ".join(
         f"{name} ({first}{f' and {len(others)} more' if others else ''}), which has not stopped: {where}"
         for (name, where), (first, *others) in ids.items()
-    ]
-    for holder in holders:
-        log.warning("closing waits for %s", holder)
-    hears_ctrl_c = threading.current_thread() is threading.main_thread()
-    if not (stages and hears_ctrl_c) or signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
-        return
+    )
 
     async def all_unwound() -> None:
+        log.warning("closing waits for %s", holders)
         for stage in stages:
             await stage.unwound.wait()
 
-    # In any task but the main one, the first Ctrl-C arrives as a cancellation.
-    pressed = error is not None and (
-        is_keyboard_interrupt(error) or isinstance(leaves(error)[0], trio.Cancelled)
-    )
-    pressed_here = False
-    with trio.CancelScope(shield=True), trio.open_signal_receiver(signal.SIGINT) as presses:
-        async with move_on_when(all_unwound):
-            async for _ in presses:
-                if pressed or pressed_here:
-                    _exit_on_ctrl_c(holders)
-                pressed_here = True
-                log.warning("press Ctrl-C again to exit without waiting")
-    if pressed_here:
-        raise KeyboardInterrupt
-
-
-def _exit_on_ctrl_c(holders: list[str]) -> NoReturn:
-    log.error("exiting on a second Ctrl-C, without %s", "; ".join(holders))
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    os._exit(128 + signal.SIGINT)
+    if stages:
+        # In any task but the main one, the first Ctrl-C arrives as a cancellation.
+        pressed = error is not None and isinstance(leaves(error)[0], KeyboardInterrupt | trio.Cancelled)
+        await wait_unless_ctrl_c(all_unwound, pressed, f"exiting on a second Ctrl-C, without {holders}")

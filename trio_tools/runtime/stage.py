@@ -37,6 +37,7 @@ class Stage:
 
     role: Role
     deadline: Deadline
+    scope: trio.CancelScope
     task: trio.lowlevel.Task | None = None
     nursery: trio.Nursery = field(init=False)
     tracker: StallScope | None = None
@@ -62,7 +63,7 @@ class Stage:
         if not self.over.is_set():
             self.cause, self.over_at = cause, cause.time
             self.over.set()
-            self.deadline.inner.cancel(f"the call {cause.reason}")
+            self.scope.cancel(f"the call {cause.reason}")
 
     def check_deadline(self) -> None:
         """Name the cause if the deadline has passed. Several tasks wake then, and any may be first to ask."""
@@ -85,7 +86,7 @@ class Stage:
             self.over_at = now
             self.over.set()
             if self.nursery.child_tasks or self.nursery.cancel_scope.cancel_called:
-                self.deadline.inner.cancel("the call has ended")
+                self.scope.cancel("the call has ended")
             else:
                 self.unwound.set()  # leaving an empty nursery would cost the result a turn of the loop
 

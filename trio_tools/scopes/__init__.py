@@ -2,6 +2,7 @@
 
 from ..settings import check_count, check_seconds
 from .clock import ClockHold, frozen_time, is_virtual, real_time
+from .ctrl_c import wait_unless_ctrl_c
 from .deadline import Deadline
 from .groups import is_keyboard_interrupt, leaves, open_plain_nursery
 from .spin import SpinBreaker, wait_until_idle
@@ -28,6 +29,7 @@ __all__ = [
     "real_time",
     "runs_under",
     "user_line",
+    "wait_unless_ctrl_c",
     "wait_until_idle",
     "walk_tasks",
 ]
