@@ -1,23 +1,21 @@
 """One piece of blocking work, from its start in a thread to its end."""
 
-import math
 import signal
 import subprocess
 import sys
-import sysconfig
 import threading
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
 from types import FrameType
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import outcome
 import trio
 
-from ..scopes import leaves, real_time
+from ..scopes import leaves, real_time, user_line
 from .trap import ThreadCancelled, Trap, can_trap
-from .waits import Wait, children_of, current_wait, end_trees, find_target
+from .waits import Wait, children_of, current_wait, end_trees, find_target, present_children
 
 T = TypeVar("T")
 
@@ -27,10 +25,19 @@ _LONGEST_SHARE, _LONGEST_PAUSE = 2.0, 0.25
 
 # A wait in these is made for other threads too: a log's socket, an import, a multiplexed connection.
 _SHARED = ("logging.", "importlib.", "httpcore._sync.http2.", "httpcore2._sync.http2.")
-_LIBRARIES = ("<frozen ", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 
-# An abandoned thread keeps its token, so hung threads would use up any finite limiter.
-_LIMITER = trio.lowlevel.RunVar[trio.CapacityLimiter]("trio_tools threads")
+
+class _NoLimiter:
+    """An abandoned thread keeps its token, so hung threads would use up any real limiter."""
+
+    async def acquire_on_behalf_of(self, borrower: object) -> None:
+        pass
+
+    def release_on_behalf_of(self, borrower: object) -> None:
+        pass
+
+
+_NO_LIMITER = cast(trio.CapacityLimiter, _NoLimiter())
 
 
 class ToolThread(Generic[T]):
@@ -69,14 +76,10 @@ class ToolThread(Generic[T]):
         what it did. Otherwise it stops `work` at a wait, lets it unwind, and raises `trio.Cancelled` within
         nine tenths of the grace. If `running` is then true, the thread is stopped at its next wait.
         """
-        try:
-            limiter = _LIMITER.get()
-        except LookupError:
-            _LIMITER.set(limiter := trio.CapacityLimiter(math.inf))
         with real_time():
             try:
                 await trio.to_thread.run_sync(
-                    self._main, abandon_on_cancel=True, limiter=limiter, thread_name=self._name
+                    self._main, abandon_on_cancel=True, limiter=_NO_LIMITER, thread_name=self._name
                 )
             except BaseException as cancellation:
                 if not await self._cancel() or not isinstance(cancellation, trio.Cancelled):
@@ -92,20 +95,14 @@ class ToolThread(Generic[T]):
 
     def where(self) -> str:
         """The innermost line of the user's own code, as `file:line in function`."""
-        frames = [
-            frame for frame in self._stack() if not _module(frame).startswith(("trio_tools.", "outcome."))
-        ]
-        own = [frame for frame in frames if not frame.f_code.co_filename.startswith(_LIBRARIES)]
-        for frame in own or reversed(frames):  # a tool that is itself installed is the outermost
-            return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
-        return "a thread"
+        return user_line((frame, frame.f_lineno) for frame in self._stack()) or "a thread"
 
     def _main(self) -> None:
         with self._busy:
             if not self._claim.acquire(blocking=False):
                 return
             self._trap, self._native_id = Trap(), threading.get_native_id()
-            self._inherited = children_of(self._native_id)  # Trio reuses its threads
+            self._inherited = present_children()  # Trio reuses its threads
             self._base = sys._getframe()
             ending: outcome.Outcome[T] = outcome.capture(self._work)
             self._base = None

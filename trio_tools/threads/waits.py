@@ -8,6 +8,7 @@ import stat
 import struct
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -41,6 +42,7 @@ _KINDS = {
     for number in numbers
     if sys.platform == "linux" and sys.maxsize > 2**32
 }
+_WNOTHREAD = 0x20000000
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,15 @@ def current_wait(thread: int) -> Wait | None:
     return None
 
 
+def present_children() -> set[int]:
+    """As `children_of` this thread. Every call asks, and there are rarely any, which is quicker to learn."""
+    if sys.platform == "linux":
+        with suppress(ChildProcessError):
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _WNOTHREAD)  # it reaps nothing
+            return children_of(threading.get_native_id())
+    return set()
+
+
 def children_of(thread: int, process: int | str = "self") -> set[int]:
     """The processes that this thread started, and that nobody has reaped."""
     try:
@@ -84,16 +95,8 @@ def children_of(thread: int, process: int | str = "self") -> set[int]:
 
 
 def _read(path: str) -> bytes:
-    file, content = (
-        os.open(path, os.O_RDONLY),
-        b"",
-    )  # every call pays for this, and `open` takes twice as long
-    try:
-        while chunk := os.read(file, 4096):
-            content += chunk
-    finally:
-        os.close(file)
-    return content
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
 
 
 def _memory(address: int, size: int) -> bytes:

@@ -1,0 +1,380 @@
+"""Sync tools on real processes and real clients, cancelled at their waits or left alone."""
+
+import logging.handlers
+import os
+import select
+import socket
+import sqlite3
+import ssl
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from contextlib import closing, contextmanager, suppress
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+import requests
+import trio
+import trustme
+
+from tests.threads.servers import half_a_reply, over_tls, serving, silent
+from trio_tools import Timeouts, open_runtime, tool
+from trio_tools.threads import ThreadCancelled, ToolThread
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what a thread waits on")
+
+# Every process of a test sleeps for this long, which tells it from any other.
+NAP = f"600.{os.getpid()}"
+
+
+def napping():
+    return [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", NAP]]
+
+
+@pytest.fixture(scope="module")
+def net(tmp_path_factory):
+    authority, path = trustme.CA(), str(tmp_path_factory.mktemp("tls") / "ca.pem")
+    authority.cert_pem.write_to_path(path)
+    server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(server)
+    with (
+        serving(silent) as plain,
+        serving(half_a_reply) as half,
+        serving(over_tls(server, silent)) as tls,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("no_proxy", "127.0.0.1")
+        yield SimpleNamespace(
+            address=("127.0.0.1", plain),
+            tls_address=("127.0.0.1", tls),
+            http=f"http://127.0.0.1:{plain}",
+            half=f"http://127.0.0.1:{half}",
+            https=f"https://127.0.0.1:{tls}",
+            no_handshake=f"https://127.0.0.1:{plain}",
+            ca=path,
+            context=ssl.create_default_context(cafile=path),
+        )
+
+
+def shell(command, **options):
+    return lambda net: subprocess.run(command.replace("nap", f"sleep {NAP}"), shell=True, **options)
+
+
+def polls(net):
+    while True:
+        time.sleep(0.02)
+
+
+def retries(net):
+    while True:
+        try:
+            requests.get(net.http)
+        except Exception:
+            time.sleep(0.02)
+
+
+def polls_a_child(net):
+    with subprocess.Popen(["sleep", NAP]) as child:
+        while child.poll() is None:
+            time.sleep(0.02)
+
+
+def reads_a_tls_socket(net):
+    with net.context.wrap_socket(socket.create_connection(net.tls_address), server_hostname="127.0.0.1") as s:
+        s.recv(1)
+
+
+def selects(net):
+    with socket.create_connection(net.address) as connection:
+        select.select([connection], [], [])
+
+
+def connects(net):
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full, socket.socket() as first:
+        first.connect(full.getsockname())
+        with socket.socket() as second:
+            second.connect(full.getsockname())
+
+
+WAITS = {
+    "run": shell("nap; nap"),
+    "run, a pipeline": shell("nap | cat", capture_output=True),
+    "run, one pipe": shell("nap & nap", stdout=subprocess.PIPE),
+    "run, with a timeout": shell("nap & nap", timeout=600),
+    "run, with input": shell("nap", input=bytes(1_000_000)),
+    "run, TERM ignored": shell("trap '' TERM; nap; nap"),
+    "run, an orphan on the pipe": shell("(setsid nap &)", capture_output=True),
+    "run, an orphan in the group": shell("(nap &); nap", start_new_session=True),
+    "os.system": lambda net: os.system(f"sleep {NAP}; sleep {NAP}"),
+    "a child, polled": polls_a_child,
+    "a polling loop": polls,
+    "a retry loop": retries,
+    "requests": lambda net: requests.get(net.http),
+    "requests, with a timeout": lambda net: requests.get(net.http, timeout=600),
+    "requests, half a reply": lambda net: requests.get(net.half),
+    "requests, TLS": lambda net: requests.get(net.https, verify=net.ca),
+    "requests, no handshake": lambda net: requests.get(net.no_handshake, verify=net.ca),
+    "httpx": lambda net: httpx.get(net.http, timeout=None, verify=net.context),
+    "httpx, TLS": lambda net: httpx.get(net.https, timeout=600, verify=net.context),
+    "urllib": lambda net: urllib.request.urlopen(net.http),
+    "urllib, TLS": lambda net: urllib.request.urlopen(net.https, context=net.context),
+    "a TLS socket": reads_a_tls_socket,
+    "select": selects,
+    "connect": connects,
+}
+
+
+@pytest.mark.filterwarnings("ignore:unclosed <ssl.SSLSocket")  # older Pythons drop it if a handshake is cut
+@pytest.mark.parametrize("status", ["timeout", "interrupted"])
+@pytest.mark.parametrize("wait", WAITS)
+async def test_a_tool_is_stopped_at_its_wait(net, wait, status):
+    steps = []
+
+    def build():
+        try:
+            if status == "interrupted":
+                session.interrupt()
+            WAITS[wait](net)
+            steps.append("deploy")
+        finally:
+            steps.append("finally")
+
+    async with (
+        open_runtime([build], timeouts=Timeouts(grace=2)) as runtime,
+        runtime.open_session() as session,
+    ):
+        result = await session.call("build", timeout=0.2 if status == "timeout" else 600)
+    assert (result.status, result.still_running, steps) == (status, False, ["finally"])
+    assert not napping()
+
+
+async def test_a_shielded_tool_runs_to_its_end(tmp_path):
+    done = threading.Event()
+
+    @tool(shield=True)
+    def commit():
+        session.interrupt()
+        subprocess.run(["sh", "-c", "sleep 0.5; touch late"], cwd=tmp_path)
+        done.set()
+
+    async with (
+        open_runtime([commit], timeouts=Timeouts(grace=0.1)) as runtime,
+        runtime.open_session() as session,
+    ):
+        assert (await session.call("commit")).still_running
+    assert await trio.to_thread.run_sync(done.wait, 30)
+    assert (tmp_path / "late").exists()
+
+
+async def cancelled(work, grace=0.3):
+    """The thread of `work`, which was cancelled as it began."""
+
+    def cancel_and_work():
+        trio.from_thread.run_sync(scope.cancel)
+        return work()
+
+    thread = ToolThread(cancel_and_work, name="tool", grace=grace, shield=False)
+    with trio.CancelScope() as scope:
+        await thread.run()
+    assert scope.cancelled_caught
+    return thread
+
+
+async def stopped(work):
+    with trio.fail_after(30):
+        ending = await (await cancelled(work)).wait()
+    assert isinstance(ending.error, ThreadCancelled)
+
+
+async def test_clean_up_runs_whole_after_a_wait_that_ends_in_an_error():
+    steps = []
+
+    @contextmanager
+    def transaction():
+        try:
+            yield
+        except BaseException as error:
+            time.sleep(0.2)  # a wait in clean-up is left to finish
+            steps.append(type(error))
+            raise
+
+    def sends():
+        ours, theirs = socket.socketpair()
+        with ours, theirs, transaction():
+            return ours.sendall(bytes(10_000_000))
+
+    await stopped(sends)
+    assert steps == [ThreadCancelled]
+
+
+async def test_a_loop_over_a_childs_output_is_stopped_inside_its_block():
+    steps = []
+
+    def reads():
+        with subprocess.Popen(["sleep", NAP], stdout=subprocess.PIPE, text=True) as child:
+            try:
+                for line in child.stdout:
+                    steps.append(line)
+            finally:
+                steps.append("finally")
+        steps.append("deploy")
+
+    await stopped(reads)
+    assert (steps, napping()) == (["finally"], [])
+
+
+async def test_a_killed_child_does_not_seem_to_have_succeeded():
+    codes = []
+
+    def waits():
+        child = subprocess.Popen(["sleep", NAP])
+        try:
+            child.wait()
+        finally:
+            codes.append(child.wait())
+
+    await stopped(waits)
+    assert codes == [-15]
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+async def test_a_child_that_the_unwinding_drops_is_ended():
+    def pipes():
+        first = subprocess.Popen(["sleep", NAP], stdout=subprocess.PIPE)
+        with first.stdout:
+            subprocess.run(["cat"], stdin=first.stdout)
+
+    await stopped(pipes)
+    assert not napping()
+
+
+async def test_a_tool_that_swallows_the_exception_is_stopped_again_and_has_no_value():
+    def stubborn():
+        for _ in range(3):
+            with suppress(BaseException):
+                subprocess.run(["sleep", NAP])
+        return "built"
+
+    await stopped(stubborn)
+
+
+async def test_a_lingering_thread_is_stopped_at_its_next_wait():
+    release = threading.Event()
+    thread = await cancelled(lambda: release.wait(30) and subprocess.run(["sleep", NAP]))
+    assert thread.running
+    release.set()
+    assert isinstance((await thread.wait()).error, ThreadCancelled)
+
+
+async def test_a_long_sleep_is_stopped_when_it_wakes():
+    steps = []
+    await stopped(lambda: [time.sleep(1), steps.append("deploy")])
+    assert not steps
+
+
+def test_a_lingering_thread_is_stopped_after_the_event_loop_has_gone():
+    release, unwound = threading.Event(), threading.Event()
+
+    def work():
+        try:
+            release.wait(30)
+            subprocess.run(["sleep", NAP])
+        except ThreadCancelled:
+            unwound.set()
+            raise
+
+    trio.run(cancelled, work)
+    release.set()
+    assert unwound.wait(30)
+
+
+async def left_alone(work, release):
+    thread = await cancelled(work)
+    assert thread.running
+    release()
+    return (await thread.wait()).unwrap()
+
+
+async def test_computing_and_writing_are_left_alone(tmp_path):
+    stop = threading.Event()
+
+    def writes():
+        with open(tmp_path / "file", "wb", buffering=0) as file:
+            while not stop.is_set():
+                file.write(b"%d\n" % sum(range(10_000)))
+                os.fsync(file.fileno())
+        return "whole"
+
+    assert await left_alone(writes, stop.set) == "whole"
+
+
+async def test_a_wait_for_a_databases_lock_is_left_alone(tmp_path):
+    def writes():
+        with closing(sqlite3.connect(tmp_path / "db", timeout=30)) as database:
+            database.execute("create table mine (a)")
+        return "written"
+
+    with closing(sqlite3.connect(tmp_path / "db")) as holder:
+        holder.execute("begin exclusive")
+        assert await left_alone(writes, holder.rollback) == "written"
+
+
+@pytest.mark.parametrize("starter", ["the host", "an earlier call"])
+async def test_somebody_elses_child_is_left_alone(starter):
+    def start():
+        return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+    earlier = ToolThread(start, name="earlier", grace=1, shield=False)  # Trio uses its thread again
+    with start() if starter == "the host" else await earlier.run() as server:
+        assert await left_alone(server.stdout.readline, lambda: server.stdin.write(b"hi\n")) == b"hi\n"
+        assert await left_alone(server.wait, server.stdin.close) == 0
+
+
+async def test_a_listening_socket_is_left_alone():
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as client:
+        await left_alone(lambda: listener.accept()[0].close(), lambda: client.connect(listener.getsockname()))
+
+
+async def test_a_connection_that_another_thread_waits_on_is_left_alone():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.to_thread.run_sync, ours.recv, 1)
+            await trio.sleep(0.2)
+            assert await left_alone(lambda: ours.recv(1), lambda: theirs.send(b"xx")) == b"x"
+
+
+async def test_a_logs_socket_is_left_alone():
+    ours, theirs = socket.socketpair()
+    with theirs, closing(logging.handlers.SocketHandler("unused", None)) as handler:
+        handler.sock = ours
+        record = logging.makeLogRecord({"msg": "x" * 1_000_000})
+        await left_alone(lambda: handler.handle(record), threading.Thread(target=silent, args=[theirs]).start)
+        assert handler.sock is ours
+        ours.shutdown(socket.SHUT_WR)
+
+
+async def test_a_debuggers_trace_function_is_put_back():
+    seen = []
+
+    def work():
+        try:
+            polls(None)
+        finally:
+            seen.append(sys.gettrace())
+
+    def trace(*event):
+        return None
+
+    thread = ToolThread(work, name="tool", grace=5, shield=False)
+    await trio.to_thread.run_sync(sys.settrace, trace)  # Trio uses this thread again
+    try:
+        with trio.move_on_after(0.5):
+            await thread.run()
+    finally:
+        await trio.to_thread.run_sync(sys.settrace, None)
+    assert seen == [trace]
