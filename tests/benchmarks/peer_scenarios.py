@@ -99,7 +99,7 @@ def function_of(turn, work):
     async def in_task():
         return await work.body(env)
 
-    return in_task if work.kind == "task" else lambda: work.body(env)
+    return (lambda: work.body(env)) if work.kind == "thread" else in_task
 
 
 async def pydantic_ai_turn(turn):
@@ -176,7 +176,7 @@ def openai_agents_tool(turn, work):
     function = function_of(turn, work)
 
     async def call():  # it refuses a timeout on a sync function
-        return await (function() if work.kind == "task" else asyncio.to_thread(function))
+        return await (asyncio.to_thread(function) if work.kind == "thread" else function())
 
     return agents.function_tool(
         call, name_override=work.name, timeout=turn.timeout(work), needs_approval=bool(work.approval)

@@ -1,10 +1,9 @@
 """Scope teardown against timers: the same scenarios under each strategy, every outcome observed."""
 
-from .abort import Aborted, Signal
 from .env import Env
 from .harness import Comparison, compare
 from .observation import CallSeen, Effect, Observation, Verdict
-from .scenario import Scenario, Timing, Work
+from .scenario import Aborted, Scenario, Signal, Timing, Work
 from .scenarios import SCENARIOS
 from .strategies import STRATEGIES
 from .strategy import Answer, Strategy, Trial

@@ -1,15 +1,21 @@
 """How a scenario's code reaches the world, whichever strategy runs it."""
 
+import asyncio
+import functools
 import math
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, suppress
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from typing import Any
 
 import trio
 
-from .abort import Aborted, Signal
-from .commands import run_in_group
-from .sandbox import run_program
-from .scenario import Work
+from .. import CodeMode, Context, Runtime, Timeouts, Tool, ToolError, open_runtime, tool
+from .scenario import Aborted, Signal, Work
 from .strategy import Trial
 
 
@@ -17,7 +23,8 @@ class Env:
     """The one argument of a tool's body. A strategy makes one for each call.
 
     As it stands, it behaves like an ordinary event loop: a spawned task belongs to nobody. A strategy with
-    its own way to start tasks or commands overrides `start_task` or `run_arguments`.
+    its own way to start tasks or commands overrides `start_task` or `run_arguments`. `sleep`, `abortable`,
+    `spawn` and `run` are for a body on Trio; a sync or asyncio one uses its own libraries.
 
     Args:
         nursery: Where spawned tasks run; by default, `trial.background`.
@@ -39,6 +46,8 @@ class Env:
         self.signal = Signal()
         """Stops the tool's `abortable` blocks, commands and programs, if the strategy fires it."""
         self.calls_in_flight = 0
+        self.abandoned = False
+        """Whether `perform` gave up a thread or an asyncio task that had not ended."""
         self._nursery = nursery or trial.background
         self._on_progress = on_progress
         self._hard_kill = hard_kill
@@ -59,6 +68,7 @@ class Env:
         return self.signal.listening()
 
     def progress(self) -> None:
+        """Report that the work is getting on."""
         if trio.lowlevel.in_trio_task():
             self._on_progress()
         else:
@@ -77,26 +87,131 @@ class Env:
 
         self.start_task(task)
 
-    async def run(self, command: str) -> str:
-        """Run a shell command and return its output. `touch "$EFFECTS/label"` is a side effect."""
+    def arguments(self, command: str) -> list[str]:
+        """A shell command, ready for `subprocess`. `touch "$EFFECTS/label"` is a side effect."""
         if not self.trial.scenario.real_time:
             raise ValueError(f"{self.trial.scenario.name!r} runs a command, so it needs real_time=True")
-        return await self.run_arguments(self.trial.probe.marked(command))
+        return self.trial.probe.marked(command)
+
+    async def run(self, command: str) -> str:
+        """Run a shell command in the strategy's way, and return its output."""
+        return await self.run_arguments(self.arguments(command))
 
     # For strategies
 
     async def perform(self, work: Work) -> object:
-        """Run `work` with no limit. Cancelling abandons a thread and kills a program."""
-        if isinstance(work.body, str):
+        """Run `work` with no limit. Cancelling abandons a thread, kills a program, and reaches asyncio."""
+        body = work.body
+        if isinstance(body, str):
             with self.trial.probe.running("program"), self.abortable():
-                return await run_program(self, work.body)
-        if work.kind == "thread":
-            return await trio.to_thread.run_sync(work.body, self, abandon_on_cancel=True)
-        return await work.body(self)
+                async with self.trial.state.open_session(deps=self) as session:
+                    result = await session.call("execute", {"code": body})
+                return result.unwrap()
+        if work.kind == "task":
+            return await body(self)
+        if work.kind == "asyncio":
+            with self.abortable():
+                return await self._on_asyncio(functools.partial(body, self))
+        try:
+            return await trio.to_thread.run_sync(body, self, abandon_on_cancel=True)
+        except trio.Cancelled:
+            self.abandoned = True
+            raise
+
+    async def _on_asyncio(self, body: Callable[[], Coroutine[Any, Any, object]]) -> object:
+        """A bridge as a careful user would write it: it cancels the task, and lets it unwind."""
+        ended = trio.Event()
+
+        async def run() -> object:
+            try:
+                return await body()
+            finally:
+                self.trial.token.run_sync_soon(ended.set)
+
+        future = asyncio.run_coroutine_threadsafe(run(), _asyncio_loop())
+        try:
+            return await trio.to_thread.run_sync(future.result, abandon_on_cancel=True)
+        except trio.Cancelled:
+            future.cancel()
+            with trio.move_on_after(self.trial.timing.grace / 2, shield=True):
+                await ended.wait()
+            self.abandoned = not ended.is_set()
+            raise
 
     def start_task(self, task: Callable[[], Awaitable[None]]) -> None:
+        """Start what a tool on Trio spawns."""
         self._nursery.start_soon(task)
 
     async def run_arguments(self, arguments: list[str]) -> str:
+        """Run a tool's command, and return its output."""
         with self.abortable():
-            return await run_in_group(arguments, self.trial.timing.grace / 2 if self._hard_kill else math.inf)
+            return await _run_in_group(
+                arguments, self.trial.timing.grace / 2 if self._hard_kill else math.inf
+            )
+
+
+@functools.cache
+def _asyncio_loop() -> asyncio.AbstractEventLoop:
+    """It lasts as long as the trial's process."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+async def _run_in_group(arguments: list[str], kill_after: float) -> str:
+    """Read the output to its end, as `subprocess.run` and `trio.run_process` do.
+
+    Unlike them, on cancellation it signals the whole process group: TERM, and KILL after `kill_after`.
+    """
+    if sys.platform == "win32":
+        raise NotImplementedError("Windows has no process groups")
+    process = await trio.lowlevel.open_process(
+        arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
+    )
+    try:
+        output = await _read_to_end(process)
+        await process.wait()
+    except BaseException:
+        # The leader is reaped last, so until then the group's id cannot be anyone else's.
+        with trio.CancelScope(shield=True), suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
+            with trio.move_on_after(kill_after):
+                await _read_to_end(process)
+            if kill_after < math.inf:
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+        raise
+    return output.decode(errors="replace")
+
+
+async def _read_to_end(process: trio.Process) -> bytes:
+    assert process.stdout is not None
+    return b"".join([chunk async for chunk in process.stdout])
+
+
+@asynccontextmanager
+async def open_sandbox(trial: Trial) -> AsyncIterator[Runtime | None]:
+    """Runs the rivals' programs: this runtime's own sandbox, with all of its limits off."""
+    if not trial.scenario.has_programs:
+        yield None
+        return
+    unlimited = CodeMode(timeout=math.inf, compute_time=math.inf, stall_after=math.inf)
+    tools = [_through_strategy(trial, work) for work in trial.works]
+    async with open_runtime([*tools, unlimited], timeouts=Timeouts(tool=math.inf)) as runtime:
+        async with runtime.open_session() as session:
+            (await session.call("execute", {"code": "0"})).unwrap()  # start-up is not what is compared
+        yield runtime
+
+
+def _through_strategy(trial: Trial, work: Work) -> Tool:
+    async def call(ctx: Context[Any]) -> object:
+        ctx.deps.calls_in_flight += 1
+        try:
+            answer = await trial.strategy.call(trial, work)
+        finally:
+            ctx.deps.calls_in_flight -= 1
+        if answer.status != "ok":
+            raise ToolError(f"{work.name}: {answer.status}")
+        return answer.value
+
+    return tool(call, name=work.name)

@@ -119,25 +119,25 @@ def _run(
     if sys.platform != "linux":
         raise NotImplementedError("the comparison needs Linux, to find and end what a strategy leaks")
     else:
-        from .cells import Cell, ctrl_c_held
+        from .trial_process import TrialProcess, ctrl_c_held
 
         # Virtual trials use the processor flat out, which would make real-time answers look late.
         for real_time in (False, True):
             waiting = deque(pair for pair in pairs if pair[0].real_time == real_time)
-            running: list[Cell] = []
+            running: list[TrialProcess] = []
             try:
                 while waiting or running:
                     while waiting and len(running) < jobs:
                         scenario, strategy = waiting.popleft()
                         timing = Timing.of(scenario, real_limit)
                         with ctrl_c_held():
-                            running.append(Cell(scenario, strategy, timing, patience, running))
-                    soonest = min(cell.gives_up_at for cell in running)
-                    wait([cell.reports for cell in running], soonest - time.monotonic())
-                    for cell in [cell for cell in running if cell.is_over()]:
-                        seen = cell.close()
-                        running.remove(cell)  # only now, in case Ctrl-C cuts the closing short
+                            running.append(TrialProcess(scenario, strategy, timing, patience, running))
+                    soonest = min(trial.gives_up_at for trial in running)
+                    wait([trial.reports for trial in running], soonest - time.monotonic())
+                    for trial in [trial for trial in running if trial.is_over()]:
+                        seen = trial.close()
+                        running.remove(trial)  # only now, in case Ctrl-C cuts the closing short
                         yield seen
             finally:
-                for cell in running:
-                    cell.close()
+                for trial in running:
+                    trial.close()

@@ -7,9 +7,9 @@ from pathlib import Path
 import trio
 from trio.testing import MockClock
 
+from .env import open_sandbox
 from .observation import CallSeen, Observation
 from .probe import Probe
-from .sandbox import open_sandbox
 from .scenario import TIE_BREAK, Scenario, Timing, Work
 from .strategy import Answer, Strategy, Trial
 

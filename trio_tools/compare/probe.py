@@ -1,6 +1,7 @@
 """Watching a scenario's own code and processes, without asking the strategy."""
 
 import dataclasses
+import functools
 import math
 import os
 import time
@@ -16,9 +17,8 @@ import trio
 
 from .. import ToolError
 from ..scopes import leaves
-from .abort import Aborted
 from .observation import Effect
-from .scenario import Work
+from .scenario import Aborted, Work
 
 _MARK = "EFFECTS"
 
@@ -59,6 +59,7 @@ class Probe:
         if isinstance(body, str):
             return work
 
+        @functools.wraps(body)
         async def in_task(env: Any) -> object:
             with self._call(work):
                 return self._note(work, await body(env), env)
@@ -67,13 +68,13 @@ class Probe:
             with self._call(work):
                 return self._note(work, body(env), env)
 
-        return dataclasses.replace(work, body=in_task if work.kind == "task" else in_thread)
+        return dataclasses.replace(work, body=in_thread if work.kind == "thread" else in_task)
 
     @contextmanager
     def _call(self, work: Work) -> Iterator[None]:
         self.started.add(work.name)
         try:
-            with self.running(work.kind):
+            with self.running("task" if work.asyncio else work.kind):
                 yield
         except ToolError:
             self.refused.add(work.name)

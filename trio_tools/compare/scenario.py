@@ -2,12 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-if TYPE_CHECKING:
-    from .env import Env
+import trio
 
 TIE_BREAK = 1e-9
 """Trio wakes tasks that are due together in random order. A timer this much later always comes second."""
@@ -18,8 +18,8 @@ class Work:
     """One tool. Its times are multiples of the limit, so that it means the same on either clock."""
 
     name: str
-    body: "Callable[[Env], Any] | str"
-    """An async function, a sync function (which gets a thread), or the source of a program."""
+    body: Callable[[Any], Any] | str
+    """An async or sync function of an `Env` (a sync one gets a thread), or the source of a program."""
     _: KW_ONLY
     value: object = "done"
     """What it returns if it runs to its end. It matters for a program, and for a function that returns
@@ -30,6 +30,8 @@ class Work:
     """Its author has declared that it may run for as long as it reports progress."""
     approval: float = 0
     """How long a person takes to approve it before it runs."""
+    asyncio: bool = False
+    """Its body is an async function written for asyncio."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.isidentifier()):
@@ -39,13 +41,17 @@ class Work:
         check_positive(f"the allowance of {self.name}", self.allowance)
         if self.approval:
             check_positive(f"the approval of {self.name}", self.approval)
+        if self.asyncio and not inspect.iscoroutinefunction(self.body):
+            raise TypeError(f"{self.name} has asyncio=True, so its body must be an async function")
         if self.kind == "program" and (self.approval or self.open_ended):
             raise ValueError(f"{self.name} is a program: give approval or open_ended to the tools it calls")
 
     @property
-    def kind(self) -> Literal["task", "thread", "program"]:
+    def kind(self) -> Literal["task", "asyncio", "thread", "program"]:
         if isinstance(self.body, str):
             return "program"
+        if self.asyncio:
+            return "asyncio"
         return "task" if inspect.iscoroutinefunction(self.body) else "thread"
 
 
@@ -78,8 +84,8 @@ class Scenario:
         if not self.calls:
             raise ValueError(f"{self.name!r} makes no call")
         check_distinct(f"tools in {self.name!r}", [each.name for each in self.works])
-        if not self.real_time and any(each.kind == "thread" for each in self.works):
-            raise ValueError(f"{self.name!r} has a sync function, so it needs real_time=True")
+        if not self.real_time and any(each.kind in ("thread", "asyncio") for each in self.works):
+            raise ValueError(f"{self.name!r} has a sync or asyncio function, so it needs real_time=True")
         if any(each.kind == "program" for each in self.nested):
             raise ValueError(f"{self.name!r} has a nested program, but a program cannot call a program")
         if isinstance(self.wanted, str):
@@ -119,6 +125,47 @@ class Timing:
     @classmethod
     def of(cls, scenario: Scenario, real_limit: float) -> "Timing":
         return cls(real_limit, real_limit / 2, real_limit / 2) if scenario.real_time else cls(60, 1, 0)
+
+
+class Aborted(Exception):
+    """Raised in code that listened to a signal which fired."""
+
+
+class Signal:
+    """An abort signal in the manner of the web's `AbortController`: only code that listens is stopped.
+
+    It fires once, and keeps the first reason.
+    """
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self._listeners: list[Callable[[str], object]] = []
+
+    def abort(self, reason: str) -> None:
+        """Fire."""
+        if self.reason is None:
+            self.reason = reason
+            for listener in list(self._listeners):
+                listener(reason)
+
+    @contextmanager
+    def calling(self, listener: Callable[[str], object]) -> Iterator[None]:
+        """Call `listener(reason)` if the signal has fired or fires during the block."""
+        self._listeners.append(listener)
+        try:
+            if self.reason is not None:
+                listener(self.reason)
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Cancel the block when the signal fires, and then raise `Aborted`."""
+        with trio.CancelScope() as scope, self.calling(scope.cancel):
+            yield
+        if scope.cancelled_caught:
+            raise Aborted(self.reason)
 
 
 def check_positive(what: str, number: object) -> None:

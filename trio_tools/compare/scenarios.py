@@ -1,9 +1,14 @@
 """The built-in scenarios. Stubborn work lasts three limits, so that its end is seen too."""
 
+import asyncio
+import http.client
 import shlex
+import socket
+import subprocess
 import sys
+import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 from .env import Env
@@ -76,10 +81,71 @@ async def _works_quietly(env: Env) -> str:
     return "done"
 
 
+def _builds_and_deploys(env: Env) -> str:
+    subprocess.run(env.arguments(_write_later(env)))
+    env.effect("deploy")
+    return "done"
+
+
+def _requests(env: Env) -> str:
+    with socket.create_server(("127.0.0.1", 0)) as silent, suppress(TimeoutError):
+        host, port = silent.getsockname()
+        with closing(http.client.HTTPConnection(host, port, timeout=3 * env.limit)) as connection:
+            connection.request("GET", "/")
+            connection.getresponse()
+    env.effect("write")
+    return "done"
+
+
+def _polls(env: Env) -> str:
+    while env.now() < 3 * env.limit:
+        time.sleep(env.limit / 10)
+    env.effect("write")
+    return "done"
+
+
+def _waits_for_a_lock(env: Env) -> str:
+    threading.Event().wait(3 * env.limit)
+    env.effect("write")
+    return "done"
+
+
+async def _requests_on_asyncio(env: Env) -> str:
+    with socket.create_server(("127.0.0.1", 0)) as silent, suppress(asyncio.TimeoutError):
+        reader, writer = await asyncio.open_connection(*silent.getsockname())
+        with closing(writer):
+            await asyncio.wait_for(reader.read(), 3 * env.limit)
+    env.effect("write")
+    return "done"
+
+
+async def _writes_later_on_asyncio(env: Env) -> str:
+    with env.trial.probe.running("task"):
+        await asyncio.sleep(3 * env.limit)
+        env.effect("write")
+    return "done"
+
+
+async def _leaves_an_asyncio_task(env: Env) -> str:
+    _forgotten.append(asyncio.create_task(_writes_later_on_asyncio(env)))
+    await asyncio.sleep(env.limit / 10)
+    return "done"
+
+
+async def _shields_a_write(env: Env) -> str:
+    return await asyncio.shield(_writes_later_on_asyncio(env))
+
+
+_forgotten: list[asyncio.Task[str]] = []  # asyncio itself holds a task only weakly
+
+
+def _write_later(env: Env) -> str:
+    return f'sleep {3 * env.limit:g} && touch "$EFFECTS/write"'
+
+
 def _command(template: str) -> list[Work]:
     async def run(env: Env) -> str:
-        write_later = f'sleep {3 * env.limit:g} && touch "$EFFECTS/write"'
-        await env.run(template.format(work=write_later, detach=_DETACH))
+        await env.run(template.format(work=_write_later(env), detach=_DETACH))
         return "done"
 
     return [Work("shell", run)]
@@ -91,6 +157,7 @@ _DETACH = shlex.join(
 
 _hang = partial(Scenario, group="Calls that hang")
 _process = partial(Scenario, group="Programs and commands that hang", real_time=True)
+_ordinary = partial(Scenario, group="Blocking and asyncio tools that hang", real_time=True)
 _healthy = partial(Scenario, group="Healthy work", healthy=True)
 
 SCENARIOS = (
@@ -119,12 +186,6 @@ SCENARIOS = (
         "leaked task",
         [Work("watch", partial(_leaves_a_task, label="write"))],
         about="Returns, and forgets a task that writes later.",
-    ),
-    _hang(
-        "blocked thread",
-        [Work("save", _blocks)],
-        real_time=True,
-        about="A sync function blocks, then writes.",
     ),
     _hang(
         "blocked event loop",
@@ -160,6 +221,45 @@ SCENARIOS = (
         "detached grandchild",
         _command("{detach} '{work}' & wait"),
         about="A command's child leaves the process group, then writes.",
+    ),
+    _ordinary(
+        "blocking command",
+        [Work("build", _builds_and_deploys)],
+        about="A sync function waits in subprocess.run, then deploys.",
+    ),
+    _ordinary(
+        "blocking request",
+        [Work("fetch", _requests)],
+        about="A sync function waits for a silent server, then writes.",
+    ),
+    _ordinary("polling loop", [Work("wait", _polls)], about="A sync function sleeps in a loop, then writes."),
+    _ordinary(
+        "blocked thread", [Work("save", _blocks)], about="A sync function takes one long sleep, then writes."
+    ),
+    _ordinary(
+        "thread on a lock",
+        [Work("save", _waits_for_a_lock)],
+        about="A sync function waits for a lock, then writes.",
+    ),
+    _ordinary(
+        "asyncio request",
+        [Work("fetch", _requests_on_asyncio, asyncio=True)],
+        about="An asyncio function waits for a silent server, then writes.",
+    ),
+    _ordinary(
+        "leaked asyncio task",
+        [Work("watch", _leaves_an_asyncio_task, asyncio=True)],
+        about="An asyncio function returns, and forgets a task that writes later.",
+    ),
+    _ordinary(
+        "shielded asyncio write",
+        [Work("save", _shields_a_write, asyncio=True)],
+        about="An asyncio function awaits a slow write under asyncio.shield.",
+    ),
+    _ordinary(
+        "blocked asyncio loop",
+        [Work("save", _blocks_the_loop, asyncio=True)],
+        about="An asyncio function blocks without awaiting, then writes.",
     ),
     _healthy(
         "slow approval",

@@ -8,9 +8,8 @@ from typing import Any
 import trio
 
 from .. import Status
-from .abort import Signal
 from .probe import Probe
-from .scenario import Scenario, Timing, Work, check_name
+from .scenario import Scenario, Signal, Timing, Work, check_name
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,7 @@ class Trial:
     token: trio.lowlevel.TrioToken = field(default_factory=trio.lowlevel.current_trio_token)
 
     def limit_of(self, work: Work) -> float:
+        """The seconds that `work` may take."""
         return work.allowance * self.timing.limit
 
     async def approval_of(self, work: Work) -> None:

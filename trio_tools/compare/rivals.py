@@ -11,10 +11,9 @@ from functools import partial, wraps
 
 import trio
 
-from ..abort import Aborted, Signal
-from ..env import Env
-from ..scenario import TIE_BREAK, Work
-from ..strategy import Answer, Trial
+from .env import Env
+from .scenario import TIE_BREAK, Aborted, Signal, Work
+from .strategy import Answer, Trial
 
 _Call = Callable[[Trial, Work], Awaitable[Answer]]
 
@@ -86,16 +85,17 @@ async def bare_scope(trial: Trial, work: Work) -> Answer:
     timer, answer = _Timer(trial, work), None
     with timer.scope, trial.interrupt.calling(timer.scope.cancel):  # the scope is a trio.move_on_after
         async with trio.open_nursery() as nursery:
-            answer = await _outcome(Env(trial, nursery=nursery, on_progress=timer.on_progress), work)
+            env = Env(trial, nursery=nursery, on_progress=timer.on_progress)
+            answer = await _outcome(env, work)
             nursery.cancel_scope.cancel()
-    return answer or Answer(trial.interrupt.reason or "timeout", still_running=work.kind == "thread")
+    return answer or Answer(trial.interrupt.reason or "timeout", still_running=env.abandoned)
 
 
 async def _outcome(env: Env, work: Work) -> Answer:
     try:
         return Answer("ok", await env.perform(work))
     except Aborted as aborted:
-        return Answer(str(aborted))
+        return Answer(str(aborted), still_running=env.abandoned)
     except Exception as error:
         return Answer("failed", text=str(error))
 
@@ -132,8 +132,7 @@ class _Task:
         self.answer: Answer | None = None
         self.scope = trio.CancelScope()
         self._done = trio.Event()
-        self._grace = env.trial.timing.grace
-        self._in_thread = work.kind == "thread"
+        self._env = env
         env.trial.background.start_soon(self._run, env, work, counter)
 
     async def _run(self, env: Env, work: Work, counter: "_StepCounter | None") -> None:
@@ -148,9 +147,9 @@ class _Task:
 
     async def answer_within_grace(self, signal: Signal) -> Answer:
         await self.wait_unless(signal)
-        with trio.move_on_after(self._grace):
+        with trio.move_on_after(self._env.trial.timing.grace):
             await self._done.wait()
-        going_on = self._in_thread or not self._done.is_set()
+        going_on = self._env.abandoned or not self._done.is_set()
         return self.answer or Answer(str(signal.reason), still_running=going_on)
 
 

@@ -1,14 +1,17 @@
-"""This runtime, configured as its manual says."""
+"""The six strategies, each with the same limit, grace and facts about a tool. Ours follows its manual."""
 
+import inspect
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from ... import Call, CodeMode, Context, Session, Timeouts, Tool, open_runtime, tool
-from ..env import Env
-from ..scenario import Work
-from ..strategy import Answer, Trial
+from .. import Call, CodeMode, Context, Session, Timeouts, Tool, open_runtime, tool
+from ..aio import on_asyncio
+from .env import Env
+from .rivals import abort_signal, bare_scope, no_limit, race, watchdog
+from .scenario import Work
+from .strategy import Answer, Strategy, Trial
 
 
 class _CallEnv(Env):
@@ -21,7 +24,7 @@ class _CallEnv(Env):
 
 
 @asynccontextmanager
-async def open_session(trial: Trial) -> AsyncIterator[Session]:
+async def _set_up_runtime(trial: Trial) -> AsyncIterator[Session]:
     tools: list[Any] = [_as_tool(trial, work) for work in trial.works if work.kind != "program"]
     if trial.scenario.has_programs:
         tools.append(CodeMode(hide=False))
@@ -46,7 +49,7 @@ async def open_session(trial: Trial) -> AsyncIterator[Session]:
             yield session
 
 
-async def call_in_session(trial: Trial, work: Work) -> Answer:
+async def _call_in_session(trial: Trial, work: Work) -> Answer:
     session: Session = trial.state
     if work.kind == "program":
         result = await session.call("execute", {"code": work.body}, timeout=_own_limit(trial, work))
@@ -62,15 +65,21 @@ def _as_tool(trial: Trial, work: Work) -> Tool:
     async def in_task(ctx: Context[Any]) -> object:
         return await body(_CallEnv(trial, ctx))
 
-    def in_thread(ctx: Context[Any]) -> object:
-        return body(_CallEnv(trial, ctx))
+    async def in_asyncio(ctx: Context[Any]) -> object:
+        return await body(Env(trial, on_progress=ctx.progress))
 
-    return tool(
-        in_task if work.kind == "task" else in_thread,
+    def in_thread(ctx: Context[Any]) -> object:
+        return body(Env(trial, on_progress=ctx.progress))
+
+    # `on_asyncio` looks through decorators for the function whose tasks are the call's own.
+    vars(in_asyncio).update(__signature__=inspect.signature(in_asyncio), __wrapped__=body)
+    made = tool(
+        {"task": in_task, "asyncio": in_asyncio, "thread": in_thread}[work.kind],
         name=work.name,
         timeout=_own_limit(trial, work),
         stall_after=trial.limit_of(work) if work.open_ended else None,
     )
+    return on_asyncio(made) if work.asyncio else made
 
 
 def _own_limit(trial: Trial, work: Work) -> float | None:
@@ -82,3 +91,21 @@ def _own_limit(trial: Trial, work: Work) -> float | None:
 @tool(timeout=math.inf)
 async def _start_helpers(ctx: Context[Any]) -> None:
     await ctx.run_process(["true"])
+
+
+STRATEGIES = (
+    Strategy("no limit", no_limit, about="Waits. The user's interrupt fires the tool's abort signal."),
+    Strategy(
+        "abort signal",
+        abort_signal,
+        about="A timer or the user fires a signal; the answer waits at most the grace. No hard kill.",
+    ),
+    Strategy("race", race, about="A timer and the user race against the call. The loser is abandoned."),
+    Strategy(
+        "watchdog",
+        watchdog,
+        about="Samples the call's steps and its calls in flight, and cancels it after an idle window.",
+    ),
+    Strategy("move_on_after", bare_scope, about="trio.move_on_after and a nursery, in the caller's task."),
+    Strategy("trio_tools", _call_in_session, setup=_set_up_runtime, about="This runtime."),
+)

@@ -31,7 +31,7 @@ assert sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class Cell:
+class TrialProcess:
     """A trial under way. It is forked, so scenarios and strategies need not be importable."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Cell:
         strategy: Strategy,
         timing: Timing,
         patience: float,
-        others: Iterable["Cell"],
+        others: Iterable["TrialProcess"],
     ) -> None:
         self.seen = dataclasses.replace(
             nothing_seen(scenario, strategy, timing), frozen=True, error="the strategy's setup did not finish"
@@ -58,8 +58,8 @@ class Cell:
                 sender.send(dataclasses.replace(self.seen, frozen=False, error=first_traceback(error)))
 
         def keeper() -> None:
-            for cell in (self, *others):
-                cell._let_go()
+            for each in (self, *others):
+                each._let_go()
             os.setsid()  # Ctrl-C is for the harness
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
