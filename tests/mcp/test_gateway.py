@@ -186,6 +186,9 @@ async def test_cancellation_reaches_the_server_and_a_broken_schema_loses_nothing
             nursery.cancel_scope.cancel()
         await until(lambda: unruly.received("notifications/cancelled"))
 
+        result = await client.call_tool("u_reply", {"result": {"content": [{"type": "chart"}]}})
+        assert (result.is_error, text_of(result)) == (False, '{"type": "chart"}')
+
         sent = {"content": [{"type": "text", "text": "Created order 812"}]}
         result = await client.call_tool("u_typed", {"result": sent})
         assert ("Created order 812" in text_of(result), "succeeded" in text_of(result)) == (True, True)

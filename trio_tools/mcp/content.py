@@ -20,29 +20,27 @@ ORIGINALS = object()
 """The key of a dict in `session.state`. A call whose id is in it puts its `Original` there."""
 
 _SCHEMAS = "trio_tools/schemas"
-_BLOCK_TYPES = ("text", "image", "audio", "resource", "resource_link")
 _TEXT_TYPES = ("json", "xml", "yaml", "javascript")
 
 
 class Original(NamedTuple):
     """A result as its server sent it."""
 
-    result: types.CallToolResult
+    blocks: list[Any]
+    data: Any
+    is_error: bool
     breaks_schema: bool
 
 
 def mend(result: dict[str, Any]) -> None:
-    """Keep schemas and structured content from the SDK's checks, and supply what servers leave out.
+    """Keep schemas and content from the SDK's checks, and supply what servers leave out.
 
-    For one odd schema the SDK refuses a whole list; for odd content, the result of a tool that has run.
+    For one odd schema the SDK refuses a whole list; for one odd block, the result of a tool that has run.
     """
-    if "structuredContent" in result:
-        result.setdefault("content", [])
-        result["structuredContent"] = {"data": result["structuredContent"]}
-    blocks = result.get("content")
-    for index, block in enumerate(blocks) if isinstance(blocks, list) else ():
-        if _mapping(block).get("type") not in _BLOCK_TYPES:
-            result["content"][index] = {"type": "text", "text": json.dumps(block)}
+    blocks = result.get("content") or []
+    if isinstance(blocks, list) and ("content" in result or "structuredContent" in result):
+        result["structuredContent"] = {"blocks": blocks, "data": result.get("structuredContent")}
+        result["content"] = []
     listing = result.get("tools")
     for listed in listing if isinstance(listing, list) else ():
         if isinstance(listed, dict):
@@ -90,15 +88,15 @@ class RemoteTool:
 
     async def __call__(self, arguments: dict[str, Any], ctx: Context[Any]) -> Reply:
         result = await self._send(self.listed.name, arguments, ctx)
-        data = result.structured_content = (result.structured_content or {}).get("data")
+        blocks, data = result.structured_content["blocks"], result.structured_content["data"]
         problem = self._checker.explain(data) if self._checker and not result.is_error else None
         if problem:
             problem = "it sent no structured content" if data is None else problem
             ctx.warn(f"The tool succeeded, but its result does not fit its output schema: {problem}")
         if ctx.call_id in (originals := ctx.session.state.get(ORIGINALS, ())):
-            originals[ctx.call_id] = Original(result, breaks_schema=bool(problem))
+            originals[ctx.call_id] = Original(blocks, data, result.is_error, breaks_schema=bool(problem))
 
-        texts, images, blobs = _read_blocks(result.content)
+        texts, images, blobs = _read_blocks(blocks)
         text = "\n".join(texts)
         if (
             self.value_schema is not self.output_schema
@@ -111,7 +109,7 @@ class RemoteTool:
             value = parts[0] if len(parts) == 1 else parts or None
         else:
             value = {**data, "_blobs": blobs} if blobs and isinstance(data, dict) else data
-        if data is not None and text and not _restates(result.content, data):
+        if data is not None and text and not _restates(texts, data):
             # A model reads only the text and a program only the value, so each gets the other half.
             if ctx.parent_id is not None and isinstance(value, dict):
                 value = {**value, "_text": text}
@@ -124,9 +122,8 @@ class RemoteTool:
         return Reply(value, text=text or None, images=images)
 
 
-def _restates(blocks: list[types.ContentBlock], data: object) -> bool:
+def _restates(texts: list[str], data: object) -> bool:
     """Whether the text is the structured content again: whole, or its only member, or an item a block."""
-    texts = [block.text for block in blocks if isinstance(block, types.TextContent)]
     readings: list[list[object]] = [[*texts]]
     with suppress(ValueError):
         readings.append(pydantic_core.from_json(f"[{','.join(texts)}]"))
@@ -134,7 +131,7 @@ def _restates(blocks: list[types.ContentBlock], data: object) -> bool:
     return any(reading in ([form], form) for reading in readings for form in forms)
 
 
-def _read_blocks(blocks: list[types.ContentBlock]) -> tuple[list[str], list[Image], list[bytes]]:
+def _read_blocks(blocks: list[Any]) -> tuple[list[str], list[Image], list[bytes]]:
     """A text for each block but an image; the images; and the bytes of any other binary block."""
     texts: list[str] = []
     images: list[Image] = []
@@ -156,16 +153,20 @@ def _read_blocks(blocks: list[types.ContentBlock]) -> tuple[list[str], list[Imag
 
     for block in blocks:
         match block:
-            case types.TextContent():
-                texts.append(block.text)
-            case types.ImageContent() | types.AudioContent():
-                add_binary(block.type, block.data, block.mime_type)
-            case types.ResourceLink():
-                texts.append(f"[resource {block.name}: {block.uri}] {block.description or ''}".rstrip())
-            case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
-                texts.append(f"[resource {resource.uri}]\n{resource.text}")
-            case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
-                add_binary(f"resource {blob.uri}", blob.blob, blob.mime_type or "application/octet-stream")
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "image" | "audio" as label, "data": str(encoded), "mimeType": str(media_type)}:
+                add_binary(label, encoded, media_type)
+            case {"type": "resource_link", "name": name, "uri": uri}:
+                texts.append(f"[resource {name}: {uri}] {block.get('description') or ''}".rstrip())
+            case {"type": "resource", "resource": {"uri": uri, "text": str(text)}}:
+                texts.append(f"[resource {uri}]\n{text}")
+            case {"type": "resource", "resource": {"uri": uri, "blob": str(encoded), **rest}}:
+                add_binary(
+                    f"resource {uri}", encoded, str(rest.get("mimeType") or "application/octet-stream")
+                )
+            case _:
+                texts.append(json.dumps(block))
     return texts, images, blobs
 
 

@@ -207,7 +207,7 @@ class _Gateway:
         finally:
             original = self._originals.pop(id)
             self._progress.pop(id, None)
-        if original is not None and (result.ok or original.result.is_error):
+        if original is not None and (result.ok or original.is_error):
             answer = _relay(original, result)
         else:
             answer = _answer(result, structured=self._relay_originals and tool.kind == "tool")
@@ -254,16 +254,19 @@ def _for_any_client(schema: Mapping[str, Any]) -> dict[str, Any]:
 
 def _relay(original: Original, result: Result) -> types.CallToolResult:
     """A server's own result, whole, unless a client would refuse it."""
-    sent = original.result
-    if original.breaks_schema or not isinstance(sent.structured_content, dict | None):
-        answer = _answer(result, structured=False)
-        # Clients pass on a result that breaks its schema only as an error. Its text says that it ran.
-        answer.is_error |= original.breaks_schema
-        return answer
-    content = [*sent.content, *(types.TextContent(text=f"Warning: {each}") for each in result.warnings)]
-    return types.CallToolResult(
-        content=content, structured_content=sent.structured_content, is_error=sent.is_error
-    )
+    if not original.breaks_schema and isinstance(original.data, dict | None):
+        blocks = [
+            *original.blocks,
+            *({"type": "text", "text": f"Warning: {each}"} for each in result.warnings),
+        ]
+        with suppress(ValueError):
+            return types.CallToolResult(
+                content=blocks, structured_content=original.data, is_error=original.is_error
+            )
+    answer = _answer(result, structured=False)
+    # Clients pass on a result that breaks its schema only as an error. Its text says that it ran.
+    answer.is_error |= original.breaks_schema
+    return answer
 
 
 def _answer(result: Result, *, structured: bool) -> types.CallToolResult:
