@@ -31,7 +31,8 @@ print(totals.to_dict())
 """
 SMALL_OUTPUT = "{'a': 4, 'b': 6}\n"
 WITH_PANDAS = """import pandas as pd
-sales = pd.read_csv("/data/sales.csv", usecols=["region", "amount"], dtype={"region": "category"})
+types = {"region": "category", "amount": "int64"}
+sales = pd.read_csv("/data/sales.csv", usecols=list(types), dtype=types, na_filter=False)
 print(sorted(sales.groupby("region").amount.sum().items()))
 """
 PLAIN_PANDAS = """import pandas as pd

@@ -2,6 +2,7 @@
 
 import io
 import os
+import subprocess
 import sys
 from importlib.util import find_spec
 
@@ -143,3 +144,20 @@ async def test_a_module_of_the_hosts_gets_its_data_and_lazy_parts_but_not_its_ne
 async def test_a_missing_package_is_named_at_opening(name, cause):
     with pytest.raises(RuntimeError, match=cause):
         await run_once("1", packages=[name])
+
+
+def test_the_example_makes_its_report(tmp_path):
+    example = corpus.FOLDER.parents[2] / "notes" / "examples" / "sales_chart.py"
+    printed = subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)
+    assert "'totals.csv'" in printed
+    assert "Q1,291,306" in (tmp_path / "report" / "totals.csv").read_text()
+    assert (tmp_path / "report" / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_line_takes_packages_and_folders(tmp_path):
+    (settings := tmp_path / "settings.yaml").write_text("n: 21")
+    program = f"import yaml\nopen('twice', 'w').write(str(2 * yaml.safe_load(open({str(settings)!r}))['n']))"
+    options = ["--package", "yaml", "--workspace", "out", "--read-only", "settings.yaml"]
+    command = [sys.executable, "-m", "trio_tools", "run", "-", *options]
+    subprocess.run(command, input=program, text=True, cwd=tmp_path, check=True)
+    assert (tmp_path / "out" / "twice").read_text() == "42"

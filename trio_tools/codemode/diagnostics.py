@@ -104,6 +104,7 @@ def _stalled(ending: Stalled) -> Reply:
         "stalled",
         ending.waits[0].line if ending.waits else None,
         "The program stalled: it awaits something that no call, timer or task can ever complete.",
+        "Repeating it would stall again. "
         "Look for a Future, Event, Queue or lock that nothing sets, or for tasks that await each other.",
         "\n".join(f"Waiting at line {wait.line}: {wait.text}" for wait in ending.waits),
         status=Status.STALLED,

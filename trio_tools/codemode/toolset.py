@@ -13,7 +13,7 @@ import trio
 
 from ..runtime import Context
 from ..scopes import check_count, check_seconds
-from ..tools import Tool, ToolList, ToolSource, open_tools, tool
+from ..tools import Tool, ToolList, ToolSource, adopt, open_tools, tool
 from .callees import SEARCH
 from .discovery import Catalog, describe
 from .engine import Engine, EngineOptions
@@ -143,7 +143,9 @@ class CodeMode:
             open_pool(self._new_engine(), self._max_workers, self._idle_timeout, trial_folder) as pool,
             open_tools(sources) as given,
         ):
-            selection = Selection(given, patterns, self._extensions)
+            selection = Selection(
+                given, patterns, {name: adopt(each) for name, each in self._extensions.items()}
+            )
             executor = Executor(pool, selection, self._limits, self._access, self._describe, self._hide)
             execute = tool(
                 executor.execute,

@@ -64,6 +64,13 @@ class Packages:
         self._load_shared_libraries()
         return None
 
+    def after_fork(self, *, rehearse: bool) -> None:
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()  # the `random` module does the same by itself
+        if rehearse and "pandas" in self._modules:
+            with contextlib.suppress(Exception):
+                _use_pandas()  # copying the pages that it touches is half of a small program's time
+
     def _load_shared_libraries(self) -> None:
         """An extension module that is imported later may need system libraries, which no worker can read."""
         for _, folders in self._modules.values():
@@ -71,12 +78,6 @@ class Packages:
                 if file.name.endswith(tuple(EXTENSION_SUFFIXES[:-1])):
                     with contextlib.suppress(OSError):
                         ctypes.CDLL(str(file))
-
-
-def reseed() -> None:
-    """After a fork. The `random` module does the same by itself."""
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
 
 
 def _letters(name: str) -> str:

@@ -17,7 +17,7 @@ from . import files, wire
 from .channel import Channel
 from .confine import CHANNEL, Confinement, Files, die_with, memory_in_use
 from .imports import preload
-from .packages import Packages, reseed
+from .packages import Packages
 from .runner import Runner
 
 _SIGNALS = {wire.PAUSE: signal.SIGSTOP, wire.CONTINUE: signal.SIGCONT, wire.LOCATE: signal.SIGUSR1}
@@ -101,7 +101,7 @@ class Server:
             self._runner.rehearse()  # copies the pages that every program touches, while nobody is waiting
         folder = None
         if self._packages is not None:
-            reseed()
+            self._packages.after_fork(rehearse=warm_up)
             folder = os.fsdecode(channel.receive())
         refusal = (
             self._confinement if isinstance(self._confinement, str) else _apply(self._confinement, folder)
