@@ -157,7 +157,7 @@ class Tagged(pydantic.BaseModel):
     ("arguments", "kind", "cause"),
     [
         ("[1] * 900_000", "invalid_input", "items.0: Input should be a valid string\n"),
-        ("[], {'tags': [1] * 50_000}", "invalid_input", "50,000 values are invalid"),
+        ("[], {'tags': [1] * 50_000}", "invalid_input", "more.tags.0: Input should be a valid string\n"),
         ("['a'] * 1_100_000", "unusable_value", "more than 1,000,000 items"),
     ],
 )

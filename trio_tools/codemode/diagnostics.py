@@ -12,6 +12,7 @@ from .workspace import LIMITS, Access
 
 _REFUSALS = ("PermissionError", "FileNotFoundError", "gaierror", "URLError")
 _NO_ACCESS = "A program has no files, network or processes of its own: use a tool for that."
+_NO_MODES = "A program cannot make links, or change a file's mode or times."
 _MAKE_ROOM = "Delete files that are not needed, in a program that writes nothing, and then write less."
 _CATCH = "To go on after such a failure, catch ToolError."
 _FAILURES = {
@@ -130,7 +131,7 @@ def _hint(error: Raised, callees: Callees, access: Access) -> str:
     if error.type == "ModuleNotFoundError" or (error.type == "ImportError" and access.packages):
         return _hint_for_module(error.name or "", access)
     if error.type in _REFUSALS:
-        return access.files_in_words if access.has_files else _NO_ACCESS
+        return f"{access.files_in_words} {_NO_MODES}" if access.has_files else _NO_ACCESS
     if error.type == "OSError" and "File too large" in error.message:
         return _MAKE_ROOM
     if error.type == "NameError" and error.name:

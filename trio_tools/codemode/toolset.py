@@ -44,7 +44,8 @@ class CodeMode:
             it at once. `math.inf` leaves the program to its deadline.
         memory: Bytes that a program may allocate.
         max_calls: Tool calls that a program may make.
-        max_workers: Sandboxes that may exist at once. Further programs wait their turn.
+        max_workers: Sandboxes that may exist at once. Further programs wait their turn, and one session
+            may take three quarters.
         keep_state: Keep each session's variables from one program to the next.
         idle_timeout: Seconds after which an unused sandbox, and the variables that it keeps, are released.
         extensions: Host functions that programs get as globals: a list, or a mapping from names.

@@ -147,6 +147,7 @@ def _allow_files(seccomp: Any, rules: Any) -> None:
     for name in ("fcntl", "fcntl64"):
         for command in _FILE_CONTROLS:
             allow(name, (1, 0xFFFFFFFF, command))
+    allow("umask", (0, stat.S_IRWXU, 0))
     allow("renameat2", (4, 0xFFFFFFFF, 0))
     allow("mmap", (3, mmap.MAP_ANONYMOUS, 0))
     rules.add_rule(seccomp.ERRNO(errno.ENOTTY), "ioctl")  # which callers take as a cue to do without
