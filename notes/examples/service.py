@@ -1,145 +1,164 @@
-"""A service with many sessions on one runtime: one for each connection.
+"""An ASGI service: many conversations on one runtime, with server-sent events and approvals over HTTP.
 
-    python notes/examples/service.py              # serves 100 clients of its own, then exits
-    python notes/examples/service.py --port 8765  # serves on localhost; try `nc localhost 8765`
+    python notes/examples/service.py    # needs starlette and uvicorn
+    curl -N localhost:8765/conversations/ann -d '{"prompt": "apple"}'
+    curl localhost:8765/approvals/ID -d '{"approve": true}'    # the ID of an "approval" event
+    curl localhost:8765/conversations/ann
 
-A client sends a prompt on each line, and gets JSON lines: text, calls, then the ending. A new prompt
-interrupts the one before it, and hanging up cancels all that the client had started.
-The model is a script. One real `Model` could serve every session in the same way.
+A session is open only while a prompt is being answered, and the journal keeps its conversation in between.
+Hanging up interrupts the run. The model is a script; one real `Model` could serve every session in the
+same way. Anyone who can reach the port can read any conversation, so add your own authentication.
 """
 
 import argparse
+import asyncio
 import json
-import logging
-from collections import Counter
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
+import secrets
+from contextlib import asynccontextmanager
 
-import trio
+import uvicorn
+from pydantic import BaseModel, Field, StrictBool, ValidationError
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse, StreamingResponse
+from starlette.routing import Route
 
-from trio_tools import Call, Context, open_runtime, tool
-from trio_tools.agent import ModelRequest, run_agent
+from trio_tools import Call, Denied, tool
+from trio_tools.agent import read_conversation
+from trio_tools.aio import open_runtime, run_agent
+from trio_tools.journal import Journal, SessionInUseError
 from trio_tools.testing import ScriptedModel
 
-MAX_LINE = 2**20
-MAX_UNSENT = 10_000
 
-
-@dataclass
-class Customer:
-    basket: list[str] = field(default_factory=list)
-
-
-@tool(timeout=2)
-async def add_to_basket(ctx: Context[Customer], item: str) -> list[str]:
-    """Reserve an item, and return the whole basket."""
+@tool(timeout=30, metadata={"needs_approval": True})
+async def order(item: str) -> str:
+    """Order an item."""
     if item == "unicorn":
-        await trio.sleep_forever()  # the warehouse never answers
-    ctx.deps.basket.append(item)
-    return ctx.deps.basket
+        await asyncio.Event().wait()  # the warehouse never answers
+    return f"Ordered one {item}."
 
 
-def shop_assistant(request: ModelRequest):
+def shop_assistant(request):
     last = request.messages[-1]
-    return (
-        last["content"]
-        if last["role"] == "tool"
-        else Call("call", "add_to_basket", {"item": last["content"]})
-    )
+    return last["content"] if last["role"] == "tool" else Call("call", "order", {"item": last["content"]})
 
 
-async def read_line(stream, unread):
-    """The next line, or None at the end or past the limit. `unread` keeps what came after it."""
-    while b"\n" not in unread:
-        if len(unread) > MAX_LINE or not (data := await stream.receive_some()):
-            return None
-        unread += data
-    line, _, unread[:] = unread.partition(b"\n")
-    return line.decode(errors="replace").strip()
+class Prompt(BaseModel):
+    prompt: str = Field(pattern=r"\S", max_length=100_000)
 
 
-class Connection:
-    def __init__(self, stream, model):
-        self.stream, self.model = stream, model
-        self.outbox, self.unsent = trio.open_memory_channel(MAX_UNSENT)
-        self.scope = trio.CancelScope()
-        self.one_run = trio.Lock()
+class Decision(BaseModel):
+    approve: StrictBool
 
-    def send(self, **message):
+
+class Run:
+    """One prompt's run, as the ASGI response that streams it."""
+
+    def __init__(self, request, prompt):
+        self.service, self.id, self.prompt = request.state, request.path_params["id"], prompt
+        self.unsent = asyncio.Queue()
+        self.hung_up = False
+
+    async def __call__(self, scope, receive, send):
+        session = await self.service.runtime.start_session(
+            self.id, before=self.approve, on_event=self.on_event
+        )
+        response = StreamingResponse(self.events(), media_type="text/event-stream")
+        writer = asyncio.create_task(response.stream_response(send))
+        watcher = asyncio.create_task(self.interrupt_on_disconnect(receive, session))
         try:
-            self.outbox.send_nowait(json.dumps(message).encode() + b"\n")
-        except trio.WouldBlock:
-            self.scope.cancel()  # a client that stops reading must not fill our memory
+            async with session:
+                result = await run_agent(
+                    session,
+                    self.service.model,
+                    self.prompt,
+                    between_steps=self.stop_if_hung_up,
+                    on_text=lambda text: self.emit("text", text=text),
+                    on_retry=lambda error: self.emit("retry"),
+                )
+            self.emit("ending", status=result.status, answer=result.text, error=result.error)
+            self.unsent.put_nowait(None)
+            await writer
+        finally:
+            writer.cancel()
+            watcher.cancel()
+
+    def emit(self, kind, **data):
+        self.unsent.put_nowait(f"event: {kind}\ndata: {json.dumps(data)}\n\n")
+
+    async def events(self):
+        while event := await self.unsent.get():
+            yield event
 
     def on_event(self, event):
         if event.kind in ("started", "finished"):
-            self.send(call=event.name, state=event.result.status if event.result else "started")
+            self.emit("call", name=event.name, status=event.result.status if event.result else "started")
 
-    async def write(self):
-        with suppress(trio.BrokenResourceError):
-            async for line in self.unsent:
-                await self.stream.send_all(line)
-        self.scope.cancel()
-
-    async def answer(self, session, prompt, task_status):
+    async def interrupt_on_disconnect(self, receive, session):
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self.hung_up = True
         session.interrupt()
-        async with self.one_run:
-            task_status.started()
-            result = await run_agent(session, self.model, prompt, on_text=lambda text: self.send(text=text))
-            self.send(ending=result.status, answer=result.text)
 
-    async def serve(self, runtime):
-        async with runtime.open_session(deps=Customer(), on_event=self.on_event) as session:
-            with self.scope:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self.write)
-                    await self.read(session, nursery)
-                    self.scope.cancel()
+    async def stop_if_hung_up(self, step):
+        if self.hung_up:  # before the run began, when there was nothing to interrupt
+            step.stop()
 
-    async def read(self, session, nursery):
-        unread = bytearray()
-        with suppress(trio.BrokenResourceError):
-            while (line := await read_line(self.stream, unread)) is not None:
-                if line:
-                    await nursery.start(self.answer, session, line)
-
-
-async def serve(runtime, model, port, task_status=trio.TASK_STATUS_IGNORED):
-    async def handle(stream):
+    async def approve(self, call, ctx):
+        if not ctx.tool.metadata.get("needs_approval"):
+            return
+        id = secrets.token_urlsafe()  # only this client learns it
+        decision = self.service.approvals[id] = asyncio.get_running_loop().create_future()
         try:
-            await Connection(stream, model).serve(runtime)
-        except Exception:  # one connection's fault must not end the others
-            logging.exception("A connection failed")
-
-    await trio.serve_tcp(handle, port, host="127.0.0.1", task_status=task_status)
-
-
-async def shop(port, item, outcomes):
-    async with await trio.open_tcp_stream("127.0.0.1", port) as stream:
-        await stream.send_all(f"{item}\n".encode())
-        unread = bytearray()
-        while "ending" not in (message := json.loads(await read_line(stream, unread))):
-            if message.get("state", "started") != "started":
-                outcomes[f"calls {message['state']}"] += 1
-        outcomes[f"runs {message['ending']}"] += 1
+            self.emit("approval", id=id, name=call.name, arguments=call.arguments)
+            with ctx.paused():  # a person's thinking time is not the call's
+                if not await decision:
+                    raise Denied("The user said no.")
+        finally:
+            del self.service.approvals[id]
 
 
-async def main(port):
-    async with open_runtime([add_to_basket]) as runtime, trio.open_nursery() as nursery:
-        (listener,) = await nursery.start(partial(serve, runtime, ScriptedModel(shop_assistant), port or 0))
-        bound = listener.socket.getsockname()[1]
-        print(f"Listening on 127.0.0.1:{bound}", flush=True)
-        if port is None:
-            outcomes = Counter()
-            async with trio.open_nursery() as clients:
-                for number in range(100):
-                    clients.start_soon(shop, bound, "unicorn" if number % 10 == 0 else "apple", outcomes)
-            print(dict(sorted(outcomes.items())))
-            nursery.cancel_scope.cancel()
+async def ask(request):
+    return Run(request, Prompt.model_validate_json(await request.body()).prompt)
+
+
+async def show(request):
+    async with request.state.runtime.open_session(request.path_params["id"]) as session:
+        return JSONResponse(read_conversation(session))
+
+
+async def decide(request):
+    approved = Decision.model_validate_json(await request.body()).approve
+    decision = request.state.approvals.get(request.path_params["id"])
+    if decision is None or decision.done():
+        return JSONResponse({"error": "No call is waiting for this approval."}, 404)
+    decision.set_result(approved)
+    return JSONResponse({"approved": approved})
+
+
+def make_app(model, journal_path):
+    @asynccontextmanager
+    async def lifespan(app):
+        async with open_runtime([order], journal=Journal(journal_path)) as runtime:
+            yield {"runtime": runtime, "model": model, "approvals": {}}
+
+    return Starlette(
+        lifespan=lifespan,
+        routes=[
+            Route("/conversations/{id}", ask, methods=["POST"]),
+            Route("/conversations/{id}", show),
+            Route("/approvals/{id}", decide, methods=["POST"]),
+        ],
+        exception_handlers={
+            ValidationError: lambda request, error: JSONResponse({"error": str(error)}, 422),
+            SessionInUseError: lambda request, error: JSONResponse({"error": "A run is going on."}, 409),
+        },
+    )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--port", type=int)
-    trio.run(main, parser.parse_args().port)
+    parser.add_argument("--port", type=int, default=8765)
+    parser.add_argument("--journal", default="service.db")
+    options = parser.parse_args()
+    app = make_app(ScriptedModel(shop_assistant), options.journal)
+    uvicorn.run(app, port=options.port, timeout_graceful_shutdown=5)

@@ -1,9 +1,11 @@
-"""A terminal agent: it asks before each shell command, shows calls live, and stops on Esc.
+"""A terminal agent: it asks before each shell command, shows calls live, and can be steered.
 
     python notes/examples/terminal_agent.py                    # no key: a script runs what you type
     python notes/examples/terminal_agent.py --anthropic MODEL  # or --openai MODEL
 
-The SDKs read their keys and base URLs from the environment. Needs a POSIX terminal.
+While it works, a line that you type reaches the model at its next step, and Esc interrupts it. Commands are
+confined: they may write only here and in temporary and cache folders. Where that is not possible, pass
+--unconfined. The SDKs read their keys and base URLs from the environment. Needs a POSIX terminal.
 """
 
 import argparse
@@ -25,7 +27,7 @@ from trio_tools.agent import AnthropicModel, OpenAIResponsesModel, run_agent
 from trio_tools.shell import Shell
 from trio_tools.testing import ScriptedModel
 
-STDIN, ESCAPE = 0, b"\x1b"
+STDIN, ESCAPE, BACKSPACE = 0, "\x1b", "\x7f"
 console = Console(highlight=False)
 
 
@@ -37,7 +39,7 @@ def shown(text, style=""):
 async def read_input():
     # Not a trio FdStream: that would make the terminal non-blocking for our output too.
     await trio.lowlevel.wait_readable(STDIN)
-    return os.read(STDIN, 65536)
+    return os.read(STDIN, 65536).decode(errors="replace")
 
 
 @contextmanager
@@ -58,7 +60,9 @@ class Screen:
         self.running = {}
         self.last_line = {}
         self.asking = trio.StrictFIFOLock()
-        self.answers, self.next_answer = trio.open_memory_channel(0)
+        self.question = None  # where the answer goes, while a question is on the screen
+        self.typed, self.typed_for = "", None
+        self.steering = []
 
     def on_text(self, text):
         self.streaming += text
@@ -84,7 +88,8 @@ class Screen:
         for key, event in self.running.items():
             seconds = trio.current_time() - event.time
             lines.append(shown(f"{event.name} {seconds:.0f}s | {self.last_line.get(key, '')[:200]}", "cyan"))
-        return Group(*lines, Text("Run it? [y/n]" if self.asking.locked() else "Esc to interrupt", "bold"))
+        hint = "Run it? [y/n, then Enter]" if self.question else "Type to steer, or Esc to interrupt:"
+        return Group(*lines, shown(f"{hint} {self.typed}", "bold"))
 
     async def draw(self):
         with Live(console=console, auto_refresh=False, transient=True) as live:
@@ -93,22 +98,54 @@ class Screen:
                 await trio.sleep(0.1)
 
     async def approve(self, call, ctx):
-        if call.name != "shell":
+        if (
+            call.name != "shell" and call.arguments.get("input") is None
+        ):  # input to a job can run anything too
             return
         with ctx.paused():  # a person's thinking time is not the command's
             async with self.asking:
-                background = "  (in the background)" if call.arguments.get("background") else ""
-                console.print(shown(f"$ {call.arguments['command']}{background}", "yellow"))
-                if await self.next_answer.receive() != b"y":
-                    raise Denied("The user said no.")
+                details = {key: value for key, value in call.arguments.items() if value and key != "command"}
+                console.print(
+                    shown(f"$ {call.arguments.get('command', call.name)}  {details or ''}", "yellow")
+                )
+                self.question, answers = trio.open_memory_channel(1)
+                try:
+                    if not await answers.receive():
+                        raise Denied("The user said no.")
+                finally:
+                    self.question = None
+
+    async def steer(self, step):
+        while self.steering:
+            step.add(self.steering.pop(0))
 
     async def read_keys(self, session):
-        while key := (await read_input()).lower():
-            if key == ESCAPE:  # alone: an arrow key starts with it too
+        while keys := await read_input():
+            if keys == ESCAPE:
                 session.interrupt()
-            elif key in (b"y", b"n") and self.answers.statistics().tasks_waiting_receive:
-                self.answers.send_nowait(key)
+            elif not keys.startswith(ESCAPE):  # as an arrow key does
+                self.take_keys(keys)
         session.interrupt()  # the terminal has gone
+
+    def take_keys(self, keys):
+        if not self.typed:
+            self.typed_for = self.question
+        for key in keys:
+            self.typed = self.typed[:-1] if key == BACKSPACE else self.typed + key
+        if keys.endswith("\n"):  # pasted lines stay one message
+            line, self.typed = self.typed.strip(), ""
+            if line:
+                self.take_line(line)
+
+    def take_line(self, line):
+        """Only a whole "y" or "yes", begun after the question appeared, approves. Other words also steer."""
+        is_answer = self.question is not None and self.question is self.typed_for
+        if is_answer:
+            self.question.send_nowait(line.lower() in ("y", "yes"))
+            self.question = None
+        if not (is_answer and line.lower() in ("y", "yes", "n", "no")):
+            console.print(shown(f"You: {line}", "blue"))
+            self.steering.append(line)
 
 
 async def take_turn(session, model, screen, prompt):
@@ -121,6 +158,7 @@ async def take_turn(session, model, screen, prompt):
                 model,
                 prompt,
                 system="You work in the user's terminal. Be brief.",
+                between_steps=screen.steer,
                 on_text=screen.on_text,
                 on_reply=screen.end_text,
                 on_retry=screen.end_text,
@@ -129,6 +167,8 @@ async def take_turn(session, model, screen, prompt):
     screen.end_text()
     if not result.ok:
         console.print(shown(f"{result.error} {result.exception or ''}", "red"))
+        screen.steering.clear()
+    screen.typed = ""
 
 
 def run_what_was_typed(request):
@@ -159,13 +199,15 @@ async def main(options):
     screen = Screen()
     async with (
         open_model(options) as model,
-        open_runtime([Shell()], timeouts=Timeouts(tool=120)) as runtime,
+        open_runtime([Shell(confine=not options.unconfined)], timeouts=Timeouts(tool=120)) as runtime,
         runtime.open_session(before=screen.approve, on_event=screen.on_event) as session,
     ):
         console.print("Ctrl-D to leave.\n> ", end="")
         while line := await read_input():
-            if prompt := line.decode(errors="replace").strip():
+            if prompt := line.strip():
                 await take_turn(session, model, screen, prompt)
+            while screen.steering:  # typed during the last reply, after which there was no step
+                await take_turn(session, model, screen, screen.steering.pop(0))
             console.print("> ", end="")
 
 
@@ -174,6 +216,7 @@ if __name__ == "__main__":
     provider = parser.add_mutually_exclusive_group()
     provider.add_argument("--anthropic", metavar="MODEL")
     provider.add_argument("--openai", metavar="MODEL")
+    parser.add_argument("--unconfined", action="store_true")
     arguments = parser.parse_args()
     if not os.isatty(STDIN):
         sys.exit("This example needs a terminal, to ask before it runs a command.")

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 
 import pytest
 import trio
@@ -7,6 +8,7 @@ import trio
 from tests.agent import rules
 from trio_tools import Call, Context, Denied, Timeouts, open_runtime, tool
 from trio_tools.agent import Agent, Subagents, run_agent
+from trio_tools.shell import Shell
 from trio_tools.testing import ScriptedModel, assert_no_leaks, open_test_session
 
 
@@ -141,6 +143,19 @@ async def test_an_interrupt_reaches_grandchildren_which_can_be_resumed_in_turn(a
         assert result.text.count("task_id=") == 1
         resumed = await run_task(session, "outer", task_id=result.metadata["task_id"])
     assert resumed.calls[0].value == "Stopped digging."
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
+async def test_the_parent_is_told_of_a_job_that_ended_with_the_task():
+    child = agent("child", Call("c", "shell", {"command": "sleep 100", "background": True}), "It is running.")
+    async with (
+        open_runtime([Shell(confine=False), Subagents([child])]) as runtime,
+        runtime.open_session() as session,
+    ):
+        result = await run_task(session, "child")
+    assert result.value == "It is running."
+    assert "sleep 100" in result.text
+    assert "was stopped" in result.text
 
 
 async def test_depth_limit():
