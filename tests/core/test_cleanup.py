@@ -3,10 +3,12 @@
 import asyncio
 import dataclasses
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 
 import pytest
 import trio
@@ -14,6 +16,7 @@ from trio_util import AsyncValue
 
 from tests.core.mocks import add, batch, interrupt_at, nap, statuses
 from trio_tools import Context, Timeouts, ToolError, open_runtime, tool
+from trio_tools.journal import Journal, read_journal
 from trio_tools.testing import assert_no_leaks, dead_await, open_test_session, shields_cleanup
 
 
@@ -287,3 +290,21 @@ def test_opening_the_runtime_under_asyncio_is_told_the_fix():
 
     with pytest.raises(RuntimeError, match=r"trio_tools\.aio\.open_runtime"):
         asyncio.run(main())
+
+
+@pytest.mark.parametrize("interrupt", [False, True])
+async def test_a_locked_journal_keeps_no_result_waiting_for_the_lock(tmp_path, nursery, interrupt):
+    path = tmp_path / "journal.db"
+    async with open_test_session(add, journal=Journal(path), id="s", timeouts=Timeouts(grace=0.1)) as session:
+        with closing(sqlite3.connect(path)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            if interrupt:
+                nursery.start_soon(interrupt_at, trio.current_time() + 0.2, session)
+            result = await session.call("add", {"a": 1, "b": 2}, timeout=None if interrupt else 0.2)
+    assert (result.status, result.started) == ("interrupted" if interrupt else "timeout", False)
+    assert "waiting for the journal" in result.text
+    assert result.warnings == ("This result could not be written to the journal.",)
+    with read_journal(path) as view:
+        assert [(call.result.status, call.result.started) for call in view.calls("s")] == [
+            (result.status, False)
+        ]

@@ -1,7 +1,11 @@
-"""Random trees of calls, deadlines, pauses and interrupts, checked against the promise."""
+"""Random trees of calls, deadlines, pauses, shields, programs and interrupts, checked against the promise."""
 
+import math
 import random
+import sqlite3
+import sys
 from collections import Counter, defaultdict
+from contextlib import asynccontextmanager, closing, nullcontext
 from dataclasses import dataclass
 from itertools import count
 
@@ -9,25 +13,14 @@ import pytest
 import trio
 from trio.testing import MockClock
 
-from trio_tools import Call, Context, Timeouts, ToolError, open_runtime, tool
+from trio_tools import Call, CodeMode, Context, Timeouts, ToolError, open_runtime, tool
+from trio_tools.journal import Journal, read_journal
 from trio_tools.testing import assert_no_leaks
 
-GRACE, APPROVAL = 1, 6
-ACTS = [
-    "sleep",
-    "sleep",
-    "pause",
-    "call",
-    "call",
-    "start",
-    "delegate",
-    "task",
-    "hang",
-    "raise",
-    "shield",
-    "swallow",
-]
-NESTING = ("call", "start", "delegate")
+GRACE, APPROVAL, ONE_COMMIT = 1, 6, 0.25
+NESTING = ["call", "call", "start", "delegate", "spare", "roll back"]
+ACTS = ["sleep", "sleep", "pause", "task", "hang", "hang", "raise", "shield", "swallow", *NESTING]
+UNSTORED = "This result could not be written to the journal."
 
 
 @dataclass
@@ -40,20 +33,25 @@ class Node:
 
 
 class World:
-    def __init__(self, rng):
-        self.rng, self.nodes, self.numbers = rng, {}, count()
-        self.events = defaultdict(list)
+    """`unit` is the length of a second, so that a run in real time can be short."""
+
+    def __init__(self, seed, *, programs=False, unit=1):
+        self.rng, self.nodes, self.numbers, self.unit = random.Random(seed), {}, count(), unit
+        self.acts = [*ACTS, *["program"] * 4 * programs]
+        self.toolsets = [CodeMode(max_workers=self.rng.choice([1, 2, 64]))] if programs else []
+        self.events, self.ended, self.was_running = defaultdict(list), Counter(), {}
         self.running, self.ran, self.completed, self.pauses = set(), set(), set(), []
 
     def grow(self, depth):
-        rng = self.rng
+        rng, nesting = self.rng, [*NESTING, "program"]
         acts = [
-            (act, self.grow(depth - 1) if act in NESTING else rng.randrange(9) / 2)
-            for act in rng.choices(ACTS, k=rng.randrange(5))
-            if depth or act not in NESTING
+            (act, self.grow(depth - 1) if act in nesting else rng.randrange(9) / 2 * self.unit)
+            for act in rng.choices(self.acts, k=rng.randrange(5))
+            if depth or act not in nesting
         ]
-        name = rng.choice(["act", "act", "alone", "watched"])
-        node = Node(next(self.numbers), name, rng.randrange(1, 20) / 2, rng.choice([0, 0, 0, 2, 9]), acts)
+        name, timeout = rng.choice(["act", "act", "alone", "watched"]), rng.randrange(1, 20) / 2
+        approval = rng.choice([0, 0, 0, 2, 9])
+        node = Node(next(self.numbers), name, timeout * self.unit, approval * self.unit, acts)
         self.nodes[node.number] = node
         return node
 
@@ -66,7 +64,7 @@ class World:
             self.pauses.append((ctx.call_id, start, trio.current_time()))
 
     async def approve(self, call, ctx):
-        if seconds := self.nodes[call.arguments["number"]].approval:
+        if call.name != "execute" and (seconds := self.nodes[call.arguments["number"]].approval):
             await self.pause(ctx, seconds)
 
     async def review(self, result, ctx):
@@ -84,10 +82,19 @@ class World:
             self.running.remove(ctx.call_id)
 
     async def do(self, ctx, act, what):
-        if act in ("call", "start"):
-            call = ctx.start(what.tool, {"number": what.number}, timeout=what.timeout)
-            if act == "call":
-                await call.wait()
+        if act in ("call", "spare"):
+            with trio.CancelScope(shield=act == "spare"):
+                await ctx.call(what.tool, {"number": what.number}, timeout=what.timeout)
+        elif act == "start":
+            ctx.start(what.tool, {"number": what.number}, timeout=what.timeout)
+        elif act == "roll back":
+            try:
+                await trio.sleep(2 * self.unit)
+            finally:
+                await self.do(ctx, "spare", what)
+        elif act == "program":
+            code = f"await asyncio.sleep(0.5); await tools.{what.tool}(number={what.number})"
+            await ctx.call("execute", {"code": code}, timeout=what.timeout)
         elif act == "delegate":
             async with ctx.open_session() as child:
                 id = f"{ctx.call_id}.child{what.number}"
@@ -105,46 +112,45 @@ class World:
                 await self.do(ctx, "shield", what)
         else:
             with trio.CancelScope(shield=act == "shield"):
-                await trio.sleep(float("inf") if act == "hang" else what)
+                await trio.sleep(math.inf if act == "hang" else what)
 
     def listen(self, event):
-        if event.kind != "ended":
+        if event.kind == "ended":
+            self.ended[event.call_id] += 1
+        elif event.kind not in ("paused", "resumed"):
             self.events[event.call_id].append(event)
-        if event.kind == "finished":
-            self.events[event.call_id].append(event.call_id in self.running)
+            self.was_running[event.call_id] = event.call_id in self.running
 
     def paused_below(self, call_id):
         return sum(end - start for id, start, end in self.pauses if f"{id}.".startswith(f"{call_id}."))
 
+    async def play(self, journal=None, during=nullcontext):
+        """Run one batch, which something may cut short. Returns how long after that cut it ended."""
+        rng, unit = self.rng, self.unit
+        roots = [self.grow(3) for _ in range(rng.randint(1, 5))]
+        calls = [Call(f"r{node.number}", node.tool, {"number": node.number}, node.timeout) for node in roots]
+        ending, cut = rng.choice(["none", "interrupt", "cancel", "close"]), rng.randrange(30) / 2 * unit
+        tools = [
+            self.act,
+            tool(self.act, name="alone", sequential=True),
+            tool(self.act, name="watched", stall_after=2 * unit),
+            *self.toolsets,
+        ]
+        timeouts = Timeouts(grace=GRACE * unit, approval=APPROVAL * unit)
 
-async def play(seed):
-    rng = random.Random(seed)
-    world = World(rng)
-    roots = [world.grow(3) for _ in range(rng.randint(1, 5))]
-    calls = [Call(f"r{node.number}", node.tool, {"number": node.number}, node.timeout) for node in roots]
-    ending, cut = rng.choice(["none", "interrupt", "cancel", "close"]), rng.randrange(30) / 2
-    tools = [
-        world.act,
-        tool(world.act, name="alone", sequential=True),
-        tool(world.act, name="watched", stall_after=2),
-    ]
-    timeouts = Timeouts(grace=GRACE, approval=APPROVAL)
+        async def end(session, scope):
+            await trio.sleep(cut)
+            if ending == "close":
+                await session.aclose()
+            elif ending != "none":
+                (scope.cancel if ending == "cancel" else session.interrupt)()
 
-    async def end(session, scope):
-        await trio.sleep(cut)
-        if ending == "close":
-            await session.aclose()
-        elif ending != "none":
-            (scope.cancel if ending == "cancel" else session.interrupt)()
-
-    async with assert_no_leaks(settle=0):
-        async with open_runtime(
-            tools, timeouts=timeouts, before=world.approve, on_event=world.listen
-        ) as runtime:
+        options = {"timeouts": timeouts, "before": self.approve, "on_event": self.listen, "journal": journal}
+        async with assert_no_leaks(), open_runtime(tools, **options) as runtime:
             session = await runtime.start_session(
-                max_concurrency=rng.choice([1, 2, 64]), after=rng.choice([None, world.review])
+                "s", max_concurrency=rng.choice([1, 2, 64]), after=rng.choice([None, self.review])
             )
-            async with trio.open_nursery() as nursery:
+            async with trio.open_nursery() as nursery, during():
                 with trio.CancelScope() as scope, session.turn() as turn:
                     nursery.start_soon(end, session, scope)
                     await session.run(calls)
@@ -152,34 +158,115 @@ async def play(seed):
             snapshot = runtime.statistics()
             assert (snapshot.running, snapshot.queued) == ((), ())
         assert runtime.statistics().lingering == ()
-    assert [result.id for result in turn.results] == [call.id for call in calls]
-    assert ending == "none" or done <= cut + GRACE
-    return world
+        assert [result.id for result in turn.results] == [call.id for call in calls]
+        self.results = turn.results
+        return 0 if ending == "none" else done - cut
+
+    def check(self, allowance=0):
+        """Every call's result, once that is seen to be single, true and, within `allowance`, on time."""
+        for call_id, events in list(self.events.items()):
+            result, finished = events[-1].result, events[-1].time
+            assert [each.kind for each in events] in (
+                ["queued", "finished"],
+                ["queued", "started", "finished"],
+            )
+            assert all(self.events[nested.id][-1].time <= finished for nested in result.calls)
+            assert self.ended[call_id] <= result.still_running
+            yield result
+            if result.name == "execute":
+                assert not result.ok or all(nested.ok for nested in result.calls)
+                continue
+            node = self.nodes[events[0].arguments["number"]]
+            assert result.started == (call_id in self.ran)
+            assert (result.still_running and self.ended[call_id]) or not self.was_running[call_id]
+            assert not result.ok or (call_id in self.completed and result.value == node.number)
+            by_program = self.events.get(events[0].parent_id, events)[0].name == "execute"
+            if result.started and allowance < math.inf:
+                took, timeout = finished - events[1].time, 600 if by_program else node.timeout
+                assert took <= timeout + GRACE + self.paused_below(call_id) + allowance
+                if not allowance:  # a wait for the journal comes before `started`, and is part of the timeout
+                    assert result.error is None or result.error.kind != "timeout" or took >= timeout
 
 
-def check(world, call_id, events):
-    *events, was_running = events
-    result, finished = events[-1].result, events[-1].time
-    node = world.nodes[events[0].arguments["number"]]
-    events = [event for event in events if event.kind not in ("paused", "resumed")]
-    assert [event.kind for event in events] in (["queued", "finished"], ["queued", "started", "finished"])
-    assert result.started == (call_id in world.ran)
-    assert result.still_running or not was_running
-    assert not result.ok or (call_id in world.completed and result.value == node.number)
-    assert all(world.events[nested.id][-2].time <= finished for nested in result.calls)
-    if result.started:
-        took = finished - events[1].time
-        assert took <= node.timeout + GRACE + world.paused_below(call_id)
-        assert result.error is None or result.error.kind != "timeout" or took >= node.timeout
-    return result.status, result.still_running
+def virtually(main, *args):
+    return trio.run(main, *args, clock=MockClock(autojump_threshold=0))
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 400, 100)], ids=str)
 def test_every_call_gets_one_truthful_result_on_time(seeds):
-    outcomes = Counter()
+    outcomes = set()
     for seed in seeds:
         print("seed", seed)
-        world = trio.run(play, seed, clock=MockClock(autojump_threshold=0))
-        outcomes.update(check(world, call_id, events) for call_id, events in list(world.events.items()))
+        world = World(seed)
+        assert virtually(world.play) <= GRACE
+        outcomes |= {(result.status, result.still_running) for result in world.check()}
     assert {status for status, _ in outcomes} == {"ok", "failed", "timeout", "stalled", "interrupted"}
-    assert outcomes["timeout", True] and outcomes["ok", True]
+    assert {("timeout", True), ("ok", True)} <= outcomes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the sandbox")
+def test_so_do_programs_that_compete_for_sandboxes():
+    outcomes = set()
+    for seed in range(20):
+        print("seed", seed)
+        world = World(seed, programs=True)
+        assert virtually(world.play) <= GRACE
+        outcomes |= {result.status for result in world.check() if result.name == "execute"}
+    assert {"ok", "timeout", "interrupted"} <= outcomes
+
+
+class StallingJournal(nullcontext):
+    """Stores nothing, and takes no commit between two virtual times."""
+
+    def __init__(self, start, end):
+        super().__init__()
+        self.start, self.end = start, end
+
+    def open_session(self, id, **details):
+        return nullcontext(self)
+
+    def record(self, event):
+        pass
+
+    async def review_recovered(self, review):
+        pass
+
+    async def flush(self):
+        await trio.sleep_until(self.end if self.start <= trio.current_time() else 0)
+
+
+def test_a_stalled_journal_delays_a_result_by_one_commit_at_most():
+    warned = set()
+    for seed in range(150):
+        print("seed", seed)
+        world = World(seed)
+        start = world.rng.randrange(10) / 2
+        journal = StallingJournal(start, start + world.rng.choice([0.5, 3, 1000]))
+        assert virtually(world.play, journal) <= GRACE + ONE_COMMIT
+        warned |= {result.status for result in world.check(ONE_COMMIT) if UNSTORED in result.warnings}
+    assert {"ok", "timeout", "interrupted"} <= warned
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_results_come_while_another_process_locks_the_journal_and_are_stored_later(seed, tmp_path):
+    path, world = tmp_path / "journal.db", World(seed, unit=0.02)
+    world.acts = [act for act in world.acts if act != "delegate"]  # opening a session waits for the lock
+
+    @asynccontextmanager
+    async def locked():
+        async def lock():
+            await trio.sleep(world.rng.random() * 0.05)
+            other.execute("BEGIN IMMEDIATE")
+
+        with closing(sqlite3.connect(path, timeout=60)) as other:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(lock)
+                yield
+
+    trio.run(world.play, Journal(path), locked)
+    assert list(world.check(math.inf))
+    with read_journal(path) as view:
+        stored = [call.result for call in view.calls("s")]
+    assert [(each.id, each.status, each.started) for each in stored] == [
+        (each.id, each.status, each.started) for each in world.results
+    ]

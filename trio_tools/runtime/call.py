@@ -1,6 +1,5 @@
 """A call: the request, and its place in the tree of calls while it is in flight."""
 
-import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
@@ -87,8 +86,8 @@ class LiveCall:
     began: float | None = None
     """When it left the queue."""
     stage: Stage | None = None
-    due: float = math.inf
-    """The end of its last stage's deadline and grace."""
+    expires: float | None = None
+    """The deadline of its tool, or of the hook that kept that from running."""
     started: bool = False
     waiting_for: str | None = None
     pauses: dict[object, float] = field(default_factory=dict)
@@ -124,6 +123,12 @@ class LiveCall:
         while call is not None:
             yield call
             call = call.parent
+
+    def time_limit(self) -> float:
+        """The seconds that the tool has, and that each hook has for itself."""
+        tool, session = self.tool, self.session
+        own, is_task = self.timeout or (tool and tool.timeout), tool is not None and tool.kind == "task"
+        return own or session.runtime.timeouts.inherited(session.agent, task=is_task)
 
     def elapsed(self) -> float:
         # Rounded so that virtual times stay exact whatever the clock read at the start.

@@ -35,7 +35,7 @@ _JOURNAL_PATIENCE, _ONE_COMMIT = 30.0, 0.25
 
 async def _supervise(call: LiveCall, role: Role, code: Code) -> Stage:
     """Run a hook or the tool under a deadline. Return once it has unwound, or its grace is over."""
-    deadline = Deadline(call.timeout or call.session.time_limit(call.tool))
+    deadline = Deadline(call.time_limit())
     stage = call.stage = Stage(role, deadline, deadline.move_on())
     call.session.runtime.tasks.start_soon(_run, call, stage, code, name=f"{call.name} ({call.id})")
     try:
@@ -163,10 +163,9 @@ async def _store(call: LiveCall, result: Result) -> Result:
 
     # A result that has used up its grace still gets time for a commit, unless the last one did not come.
     least = now + (0 if runtime.journal_is_stuck else _ONE_COMMIT)
+    due = (call.expires or now + call.time_limit()) + runtime.timeouts.grace
     try:
-        await _wait_through_cancellation(
-            call, min(now + _JOURNAL_PATIENCE, max(call.due, least)), flush, least
-        )
+        await _wait_through_cancellation(call, min(now + _JOURNAL_PATIENCE, max(due, least)), flush, least)
     except Exception:
         log.exception("the result of %s (%s) could not be recorded", call.name, call.id)
     runtime.journal_is_stuck = not stored
@@ -232,7 +231,9 @@ def _fail(call: LiveCall, stage: Stage, error: BaseException) -> None:
 
 def _let_go(call: LiveCall, stage: Stage) -> None:
     """The call goes on without `stage`. If anything of that still runs, it lingers."""
-    call.stage, call.due = None, stage.deadline.at + call.session.runtime.timeouts.grace
+    call.stage = None
+    if stage.role != "after":
+        call.expires = stage.deadline.at
     for hold in stage.holds:
         hold.release()
     if call.pauses:

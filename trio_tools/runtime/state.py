@@ -146,8 +146,3 @@ class SessionState:
         self.late_results: deque[Result] = deque(maxlen=_MOST_LATE_RESULTS)
         self.resources = Resources(self.runtime.nursery)
         self.closed = False
-
-    def time_limit(self, tool: Tool | None) -> float:
-        """The seconds that a tool has, and that each hook has for itself, if the call sets none."""
-        is_task = tool is not None and tool.kind == "task"
-        return (tool and tool.timeout) or self.runtime.timeouts.inherited(self.agent, task=is_task)
