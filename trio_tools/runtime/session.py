@@ -96,7 +96,7 @@ class Session(trio.abc.AsyncResource):
             give_way_at = time.perf_counter() + _LONGEST_STRETCH
             for request in requests:
                 started.append(self._start(batch, request, turn))
-                if time.perf_counter() > give_way_at:
+                if batch.cause is None and time.perf_counter() > give_way_at:
                     await cancel_shielded_checkpoint()
                     give_way_at = time.perf_counter() + _LONGEST_STRETCH
         if batch.cause is None and any(call.cause for call in started):
@@ -219,7 +219,10 @@ class Session(trio.abc.AsyncResource):
         siblings = batch or (None if alone or parent is None else parent.nested)
         (self._calls if siblings is None else siblings.in_flight)[call] = None
         call.emit("queued", arguments=arguments)
-        call.refusal = _validate(call) if error is None else Reply(status=Status.FAILED, error=error)
+        if batch is not None and batch.cause is not None:
+            call.refusal = cancelled(name, batch.cause)
+        else:
+            call.refusal = _validate(call) if error is None else Reply(status=Status.FAILED, error=error)
         if call.refusal is None and tool is not None:
             limits: tuple[Limit, ...] = (
                 (shared.locks[name], *shared.slots) if tool.sequential else shared.slots
