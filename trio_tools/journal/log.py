@@ -1,8 +1,7 @@
 """One open session's side of the journal."""
 
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
 from ..results import OutputBuffer, Result
@@ -10,11 +9,10 @@ from ..runtime import Event
 from .errors import JournalError
 from .rows import CallRow, EndingRow, encode, encode_call, encode_message, encode_result
 from .store import Claim
-from .trees import CallTrees
+from .trees import CallTrees, Review
 from .writer import Writer
 
 _OUTPUT_KEPT = 48 * 1024
-Review = Callable[[Result], Awaitable[Result]]
 
 
 class CallInFlight:
@@ -61,8 +59,7 @@ class RecoveredResults(Sequence[Result]):
         self._reviewed: dict[int, Result] = {}
 
     async def review(self, review: Review) -> None:
-        for index in self._trees.unfinished():
-            self._reviewed[index] = await _reviewed(self[index], review)
+        self._reviewed = await self._trees.review(review)
 
     def __len__(self) -> int:
         return len(self._trees)
@@ -80,14 +77,6 @@ class RecoveredResults(Sequence[Result]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} recovered results>"
-
-
-async def _reviewed(result: Result, review: Review) -> Result:
-    """Children come first, as they do when they are live. One that had finished was reviewed then."""
-    calls = [
-        await _reviewed(each, review) if each.metadata.get("recovered") else each for each in result.calls
-    ]
-    return await review(replace(result, calls=tuple(calls)))
 
 
 class JournalLog:

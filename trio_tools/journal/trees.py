@@ -3,13 +3,17 @@
 import sqlite3
 import sys
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..results import ErrorInfo, Result, Status, TextLimit, compose_text, describe_calls
 from .errors import decoding
 from .rows import CallRow, decode, decode_call, decode_result
+
+Review = Callable[[Result, Callable[[Result], str]], Awaitable[Result]]
 
 # A sub-agent's own calls have a parent too, but in another session.
 _TOP = """top.session = :session AND top.parent_session IS NOT :session
@@ -96,14 +100,28 @@ class CallTrees:
         with decoding(self._path):
             return self._build(CallRow(*row))
 
-    def unfinished(self) -> list[int]:
-        """The indexes of the calls that have no stored result."""
-        return [index for index, row in enumerate(self._top) if CallRow(*row).result is None]
+    async def review(self, review: Review) -> dict[int, Result]:
+        """By index, what `review` makes of each call that has no stored result."""
+        rows = map(CallRow._make, self._top)
+        return {
+            index: await self._review(row, review) for index, row in enumerate(rows) if row.result is None
+        }
+
+    async def _review(self, row: CallRow, review: Review) -> Result:
+        with decoding(self._path):
+            stored = self._build(row)
+        assert stored.result is not None
+        if row.result is not None:  # It passed the hooks before it was stored.
+            return stored.result
+        calls = [await self._review(CallRow(*each), review) for each in self._nested.get(row[:2], ())]
+        compose = partial(_compose, decode(row.call), _progress(row), stored.calls)
+        result = replace(stored.result, calls=tuple(calls))
+        return await review(replace(result, text=compose(result)), compose)
 
     def _build(self, row: CallRow) -> StoredCall:
         nested = tuple([self._build(CallRow(*each)) for each in self._nested.get(row[:2], ())])
         call = decode_call(row.call)
-        progress = decode(row.progress) if row.progress else {}
+        progress = _progress(row)
         sessions = tuple(progress.get("sessions", ()))
         result = None
         if row.status is not None and row.result is not None:
@@ -121,6 +139,10 @@ class CallTrees:
             )
             return replace(stored, ended=ended["time"], late_result=late)
         return replace(stored, paused=True) if result is None and progress.get("paused") else stored
+
+
+def _progress(row: CallRow) -> dict[str, Any]:
+    return decode(row.progress) if row.progress else {}
 
 
 def _results(calls: tuple[StoredCall, ...]) -> tuple[Result, ...]:
@@ -151,9 +173,19 @@ def _cut_short(
         metadata={"recovered": True, "sessions": sessions},
         text_limit=text_limit,
     )
+    return replace(result, text=_compose(call, progress, nested, result))
+
+
+def _compose(
+    call: dict[str, Any], progress: dict[str, Any], nested: tuple[StoredCall, ...], result: Result
+) -> str:
+    """The text of a call that was cut short."""
+    sessions = progress.get("sessions", [])
     # A call that left notes has said how to resume it, and a second id would only mislead.
     notes = progress.get("notes") or [f"Its work is kept in the session {each!r}." for each in sessions]
     # As for any result: an ordinary tool's nested calls are the host's business, and only named.
     arguments = [each.arguments for each in nested if each.result is not None]
-    calls = None if call["kind"] == "tool" else describe_calls(result.calls, arguments)
-    return replace(result, text=compose_text(result, notes=notes, calls=calls))
+    detailed = call["kind"] != "tool" and len(arguments) == len(result.calls)
+    return compose_text(
+        result, notes=notes, calls=describe_calls(result.calls, arguments) if detailed else None
+    )

@@ -4,8 +4,8 @@ from .conversions import BYTES_MARK, restore_bytes
 from .data import Data, as_data, peek, render_value
 from .draft import Draft, add_warning, explain, failure, withhold
 from .events import CallState, Event, EventKind, Listener, Recorder, SessionLog, Statistics
-from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError, ToolTimeoutError, images_in
-from .result import Result, compose_text, describe_calls, plain_result
+from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError, ToolTimeoutError
+from .result import Result, compose_text, describe_calls
 from .text import OutputBuffer, Section, TextLimit, clip, fit, printable
 
 __all__ = [
@@ -38,17 +38,9 @@ __all__ = [
     "explain",
     "failure",
     "fit",
-    "images_in",
     "peek",
-    "plain_result",
     "printable",
-    "read_iterators",
     "render_value",
     "restore_bytes",
     "withhold",
 ]
-
-
-def read_iterators(value: object) -> object:
-    data = as_data(value)
-    return data.reply or data.value

@@ -61,8 +61,8 @@ class Data:
 def as_data(returned: object, cancelled: Callable[[], bool] | None = None) -> Data:
     """Turn what a tool returned into data. It runs the value's own code, so call it where the tool ran.
 
-    Raises `ToolError` for a value past the size limit, or once `cancelled()` is true; and whatever an
-    iterator in the value raises. A `Data` is returned as it is.
+    Raises `ToolError` for a value past the size limit, or if a slow one is still being read when
+    `cancelled()` is true; and whatever an iterator in the value raises. A `Data` is returned as it is.
     """
     if returned is None or type(returned) in (bool, float):
         return Data(returned)

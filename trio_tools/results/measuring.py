@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import gc
 import io
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -23,6 +24,7 @@ BINARY = (bytes, bytearray, memoryview)
 SEQUENCES = (list, tuple, set, frozenset, deque)
 _MAX_ITERATED = 1_000_000
 _MAX_UNMEASURED = 256
+_QUICK = 0.05  # seconds: a value that is read sooner is kept, even if its call was cancelled
 _SHALLOW = 3  # sharing multiplies with depth, so only below this is it worth the time to look for it
 
 
@@ -45,6 +47,7 @@ class Measure:
 
     def __init__(self, cancelled: Callable[[], bool] | None, *, reads_iterators: bool) -> None:
         self._cancelled = cancelled
+        self._began = time.monotonic()
         self._reads_iterators = reads_iterators
         self._sizes: dict[int, tuple[object, int]] = {}  # keeps each object, so that no other takes its id
         self._bytes_seen = 0
@@ -66,7 +69,7 @@ class Measure:
         check_size(self.size)
 
     def check_cancelled(self) -> None:
-        if self._cancelled is not None and self._cancelled():
+        if self._cancelled is not None and time.monotonic() - self._began > _QUICK and self._cancelled():
             raise unusable("the call ended while it was being read")
 
     def is_misread(self, kind: type) -> bool:

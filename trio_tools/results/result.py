@@ -7,14 +7,14 @@ from typing import Any
 
 from ..scopes import StalledError
 from .data import Data, as_data, render_value
-from .reply import Denied, ErrorInfo, Image, Status, ToolError, ToolTimeoutError, images_in
+from .reply import Denied, ErrorInfo, Image, Status, ToolError, ToolTimeoutError
 from .text import Section, TextLimit, clip, fit
 
 _FIRST_CALLS, _LAST_CALLS = 20, 30
 _BRIEF = 160
 _ADVICE = {
     "timeout": "Do not repeat the same call: try a different way, such as a smaller piece of work.",
-    "stalled": "Repeating the same call would stall again: try a different way.",
+    "stalled": "Check what it was waiting for before you repeat it, or try a different way.",
     "interrupted": "Do not repeat it unless it is still wanted.",
     "denied": "Do not repeat it: try a different way, or ask the user.",
     "unanswered": "Ask the user before you try it again, or try a different way.",
@@ -88,10 +88,6 @@ class Result:
             raise StalledError(self.text) from self.exception
         error_type = {Status.TIMEOUT: ToolTimeoutError, Status.DENIED: Denied}.get(self.status, ToolError)
         raise error_type(self.text, kind=self.error.kind if self.error else self.status) from self.exception
-
-
-def plain_result(id: str, name: str, value: Any, elapsed: float, text_limit: TextLimit) -> Result:
-    return Result(id, name, Status.OK, value, images=images_in(value), elapsed=elapsed, text_limit=text_limit)
 
 
 def compose_text(
