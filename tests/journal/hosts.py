@@ -62,6 +62,19 @@ async def with_redaction(folder: Path) -> None:
     await in_a_tool(folder, after=[redact])
 
 
+async def with_notes(folder: Path) -> None:
+    async def outer(ctx: Context) -> None:
+        ctx.note("Resume with token hunter2.")
+        await ctx.call("append", {"line": "done"})
+        await ctx.call("inner")
+
+    async def inner(ctx: Context) -> None:
+        ctx.note("Its password is hunter2.")
+        await hang(ctx.session.log)
+
+    await converse(folder, [[Call("a", "append", {"line": "done"}), Call("c", "outer", {})]], outer, inner)
+
+
 async def beneath_a_tool(folder: Path) -> None:
     async def outer(ctx: Context) -> None:
         await ctx.call("append", {"line": "private"})

@@ -6,9 +6,11 @@ import subprocess
 import sys
 
 import pytest
+import trio
 
 from tests.journal.helpers import ROOT, contents, host, journalled
 from trio_tools.cli import journal as command
+from trio_tools.runtime import Context
 
 
 @pytest.fixture
@@ -24,6 +26,22 @@ def show(capsys, monkeypatch):
         return re.sub(r"\d\d:\d\d:\d\d | \d+\.\d\ds", "", printed.err if status else printed.out)
 
     return show
+
+
+async def test_it_shows_a_pause_and_a_late_ending(tmp_path, show, autojump_clock):
+    async def stubborn(ctx: Context) -> None:
+        with ctx.paused():
+            await ctx.session.log.flush()
+            shown.append(show(tmp_path / "journal.db"))
+        with trio.CancelScope(shield=True):
+            await trio.sleep(100)
+
+    shown = []
+    async with journalled(tmp_path / "journal.db", stubborn) as session:
+        await session.call("stubborn", timeout=1)
+        await trio.sleep(100)
+    assert "stubborn waiting" in shown[0]
+    assert "stubborn timeout (ran on, and ended ok at " in show(tmp_path / "journal.db")
 
 
 def test_it_shows_a_live_host_and_then_a_dead_one_and_changes_nothing(tmp_path, show):

@@ -1,5 +1,6 @@
 """Real hosts, killed with SIGKILL. Set JOURNAL_KILLS for more kills at random moments."""
 
+import dataclasses
 import os
 import random
 import re
@@ -28,6 +29,31 @@ def lines(file):
 def tool_texts(request):
     texts = [message["content"] for message in request.messages if message["role"] == "tool"]
     return [text.removeprefix("[interrupted] ") for text in texts]
+
+
+async def test_a_recovered_result_passes_the_after_hooks(tmp_path):
+    path, seen = tmp_path / "journal.db", []
+
+    async def drop_output(result, ctx):
+        seen.append(result.name)
+        return dataclasses.replace(result, output="[removed]")
+
+    async def redact(result, ctx):
+        return dataclasses.replace(result, text=result.text.replace("hunter2", "***"))
+
+    async def broken(result, ctx):
+        raise RuntimeError
+
+    with host("with_notes", tmp_path):
+        pass
+    async with journalled(path, after=[drop_output, redact]) as session:
+        outer = session.log.recovered[-1]
+    assert seen == ["inner", "outer"]
+    assert "Resume with token ***." in outer.text
+    assert "Its password is ***." in outer.calls[1].text
+    async with journalled(path, after=broken) as session:
+        assert "withheld" in session.log.recovered[-1].text
+        assert "hunter2" not in repr(list(session.log.recovered))
 
 
 async def test_a_kill_in_a_tool_is_reported_and_nothing_runs_again(tmp_path):

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 import trio
 
-from tests.journal.helpers import ROOT, journalled, stored_calls
+from tests.journal.helpers import ROOT, add, journalled, stored_calls
 from trio_tools.agent import run_agent
 from trio_tools.journal import Journal, JournalError, SessionInUseError
+from trio_tools.runtime import open_runtime
 from trio_tools.testing.scripted import ScriptedModel
 
 
@@ -59,6 +60,21 @@ async def a_result_that_does_not_fit_is_delivered_with_a_warning(path):
         assert "outcome is unknown" in session.log.recovered[0].text
 
 
+async def other_sessions_go_on(path):
+    async def large() -> str:
+        return "x" * 2_000_000
+
+    async with (
+        open_runtime([add, large], journal=Journal(path)) as runtime,
+        runtime.open_session() as session,
+    ):
+        with files_limited_to(1_000_000):
+            assert (await session.call("large")).warnings
+            async with runtime.open_session("s") as other:
+                result = await other.call("add", {"a": 1, "b": 2})
+            assert stored_calls(path)[0].result == result
+
+
 async def the_model_is_not_asked(path):
     model = ScriptedModel(["Hello."])
     async with journalled(path) as session:
@@ -97,6 +113,7 @@ async def a_journal_that_could_not_be_created_can_be_later(path):
     [
         no_tool_runs_unrecorded,
         a_result_that_does_not_fit_is_delivered_with_a_warning,
+        other_sessions_go_on,
         the_model_is_not_asked,
         a_session_with_unwritten_records_stays_held,
         a_journal_that_could_not_be_created_can_be_later,

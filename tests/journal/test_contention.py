@@ -1,0 +1,188 @@
+"""Other writers and a full disk, and what the journal keeps of a call that waits or lingers."""
+
+import shutil
+import sqlite3
+from contextlib import closing, contextmanager
+
+import pytest
+import trio
+
+from tests.journal.helpers import add, journalled, stored_calls
+from trio_tools.journal import Journal, JournalError, file, read_journal
+from trio_tools.runtime import Context, open_runtime
+from trio_tools.scopes import real_time
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "journal.db"
+
+
+@contextmanager
+def write_lock(path):
+    with closing(sqlite3.connect(path, isolation_level=None, timeout=30)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        yield
+
+
+async def until(condition):
+    with real_time(), trio.fail_after(30):
+        while not condition():  # noqa: ASYNC110
+            await trio.sleep(0.01)
+
+
+def messages(path):
+    with read_journal(path) as view:
+        return view.messages("s")
+
+
+async def test_a_deadline_falls_under_a_held_lock_and_the_rows_are_stored_later(path, autojump_clock):
+    async with journalled(path) as session:
+        with write_lock(path):
+            session.log.add_message({"n": 1})
+            with trio.move_on_after(0.1) as scope:
+                await session.log.flush()
+            assert scope.cancelled_caught
+            result = await session.call("add", {"a": 1, "b": 2}, timeout=0.1)
+            assert (result.status, result.started) == ("timeout", False)
+        await until(lambda: messages(path) and stored_calls(path))
+        assert stored_calls(path)[0].result.status == "timeout"
+
+
+async def test_rows_are_stored_unasked_after_a_lock_that_outlasted_all_patience(path, monkeypatch):
+    async with journalled(path) as session:
+        monkeypatch.setattr("trio_tools.journal.writer.BUSY_TIMEOUT", 0.1)
+        with write_lock(path):
+            session.log.add_message({"n": 1})
+            with pytest.raises(JournalError, match="another process holds its write lock"):
+                await session.log.flush()
+        await until(lambda: messages(path) == [{"n": 1}])
+
+
+async def test_a_held_lock_holds_neither_a_cancelled_opening_nor_a_closing(path, monkeypatch):
+    monkeypatch.setattr("trio_tools.journal.writer.BUSY_TIMEOUT", 3600)
+    async with open_runtime(journal=(journal := Journal(path))) as runtime:
+        session = await runtime.start_session("s")
+        with write_lock(path):
+            with trio.move_on_after(0.1) as scope:
+                await runtime.start_session("late")
+            assert scope.cancelled_caught
+            session.log.add_message({"n": 1})
+            await session.aclose()
+        assert {each.held_by for each in await journal.sessions()} == {None}
+        assert messages(path) == [{"n": 1}]
+
+
+async def test_every_checkpoint_runs_under_the_write_lock(path, monkeypatch):
+    locked, connect = [], file._connect
+
+    def on_statement(sql):
+        if "wal_checkpoint" in sql:
+            with closing(sqlite3.connect(path, timeout=0)) as other:
+                try:
+                    other.execute("BEGIN IMMEDIATE")
+                except sqlite3.OperationalError:
+                    locked.append(True)
+                else:
+                    locked.append(False)
+
+    def traced(*arguments):
+        db = connect(*arguments)
+        db.set_trace_callback(on_statement)
+        return db
+
+    monkeypatch.setattr(file, "_connect", traced)
+    async with journalled(path) as session:
+        for _ in range(20):
+            before = path.stat().st_size, len(locked)
+            session.log.add_message({"text": "x" * 2**20})
+            await session.log.flush()
+            assert (path.stat().st_size > before[0]) == (len(locked) > before[1])  # SQLite made none itself
+            assert path.with_name("journal.db-wal").stat().st_size < 2 * file.LOG_SIZE
+    assert len(locked) >= 3
+    assert all(locked)
+    assert len(messages(path)) == 20
+
+
+async def test_a_result_with_no_room_holds_up_no_other_session(path, monkeypatch):
+    async def large() -> str:
+        return "x" * 10_000_000
+
+    nearly_full = shutil.disk_usage(path.parent)._replace(free=8_000_000)
+    async with (
+        open_runtime([add, large], journal=Journal(path)) as runtime,
+        runtime.open_session("s") as session,
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(shutil, "disk_usage", lambda folder: nearly_full)
+            assert "could not be written" in (await session.call("large")).text
+            async with runtime.open_session("other") as other:
+                result = await other.call("add", {"a": 1, "b": 2})
+            assert (result.ok, result.warnings) == (True, ())
+        await until(lambda: stored_calls(path)[0].result)
+
+
+async def test_a_pause_is_shown_while_it_lasts(path):
+    approved, seen = trio.Event(), []
+
+    async def ask(call, ctx: Context):
+        with ctx.paused():
+            await approved.wait()
+
+    async def look() -> None:
+        seen.append(stored_calls(path)[0].paused)
+
+    async with journalled(path, look, before=ask) as session, trio.open_nursery() as nursery:
+        nursery.start_soon(session.call, "look")
+        await until(lambda: any(call.paused for call in stored_calls(path)))
+        approved.set()
+    assert seen == [False]
+
+
+@pytest.mark.parametrize("session_is", ["open", "closed", "deleted"])
+async def test_a_lingering_calls_ending_is_stored(path, session_is, autojump_clock):
+    go_on, ended = trio.Event(), trio.Event()
+
+    async def stubborn() -> str:
+        with trio.CancelScope(shield=True):
+            await go_on.wait()
+        return "done after all"
+
+    def listen(event):
+        if event.kind == "ended":
+            ended.set()
+
+    journal = Journal(path)
+    async with open_runtime([add, stubborn], journal=journal, on_event=listen) as runtime:
+        session = await runtime.start_session("s")
+        result = await session.call("stubborn", timeout=1)
+        try:
+            assert result.still_running
+            if session_is != "open":
+                await session.aclose()
+            if session_is == "deleted":
+                await journal.delete_session("s")
+                async with runtime.open_session("s") as successor:
+                    await successor.call("add", {"a": 1, "b": 2})
+        finally:
+            go_on.set()
+        await ended.wait()
+    (call,) = stored_calls(path)
+    if session_is == "deleted":
+        assert (call.name, call.late_result) == ("add", None)
+    else:
+        assert (call.result, call.late_result.value) == (result, "done after all")
+        assert call.ended >= call.started
+
+
+def test_bytes_that_are_not_utf_8_in_the_schema_are_damage(path):
+    async def use():
+        async with journalled(path):
+            pass
+
+    trio.run(use)
+    path.write_bytes(path.read_bytes().replace(b"CREATE TABLE messages", b"CREATE \xff\xfeBLE messages"))
+    with pytest.raises(JournalError, match="is damaged"):
+        trio.run(use)
+    with pytest.raises(JournalError, match="is damaged"):
+        stored_calls(path)
