@@ -26,6 +26,7 @@ import pytest
 
 from tests.journal.helpers import ROOT, journalled, stored_calls
 from trio_tools import CodeMode, Reply, Result, tool
+from trio_tools.codemode.cpython.worker.values import encode
 from trio_tools.results import as_data, render_value
 from trio_tools.testing import open_test_session
 
@@ -126,14 +127,16 @@ SALES = [
     {"city": "b", "year": 1, "total": None},
     {"city": "a", "year": 2, "total": 2.0},
 ]
-ROWS = [
+LAZY = [
     (lambda: {"rows": csv.DictReader(["a,b", "1,2"])}, {"rows": [{"a": "1", "b": "2"}]}),
     (lambda: Reply(Page(n for n in range(3))), {"rows": [0, 1, 2]}),
     (lambda: [0, 0, 0, 0, iter("ab")], [0, 0, 0, 0, ["a", "b"]]),
     (lambda: [twice := iter("ab"), twice], [["a", "b"]] * 2),
     (lambda: itertools.groupby("aabbcdd"), [[k, list(g)] for k, g in itertools.groupby("aabbcdd")]),
     (lambda: [range(2), {1: 2}.values(), pathlib.PurePosixPath("a/b")], [[0, 1], [2], "a/b"]),
-    (lambda: query("select 1 id, 'x' name, 2 id"), [{"id": 1, "name": "x", "id.1": 2}]),
+]
+TABLES = [
+    (lambda: list(query("select 1 id, 'x' name, 2 id")), [{"id": 1, "name": "x", "id.1": 2}]),
     (lambda: [np.int64(3), np.bool_(True), np.float32(0.5), np.longdouble(1)], [3, True, 0.5, 1.0]),
     (lambda: {np.int64(1): np.arange(4).reshape(2, 2)}, {"1": [[0, 1], [2, 3]]}),
     (lambda: np.array(["2024-01-02", "NaT"], "datetime64[ns]"), ["2024-01-02T00:00:00", None]),
@@ -153,6 +156,7 @@ ROWS = [
     (lambda: pd.Series([1], pd.DatetimeIndex(["2024-01-02"])), {"2024-01-02T00:00:00": 1}),
     (lambda: pd.cut(pd.Series([1]), [0, 2]), ["(0, 2]"]),
     (lambda: pd.DataFrame({"n": pd.array([1, None], "Int64")}), [{"n": 1}, {"n": None}]),
+    (lambda: sales().astype({"city": "category"}).dtypes[:2], {"city": "category", "year": "int64"}),
     (pd.DataFrame, []),
 ]
 
@@ -160,7 +164,7 @@ ROWS = [
 @needs_sandbox
 async def test_rows_are_data_for_every_reader(tmp_path):
     async with readers(tmp_path) as read:
-        for make, data in ROWS:
+        for make, data in LAZY + TABLES:
             result, stored, in_program = await read(make)
             assert [json.loads(result.text), stored, in_program] == [data] * 3
 
@@ -339,6 +343,11 @@ def test_showing_a_value_does_not_use_it_up():
     rows = iter([1])
     assert "list_iterator" in render_value({"rows": rows})
     assert list(rows) == [1]
+
+
+def test_a_programs_own_values_become_the_same_rows():
+    for make, data in TABLES:
+        assert json.loads(encode(make(), "It")) == data
 
 
 @needs_sandbox

@@ -5,15 +5,21 @@ import sys
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..results import ErrorInfo, Result, Status, TextLimit, compose_text, describe_calls
+from ..results import (
+    Draft,
+    Result,
+    Status,
+    TextLimit,
+    as_data,
+    failure,
+)
 from .errors import decoding
 from .rows import CallRow, decode, decode_call, decode_result
 
-Review = Callable[[Result, Callable[[Result], str]], Awaitable[Result]]
+Review = Callable[[Result, Draft], Awaitable[Result]]
 
 # A sub-agent's own calls have a parent too, but in another session.
 _TOP = """top.session = :session AND top.parent_session IS NOT :session
@@ -113,10 +119,9 @@ class CallTrees:
         assert stored.result is not None
         if row.result is not None:  # It passed the hooks before it was stored.
             return stored.result
-        calls = [await self._review(CallRow(*each), review) for each in self._nested.get(row[:2], ())]
-        compose = partial(_compose, decode(row.call), _progress(row), stored.calls)
-        result = replace(stored.result, calls=tuple(calls))
-        return await review(replace(result, text=compose(result)), compose)
+        draft = _draft(row, stored.calls, self._text_limit)
+        draft.calls = [await self._review(CallRow(*each), review) for each in self._nested.get(row[:2], ())]
+        return await review(_cut_short(row, draft), draft)
 
     def _build(self, row: CallRow) -> StoredCall:
         nested = tuple([self._build(CallRow(*each)) for each in self._nested.get(row[:2], ())])
@@ -129,7 +134,7 @@ class CallTrees:
                 call["id"], call["name"], row.status, row.result, _results(nested), self._text_limit
             )
         elif row.status is not None or not self._live:
-            result = _cut_short(call, progress, nested, self._text_limit, started=row.started is not None)
+            result = _cut_short(row, _draft(row, nested, self._text_limit))
         stored = StoredCall(
             call["id"], call["name"], call["arguments"], row.queued, row.started, result, nested, sessions
         )
@@ -149,43 +154,23 @@ def _results(calls: tuple[StoredCall, ...]) -> tuple[Result, ...]:
     return tuple([call.result for call in calls if call.result is not None])
 
 
-def _cut_short(
-    call: dict[str, Any],
-    progress: dict[str, Any],
-    nested: tuple[StoredCall, ...],
-    text_limit: TextLimit,
-    *,
-    started: bool,
-) -> Result:
-    if started:
+def _draft(row: CallRow, nested: tuple[StoredCall, ...], text_limit: TextLimit) -> Draft:
+    """What a call that was cut short had said and done."""
+    call, progress = decode(row.call), _progress(row)
+    sessions = progress.get("sessions", [])
+    draft = Draft(call["id"], call["name"], text_limit, shows_calls=call["kind"] != "tool")
+    draft.output.write(progress.get("output", ""))
+    # A call that left notes has said how to resume it, and a second id would only mislead.
+    draft.notes = progress.get("notes") or [f"Its work is kept in the session {each!r}." for each in sessions]
+    draft.metadata = {"recovered": True, "sessions": sessions}
+    draft.calls = list(_results(nested))
+    draft.arguments = [each.arguments for each in nested if each.result is not None]
+    return draft
+
+
+def _cut_short(row: CallRow, draft: Draft) -> Result:
+    if started := row.started is not None:
         message = "The host stopped during this call. Its outcome is unknown: check what took effect."
     else:
         message = "The host stopped before this call began."
-    sessions = progress.get("sessions", [])
-    result = Result(
-        call["id"],
-        call["name"],
-        Status.INTERRUPTED,
-        output=progress.get("output", ""),
-        error=ErrorInfo("host_stopped", message),
-        calls=_results(nested),
-        started=started,
-        metadata={"recovered": True, "sessions": sessions},
-        text_limit=text_limit,
-    )
-    return replace(result, text=_compose(call, progress, nested, result))
-
-
-def _compose(
-    call: dict[str, Any], progress: dict[str, Any], nested: tuple[StoredCall, ...], result: Result
-) -> str:
-    """The text of a call that was cut short."""
-    sessions = progress.get("sessions", [])
-    # A call that left notes has said how to resume it, and a second id would only mislead.
-    notes = progress.get("notes") or [f"Its work is kept in the session {each!r}." for each in sessions]
-    # As for any result: an ordinary tool's nested calls are the host's business, and only named.
-    arguments = [each.arguments for each in nested if each.result is not None]
-    detailed = call["kind"] != "tool" and len(arguments) == len(result.calls)
-    return compose_text(
-        result, notes=notes, calls=describe_calls(result.calls, arguments) if detailed else None
-    )
+    return draft.finish(as_data(None), failure("host_stopped", message, Status.INTERRUPTED), started=started)

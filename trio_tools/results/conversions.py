@@ -55,9 +55,9 @@ def is_tabular(value: object) -> bool:
 
 _TABULAR = {
     "sqlite3": ["Row"],
-    "numpy": ["generic", "ndarray"],
+    "numpy": ["generic", "ndarray", "dtype"],
     "pandas": ["DataFrame", "Series", "Index", "Period", "Interval"],
-    "pandas.api.extensions": ["ExtensionArray"],
+    "pandas.api.extensions": ["ExtensionArray", "ExtensionDtype"],
 }
 
 

@@ -5,7 +5,9 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..scopes import leaves
+import trio
+
+from ..scopes import frozen_time, leaves
 from .data import Data, as_data
 from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError
 from .result import Result, compose_text, describe_calls
@@ -67,7 +69,7 @@ class Draft:
         vars(result)["text"] = self._compose(result)
         return result
 
-    def revise(self, old: Result, new: Result) -> Result:
+    async def revise(self, old: Result, new: Result) -> Result:
         """What a hook made of `old`, as this call's result, with a bounded text that tells no more than it.
 
         `dataclasses.replace(result, value=redacted)` carries the old text along, secret and all.
@@ -78,8 +80,12 @@ class Draft:
         elif new.text is not old.text:
             changed, self._text_is_a_hooks = set(), True
         added = [each for each in new.warnings if each not in old.warnings] if new.text is old.text else []
-        # The hook may have changed the value in place.
-        new = dataclasses.replace(new, id=self.id, text_limit=self.text_limit, data=as_data(new.value))
+        data = await _refreshed(new.data)
+        warnings = [each for each in new.warnings if each not in old.data.warnings]
+        warnings += data.warnings if self._body is None or "value" in changed else ()
+        new = dataclasses.replace(
+            new, id=self.id, text_limit=self.text_limit, data=data, warnings=tuple(warnings)
+        )
         if self._text_is_a_hooks:
             if changed:
                 raise ValueError(
@@ -98,6 +104,14 @@ class Draft:
         return compose_text(
             result, body=self._body, notes=self.notes, calls=calls, show_output=self._show_output
         )
+
+
+async def _refreshed(data: Data) -> Data:
+    """A hook may have changed the value in place."""
+    if not data.stand_ins:
+        return as_data(data.value)
+    with frozen_time():  # a `repr` may be slow
+        return await trio.to_thread.run_sync(as_data, data.value, abandon_on_cancel=True)
 
 
 def add_warning(result: Result, warning: str) -> Result:

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
+from .draft import Draft
 from .result import Result
 from .text import TextLimit
 
@@ -96,8 +97,8 @@ class SessionLog(Protocol):
     def earlier_calls(self) -> int:
         """As of opening: how many calls the session had stored, nested ones included."""
 
-    async def review_recovered(self, review: Callable[[Result], Awaitable[Result]]) -> None:
-        """Pass each result that a crash cut short through `review`. `recovered` then holds the answers."""
+    async def review_recovered(self, review: Callable[[Result, Draft], Awaitable[Result]]) -> None:
+        """Give `review` each result that a crash cut short, and its draft. `recovered` holds the answers."""
 
 
 class Recorder(AbstractAsyncContextManager[object], Protocol):

@@ -306,7 +306,7 @@ async def _show(hook: Hook, result: Result, call: LiveCall, stage: Stage) -> Res
     answer = await hook(result, call.session.make_context(call, stage))
     if not isinstance(answer, Result | None):
         raise TypeError(f"an after hook returns None or a Result, not {answer!r}")
-    return call.draft.revise(result, answer or result)
+    return await call.draft.revise(result, answer or result)
 
 
 @disable_ki_protection
@@ -331,21 +331,28 @@ async def _call_tool(call: LiveCall, stage: Stage) -> Data:
         args, kwargs = tool.parameters.bind(call.validated, context)
         return tool.fn(*args, **kwargs)
 
+    def cancelled() -> bool:
+        if trio.lowlevel.in_trio_task():  # reading a value there keeps the deadline from firing
+            stage.check_deadline()
+        return stage.cause is not None and not tool.shield
+
     def in_thread() -> Any:
-        return value if inspect.iscoroutine(value := invoke(context)) else as_data(value)
+        return value if inspect.iscoroutine(value := invoke(context)) else as_data(value, cancelled)
+
+    async def on_a_loop(context: object) -> Data:
+        return as_data(await (invoke(context) if tool.is_async else value), cancelled)
 
     if tool.isolation is not None:
         pool = await context.runtime_resource(WorkerPool, partial(WorkerPool, session.runtime.worker_env))
         return as_data(await pool.run(context, tool.fn, *tool.parameters.bind(call.validated, None)))
-    if tool.is_async:
-        return as_data(await (invoke(context) if tool.runner is None else tool.runner(context, invoke)))
-    thread = stage.thread = ToolThread(
-        in_thread, name=f"tool {call.name}", grace=context.grace, shield=tool.shield
-    )
-    try:
-        value = await thread.run()
-    finally:
-        call.started, stage.thread = thread.started, thread if thread.running else None
-    if inspect.iscoroutine(value):  # from a plain wrapper around an async function
-        value = await (value if tool.runner is None else tool.runner(context, lambda _: value))
-    return as_data(value)
+    if not tool.is_async:
+        thread = stage.thread = ToolThread(
+            in_thread, name=f"tool {call.name}", grace=context.grace, shield=tool.shield
+        )
+        try:
+            value = await thread.run()
+        finally:
+            call.started, stage.thread = thread.started, thread if thread.running else None
+        if not inspect.iscoroutine(value):  # as from a plain wrapper around an async function
+            return as_data(value)
+    return await (on_a_loop(context) if tool.runner is None else tool.runner(context, on_a_loop))

@@ -12,7 +12,7 @@ import trio
 from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from ..processes import check_importable
-from ..results import ErrorInfo, Reply, Result, SessionLog, Status, failure
+from ..results import Draft, ErrorInfo, Reply, Result, SessionLog, Status, failure
 from ..scopes import never_stalls, open_plain_nursery
 from ..settings import check_call_timeout
 from ..tools import InvalidArguments, Tool, ToolList, Toolsets, ToolSource, host, nearest
@@ -242,12 +242,13 @@ class Session(trio.abc.AsyncResource):
         if self._shared.closed:
             raise trio.ClosedResourceError(f"session {self.id!r} is closed")
 
-    async def _review_recovered(self, result: Result) -> Result:
+    async def _review_recovered(self, result: Result, draft: Draft) -> Result:
         tool, number = (
             self._shared.policy.tools.by_name.get(result.name),
             next(self._shared.runtime.call_numbers),
         )
         call = LiveCall(self._shared, number, result.id, result.name, tool, None, None, None, None)
+        call.said = draft
         call.result = await review(call, result)
         await checkpoint_if_cancelled()
         return call.result
