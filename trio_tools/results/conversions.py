@@ -4,6 +4,7 @@ A sandbox loads this file by its path, so it imports only the standard library.
 """
 
 import base64
+import functools
 import re
 import sys
 from collections.abc import Iterable
@@ -14,6 +15,13 @@ BYTES_MARK = '$bytes"'
 """JSON without this holds no bytes, and no key that could be taken for them."""
 _BYTES_KEY = "$bytes"
 _LIKE_BYTES_KEY = re.compile(r"\$+bytes").fullmatch
+_TABULAR = {
+    "sqlite3": ["Row"],
+    "numpy": ["generic", "ndarray", "dtype"],
+    "pandas": ["DataFrame", "Series", "Index", "Period", "Interval"],
+    "pandas.api.extensions": ["ExtensionArray", "ExtensionDtype"],
+}
+_MISSING = ("NAType", "NaTType")
 
 
 def spell_bytes(data: bytes | bytearray | memoryview) -> dict[str, str]:
@@ -44,42 +52,27 @@ def restore_bytes(parsed: Any) -> Any:
     return parsed
 
 
-def is_tabular(value: object) -> bool:
-    """Whether `from_tabular` takes it. A package that nobody has imported has made no value."""
-    for module, names in _TABULAR.items():
-        package = sys.modules.get(module)
-        if package and isinstance(value, tuple([getattr(package, name, ()) for name in names])):
-            return True
-    return _is_missing(value)
-
-
-_TABULAR = {
-    "sqlite3": ["Row"],
-    "numpy": ["generic", "ndarray", "dtype"],
-    "pandas": ["DataFrame", "Series", "Index", "Period", "Interval"],
-    "pandas.api.extensions": ["ExtensionArray", "ExtensionDtype"],
-}
+@functools.lru_cache(1024)
+def is_tabular(kind: Any) -> bool:
+    """Whether `from_tabular` takes this type. A package that nobody has imported has made no value."""
+    bases = [getattr(sys.modules.get(module), name, ()) for module in _TABULAR for name in _TABULAR[module]]
+    return issubclass(kind, tuple(bases)) or kind.__name__ in _MISSING
 
 
 def from_tabular(value: Any) -> object:
     """A value of sqlite3, numpy or pandas as Python's own lists, dicts and scalars."""
     kind = type(value)  # a frame answers for its columns' names too
-    if _is_missing(value):
+    if kind.__name__ in _MISSING:
         return None
+    if hasattr(kind, "keys") and not hasattr(kind, "isna"):
+        return dict(zip(_distinct(tuple(value.keys())), value, strict=True))
     if hasattr(kind, "columns"):
         return _frame_rows(value)
     if hasattr(kind, "isna"):
         return _series(value) if hasattr(kind, "index") else _cells(value)
     if hasattr(kind, "dtype"):
         return _array(value)
-    if hasattr(kind, "keys"):
-        return dict(zip(_distinct(value.keys()), value, strict=True))
     return str(value)
-
-
-def _is_missing(value: object) -> bool:
-    pandas = sys.modules.get("pandas")
-    return any(value is getattr(pandas, name, ...) for name in ("NA", "NaT")) if pandas else False
 
 
 def _frame_rows(frame: Any) -> list[dict[str, object]]:
@@ -89,7 +82,7 @@ def _frame_rows(frame: Any) -> list[dict[str, object]]:
     if index.name is not None or index.dtype.kind not in "iu":
         names[:0] = ["index" if name is None else name for name in index.names]
         columns[:0] = map(index.get_level_values, range(index.nlevels))
-    keys = _distinct(names)
+    keys = _distinct(tuple(map(_column_name, names)))
     return [dict(zip(keys, row, strict=True)) for row in zip(*map(_cells, columns), strict=True)]
 
 
@@ -122,14 +115,18 @@ def _array(array: Any) -> object:
     return array.tolist()
 
 
-def _distinct(names: Iterable[object]) -> list[str]:
+def _column_name(name: object) -> str:
+    return ".".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name)
+
+
+@functools.lru_cache(16)
+def _distinct(names: tuple[str, ...]) -> list[str]:
     """Columns' names as keys. A join may repeat a name, and the second `id` becomes `id.1`."""
     keys: dict[str, None] = {}
     for name in names:
-        key = stem = ".".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name)
-        repeats = 0
+        key, repeats = name, 0
         while key in keys:
             repeats += 1
-            key = f"{stem}.{repeats}"
+            key = f"{name}.{repeats}"
         keys[key] = None
     return list(keys)

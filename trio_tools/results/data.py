@@ -190,7 +190,8 @@ class _Conversion:
         return plain
 
     def _plain(self, value: Any) -> object:
-        if is_tabular(value):
+        kind: Any = type(value)
+        if is_tabular(kind):
             check_size(ITEM_SIZE * math.prod(length or 1 for length in getattr(value, "shape", ())))
             return from_tabular(value)
         if isinstance(value, (PurePath, UserString)):

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import gc
 import io
+import operator
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -128,7 +129,7 @@ class Measure:
             self._add_dicts(holders if kind is dict else list(map(dict, holders)), depth)
         elif issubclass(kind, SEQUENCES):
             self.grow(ITEM_SIZE * sum(map(len, holders)))
-            self._add(list(chain.from_iterable(holders)), depth + 1)
+            self._add(functools.reduce(operator.iadd, holders, []), depth + 1)
         elif issubclass(kind, Iterator):
             self._drain(holders[0], depth)
         else:

@@ -4,7 +4,6 @@ import dataclasses
 import datetime
 import decimal
 import enum
-import gc
 import importlib.util
 import inspect
 import json
@@ -41,15 +40,11 @@ class UnusableValueError(TypeError):
 
 
 def decode(data: bytes) -> Any:
-    text, collecting = data.decode(), gc.isenabled()
-    gc.disable()  # it would search a large result again and again, for cycles that JSON cannot make
+    text = data.decode()
     try:
         parsed = _from_json(text)[0]
     except ValueError:  # `int` refuses over 4,300 digits
         parsed = json.loads(text, parse_int=lambda digits: int(decimal.Decimal(digits)))
-    finally:
-        if collecting:
-            gc.enable()
     return _conversions.restore_bytes(parsed) if _may_hold_bytes(text) else parsed
 
 
@@ -99,7 +94,7 @@ def _simplify(value: Any) -> object:
             return converted
     if isinstance(value, _BINARY):
         raise TypeError  # they take the slow way, where keys that look like theirs are escaped
-    if _conversions.is_tabular(value):
+    if _conversions.is_tabular(type(value)):
         return _conversions.from_tabular(value)
     if isinstance(value, enum.Enum):
         return value.value
