@@ -3,9 +3,7 @@
 import sys
 
 import pytest
-import trio
 
-from tests.codemode.programs import corpus
 from trio_tools.codemode import CodeMode
 from trio_tools.testing import open_test_session
 
@@ -21,20 +19,15 @@ LACKING = {
     "subclasses of exceptions": "class E(Exception): pass",
     "of built-in types": "class L(list): pass",
     "`__lt__`": "class A:\n    def __lt__(self, other): return True\nA() < A()",
-    "generator expression is a list": "next(x for x in [1])",
     "`re.sub` takes no function": "import re\nre.sub('a', lambda match: 'b', 'a')",
     "cannot be cancelled": "asyncio.create_task(asyncio.sleep(1)).cancel()",
     "`return_exceptions`": "await asyncio.gather(return_exceptions=True)",
     "`key=d.get`": "max({1: 2}, key={1: 2}.get)",
     "`str.lower`": "sorted('a', key=str.lower)",
     "exception takes one string": "ValueError(404)",
-    "`__bool__`": "class A:\n    def __bool__(self): return False\nassert not A()",
-    "`__len__`": "class A:\n    def __len__(self): return 0\nassert not A()",
-    "final newline": "import re\nassert re.match('a$', 'a\\n')",
-    **{
-        f"`{call.partition('(')[0]}`": f"next({call})"
-        for call in ("zip('a')", "enumerate('a')", "reversed('a')")
-    },
+    "`__bool__`": "class A:\n    def __bool__(self): return False",
+    "`__len__`": "class A:\n    def __len__(self): return 0",
+    "`__getattr__`": "class A:\n    def __getattr__(self, name): return 0",
     **{name: f"x = {name}" for name in subset.MISSING_BUILTINS.split()},
     **{name: f"import {name.partition('.')[0]}\nx = {name}" for name in subset.MISSING_MEMBERS.split()},
 }
@@ -74,21 +67,4 @@ async def test_the_modules_and_asyncio_are_as_listed():
         usual = "wait_for timeout Event Lock Semaphore Queue TaskGroup as_completed ensure_future Future"
         names = f"{subset.ASYNCIO} {usual}".split()
         assert await value_of(f"[n for n in {names} if hasattr(asyncio, n)]") == subset.ASYNCIO.split()
-        assert await value_of("next(iter(x for x in [1]))") == 1
-
-
-PROGRAMS = {
-    name: source
-    for name, source in corpus.load().items()
-    if name.startswith(("tool_calls: ", "asyncio: run ", "asyncio: raises "))
-    and not any(missing in source for missing in ("return_exceptions", "Event"))
-}
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="the reference forks")
-def test_programs_that_call_tools_mean_what_they_do_on_cpython():
-    expected = corpus.run_on_cpython(PROGRAMS)
-    results = trio.run(corpus.run_in_code_mode, PROGRAMS, CodeMode(engine="monty"))
-    assert len(results) > 25
-    for name, result in results.items():
-        corpus.assert_same(result, expected[name])
+        assert await value_of("[*{2, 1}]") == [2, 1]

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pydantic_monty import ExcType, Frame, MontyRuntimeError, MontySyntaxError
 
 from ..engine import Raised, Remark
+from .corrections import RE
 
 # Monty cannot subclass exceptions, but these three are related as ours are.
 STAND_INS: Mapping[str, ExcType] = {
@@ -45,7 +46,7 @@ class Explainer:
     def explain(self, error: MontySyntaxError | MontyRuntimeError) -> Raised:
         frames = [frame for frame in error.traceback() if frame.filename.startswith("<python-input-")]
         lines = [self.remark(frame.line).line for frame in frames if frame.filename == self.filename]
-        name, _, message = error.display("type-msg").partition(": ")
+        name, _, message = error.display("type-msg").replace(RE, "re").partition(": ")
         raised = Raised(
             "uncaught_exception",
             name,
@@ -76,6 +77,9 @@ class Explainer:
 
 
 def _classify(raised: Raised) -> Raised:
+    if raised.message.endswith("cannot suspend in this synchronous context"):
+        hint = "; call it before the generator expression, `map` or sort that needs it"
+        return dataclasses.replace(raised, message=raised.message + hint)
     if raised.type == "MemoryError":
         return dataclasses.replace(raised, kind="memory_limit")
     if raised.type == "TypeError" and " cannot leave the sandbox: " in raised.message:

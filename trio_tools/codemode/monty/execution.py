@@ -25,7 +25,7 @@ from pydantic_monty import (
 from ..engine import Answer, Ending, Raised, Remark, Request, Returned, Stalled, Step
 from ..limits import weigh
 from .endings import Explainer
-from .rewriting import Rewritten
+from .rewriting import FINISH_HELD, Rewritten
 from .system import System
 
 _CALL = pydantic.TypeAdapter(tuple[str, list[Any], dict[str, Any], int | None])
@@ -43,6 +43,7 @@ def call_the_host(call: str) -> None:
 
 class Execution:
     _snapshot: SyncSnapshot
+    _feed: Callable[[str], SyncSnapshot]
 
     def __init__(self, program: Rewritten, explainer: Explainer, system: System) -> None:
         self._program = program
@@ -60,6 +61,7 @@ class Execution:
         return next(iter(self._in_flight.values()), None)
 
     def start(self, feed: Callable[[str], SyncSnapshot]) -> Step:
+        self._feed = feed
         return self._advance(lambda: feed(self._program.source))
 
     def resume(self, answers: Sequence[Answer], now: float) -> Step:
@@ -91,7 +93,7 @@ class Execution:
 
     def _serve(self, snapshot: SyncSnapshot) -> SyncSnapshot | Step:
         if isinstance(snapshot, MontyComplete):
-            return self._finish(snapshot.output)
+            return self._feed(FINISH_HELD) if snapshot.output is None else self._finish(snapshot.output)
         if len(self._calls) >= _MAX_CALLS_IN_STEP or self._size >= _MAX_STEP_SIZE:
             return self._step(wake_at=-math.inf)
         if isinstance(snapshot, FutureSnapshot):

@@ -1,13 +1,13 @@
-"""Splitting a program into statements.
+"""Splitting a program into statements, and editing it without moving any of its lines.
 
-This works on tokens: the host must not parse a model's source, since a long enough expression overflows
-the C stack of Python 3.10's `ast.parse`.
+This works on tokens. `ast.parse` would hold the GIL for all of a model's source, and print its warnings.
 """
 
 from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import tokenize
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -31,6 +31,9 @@ _COMPOUND = {
     "async",
 }
 _IGNORED = (tokenize.COMMENT, tokenize.NL, tokenize.ENDMARKER)
+
+Edit = tuple[tuple[int, int], tuple[int, int], str]
+"""Where the old text starts and ends, and the new text."""
 
 
 @dataclass
@@ -101,3 +104,22 @@ def _tokens(source: str) -> Iterator[tuple[TokenInfo, int]]:
                 yield token, depth
                 depth += token.string in OPENING
             in_strings += kind.endswith("STRING_START")
+
+
+def replace(tokens: list[TokenInfo], text: str) -> Edit:
+    """`text` must end inside brackets if `tokens` span several lines."""
+    start, end = tokens[0].start, tokens[-1].end
+    return start, end, text + "\n" * (end[0] - start[0])
+
+
+def around(tokens: list[TokenInfo], before: str, after: str, inner: list[Edit]) -> list[Edit]:
+    return [(tokens[0].start, tokens[0].start, before), *inner, (tokens[-1].end, tokens[-1].end, after)]
+
+
+def apply(edits: list[Edit], source: str) -> str:
+    line_starts = [0, 0, *itertools.accumulate(len(line) + 1 for line in source.split("\n"))]
+    pieces, done = [], 0
+    for start, end, text in sorted(edits, key=lambda edit: edit[0]):
+        pieces += [source[done : line_starts[start[0]] + start[1]], text]
+        done = line_starts[end[0]] + end[1]
+    return "".join([*pieces, source[done:]])

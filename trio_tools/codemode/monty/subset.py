@@ -13,9 +13,8 @@ LANGUAGE_NOTES = (
     "This is a subset of Python. It has no `yield`, `del`, `async with`, `async for`, `except*`, decorators "
     "on methods (`@property`), subclasses of exceptions or of built-in types, or ordering by `__lt__`. "
     "Methods are not values: write `key=lambda k: d[k]`, not `key=d.get` or `str.lower`. An exception takes "
-    "one string. `__bool__` and `__len__` do not make an object false.",
-    "A generator expression is a list, as are `zip`, `enumerate` and `reversed`: use `next(iter(...))`.",
-    "`re.sub` takes no function, and `$` does not match before a final newline.",
+    "one string. Classes cannot define `__bool__`, `__len__` or `__getattr__`. `re.sub` takes no function.",
+    "Sets keep insertion order, and `__del__` never runs.",
     f"Missing built-ins: {MISSING_BUILTINS}. Also missing: {MISSING_MEMBERS}.",
     f"The only modules, some of them partial: {MODULES}. Local time is UTC.",
     f"`asyncio` has only: {ASYNCIO}. Tasks cannot be cancelled, and `gather` has no `return_exceptions`: "

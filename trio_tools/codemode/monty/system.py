@@ -10,6 +10,7 @@ from typing import Any
 from pydantic_monty import ExternalResult
 
 _MAX_RANDOM_BYTES = 2**20
+_NO_FILES = "listing files is not supported: a program has no files here, except through tools"
 
 
 class System:
@@ -40,6 +41,8 @@ class System:
                 value = self._moment(datetime.timezone.utc).date()
             case "os.urandom", [int(size)] if 0 <= size <= _MAX_RANDOM_BYTES:
                 value = os.urandom(size)
+            case "Path.scan", _:  # `os.walk` and `glob` would take an OSError for an empty folder
+                return {"exc_type": "NotImplementedError", "message": _NO_FILES}
             case "os.environ", _:
                 value = {}
             case "os.getenv", [_, default]:

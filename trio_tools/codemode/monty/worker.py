@@ -6,18 +6,22 @@ import builtins
 import contextlib
 import functools
 import re
+import sys
 import threading
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
+from datetime import date, datetime, timedelta
+from decimal import Decimal
 from importlib import resources
 from typing import TypeVar
 
 import psutil
 import trio
-from pydantic_monty import MemoryFile, MontyError, MontySession, OSAccess
+from pydantic_monty import MemoryFile, MontyError, MontySession, OSAccess, SyncSnapshot
 
 from ...scopes import frozen_time, is_virtual
-from ..engine import Answer, Program, Step, WorkerError
+from ..engine import Answer, Program, Raised, Step, WorkerError
+from .corrections import BUILTINS, RE, Unsupported
 from .endings import STAND_INS, Explainer
 from .execution import Execution, call_the_host
 from .rewriting import BRIDGE, rewrite
@@ -25,9 +29,26 @@ from .system import System
 
 T = TypeVar("T")
 
-_SUPPORT = resources.files(__name__.rpartition(".")[0]).joinpath("prelude.py").read_text(encoding="utf-8")
+_SUPPORT = {
+    name: resources.files(__name__.rpartition(".")[0]).joinpath(file).read_text(encoding="utf-8")
+    for name, file in {BRIDGE: "support.py", BUILTINS: "support_builtins.py", RE: "support_re.py"}.items()
+}
+_CORRECTED = {
+    "zip": "lazy_zip",
+    "enumerate": "lazy_enumerate",
+    "reversed": "lazy_reversed",
+    "hasattr": "has_attribute",
+    "getattr": "get_attribute",
+}
+_TYPES = (str, bytes, int, float, list, tuple, dict, set, frozenset, range, deque, defaultdict, Counter)
+_NAMES = {
+    each.__name__: dir(each) for each in (*_TYPES, date, datetime, timedelta, Decimal, re.Match, re.Pattern)
+}
+_NAMES.update(name=dir(builtins), module=sorted(sys.stdlib_module_names))
+_MEMBERS = {owner: f" {' '.join(names)} " for owner, names in _NAMES.items()}
+_NEEDS_BUILTINS = re.compile("|".join([BUILTINS, *_CORRECTED]))
 _MAYBE_VARIABLE = re.compile(r"(?<![\w.])[a-z]+(?![\w(])")
-_BUILTINS = frozenset(name for name in dir(builtins) if name.islower() and name.isalpha())
+_BUILTIN_NAMES = frozenset(name for name in dir(builtins) if name.islower() and name.isalpha())
 
 
 async def in_thread(work: Callable[[], T], *, abandon_on_cancel: bool = False) -> T:
@@ -54,8 +75,9 @@ class MontyWorker:
         self._in_use = threading.Lock()
         self._prints: deque[str] = deque()
         self._waiting = False
-        session.feed_run(f"import {BRIDGE}", os=OSAccess([MemoryFile(f"/{BRIDGE}.py", _SUPPORT)]))
-        self._feeds = 1
+        self._feeds = 0  # Monty names each source by its number
+        self._loaded: set[str] = set()
+        self._load(BRIDGE)
 
     @property
     def is_alive(self) -> bool:
@@ -98,14 +120,34 @@ class MontyWorker:
         return step
 
     def _start(self, program: Program, system: System) -> Step:
-        _define_globals(self._session, program)
-        self._feeds += 2  # Monty names each source by its number, and that was one too
-        self._execution = Execution(
-            rewrite(program), Explainer(f"<python-input-{self._feeds - 1}>", program.source), system
+        try:
+            rewritten = rewrite(program)
+        except Unsupported as refusal:
+            return Step([], ending=Raised("parse_error", "NotImplementedError", str(refusal), refusal.line))
+        # Monty takes a millisecond or two to load each, so only a program that needs one waits for it.
+        if RE in rewritten.source:
+            self._load(RE)
+        if _NEEDS_BUILTINS.search(rewritten.source):
+            corrected = (f"{name} = {BUILTINS}.{function}" for name, function in _CORRECTED.items())
+            self._load(BUILTINS, f"{BUILTINS}.MEMBERS.update({_MEMBERS!r})", *corrected)
+        self._feeds += 1
+        self._session.feed_run(
+            _globals(program), inputs={f"{BRIDGE}_host": (call_the_host, list(program.tools))}
         )
-        return self._execution.start(
-            functools.partial(self._session.feed_start, print_callback=self._on_print)
-        )
+        explainer = Explainer(f"<python-input-{self._feeds}>", program.source)
+        self._execution = Execution(rewritten, explainer, system)
+        return self._execution.start(self._feed)
+
+    def _feed(self, source: str) -> SyncSnapshot:
+        self._feeds += 1
+        return self._session.feed_start(source, print_callback=self._on_print)
+
+    def _load(self, module: str, *then: str) -> None:
+        if module not in self._loaded:
+            self._loaded.add(module)
+            self._feeds += 1
+            files = OSAccess([MemoryFile(f"/{module}.py", _SUPPORT[module])])
+            self._session.feed_run("\n".join([f"import {module}", *then]), os=files)
 
     def _release(self) -> None:
         with self._in_use, contextlib.suppress(MontyError):
@@ -120,13 +162,14 @@ class MontyWorker:
             self._write(text)
 
 
-def _define_globals(session: MontySession, program: Program) -> None:
+def _globals(program: Program) -> str:
+    """Source that defines what a program expects to find."""
     provided = {**STAND_INS, **{name: f"{BRIDGE}.Callee({name!r})" for name in program.functions}}
     lines = ["import asyncio", f"tools = {BRIDGE}_root = {BRIDGE}.connect(*{BRIDGE}_host)"]
     for name, value in provided.items():
         lines += [f"{name} = {value}", f"tools.{name} = getattr(tools, {name!r}, {name})"]
     # Where a top-level name is read further up than it is bound, as in `[id for id in ids]`, Monty reads
     # the built-in unless there is a global of that name.
-    for name in _BUILTINS.intersection(_MAYBE_VARIABLE.findall(program.source)):
+    for name in _BUILTIN_NAMES.intersection(_MAYBE_VARIABLE.findall(program.source)):
         lines += [f"try: {name} = {name}", "except NameError: pass"]
-    session.feed_run("\n".join(lines), inputs={f"{BRIDGE}_host": (call_the_host, list(program.tools))})
+    return "\n".join(lines)

@@ -8,18 +8,17 @@ import datetime
 import decimal
 import json
 import pathlib
-import re
 from typing import Any
 
 _MAX_JSON = 15 * 2**20
 _LISTS = ("deque", "range", "dict_keys", "dict_values", "dict_items")
 _AWAITABLES = ("coroutine", "Task")
 _SCALARS = (str, int, float, bool, type(None))
-_ESCAPES = {"a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
 
 _send: Any = None
 _unstarted: dict[int, tuple[str, int | None]] = {}
 _made = 0
+held: list[Any] = []
 
 
 class Callee:
@@ -66,46 +65,25 @@ def at(line: int, callee: Any) -> Any:
     return Callee(callee.__callee__[0], line) if isinstance(callee, Callee) else callee
 
 
-def mended(owner: Any) -> Any:
-    """Monty's own `sub` reads `\\1_` as one group, which is empty, and leaves `\\n` as two characters."""
-    if type(owner) is type(re) and hasattr(owner, "sub"):  # each import makes a new module
-        return _Module()
-    return _Pattern(owner) if isinstance(owner, re.Pattern) else owner
-
-
-class _Module:
-    def sub(self, pattern: Any, repl: Any, *args: Any, **kwargs: Any) -> Any:
-        return re.sub(pattern, _template(repl), *args, **kwargs)
-
-
-class _Pattern:
-    def __init__(self, pattern: Any) -> None:
-        self._pattern = pattern
-
-    def sub(self, repl: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._pattern.sub(_template(repl), *args, **kwargs)
-
-
-def _template(repl: Any) -> Any:
-    if not isinstance(repl, str) or "\\" not in repl:
-        return repl
-    parts = re.split(r"\\([1-9][0-9]?|.)", repl)
-    for index in range(1, len(parts), 2):
-        code = parts[index]
-        parts[index] = f"\\g<{code}>" if code[0] in "123456789" else _ESCAPES.get(code, f"\\{code}")
-    return "".join(parts)
-
-
 async def _call(number: int, args: Any, kwargs: Any) -> Any:
     name, line = _unstarted.pop(number)
     text = await _send(_encode([name, args, kwargs, line], f"An argument of {name}"))
     return _restore_bytes(json.loads(text)) if '$bytes"' in text else json.loads(text)
 
 
-async def finish(value: Any) -> Any:
-    """The value as JSON or the reason that it is unusable, and the calls that were never awaited."""
+async def _settle(value: Any) -> Any:
     while type(value).__name__ in _AWAITABLES:
         value = await value
+    return value
+
+
+async def hold(value: Any) -> None:
+    held[:] = [await _settle(value)]
+
+
+async def finish(value: Any) -> Any:
+    """The value as JSON or the reason that it is unusable, and the calls that were never awaited."""
+    value = await _settle(value)
     unawaited = list(_unstarted.values())
     try:
         return _encode(value, "The program's value"), None, unawaited
@@ -189,4 +167,6 @@ def _scalar(value: Any) -> Any:
         return f"{type(value).__name__}: {value}"
     if type(value).__name__ in _AWAITABLES:
         raise TypeError(f"it holds a {type(value).__name__} instead of its result; `await` it first")
+    if type(value).__name__ in ("map", "starmap", "filter"):
+        raise TypeError("it holds an iterator; make a list of it first")
     raise TypeError(f"an object of type {type(value).__name__} is not data")

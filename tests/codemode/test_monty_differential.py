@@ -1,0 +1,106 @@
+"""On Monty a program gives CPython's value, or an error."""
+
+import sys
+
+import pytest
+import trio
+
+from tests.codemode.programs import corpus
+from trio_tools.codemode import CodeMode
+
+pytestmark = [
+    pytest.mark.skipif(sys.version_info < (3, 11), reason="Monty needs Python 3.11"),
+    pytest.mark.skipif(sys.platform == "win32", reason="the reference forks"),
+]
+
+# Left to itself, Monty ends each of these well, with another value.
+CORRECTED = [
+    "n = 0\nbig = (x for x in range(5) if x > n)\nn = 2\nlist(big), list(big)",
+    "def f():\n    g = (x * k for x in range(3))\n    k = 3\n    return g\nlist(f())",
+    "any(print(x) or x for x in [0, 1, 2]), all(print(x) for x in 'ab')",
+    "g = (\n  print(x, y)\n  for x, *_ in [[1, 2], [3]] if x if x in (1, 3)\n  for y in range(x)\n)\nnext(g)",
+    "g = (x if x else -1 for x in await tools.echo([0, 1]))\nnext(g), list(g), list(g)",
+    "seen = set()\nout = []\nfor x in (x for x in 'aab' if x not in seen): seen.add(x); out.append(x)\nout",
+    "[[list(each), list(each)] for each in (zip('a'), enumerate('a', 1), reversed([1, 2]), reversed('a'))]",
+    "rows = [1]\nfor i, x in enumerate(rows):\n    if x < 4: rows.append(x + 1)\nrows",
+    "it = iter(range(4))\nfor pair in zip(it, 'ab'): break\nlist(it)",
+    "rows = [1]\ntry: return rows\nfinally: rows.append(2)",
+    "hasattr({}, 'items'), hasattr('', '__len__'), hasattr([], 'items'), getattr([], 'items', 0)",
+    "from re import sub\nsub('(a)', r'\\1_', 'a')",
+    "import json, re as regex\nunder = r'\\1_'\nf\"{regex.sub('(a)', under, 'a')}\"",
+    "import re\nre.compile('(a)(?P<n>b)').sub(r'\\\\\\g<n>\\2\\g<1>0\\134\\101\\0\\n$1\\&', 'ab')",
+    "import re\nre.findall(r'[$]\\$|\\w+$', '$$a\\n'), re.sub('$', '!', 'a\\n'), re.fullmatch('a$', 'a\\n')",
+    "import re\nfound = re.finditer('a', 'aa')\nlen(list(found)), len(list(found))",
+]
+# What the corrections must leave alone.
+UNCHANGED = [
+    "sum(y for x in range(3) if (y := x * 2)), y, [z := 1 for _ in 'a'], z",
+    "import re\nre.sub(r'\\s*', '', 'a b'), re.sub(r'^\\s*', '>', ' a'), re.split('(?=b)', 'ab')",
+    "for bad in (lambda: None.get(1), lambda: 1 < 'a', lambda: nowhere, lambda: 1 / 0):\n"
+    "    try: bad()\n    except (KeyError, Exception) as error: print(type(error).__name__)",
+    "try: import no_such_package\nexcept: print('missing')",
+    "zip = hasattr = 1\nzip + hasattr",
+]
+# The last line of each is at fault.
+REFUSED = {
+    "x = 1\nany((hit := v) > 1 for v in range(9))": "`:=`",
+    "import re\nre.sub('(a)', r'\\2', 'b')": "invalid group reference 2",
+    "import re\nre.sub('(a)', r'\\g<x>', 'a')": "unknown group name 'x'",
+    "import re\nre.sub('a', r'\\q', 'a')": "bad escape",
+    "import re\nre.findall('a*', 'baac')": "can match nothing",
+    "import re\nre.split('(?<=[.!]) *', 'a. b')": "can match nothing",
+    "import re\nre.findall(r'\\w', 'é', re.ASCII)": "re.ASCII",
+    "import re\nre.subn": "module 're' has no attribute",
+    "class A:\n    def __iadd__(self, other): pass": "__iadd__",
+    "getattr({}, 'get', None)": "no attribute 'get'",
+    "import time\nany(time.time() > x for x in [1])": "call it before",
+    "any(x for x in [0], 1)": "SyntaxError",
+    "import os\nlist(os.walk('.'))": "no files",
+    "import pathlib\nlist(pathlib.Path().rglob('*'))": "no files",
+    "import os\nos.path.exists('a')": "no files",
+}
+
+
+def on_monty(programs):
+    return trio.run(corpus.run_in_code_mode, programs, CodeMode(engine="monty"))
+
+
+def test_corrected_programs_give_cpythons_value():
+    programs = {source: f"{source}\n" for source in CORRECTED + UNCHANGED}
+    expected = corpus.run_on_cpython(programs)
+    for source, result in on_monty(programs).items():
+        assert not expected[source]["error"], source
+        corpus.assert_same(result, expected[source])
+
+
+def test_the_rest_are_refused_with_the_line():
+    for source, result in on_monty({source: source for source in REFUSED}).items():
+        assert REFUSED[source] in result.text and "_trio_tools" not in result.text, result.text
+        assert result.error.line == source.count("\n") + 1, result.text
+
+
+def test_a_program_cannot_take_a_gap_in_monty_for_its_own_error():
+    gaps = ["max({1: 2}, key={}.get)", "callable(1)", "import textwrap", "import re; re.sub('a', str, 'a')"]
+    programs = {gap: f"try:\n    {gap}\nexcept Exception:\n    pass" for gap in gaps}
+    programs["bare"] = "try:\n    {}.get\nexcept:\n    pass"
+    for result in on_monty(programs).values():
+        assert result.error and result.error.kind == "uncaught_exception", result.text
+
+
+DIFFERENT = {
+    "language: comprehensions",  # the order of a set
+    "language: finalizers run on the last reference",
+    "module_level: a docstring",  # these two look at the program itself
+    "module_level: future annotations",
+}
+
+
+def test_the_whole_corpus():
+    programs = corpus.load()
+    expected, results = corpus.run_on_cpython(programs), on_monty(programs)
+    assert sum(result.ok for result in results.values()) > 60
+    for name, result in results.items():
+        calls_tools = name.startswith(("tool_calls: ", "asyncio: run ", "asyncio: raises "))
+        must_run = calls_tools and not any(each in programs[name] for each in ("return_exceptions", "Event"))
+        if must_run or (result.ok and name not in DIFFERENT):
+            corpus.assert_same(result, expected[name])
