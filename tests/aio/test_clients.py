@@ -1,6 +1,8 @@
 """Real asyncio clients: cut short, and then used again."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 from contextlib import asynccontextmanager
 
@@ -78,27 +80,35 @@ async def test_a_client_outlives_a_cancelled_call(toolset, ending):
         assert (result.value, result.warnings) == (1, ())
 
 
-async def with_sleep() -> None:
-    await asyncio.sleep(0.001)
+FORGETFUL = """
+import asyncio, aiohttp, aiosqlite, trio
+from trio_tools import open_runtime
+from trio_tools.aio import on_asyncio
+
+async def use() -> None:
+    %s
+
+async def main():
+    for source in (on_asyncio(use), use):
+        async with open_runtime([source]) as runtime, runtime.open_session() as session:
+            result = await session.call("use")
+            print(result.status, "on_asyncio" in result.text)
+
+trio.run(main)
+"""
 
 
-async def with_aiohttp() -> None:
-    async with aiohttp.ClientSession():
-        pass
-
-
-async def with_aiosqlite() -> None:
-    async with aiosqlite.connect(":memory:"):
-        pass
-
-
-# The libraries are left half made, and complain of it when they are collected.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("fn", [with_sleep, with_aiohttp, with_aiosqlite])
-async def test_without_on_asyncio_the_error_names_it(fn, caplog):
-    async with open_runtime([fn]) as runtime, runtime.open_session() as session:
-        result = await session.call(fn.__name__)
-    assert result.status == "failed"
-    assert "on_asyncio" in result.text
-    async with open_runtime([on_asyncio(fn)]) as runtime, runtime.open_session() as session:
-        assert (await session.call(fn.__name__)).ok
+@pytest.mark.parametrize(
+    "line",
+    [
+        "await asyncio.sleep(0.001)",
+        "async with aiohttp.ClientSession(): pass",
+        "async with aiosqlite.connect(':memory:'): pass",
+    ],
+)
+def test_without_on_asyncio_the_error_names_it(line):
+    # In a process of its own, since the libraries are left half made.
+    done = subprocess.run(
+        [sys.executable, "-c", FORGETFUL % line], capture_output=True, text=True, timeout=100
+    )
+    assert done.stdout.splitlines() == ["ok False", "failed True"], done.stderr

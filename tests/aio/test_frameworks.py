@@ -104,7 +104,10 @@ async def test_it_runs_a_program_and_times_out_a_command(drive, tmp_path):
     ]
     results = []
     async with session_of(
-        CodeMode([double]), Shell(cwd=tmp_path), before=hurry, on_event=lambda e: results.append(e.result)
+        CodeMode([double]),
+        Shell(cwd=tmp_path, confine=False),
+        before=hurry,
+        on_event=lambda e: results.append(e.result),
     ) as session:
         program, command = await drive(session, calls)
         assert Sleeper(tmp_path).is_gone()
@@ -123,7 +126,7 @@ async def test_it_is_stopped_with_nothing_left(drive, how, tmp_path):
             return await drive(session, [Call("c1", "shell", {"command": HANG})] * 2)
 
     sleeper = Sleeper(tmp_path)
-    async with session_of(Shell(cwd=tmp_path)) as session:
+    async with session_of(Shell(cwd=tmp_path, confine=False)) as session:
         task = asyncio.create_task(converse())
         await sleeper.started()
         task.cancel() if how == "cancel" else session.interrupt()

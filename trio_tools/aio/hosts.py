@@ -11,8 +11,9 @@ import trio
 from typing_extensions import Unpack
 
 from .. import agent, runtime
-from ..agent import AgentResult, Model, ModelReply, ModelRequest
-from ..runtime import SessionOptions, Statistics
+from ..agent import AgentResult, Model, ModelReply, ModelRequest, Step
+from ..results import Statistics
+from ..runtime import SessionOptions
 from ..tools import ToolSource, adopter
 from .bridge import Bridge, open_bridge_to_trio
 from .sessions import Session
@@ -87,23 +88,30 @@ async def run_agent(
 def _adopt(bridge: Bridge, given: Any, kind: str) -> Any:
     """Every tool, toolset and model in the run passes here, those inside `CodeMode` and `Agent` too."""
 
-    async def hook(*args: object) -> object:
-        return await bridge.to_asyncio(lambda: given(*args), name="a hook")
+    async def respond(request: ModelRequest) -> ModelReply:
+        in_context = contextvars.copy_context().run
+        callbacks: Any = {
+            name: functools.partial(bridge.post_to_trio, in_context, callback)
+            for name, callback in vars(request).items()
+            if name.startswith("on_")
+        }
+        request = dataclasses.replace(request, **callbacks)
+        return await bridge.to_asyncio(lambda: given.respond(request), name="the model request")
+
+    async def between_steps(step: Step) -> object:
+        seen = _Overlay(step, session=Session(step.session, bridge))
+        return await bridge.to_asyncio(lambda: given(seen), name="between_steps")
 
     if kind == "model":
-        return _AsyncioModel(given, bridge)
-    return hook if kind == "hook" else on_asyncio(given)
+        return _Overlay(given, respond=respond)
+    return between_steps if kind == "hook" else on_asyncio(given)
 
 
-class _AsyncioModel:
-    def __init__(self, model: Model, bridge: Bridge) -> None:
-        self._model, self._bridge = model, bridge
+class _Overlay:
+    """`target`, but for a few members."""
+
+    def __init__(self, target: object, **members: object) -> None:
+        vars(self).update(members, _target=target)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    async def respond(self, request: ModelRequest) -> ModelReply:
-        post = functools.partial(functools.partial, self._bridge.post_to_trio, contextvars.copy_context().run)
-        callbacks: Any = {name: post(each) for name, each in vars(request).items() if name.startswith("on_")}
-        request = dataclasses.replace(request, **callbacks)
-        return await self._bridge.to_asyncio(lambda: self._model.respond(request), name="the model request")
+        return getattr(self._target, name)

@@ -1,7 +1,6 @@
 """A session's tools in the form that every agent framework wants."""
 
 import base64
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,12 +20,9 @@ class OfferedTool:
     description: str
     schema: dict[str, Any]
 
-    async def call(self, id: str | None, arguments: object) -> tuple[Result, str]:
+    async def call(self, id: str | None, arguments: dict[str, Any] | str) -> tuple[Result, str]:
         """Its result, and the text for the model, which also tells how lingering calls have ended."""
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-        reply = {"tool_calls": [{"id": id, "function": {"name": self.name, "arguments": text}}]}
-        [call] = openai_chat.calls(reply, [self.tool.replace(name=self.name)])
-        result = await self.session.call(self.tool.name, call.arguments, id=id)
+        result = await self.session.call(self.tool.name, arguments, id=id)
         late = (
             f"\n\nThe earlier call {each.id} of {each.name} has now ended ({each.status}): {each.text}"
             for each in self.session.take_late_results()

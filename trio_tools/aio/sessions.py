@@ -11,8 +11,9 @@ from typing import Any, TypeVar, cast
 import trio
 
 from .. import runtime
-from ..results import Result, TextLimit
-from ..runtime import Call, RunningCall, SessionLog, Timeouts
+from ..results import Result, SessionLog, TextLimit
+from ..runtime import Call, RunningCall
+from ..settings import Timeouts
 from ..tools import Tool
 from .bridge import Bridge
 
@@ -104,6 +105,10 @@ class Session:
     def take_late_results(self) -> list[Result]:
         """How lingering calls have ended since this was last asked."""
         return self._bridge.call_in_trio(self._target.take_late_results)
+
+    def note(self, text: str) -> None:
+        """Add a line to the result of the call that opened this session, if a call did."""
+        self._bridge.call_in_trio(lambda: self._target.note(text))
 
     async def wait_tools_changed(self) -> None:
         """Return when `tools` next changes."""
