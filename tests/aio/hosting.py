@@ -6,13 +6,25 @@ import inspect
 import sys
 import threading
 import time
+from contextlib import asynccontextmanager
 
 import psutil
 import pytest
 
+from trio_tools import Timeouts, aio
+
 sandboxed = pytest.mark.skipif(sys.platform != "linux", reason="needs the sandbox and the shell")
 
 HANG = "echo $$ > starting; mv starting pid; exec sleep 600"
+
+
+@asynccontextmanager
+async def session_of(*tools, **options):
+    async with (
+        aio.open_runtime(tools, timeouts=Timeouts(grace=10), **options) as runtime,
+        runtime.open_session() as session,
+    ):
+        yield session
 
 
 def on_each_loop(test):

@@ -3,12 +3,11 @@
 import asyncio
 import base64
 import importlib.util
-from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.aio.hosting import HANG, Sleeper, on_each_loop, sandboxed
-from trio_tools import Call, CodeMode, Image, Shell, Timeouts, aio, tool
+from tests.aio.hosting import HANG, Sleeper, on_each_loop, sandboxed, session_of
+from trio_tools import Call, CodeMode, Image, Shell, aio, tool
 
 PNG = b"\x89PNG not really"
 
@@ -77,15 +76,6 @@ each_framework = pytest.mark.parametrize("drive", [*map(installed, [pydantic_ai,
 def quiet(monkeypatch):
     monkeypatch.setenv("PYDANTIC_AI_NO_BANNER", "1")
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
-
-
-@asynccontextmanager
-async def session_of(*tools, **options):
-    async with (
-        aio.open_runtime(tools, timeouts=Timeouts(grace=10), **options) as runtime,
-        runtime.open_session() as session,
-    ):
-        yield session
 
 
 @sandboxed

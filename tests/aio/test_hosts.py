@@ -16,8 +16,8 @@ import pytest
 import trio
 
 import trio_tools
-from tests.aio.hosting import HANG, Sleeper, on_each_loop, sandboxed
-from trio_tools import Agent, Call, CodeMode, Context, Denied, Shell, Subagents, Timeouts, aio
+from tests.aio.hosting import HANG, Sleeper, on_each_loop, sandboxed, session_of
+from trio_tools import Agent, Call, CodeMode, Context, Denied, Shell, Subagents, aio
 from trio_tools.agent import OpenAIChatModel, read_conversation
 from trio_tools.journal import Journal
 from trio_tools.testing import ScriptedModel
@@ -42,15 +42,6 @@ class Hang:
         finally:
             await asyncio.sleep(0.05)
             self.cleaned_up = True
-
-
-@asynccontextmanager
-async def session_of(*tools, **options):
-    async with (
-        aio.open_runtime(tools, timeouts=Timeouts(grace=10), **options) as runtime,
-        runtime.open_session() as session,
-    ):
-        yield session
 
 
 @on_each_loop
