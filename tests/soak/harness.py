@@ -2,17 +2,19 @@
 
 import gc
 import random
+import tempfile
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
+from unittest.mock import patch
 
 import psutil
 import trio
 
-from tests.soak.workload import ANY, all_tools, approve, random_call
-from trio_tools import Timeouts, open_runtime
+from tests.soak.workload import ANY, MENU, all_tools, approve, random_call
+from trio_tools import Call, Timeouts, open_runtime
 from trio_tools.journal import Journal
 from trio_tools.testing import assert_no_leaks
 
@@ -66,6 +68,15 @@ class Soak:
             if started is not None and event.parent_id is None:
                 limit = self.limits[event.session_id, event.call_id] + GRACE
                 self.worst_lateness = max(self.worst_lateness, event.time - started - limit)
+
+    async def try_each(self, runtime):
+        """Given time and peace, all that can end well does. Else the soak would only be testing errors."""
+        async with runtime.open_session() as session:
+            for _, (name, arguments), value in MENU:
+                if value is not None:
+                    self.limits[session.id, "trial"] = 60
+                    [result] = await session.run([Call("trial", name, arguments, timeout=60)])
+                    assert result.ok and value in (ANY, result.value), result.text
 
     async def user(self, runtime, until):
         while trio.current_time() < until:
@@ -128,14 +139,24 @@ def take_stock():
     )
 
 
+@asynccontextmanager
+async def temporary_files_in(folder):
+    with patch.object(tempfile, "tempdir", str(folder)):
+        yield
+    assert not (left := list(folder.rglob("*"))), left
+
+
 async def soak(folder, seconds, sessions, rounds, seed=0):
     """Raises unless each call had one true result and nothing is left; returns the stock after each round."""
     run, pauses, stocks = Soak(seed), Pauses(), []
     options = {"timeouts": Timeouts(grace=GRACE), "before": approve, "on_event": run.listen}
+    (temporary := folder / "tmp").mkdir()
     async with (
+        temporary_files_in(temporary),
         assert_no_leaks(),
         open_runtime(all_tools(), journal=Journal(folder / "soak.db"), **options) as runtime,
     ):
+        await run.try_each(runtime)
         trio.lowlevel.add_instrument(pauses)
         for _ in range(rounds):
             until = trio.current_time() + seconds / rounds
