@@ -334,6 +334,13 @@ async def test_somebody_elses_child_is_left_alone(starter):
         assert await left_alone(server.wait, server.stdin.close) == 0
 
 
+async def test_nothing_is_stopped_where_the_platform_cannot_tell(monkeypatch):
+    monkeypatch.setattr("trio_tools.threads.waits._KINDS", {})
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        assert await left_alone(lambda: ours.recv(1), lambda: theirs.send(b"x")) == b"x"
+
+
 async def test_a_listening_socket_is_left_alone():
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as client:
         await left_alone(lambda: listener.accept()[0].close(), lambda: client.connect(listener.getsockname()))

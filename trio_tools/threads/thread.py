@@ -14,8 +14,9 @@ import outcome
 import trio
 
 from ..scopes import leaves, real_time, user_line
+from .children import children_of, end_trees, present_children
 from .trap import ThreadCancelled, Trap, can_trap
-from .waits import Wait, children_of, current_wait, end_trees, find_target, present_children
+from .waits import Wait, current_wait, find_target
 
 T = TypeVar("T")
 

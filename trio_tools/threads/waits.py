@@ -1,8 +1,9 @@
 """What a thread waits on, as Linux tells it, and how to end that wait. An unknown wait is left alone."""
 
+import math
 import os
 import platform
-import signal
+import select
 import socket
 import stat
 import struct
@@ -10,12 +11,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+
+from .children import end_trees, processes
 
 # By what the first arguments name. Locks (futex) and event loops (epoll) are missing on purpose.
 _SYSTEM_CALLS = {
@@ -42,13 +45,13 @@ _KINDS = {
     for number in numbers
     if sys.platform == "linux" and sys.maxsize > 2**32
 }
-_WNOTHREAD = 0x20000000
 
 
 @dataclass(frozen=True)
 class Wait:
     """A wait for a process, for descriptors, or, with neither, for time to pass."""
 
+    thread: int
     pid: int | None = None
     descriptors: tuple[int, ...] = ()
 
@@ -56,47 +59,25 @@ class Wait:
 def current_wait(thread: int) -> Wait | None:
     """What the thread with this native id is blocked on, if it is a kind of wait that we may end."""
     try:
-        number, *rest = _read(f"/proc/self/task/{thread}/syscall").split()
+        number, *rest = Path(f"/proc/self/task/{thread}/syscall").read_bytes().split()
         kind = _KINDS.get(int(number)) if number.isdigit() else None
         match kind, [int(argument, 16) for argument in rest]:
             case "descriptor", [descriptor, *_]:
-                return Wait(descriptors=(descriptor,))
+                return Wait(thread, descriptors=(descriptor,))
             case "poll", [address, count, *_] if count:
                 polled = struct.iter_unpack("ihh", _memory(address, 8 * count))
-                return Wait(descriptors=tuple(descriptor for descriptor, _, _ in polled))
+                return Wait(thread, descriptors=tuple(descriptor for descriptor, _, _ in polled))
             case "select", [count, reading, writing, *_]:  # with no descriptors, Python 3.10's sleep
                 sets = [_memory(address, (count + 7) // 8) for address in (reading, writing) if address]
                 selected = (n for n in range(count) if any(bits[n // 8] >> n % 8 & 1 for bits in sets))
-                return Wait(descriptors=tuple(selected))
+                return Wait(thread, descriptors=tuple(selected))
             case "sleep", [1, 1, *_]:  # until a monotonic time; C code, as in SQLite's lock, uses usleep
-                return Wait()
+                return Wait(thread)
             case ("wait4", [pid, *_]) | ("waitid", [1, pid, *_]):
-                return Wait(pid=pid)
+                return Wait(thread, pid=pid)
     except OSError:
         pass
     return None
-
-
-def present_children() -> set[int]:
-    """As `children_of` this thread. Every call asks, and there are rarely any, which is quicker to learn."""
-    if sys.platform == "linux":
-        with suppress(ChildProcessError):
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _WNOTHREAD)  # it reaps nothing
-            return children_of(threading.get_native_id())
-    return set()
-
-
-def children_of(thread: int, process: int | str = "self") -> set[int]:
-    """The processes that this thread started, and that nobody has reaped."""
-    try:
-        return set(map(int, _read(f"/proc/{process}/task/{thread}/children").split())) if _KINDS else set()
-    except OSError:
-        return set()
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
 
 
 def _memory(address: int, size: int) -> bytes:
@@ -111,17 +92,19 @@ class Target:
 
     connection: socket.socket | None = None
     children: set[int] = field(default_factory=set)
-    pipes: tuple[int, ...] = ()
+    pipes: dict[int, str] = field(default_factory=dict)
 
     def end(self, grace: float) -> None:
         if self.connection:
             with suppress(OSError):
                 self.connection.shutdown(socket.SHUT_RDWR)
         if self.children:
-            pipes = {_link(f"/proc/self/fd/{pipe}") for pipe in self.pipes}
+            born = min((child.create_time() for child in processes(self.children)), default=math.inf)
             for pipe in self.pipes:
                 _feed_line(pipe)
-            end_trees(self.children, grace, pipes)
+            end_trees(self.children, grace)
+            if held := {name for pipe, name in self.pipes.items() if not _has_hung_up(pipe)}:
+                end_trees(_orphans_holding(held, born), grace)
 
     def close(self) -> None:
         if self.connection:
@@ -138,27 +121,25 @@ def find_target(wait: Wait, popen: "subprocess.Popen[bytes] | None", own: set[in
     if any(descriptor <= 2 for descriptor in wait.descriptors):
         return None  # the host's standard streams
     try:
-        modes = {descriptor: os.fstat(descriptor).st_mode for descriptor in wait.descriptors}
-        pipes = tuple(descriptor for descriptor, mode in modes.items() if stat.S_ISFIFO(mode))
+        names = {descriptor: os.readlink(f"/proc/self/fd/{descriptor}") for descriptor in wait.descriptors}
+        pipes = {descriptor: name for descriptor, name in names.items() if name.startswith("pipe:")}
         if pid := (popen.pid if popen else wait.pid):
             return Target(children={pid}, pipes=pipes) if pid in own else None
-        if not modes:
+        if not names:
             return Target()
-        if len(pipes) == len(modes):
-            names = {_link(f"/proc/self/fd/{pipe}") for pipe in pipes}
-            holders = {pid for pid in own if _holds(pid, names)}
+        if pipes == names:
+            holders = {pid for pid in own if _holds(pid, set(pipes.values()))}
             return Target(children=holders, pipes=pipes) if holders else None
-        if len(modes) == 1 and stat.S_ISSOCK(*modes.values()):
-            return _connection(*modes)
+        if len(names) == 1 and names[wait.descriptors[0]].startswith("socket:"):
+            return _connection(wait.descriptors[0], wait.thread)
     except OSError:
         pass  # the wait is over, and its descriptor closed
     return None
 
 
-def _connection(descriptor: int) -> Target | None:
-    waits = [current_wait(int(thread)) for thread in os.listdir("/proc/self/task")]
-    if sum(descriptor in wait.descriptors for wait in waits if wait) > 1:
-        return None  # another thread is using it
+def _connection(descriptor: int, thread: int) -> Target | None:
+    if _census.threads_waiting_on(descriptor) - {thread}:
+        return None
     # A copy, since the number may be reused. The flag keeps a default timeout from being applied to it.
     flag = getattr(socket, "SOCK_NONBLOCK", 0)
     copy = socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM | flag)
@@ -167,6 +148,26 @@ def _connection(descriptor: int) -> Target | None:
         return Target(connection=copy)
     copy.close()
     return None
+
+
+class _Census:
+    """The waits of all threads. A dead server times out many calls at once, and they share one count."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waits: list[Wait | None] = []
+        self._good_until = -math.inf
+
+    def threads_waiting_on(self, descriptor: int) -> set[int]:
+        with self._lock:
+            if time.monotonic() > self._good_until:
+                self._waits = [current_wait(int(thread)) for thread in os.listdir("/proc/self/task")]
+                self._good_until = time.monotonic() + 0.1
+            seen = [wait for wait in self._waits if wait and descriptor in wait.descriptors]
+        return {wait.thread for wait in seen if current_wait(wait.thread) == wait}
+
+
+_census = _Census()
 
 
 def _feed_line(pipe: int) -> None:
@@ -178,74 +179,28 @@ def _feed_line(pipe: int) -> None:
                 other_end.write(b"\n")
 
 
-def end_trees(children: Iterable[int], grace: float, pipes: Iterable[str] = ()) -> None:
-    """Send TERM to these children and their descendants, and KILL to those that outlast `grace`."""
-    tree = _processes(children)
-    tree += _orphans(tree, set(pipes))
-    for name in ("SIGTERM", "SIGKILL"):
-        tree = _freeze(tree)
-        for number in (getattr(signal, name), getattr(signal, "SIGCONT")):  # noqa: B009 (not on Windows)
-            for process in tree:
-                with suppress(psutil.Error):
-                    process.send_signal(number)
-        deadline = time.monotonic() + grace
-        while (tree := [each for each in tree if _is_alive(each)]) and time.monotonic() < deadline:
-            time.sleep(0.002)
+def _has_hung_up(pipe: int) -> bool:
+    if sys.platform != "linux":
+        return True
+    poller = select.poll()
+    poller.register(pipe, 0)
+    return bool(poller.poll(0))
 
 
-def _freeze(roots: list[psutil.Process]) -> list[psutil.Process]:
-    """Stop whole trees, parents first, so that no shell sees a step die and starts the next."""
-    tree, seen = list(roots), {root.pid for root in roots}
-    for process in tree:
+def _orphans_holding(pipes: set[str], born: float) -> Iterator[int]:
+    """Descendants of a child that was `born` then, known only by its pipes since their parents have gone."""
+    host = psutil.Process()
+    for process in processes(psutil.pids()):
         with suppress(psutil.Error):
-            process.suspend()
-            children = {pid for thread in process.threads() for pid in children_of(thread.id, process.pid)}
-            tree += _processes(children - seen)
-            seen |= children
-    return tree
-
-
-def _processes(pids: Iterable[int]) -> list[psutil.Process]:
-    found = []
-    for pid in pids:
-        with suppress(psutil.Error):
-            found.append(psutil.Process(pid))
-    return found
-
-
-def _orphans(children: list[psutil.Process], pipes: set[str]) -> list[psutil.Process]:
-    """Descendants whose parent has gone, known by a child's pipe or by its process group."""
-    found = []
-    if children and sys.platform == "linux":
-        host, groups = psutil.Process(), {child.pid for child in children}
-        born = min(child.create_time() for child in children)
-        for process in _processes(psutil.pids()):
-            with suppress(psutil.Error, OSError):
-                pid = process.pid
-                is_related = process.create_time() >= born and (
-                    os.getpgid(pid) in groups or _holds(pid, pipes)
-                )
-                if is_related and host not in (process, *process.parents()):
-                    found.append(process)
-    return found
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+            holds = process.create_time() >= born and _holds(process.pid, pipes)
+            if holds and host not in (process, *process.parents()):
+                yield process.pid
 
 
 def _holds(pid: int, pipes: set[str]) -> bool:
-    try:
-        return any(_link(path) in pipes for path in Path(f"/proc/{pid}/fd").iterdir())
-    except OSError:
-        return False
-
-
-def _link(path: str | Path) -> str:
-    try:
-        return os.readlink(path)
-    except OSError:
-        return str(path)  # closed meanwhile; this matches no other
+    with suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):  # closed meanwhile
+                if os.readlink(f"/proc/{pid}/fd/{descriptor}") in pipes:
+                    return True
+    return False
