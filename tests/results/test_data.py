@@ -7,6 +7,7 @@ import datetime
 import io
 import itertools
 import json
+import os
 import pathlib
 import random
 import sqlite3
@@ -337,6 +338,24 @@ def test_replacing_the_value_replaces_its_data():
     result = Result("id", "name", "ok", {"token": "hunter2"})
     assert dataclasses.replace(result, value={"day": datetime.date.min}).data.json == b'{"day":"0001-01-01"}'
     assert dataclasses.replace(result, elapsed=1).data is result.data
+
+
+def test_a_result_serializes_without_its_copy():
+    result = Result("id", "name", "ok", [1], None, metadata=None)
+    assert (result.text, result.metadata, result.ok) == ("[1]", {}, True)
+    assert json.loads(as_data(result).json) == json.loads(json.dumps(dataclasses.asdict(result)))
+    assert "data" not in dataclasses.asdict(result)
+
+
+def rows_elsewhere():
+    return Page(os.getpid() for _ in range(2))
+
+
+async def test_an_isolated_functions_value_becomes_data_in_its_own_process():
+    async with open_test_session(tool(rows_elsewhere, isolation="process")) as session:
+        result = await session.call("rows_elsewhere")
+    pid, _ = result.unwrap().rows
+    assert (pid != os.getpid(), json.loads(result.text)) == (True, {"rows": [pid, pid]})
 
 
 def test_showing_a_value_does_not_use_it_up():

@@ -55,7 +55,7 @@ class NestedCalls:
         self._arguments_size = self._results_size = self._unknown = 0
         self._passed_limit: CallLimitError | None = None
         self._waiter: trio.lowlevel.Task | None = None
-        self._answers: list[Answer] = []
+        self._outcomes: dict[int, Result | Answer] = {}
         self.in_flight: dict[int, _Flight] = {}
         self.images: deque[Image] = deque(maxlen=MAX_IMAGES)
         self.image_count = 0
@@ -90,7 +90,7 @@ class NestedCalls:
 
     async def wait(self, until: float | None) -> None:
         """Wait for any result, or until that time."""
-        if self._answers or self._passed_limit:
+        if self._outcomes or self._passed_limit:
             await trio.lowlevel.checkpoint()
             return
         if until is None and not self.in_flight:
@@ -110,11 +110,11 @@ class NestedCalls:
         """The answers for the program's next step; or raise `CallLimitError`."""
         if self._passed_limit is not None:
             raise self._passed_limit
-        answers, self._answers = sorted(self._answers), []  # by id: Trio's scheduling order is random
-        size = 0
-        for count, answer in enumerate(answers, 1):
+        answers, size = [], 0
+        for id in sorted(self._outcomes):  # Trio's scheduling order is random
+            outcome = self._outcomes.pop(id)
+            answers.append(answer := answer_for(id, outcome) if isinstance(outcome, Result) else outcome)
             if (size := size + len(answer.json) + len(answer.value)) > _MOST_AT_ONCE:
-                answers, self._answers = answers[:count], answers[count:]
                 break
         return answers
 
@@ -148,20 +148,18 @@ class NestedCalls:
         if result.images:
             self.images += result.images
             self.image_count += len(result.images)
-        id = flight.request.id
-        wanted = self.in_flight.get(id) is flight and self._passed_limit is None
-        answer = answer_for(id, result) if wanted else None
-        self._results_size += result.data.size + (len(answer.json) if answer else 0)
+        data = result.data
+        self._results_size += data.size + (0 if isinstance(data.value, str) else len(data.json))
+        self._land(flight, result)
         if self._results_size > MAX_RESULTS and self._passed_limit is None:
             self._passed_limit = CallLimitError(f"{MAX_RESULTS // 2**20} MiB of results", flight.request.line)
-            self.cancel([each for each in self.in_flight if each != id])
-        self._land(flight, answer)
+            self.cancel(list(self.in_flight))
 
-    def _land(self, flight: _Flight, answer: Answer | None) -> None:
+    def _land(self, flight: _Flight, outcome: Result | Answer) -> None:
         flight.call = None
-        if answer is not None:
-            del self.in_flight[answer.id]
-            self._answers.append(answer)
+        if self.in_flight.get(id := flight.request.id) is flight:
+            del self.in_flight[id]
+            self._outcomes[id] = outcome
         if self._waiter is not None:
             waiter, self._waiter = self._waiter, None
             trio.lowlevel.reschedule(waiter)

@@ -23,6 +23,7 @@ MAX_SIZE = 256 * 2**20
 ITEM_SIZE = 32
 BINARY = (bytes, bytearray, memoryview)
 SEQUENCES = (list, tuple, set, frozenset, deque)
+_SIZELESS = (float, bool, NoneType)
 _MAX_ITERATED = 1_000_000
 _MAX_UNMEASURED = 256
 _QUICK = 0.05  # seconds: a value that is read sooner is kept, even if its call was cancelled
@@ -41,6 +42,19 @@ def check_size(size: int) -> None:
 def size_of_int(number: int) -> int:
     """Writing and reading digits takes quadratic time, so one integer of 157,000 digits is the most."""
     return number.bit_length() ** 2 // 1024
+
+
+def _size_of_record(record: dict[Any, Any]) -> int | None:
+    """The size of a dict of plain scalars, or `None`. Columns are slow for a single row."""
+    size = ITEM_SIZE * len(record)
+    for key, item in record.items():
+        kind = type(item)
+        if type(key) is not str or not (
+            kind is str or kind in _SIZELESS or (kind is int and item.bit_length() <= 64)
+        ):
+            return None
+        size += len(key) + (len(item) if kind is str else 0)
+    return size
 
 
 class Measure:
@@ -62,6 +76,9 @@ class Measure:
 
     def read(self, value: object) -> Any:
         """Count `value` towards the limit, and return it with lists in place of its iterators."""
+        if type(value) is dict and (size := _size_of_record(value)) is not None:
+            self.grow(size)
+            return value
         self._add_alike(type(value), [value], 0)
         return self._with_lists(value) if self.lists else value
 
@@ -82,7 +99,7 @@ class Measure:
     def _add(self, items: list[Any], depth: int) -> None:
         kinds = set(map(type, items))
         for kind in kinds:
-            if kind not in (float, bool, NoneType):
+            if kind not in _SIZELESS:
                 alike = items if len(kinds) == 1 else [item for item in items if type(item) is kind]
                 self._add_alike(kind, alike, depth)
 

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from ..scopes import StalledError
 from .data import Data, as_data, render_value
@@ -12,6 +12,7 @@ from .text import Section, TextLimit, clip, fit
 
 _FIRST_CALLS, _LAST_CALLS = 20, 30
 _BRIEF = 160
+_NOTHING = as_data(None)
 _ADVICE = {
     "timeout": "Do not repeat the same call: try a different way, such as a smaller piece of work.",
     "stalled": "Check what it was waiting for before you repeat it, or try a different way.",
@@ -63,17 +64,21 @@ class Result:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     exception: BaseException | None = field(default=None, compare=False)
     text_limit: TextLimit = field(default=TextLimit(), repr=False, compare=False)
-    data: Data = field(default=as_data(None), repr=False, compare=False)
-    """`value` as the text, the journal and programs read it. It follows `value` when that is replaced."""
+    if TYPE_CHECKING:
+        data: Data = _NOTHING
+        """`value` as the text, the journal and programs read it. It follows `value` when that is replaced."""
+    else:
+        data: InitVar[Data] = _NOTHING  # no field, so that `asdict` and serializers do not repeat the value
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, data: Data) -> None:  # type: ignore[override]
         if type(self.status) is not Status:
             object.__setattr__(self, "status", Status(self.status))
         if self.metadata is None:
             object.__setattr__(self, "metadata", {})
-        if self.data is None or self.data.value is not self.value:
-            object.__setattr__(self, "data", as_data(self.value))
-            object.__setattr__(self, "value", self.data.value)
+        if data.value is not self.value:
+            data = as_data(self.value)
+            object.__setattr__(self, "value", data.value)
+        object.__setattr__(self, "data", data)
 
     @property
     def ok(self) -> bool:
