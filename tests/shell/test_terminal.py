@@ -38,7 +38,8 @@ async def test_a_session_in_python(open_shell, tmp_path):
         assert "is running" in busy.text
         assert "KeyboardInterrupt" in (await send(session, job, "\x03")).output
         assert "\n3\n" in (await send(session, job, "n + 1")).output
-        assert (await send(session, job, "\x04")).value["exit_code"] == 0
+        # Some versions of Python remember the Ctrl-C, and exit by that signal.
+        assert (await send(session, job, "\x04")).value["exit_code"] in (0, -2)
 
 
 async def test_a_session_in_pdb(open_shell, tmp_path):

@@ -5,13 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import re
-import socket
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..processes import Launch, Launcher, PlatformTree, confine_launcher, landlock
 
@@ -29,6 +26,7 @@ _PATH = re.compile(r"""[^\s'"`\u2018\u2019:(]*/[^\s'"`\u2018\u2019:,)]*""")
 _OFFLINE = re.compile(
     r"(?i)network is down|ENETDOWN|EAI_AGAIN|name resolution|not resolve|(n't|not|to) connect"
 )
+_AF_UNIX = 1
 _MOST_REFUSALS = 3
 _SEARCHED = 25_000  # At each end: about what the model reads.
 
@@ -74,12 +72,11 @@ class Confinement:
         return [_inode(path) for path in self._paths]
 
     def create_ruleset(self) -> int:
-        assert sys.platform == "linux" or not TYPE_CHECKING
         with ExitStack() as descriptors:
             writable = []
             for path in self._paths:
                 with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-                    fd = os.open(path, os.O_PATH)
+                    fd = os.open(path, landlock.O_PATH)
                     descriptors.callback(os.close, fd)
                     if os.readlink(pinned := f"/proc/self/fd/{fd}") == path:  # No link has taken its place.
                         writable.append(pinned)
@@ -183,7 +180,7 @@ def _network_filter() -> bytes:
         raise _refusal(f"network=False needs the system library libseccomp ({error})") from error
     rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
     refuse = pyseccomp.ERRNO(errno.ENETDOWN)
-    rules.add_rule(refuse, "socket", pyseccomp.Arg(0, pyseccomp.NE, socket.AF_UNIX))
+    rules.add_rule(refuse, "socket", pyseccomp.Arg(0, pyseccomp.NE, _AF_UNIX))
     rules.add_rule(pyseccomp.ERRNO(errno.ENOSYS), "io_uring_setup")  # It makes sockets without `socket`.
     with tempfile.TemporaryFile() as file:
         rules.export_bpf(file)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import math
+import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import trio
 from trio_util import RepeatedEvent
@@ -16,8 +17,12 @@ from ..processes import ProcessInfo, ProcessTree, describe_exit, feed, relay_tex
 from ..results import ToolError
 from ..runtime import Session
 from ..scopes import open_plain_nursery
-from .terminal import Terminal
 from .transcript import OutputFiles, Transcript
+
+if sys.platform == "win32":
+    Terminal: TypeAlias = Any  # `open_launcher` refuses first.
+else:
+    from .terminal import Terminal
 
 OpenTree: TypeAlias = Callable[..., AbstractAsyncContextManager[ProcessTree]]
 
@@ -83,9 +88,9 @@ class Job:
     def stop(self) -> None:
         self._scope.cancel()
 
-    async def type(self, keys: bytes) -> None:
+    async def type(self, text: str) -> None:
         if self.terminal is not None:
-            await self.terminal.type(keys)
+            await self.terminal.type(text)
         self._told_of_prompt = False
 
     async def wait(self, until: str | None = None, echoes: int = 0) -> bool:

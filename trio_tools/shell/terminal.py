@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
 import selectors
 import struct
 import sys
+import termios
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
@@ -19,16 +21,12 @@ from .screen import COLUMNS, ROWS
 
 assert sys.platform != "win32" or not TYPE_CHECKING
 
-if sys.platform != "win32":
-    import fcntl
-    import termios
-
 _LONGEST_LINE = 4095 if sys.platform == "linux" else 1023  # A terminal drops the rest in silence.
 _LOCAL_MODES = 3
 _ENDS_IN_A_KEY = re.compile(r"(?:[\0-\x08\n-\x1f\x7f]|\x1b[\[O][0-9;]*[A-Z~])\Z")
 
 
-def keystrokes(text: str) -> bytes:
+def _keystrokes(text: str) -> bytes:
     """`text` as it is typed, with Enter unless it ends in a special key such as Ctrl-C or an arrow."""
     if not _ENDS_IN_A_KEY.search(text):
         text += "\n"
@@ -57,7 +55,8 @@ class Terminal:
         fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("4H", ROWS, COLUMNS, 0, 0))
         self._typing = trio.Lock()
 
-    async def type(self, keys: bytes) -> None:
+    async def type(self, text: str) -> None:
+        keys = _keystrokes(text)
         async with self._typing:
             with suppress(trio.ClosedResourceError, trio.BrokenResourceError):  # The job has ended.
                 await self.stream.send_all(keys)

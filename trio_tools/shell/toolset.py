@@ -32,7 +32,6 @@ from ..tools import Tool, tool
 from .confinement import Confinement, SessionLauncher
 from .invocation import prepare
 from .jobs import Job, Jobs, OpenTree, open_jobs
-from .terminal import keystrokes
 from .transcript import OutputFiles, Transcript
 
 _Seconds = Annotated[float, Field(gt=0)]
@@ -336,7 +335,7 @@ async def _wait(
     with ctx.busy(), trio.move_on_after(seconds or math.inf):
         if input is not None:
             try:
-                await job.type(keystrokes(input))
+                await job.type(input)
             except trio.Cancelled:
                 ctx.warn("The job was not reading, so only part of the input may have been sent.")
                 raise

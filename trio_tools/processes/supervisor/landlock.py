@@ -20,7 +20,7 @@ _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _GET_VERSION = _PATH_BENEATH = 1
 _TRUNCATE_VERSION, _SIGNAL_VERSION = 3, 6
 _SCOPE_SIGNAL = 2
-_O_PATH = 0o10000000
+O_PATH = 0o10000000
 _PR_SET_NO_NEW_PRIVS = 38
 
 _READ = 0b1101  # execute, read a file, list a directory
@@ -96,7 +96,7 @@ def create_ruleset(*, writable: Iterable[str], readable: Iterable[str] | None = 
 
 
 def _allow(ruleset: int, path: str, rights: int) -> None:
-    fd = os.open(path, _O_PATH)
+    fd = os.open(path, O_PATH)
     try:
         if not stat.S_ISDIR(os.fstat(fd).st_mode):
             rights &= _OF_FILES
