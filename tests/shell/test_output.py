@@ -46,6 +46,7 @@ def test_the_screen_is_the_same_however_the_output_is_divided(output, screen):
 def test_of_a_display_that_is_redrawn_at_most_the_first_and_last_frames_remain():
     frames = ["a 0\nb 0\n", *(f"\x1b[2A\x1b[Ja {n}\nb {n}\n" for n in range(1, 100)), "done\n"]
     assert shown("before\n" + "".join(frames)) == "before\na 99\nb 99\ndone\n"
+    assert shown("before\n\x1b[?25l", *frames) == "before\na 99\nb 99\ndone\n"
     assert shown("before\n", *frames) == "before\na 0\nb 0\na 99\nb 99\ndone\n"
 
 

@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import trio
 
@@ -25,7 +24,7 @@ __import__(package + ".server").server.main()
 """
 
 
-class Channel:
+class HelperSocket:
     """A Unix socket to a helper process. A plain socket, because it is also used without a checkpoint.
 
     Attributes:
@@ -33,13 +32,13 @@ class Channel:
     """
 
     def __init__(self, kind: int = socket.SOCK_STREAM) -> None:
-        assert sys.platform == "linux" or not TYPE_CHECKING
-        self.socket, self.far_end = socket.socketpair(socket.AF_UNIX, kind)
+        self.socket, self.far_end = socket.socketpair(type=kind)
         self.socket.setblocking(False)
 
     async def send(self, data: bytes, fds: Sequence[int] = ()) -> None:
         """Send `data` with copies of `fds`. Raises `ConnectionError` if the helper is gone."""
-        assert sys.platform == "linux" or not TYPE_CHECKING
+        if sys.platform != "linux":
+            raise NotImplementedError("this needs Linux")
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
         while data:
             try:
@@ -59,7 +58,7 @@ class Channel:
             self.socket.close()
 
 
-class ForkServer(Channel):
+class ForkServer(HelperSocket):
     """Starts `main()` of a package's `server` module, in an interpreter without site-packages. Linux only.
 
     The server reads what `send` sends from its standard input, one whole message at a time. It never

@@ -7,7 +7,7 @@ import signal
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import psutil
 
@@ -35,7 +35,8 @@ def describe_exit(returncode: int) -> str:
 
 def group_members(group: int) -> set[psutil.Process]:
     """The processes in a process group."""
-    assert sys.platform != "win32" or not TYPE_CHECKING
+    if sys.platform == "win32":
+        raise NotImplementedError("this needs a POSIX system")
     members = set()
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):

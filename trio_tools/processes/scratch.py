@@ -9,7 +9,6 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager, suppress
-from typing import TYPE_CHECKING
 
 import trio
 
@@ -52,14 +51,16 @@ async def open_scratch_folder() -> AsyncIterator[str]:
 
 
 def _lock(folder: int) -> None:
-    assert sys.platform != "win32" or not TYPE_CHECKING
+    if sys.platform == "win32":
+        raise NotImplementedError("this needs a POSIX system")
     import fcntl
 
     fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _sweep(own: str) -> None:
-    assert sys.platform != "win32" or not TYPE_CHECKING
+    if sys.platform == "win32":
+        raise NotImplementedError("this needs a POSIX system")
     with suppress(OSError):
         _unlock_folder(own, None)
     _remove(own)
@@ -107,7 +108,8 @@ def _unlock_folder(name: str, parent: int | None) -> bool:
 
 @contextmanager
 def _opened(name: str, parent: int | None) -> Iterator[int]:
-    assert sys.platform != "win32" or not TYPE_CHECKING
+    if sys.platform == "win32":
+        raise NotImplementedError("this needs a POSIX system")
     fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
     try:
         yield fd

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from .fork_server import Channel, ForkServer
+from .fork_server import ForkServer, HelperSocket
 from .launch import Launch, ProcessInfo, Teardown
 from .supervisor import wire
 
@@ -26,7 +26,7 @@ _MAX_LAUNCHING = 32  # Each launch holds extra descriptors, here and in flight.
 _PATIENCE = 10.0  # Beyond the grace. Reached only if the server itself is stuck.
 
 
-class _KeeperChannel(Channel):
+class _KeeperSocket(HelperSocket):
     def __init__(self, kind: int) -> None:
         super().__init__(kind)
         self._buffer = bytearray()
@@ -52,8 +52,8 @@ class _KeeperChannel(Channel):
         return True
 
 
-async def _fork_keeper(parent: Channel, grace: float, kind: int = socket.SOCK_STREAM) -> _KeeperChannel:
-    keeper = _KeeperChannel(kind)
+async def _fork_keeper(parent: HelperSocket, grace: float, kind: int = socket.SOCK_STREAM) -> _KeeperSocket:
+    keeper = _KeeperSocket(kind)
     try:
         await parent.send(wire.encode(wire.FORK, grace), [keeper.far_end.fileno()])
     except BaseException:
@@ -68,7 +68,7 @@ class SupervisedLauncher:
     def __init__(self) -> None:
         self._server: ForkServer | None = None
         # The longest idle comes first. A keeper's grace and confinement are fixed when it is forked.
-        self._idle: dict[_KeeperChannel, tuple[float, ConfinedLauncher | None]] = {}
+        self._idle: dict[_KeeperSocket, tuple[float, ConfinedLauncher | None]] = {}
         self._launching = trio.Semaphore(_MAX_LAUNCHING)
         self._forking = trio.Lock()
         self._longest_grace = 0.0
@@ -87,7 +87,7 @@ class SupervisedLauncher:
                 raise
             return tree
 
-    def _take_idle(self, kind: tuple[float, ConfinedLauncher | None]) -> _KeeperChannel | None:
+    def _take_idle(self, kind: tuple[float, ConfinedLauncher | None]) -> _KeeperSocket | None:
         for keeper in reversed(list(self._idle)):
             if self._idle[keeper] == kind:
                 del self._idle[keeper]
@@ -96,7 +96,7 @@ class SupervisedLauncher:
                 keeper.close()
         return None
 
-    async def _new_keeper(self, grace: float, confined: ConfinedLauncher | None) -> _KeeperChannel:
+    async def _new_keeper(self, grace: float, confined: ConfinedLauncher | None) -> _KeeperSocket:
         async with self._forking:
             if self._closed:
                 raise trio.ClosedResourceError("the launcher is closed")
@@ -111,7 +111,7 @@ class SupervisedLauncher:
             parent = self._server if confined is None else await confined.forker(self._server, grace)
             return await _fork_keeper(parent, grace)
 
-    def _recycle(self, keeper: _KeeperChannel, grace: float, confined: ConfinedLauncher | None) -> None:
+    def _recycle(self, keeper: _KeeperSocket, grace: float, confined: ConfinedLauncher | None) -> None:
         self._idle[keeper] = grace, confined
         self.close_needless_keepers()
 
@@ -141,12 +141,12 @@ class ConfinedLauncher:
         self._launcher = launcher
         self._create_ruleset = create_ruleset
         self._seccomp_filter = seccomp_filter
-        self._forker: _KeeperChannel | None = None
+        self._forker: _KeeperSocket | None = None
 
     async def start(self, launch: Launch) -> _SupervisedTree:
         return await self._launcher.start(launch, self)
 
-    async def forker(self, server: ForkServer, grace: float) -> Channel:
+    async def forker(self, server: ForkServer, grace: float) -> HelperSocket:
         if self.closed:
             raise trio.ClosedResourceError("the launcher is closed")
         if self._forker is not None and not self._forker.receive_nowait() and not self._forker.spent:
@@ -178,7 +178,7 @@ class ConfinedLauncher:
 
 
 class _SupervisedTree:
-    def __init__(self, keeper: _KeeperChannel, launch: Launch, recycle: Callable[[], None]) -> None:
+    def __init__(self, keeper: _KeeperSocket, launch: Launch, recycle: Callable[[], None]) -> None:
         self.pid = 0
         self._recycle = recycle
         self._keeper = keeper

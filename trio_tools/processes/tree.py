@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import trio
 
@@ -129,11 +129,12 @@ def confine_launcher(
         create_ruleset: Returns a new descriptor from `landlock.create_ruleset`.
         seccomp_filter: A BPF program to apply as well, or nothing.
     """
-    assert sys.platform == "linux" or not TYPE_CHECKING
-    from .supervised import ConfinedLauncher, SupervisedLauncher
+    if sys.platform == "linux":
+        from .supervised import ConfinedLauncher, SupervisedLauncher
 
-    assert isinstance(launcher, SupervisedLauncher)
-    return ConfinedLauncher(launcher, create_ruleset, seccomp_filter)
+        assert isinstance(launcher, SupervisedLauncher)
+        return ConfinedLauncher(launcher, create_ruleset, seccomp_filter)
+    raise NotImplementedError("only Linux can confine a process tree")
 
 
 @asynccontextmanager

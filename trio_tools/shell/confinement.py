@@ -31,7 +31,7 @@ _MOST_REFUSALS = 3
 _SEARCHED = 25_000  # At each end: about what the model reads.
 
 
-class Confinement:
+class CommandRules:
     """The rules of one open `Shell`. Links are resolved once, now, so that no command can redirect them.
 
     Raises:
@@ -118,14 +118,14 @@ class Confinement:
 class SessionLauncher:
     """Starts one session's commands in one confinement, so that they can signal each other."""
 
-    def __init__(self, shared: Launcher, confinement: Confinement) -> None:
+    def __init__(self, shared: Launcher, rules: CommandRules) -> None:
         self._shared = shared
-        self._confinement = confinement
+        self._rules = rules
         self._confined: Launcher | None = None
         self._inodes: list[int | None] = []
 
     async def start(self, launch: Launch) -> PlatformTree:
-        rules = self._confinement
+        rules = self._rules
         if (inodes := rules.inodes()) != self._inodes or self._confined is None:
             await self.aclose()
             self._inodes = inodes

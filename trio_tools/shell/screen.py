@@ -9,6 +9,8 @@ ROWS, COLUMNS = 50, 160
 _LONGEST_LINE = 16_384  # A longer one is passed on unfinished, and can no longer be redrawn.
 _LONGEST_ESCAPE = 4096
 _LONGEST_ACCIDENT = 200  # So many printable characters in a row are text, even between binary data.
+_USUAL_DISPLAY = 10  # lines
+_HIDE_CURSOR = "\x1b[?25l"
 _BINARY = "[binary output omitted; redirect it to a file]\n"
 
 # The forms of ECMA-48: a control sequence, a string such as a title or a link, and the short ones.
@@ -24,8 +26,8 @@ _CLEAN_LINES = re.compile(r"(?:[^\0\n\ufffd]*\n)*")
 class Screen:
     """Holds back the lines that a command may still redraw, and passes on the rest.
 
-    That is the unfinished line alone, until the command first moves the cursor up. From then on it is as
-    many lines as the cursor has reached back.
+    That is the unfinished line alone, until the command hides the cursor or moves it up. From then on it is
+    as many lines as the cursor may reach back.
     """
 
     def __init__(self) -> None:
@@ -100,6 +102,8 @@ class Screen:
             self._column = 0
         elif control == "\b":
             self._column = max(self._column - 1, 0)
+        elif control == _HIDE_CURSOR:
+            self._reach = max(self._reach, _USUAL_DISPLAY)
         elif match := _MOVEMENT.fullmatch(control):
             self._obey_sequence(match[3], int(match[1] or 0), int(match[2] or 0))
 

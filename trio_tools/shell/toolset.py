@@ -29,7 +29,7 @@ from ..results import ErrorInfo, Reply, Status, ToolError
 from ..runtime import Context, Session
 from ..settings import check_count, check_seconds
 from ..tools import Tool, tool
-from .confinement import Confinement, SessionLauncher
+from .confinement import CommandRules, SessionLauncher
 from .invocation import prepare
 from .jobs import Job, Jobs, OpenTree, open_jobs
 from .transcript import OutputFiles, Transcript
@@ -114,7 +114,7 @@ class Shell:
         if isinstance(writable, str | os.PathLike):
             raise TypeError("writable of Shell must be a list of paths")
         self._confine, self._writable, self._network = confine, [*map(_absolute, writable)], network
-        self._confinement: Confinement | None = None
+        self._rules: CommandRules | None = None
         self._env = dict(env or {})
         check_environment(self._env)
         self._executable = _find_shell(executable)
@@ -136,9 +136,9 @@ class Shell:
             self._tools.append(tool(self._manage_job, name=self._job_tool, timeout=timeout))
 
     async def __aenter__(self) -> list[Tool]:
-        if self._confine and self._confinement is None:
+        if self._confine and self._rules is None:
             self._cwd = self._cwd or os.getcwd()
-            self._confinement = Confinement(self._cwd, self._writable, self._network, self._env)
+            self._rules = CommandRules(self._cwd, self._writable, self._network, self._env)
         schema = TypeAdapter(ShellResult).json_schema()
         return [each.replace(output_schema=schema) for each in self._tools]
 
@@ -153,8 +153,8 @@ class Shell:
     async def _open_resources(self, session: Session, launcher: Launcher) -> AsyncIterator[_SessionResources]:
         async with AsyncExitStack() as exits:
             files = OutputFiles(session.text_limit, await exits.enter_async_context(AsyncExitStack()))
-            if self._confinement is not None:
-                launcher = SessionLauncher(launcher, self._confinement)
+            if self._rules is not None:
+                launcher = SessionLauncher(launcher, self._rules)
                 exits.push_async_callback(launcher.aclose)
             jobs = await exits.enter_async_context(open_jobs(session, self._max_jobs))
             yield _SessionResources(launcher, files, jobs)
@@ -253,7 +253,7 @@ class Shell:
             open_process_tree,
             argv,
             cwd=cwd,
-            env={**env, **(self._confinement.env if self._confinement else {}), **self._env},
+            env={**env, **(self._rules.env if self._rules else {}), **self._env},
             stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
             stderr=subprocess.STDOUT,
             grace=signal_grace(ctx.grace),
@@ -319,8 +319,8 @@ class Shell:
         output = transcript.take()
         if where := transcript.where(output):
             ctx.note(where)
-        if self._confinement is not None:
-            for advice in self._confinement.explain(output, cwd, self._executable):
+        if self._rules is not None:
+            for advice in self._rules.explain(output, cwd, self._executable):
                 ctx.note(advice)
         return output
 
