@@ -283,6 +283,8 @@ async def test_a_response_that_is_called_completed_may_still_be_cut():
 
     result, _ = await converse(openai_responses, Say("Part"), max_output_tokens=3)
     assert result.status == "truncated"
+    result, _ = await converse(openai_responses, response(message("Part", status="incomplete")))
+    assert result.status == "truncated"
     calls = ("c", "delete", ""), ("c", "delete", '{"pa'), ("c", "ping", "")
     script = *(Say(calls=[call]) for call in calls), Say("Done.")
     result, _ = await converse(openai_responses, *script, tools=[delete, ping])

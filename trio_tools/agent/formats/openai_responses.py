@@ -61,7 +61,7 @@ def reply_messages(reply: Any) -> list[Message]:
 
 def _tidy_call(item: Message, reason: str = "completed", last: bool = False) -> None:
     item.pop("parsed_arguments", None)
-    unfinished = item.get("status") in ("in_progress", "incomplete") and item.pop("status")
+    unfinished = item.get("status") not in (None, "completed") and item.pop("status")
     if unfinished or common.is_spoiled(ending(reason), last):
         item["arguments"] = common.cut_off(item.get("arguments"), ending(reason), unfinished or reason)
     item["arguments"] = common.arguments_text(item.get("arguments"))

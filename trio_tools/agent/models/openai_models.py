@@ -165,29 +165,28 @@ class _ResponseCollector:
 
     def _looks_cut(self, items: list[Message]) -> bool:
         """llama.cpp calls every response completed, even one that a token limit has cut."""
-        if self._usage.output_tokens == self._token_limit:
+        last = items[-1] if items else {}
+        if self._usage.output_tokens == self._token_limit or last.get("status") == "incomplete":
             return True
-        if not items or items[-1].get("type") != "function_call":
+        if last.get("type") != "function_call":
             return False
-        if arguments := str(items[-1].get("arguments") or "").strip():
+        if arguments := str(last.get("arguments") or "").strip():
             return arguments.startswith("{") and not arguments.endswith("}")
-        tool = offering.by_alias(self._request.tools).get(items[-1].get("name", ""))
+        tool = offering.by_alias(self._request.tools).get(last.get("name", ""))
         return bool(tool and tool.input_schema.get("properties"))
 
     def reply(self) -> ModelReply | None:
         if self._error is not None:
             code, words = self._error.get("code"), self._error.get("message")
             error_type = BrokenReplyError if code in _PASSING_FAILURES else ModelError
-            raise fault_in_history(f"{code}: {words}") or error_type(
-                f"the response failed with {code!r}", words
-            )
+            error = error_type(f"the response failed with {code!r}", words)
+            raise fault_in_history(f"{code}: {words}") or error
         if self._response is None:
             return None
         reason, items = openai_responses.reason_of(self._response), self._response["output"]
         stop = check_ending(reason, openai_responses.ending(reason))
-        if self._refused or any(
-            p.get("type") == "refusal" for item in items for p in item.get("content") or ()
-        ):
+        parts = (part for item in items for part in item.get("content") or ())
+        if self._refused or any(part.get("type") == "refusal" for part in parts):
             stop = "refused"
         if kind := next((item["type"] for item in items if _is_for_the_host(item)), None):
             raise _not_ours(kind)
@@ -205,12 +204,8 @@ def _is_for_the_host(item: Message) -> bool:
 def _is_unfinished(items: list[Message]) -> bool:
     """Whether a response has only commentary, or only the work of the provider's own tools."""
     said = [item for item in items if item.get("type") != "reasoning"]
-    ends = (
-        item.get("type", "message") in ("message", "function_call")
-        for item in said
-        if item.get("phase") != "commentary"
-    )
-    return bool(said) and not any(ends)
+    final = (item for item in said if item.get("phase") != "commentary")
+    return bool(said) and not any(item.get("type") in (None, "message", "function_call") for item in final)
 
 
 def _not_ours(kind: str) -> ModelError:
