@@ -19,7 +19,7 @@ NAME = "anthropic_messages"
 
 THINKING = ("thinking", "redacted_thinking")
 
-_ENDINGS: dict[str, common.Ending] = {
+_ENDINGS: dict[str, common.Finish] = {
     **dict.fromkeys(("end_turn", "stop_sequence", "tool_use"), "end"),
     **dict.fromkeys(("pause_turn", "compaction"), "paused"),
     **dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "truncated"),
@@ -36,7 +36,7 @@ def definitions(tools: Iterable[Tool]) -> list[Message]:
     return [{**each, "input_schema": offering.alias_parameters(each["input_schema"])} for each in described]
 
 
-def ending(stop_reason: str) -> common.Ending:
+def ending(stop_reason: str) -> common.Finish:
     return _ENDINGS.get(stop_reason, "broken")
 
 

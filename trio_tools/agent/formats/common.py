@@ -15,7 +15,7 @@ from ...runtime import Call
 from ...tools import Tool
 
 Message = dict[str, Any]
-Ending = Literal["end", "paused", "truncated", "refused", "broken"]
+Finish = Literal["end", "paused", "truncated", "refused", "broken"]
 
 UNKNOWN_TOOL = "unknown_tool"
 MAX_NAME_LENGTH = 64
@@ -118,12 +118,12 @@ def is_whole_object(arguments: Any) -> bool:
     return arguments.rstrip().endswith("}") and not _is_wrapped(parse_arguments(arguments))
 
 
-def is_spoiled(ending: Ending, last: bool) -> bool:
+def is_spoiled(ending: Finish, last: bool) -> bool:
     """Whether a call must not run. The token limit cuts only a reply's end; a worse ending spoils all."""
     return last if ending == "truncated" else ending in ("refused", "broken")
 
 
-def cut_off(arguments: Any, ending: Ending, reason: str) -> Message:
+def cut_off(arguments: Any, ending: Finish, reason: str) -> Message:
     """What the history keeps of a call that must not run: the cause, and a start that never parses."""
     parsed = arguments_object(arguments)
     if _is_cut_off(parsed):

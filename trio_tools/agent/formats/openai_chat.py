@@ -18,7 +18,7 @@ __all__ = ["NAME", "calls", "calls_in", "definitions", "repair", "reply_messages
 NAME = "openai_chat"
 
 # OpenAI's own reasons, and those of the servers that imitate it.
-_ENDINGS: dict[str, common.Ending] = {
+_ENDINGS: dict[str, common.Finish] = {
     **dict.fromkeys(("stop", "tool_calls", "function_call", "eos", "eos_token"), "end"),
     **dict.fromkeys(("end_turn", "stop_sequence", "tool_use"), "end"),
     **dict.fromkeys(("length", "model_length", "max_tokens", "model_context_window_exceeded"), "truncated"),
@@ -31,7 +31,7 @@ def definitions(tools: Iterable[Tool]) -> list[Message]:
     return [{"type": "function", "function": function} for function in offering.describe(tools, "parameters")]
 
 
-def ending(finish_reason: str) -> common.Ending:
+def ending(finish_reason: str) -> common.Finish:
     return _ENDINGS.get(finish_reason.lower(), "broken")
 
 

@@ -18,7 +18,7 @@ __all__ = ["NAME", "calls", "calls_in", "definitions", "repair", "reply_messages
 
 NAME = "openai_responses"
 
-_ENDINGS: dict[str, common.Ending] = {
+_ENDINGS: dict[str, common.Finish] = {
     "completed": "end",
     **dict.fromkeys(("incomplete", "max_output_tokens", "max_messages"), "truncated"),
     "content_filter": "refused",
@@ -37,7 +37,7 @@ def reason_of(response: Message) -> str:
     return (response.get("incomplete_details") or {}).get("reason") or response.get("status") or "completed"
 
 
-def ending(reason: str) -> common.Ending:
+def ending(reason: str) -> common.Finish:
     return _ENDINGS.get(reason, "broken")
 
 

@@ -154,7 +154,7 @@ async def _next_event(stream: Any) -> Any:
         raise fault_in_history(str(error)) or BrokenReplyError("the stream broke off", error) from error
 
 
-def check_ending(reason: str, ending: common.Ending) -> Stop:
+def check_ending(reason: str, ending: common.Finish) -> Stop:
     if ending == "broken":
         raise BrokenReplyError(f"the provider ended the reply with {reason[:80]!r}")
     return ending
