@@ -138,6 +138,17 @@ def test_a_programs_limit_reaches_its_call_except_in_a_race(virtual):
     assert [cell.active_until for cell in cells] == [60, 60, 180]
 
 
+def test_what_blocking_and_asyncio_tools_do_after_their_answer():
+    scenarios = [each for each in SCENARIOS if each.group == "Blocking and asyncio tools that hang"]
+    seen = compare(scenarios, pick(STRATEGIES, "move_on_after", "trio_tools"), real_limit=3, jobs=18)
+    essay = (NOTES / "comparison.md").read_text()
+    assert len(scenarios) == 9
+    for scenario in scenarios:
+        words = [cell.verdict + "\\*" * bool(cell.late_effects) for cell in seen.row(scenario)]
+        [row] = re.findall(rf"(?m)^\| {scenario.name} \|.*", essay)
+        assert row.endswith(f"| {' | '.join(words)} |")
+
+
 def test_what_real_processes_and_threads_leave_running():
     # Lateness is not asserted: it depends on the machine. The stubborn work lasts 9 s.
     names = ("blocked thread", "busy program", "TERM ignored", "detached grandchild")

@@ -198,6 +198,8 @@ JOB = Work("job", quick)
         (lambda: Work("job", quick, allowance=0), "allowance"),
         (lambda: Work("job", quick, approval="3"), "approval"),
         (lambda: Work("job", "1", approval=3), "is a program"),
+        (lambda: Work("job", time.sleep, asyncio=True), "must be an async function"),
+        (lambda: Scenario("s", [Work("job", quick, asyncio=True)]), "real_time=True"),
         (lambda: Scenario("", [JOB]), "one line"),
         (lambda: Scenario("s", []), "no call"),
         (lambda: Scenario("s", JOB), "list of Work"),
