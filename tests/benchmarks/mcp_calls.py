@@ -29,10 +29,10 @@ async def all_at_once(call):
             nursery.start_soon(call, n)
 
 
-async def race(ours, theirs, calls):
+async def race(ours, theirs, calls, rounds=ROUNDS):
     """The median milliseconds a call of each, over rounds in which they take turns to go first."""
     times = {ours: [], theirs: []}
-    for round_ in range(ROUNDS):
+    for round_ in range(rounds):
         for work in (ours, theirs) if round_ % 2 else (theirs, ours):
             start = time.perf_counter()
             await work()

@@ -13,19 +13,32 @@ from tests.benchmarks.figures import Figure
 from tests.benchmarks.mcp_calls import CALLS, all_at_once, one_by_one, race
 from tests.mcp.servers import SDK_SERVER
 
-# One connected client serves every call, which is FastMCP's fastest arrangement.
 PROXY = """
-import asyncio, sys
-from fastmcp import Client
+import sys
 from fastmcp.client.transports import StdioTransport
 from fastmcp.server import create_proxy
 
-async def main():
-    async with Client(StdioTransport(sys.executable, sys.argv[1:])) as backend:
-        await create_proxy(backend).run_async(show_banner=False, log_level="ERROR")
-
-asyncio.run(main())
+create_proxy(StdioTransport(sys.executable, sys.argv[1:])).run(show_banner=False, log_level="ERROR")
 """
+# With no SDK, it leaves the time to the client and the gateway.
+BARE_SERVER = """
+import json, sys
+
+about = {"name": "bare", "version": "1"}
+results = {
+    "initialize": {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, "serverInfo": about},
+    "tools/list": {"tools": [{"name": "add", "inputSchema": {"type": "object"}}]},
+}
+for request in map(json.loads, sys.stdin):
+    result = results.get(request["method"])
+    if request["method"] == "tools/call":
+        total = sum(request["params"]["arguments"].values())
+        result = {"content": [{"type": "text", "text": str(total)}], "structuredContent": {"result": total}}
+    if "id" in request:
+        reply = {"result": result} if result else {"error": {"code": -32601, "message": "Method not found"}}
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
+"""
+SERVERS = {"a bare server": ["-c", BARE_SERVER], "an SDK server": [SDK_SERVER, "stdio"]}
 
 
 def connect(*arguments):
@@ -36,29 +49,27 @@ async def add(client, name, n):
     assert (await client.call_tool(name, {"a": n, "b": 1})).structured_content == {"result": n + 1}
 
 
-async def compare(settings):
+async def compare(server, settings):
     async with (
         connect("-m", "trio_tools", "serve", "--mcp", settings) as gateway,
-        connect("-c", PROXY, SDK_SERVER, "stdio") as proxy,
+        connect("-c", PROXY, *SERVERS[server]) as proxy,
     ):
+        entrants = partial(add, gateway, "s_add"), partial(add, proxy, "add")
         figures = []
-        for name, work in {"one at a time": one_by_one, f"{CALLS} at once": all_at_once}.items():
-            ours, theirs = await race(
-                partial(work, partial(add, gateway, "s_add")),
-                partial(work, partial(add, proxy, "add")),
-                CALLS,
-            )
-            figures.append(
-                Figure(
-                    f"Call through the gateway, {name}", ours, "ms", "FastMCP's proxy", theirs, at_most=0.5
-                )
-            )
+        for pace, work in {"one at a time": one_by_one, f"{CALLS} at once": all_at_once}.items():
+            ours, theirs = await race(*(partial(work, each) for each in entrants), CALLS, rounds=21)
+            name = f"Gateway call to {server}, {pace}"
+            figures.append(Figure(name, ours, "ms", "FastMCP's proxy", theirs, at_most=0.5))
         return figures
 
 
 def measure():
+    figures = []
     with tempfile.TemporaryDirectory() as folder:
         settings = Path(folder, "servers.json")
-        server = {"command": sys.executable, "args": [SDK_SERVER, "stdio"]}
-        settings.write_text(json.dumps({"mcpServers": {"s": server}}))
-        return trio.run(compare, str(settings))
+        for server, arguments in SERVERS.items():
+            settings.write_text(
+                json.dumps({"mcpServers": {"s": {"command": sys.executable, "args": arguments}}})
+            )
+            figures += trio.run(compare, server, str(settings))
+    return figures

@@ -24,7 +24,7 @@ def shout(text: str):
     print("noise")
     return text.upper()
 
-everything = [add, shout, Shell()]
+everything = [add, shout, Shell(confine=False)]
 number = 3
 """
 

@@ -15,7 +15,7 @@ from tests.mcp.servers import SDK_SERVER, is_running, until
 
 SERVE = ["-m", "trio_tools", "serve"]
 TOOLS = """
-import os, sys, time
+import os, sys, time, trio
 from trio_tools import Context, Image, tool
 
 print("importing", end="")
@@ -38,6 +38,12 @@ def slow(until: str):
     while not os.path.exists(until):
         time.sleep(0.01)
     return "saved"
+
+@tool
+async def stubborn(ctx: Context):
+    ctx.progress("here to stay")
+    with trio.CancelScope(shield=True):
+        await trio.sleep_forever()
 
 @tool
 async def fail():
@@ -231,6 +237,8 @@ async def test_the_users_own_tools_cannot_corrupt_the_stream(tmp_path):
         await pipe.send("tools/call", 4, name="fail")
         result = (await pipe.receive())["result"]
         assert (result["isError"], "secret" in str(result)) == (True, False)
+        await pipe.send(None, 5)
+        assert (await pipe.receive())["error"]["data"] == "malformed request"
     assert pipe.process.returncode == 0
 
 
@@ -277,6 +285,14 @@ async def test_it_ends_with_its_client_and_leaves_nothing(settings, unruly, endi
         await until(lambda: not any(map(is_running, pids)))
     else:
         assert (pipe.process.returncode, [is_running(pid) for pid in pids]) == (0, [False, False])
+
+
+async def test_a_tool_that_will_not_stop_does_not_keep_it_alive(tmp_path):
+    (tmp_path / "mine.py").write_text(TOOLS)
+    async with open_pipe([*SERVE, "--tools", str(tmp_path / "mine.py")]) as pipe:
+        await pipe.send("tools/call", 2, name="stubborn", _meta={"progressToken": 1})
+        await pipe.receive()
+    assert pipe.process.returncode == 1
 
 
 async def test_a_file_that_lists_the_gateway_does_not_start_it_again(settings, unruly, tmp_path):

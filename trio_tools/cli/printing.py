@@ -7,9 +7,8 @@ import os
 import sys
 from typing import Any, TextIO
 
-import pydantic_core
-
-from ..results import Result, render_value
+from .. import Result
+from ..results import as_data
 
 
 class Printer:
@@ -36,7 +35,7 @@ class Printer:
             print(result.text, file=sys.stderr)
         else:
             if result.value is not None:
-                self.write("\n" * self._mid_line + render_value(result.value) + "\n")
+                self.write("\n" * self._mid_line + result.data.text() + "\n")
             for warning in result.warnings:
                 print(f"warning: {warning}", file=sys.stderr)
 
@@ -47,7 +46,7 @@ def _as_json(result: Result) -> dict[str, Any]:
         "name": result.name,
         "status": result.status,
         "ok": result.ok,
-        "value": _jsonable(result.value),
+        "value": json.loads(result.data.json, parse_constant=str),
         "text": result.text,
         "output": result.output,
         "error": result.error and dataclasses.asdict(result.error),
@@ -59,15 +58,6 @@ def _as_json(result: Result) -> dict[str, Any]:
         "elapsed": result.elapsed,
         "started": result.started,
         "still_running": result.still_running,
-        "metadata": _jsonable(dict(result.metadata)),
+        "metadata": json.loads(as_data(dict(result.metadata)).json, parse_constant=str),
         "calls": [_as_json(call) for call in result.calls],
     }
-
-
-def _jsonable(value: object) -> object:
-    try:
-        return json.loads(
-            pydantic_core.to_json(value, fallback=repr, bytes_mode="base64", inf_nan_mode="strings")
-        )
-    except ValueError:
-        return render_value(value)

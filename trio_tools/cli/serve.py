@@ -5,17 +5,20 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 import trio
 
+from .. import Tool
 from ..scopes import open_plain_nursery
 from .loading import UsageError
 from .options import add_options, load_options
 
-_BAD_USAGE = 2
+_FAILED, _BAD_USAGE = 1, 2
+_LONGEST_EXIT = 10.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +40,7 @@ def main(args: argparse.Namespace) -> int:
             tools, timeouts = load_options(args, code_mode=args.code_mode)
         from ..mcp import serve
 
+        tools.append(_bounded_exit())
         trio.run(_until_signalled, partial(serve, tools, timeouts=timeouts, show_errors=args.show_errors))
     except (UsageError, ImportError, TypeError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -55,6 +59,17 @@ def _stdout_diverted() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(stdout, 1)
         os.close(stdout)
+
+
+@asynccontextmanager
+async def _bounded_exit() -> AsyncIterator[list[Tool]]:
+    """A toolset, so as to learn when the runtime closes. Nobody is there to press Ctrl-C if that hangs."""
+    try:
+        yield []
+    finally:
+        timer = threading.Timer(_LONGEST_EXIT, os._exit, [_FAILED])
+        timer.daemon = True
+        timer.start()
 
 
 async def _until_signalled(serve: Callable[[], Awaitable[None]]) -> None:

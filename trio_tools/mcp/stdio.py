@@ -169,8 +169,10 @@ def parse(line: bytearray) -> types.JSONRPCMessage | None:
     try:
         return types.jsonrpc_message_adapter.validate_python(fields, by_name=False)
     except ValueError:
-        if "method" in fields or type(fields.get("id")) not in (int, str):
+        if type(fields.get("id")) not in (int, str):
             return None
-        # Otherwise its call would wait out the deadline.
+        # Somebody waits for an answer with this id, and should get an error.
+        if "method" in fields:
+            return types.JSONRPCRequest(jsonrpc="2.0", id=fields["id"], method="malformed request")
         error = types.ErrorData(code=types.PARSE_ERROR, message="The server's reply is not valid JSON-RPC")
         return types.JSONRPCError(jsonrpc="2.0", id=fields["id"], error=error)
