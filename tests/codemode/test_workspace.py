@@ -2,10 +2,12 @@
 
 import gzip
 import os
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -70,6 +72,24 @@ async def test_files_that_are_left_open_are_whole(tmp_path):
             archive.read("inner"),
         )
     assert found == (b"a", b"b", b"c")
+
+
+async def test_no_lock_outlasts_its_program_and_sqlite_can_wait_for_one(tmp_path):
+    write = "import sqlite3\ndb = sqlite3.connect('a.db', timeout={})\ndb.execute('BEGIN EXCLUSIVE')\nNone"
+
+    async def hold_briefly() -> None:
+        db.execute("BEGIN EXCLUSIVE")
+        nursery.start_soon(release)
+
+    async def release():
+        await trio.sleep(0.3)
+        db.rollback()
+
+    async with open_programs(hold_briefly, workspace=tmp_path) as run, trio.open_nursery() as nursery:
+        assert (await run(write.format(0))).ok
+        with closing(sqlite3.connect(tmp_path / "a.db", timeout=0)) as db:
+            db.executescript("BEGIN EXCLUSIVE; ROLLBACK")
+            assert (await run("await tools.hold_briefly()\n" + write.format(20))).ok
 
 
 async def test_a_tool_finds_the_folder_before_and_after_any_program():

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import trio
 
@@ -26,6 +26,7 @@ LIMITS = f"{MAX_SIZE // 2**20:,} MiB, {MAX_FILES:,} files and folders, and {_MAX
 
 _LEAST_SCAN_INTERVAL = 0.1
 _FILES_IN_TEXT = 20
+_ONLY_A_FOLDER = getattr(os, "O_DIRECTORY", 0) | getattr(os, "O_NOFOLLOW", 0)  # Windows has neither
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,9 +117,8 @@ class _Contents:
 
     def add_folder(self, path: str, parent: int | None = None, prefix: str = "") -> None:
         trio.from_thread.check_cancelled()
-        assert sys.platform == "linux" or not TYPE_CHECKING
         # By descriptor, so that a program cannot lead the host outside by swapping a folder for a link.
-        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+        folder = os.open(path, _ONLY_A_FOLDER, dir_fd=parent)
         try:
             for name in os.listdir(folder):
                 self.count += 1
@@ -157,17 +157,17 @@ class Watch:
         self.exceeded = False
 
     async def begin(self, pid: int) -> None:
-        assert sys.platform == "linux" or not TYPE_CHECKING
-        import resource
-
         with self._ctx.frozen_time():
             self._before = await self._scan()
         self._pid = pid
         # Or programs that each overshoot would fill the disk between them. The worker cannot lift the limit.
         overfull = self._is_scratch and self._before.size >= 2 * MAX_SIZE
-        with contextlib.suppress(ProcessLookupError):
-            _, most = resource.prlimit(pid, resource.RLIMIT_FSIZE)
-            resource.prlimit(pid, resource.RLIMIT_FSIZE, (0 if overfull else most, most))
+        if sys.platform == "linux":
+            import resource
+
+            with contextlib.suppress(ProcessLookupError):
+                _, most = resource.prlimit(pid, resource.RLIMIT_FSIZE)
+                resource.prlimit(pid, resource.RLIMIT_FSIZE, (0 if overfull else most, most))
 
     async def wait_until_exceeded(self) -> None:
         interval = _LEAST_SCAN_INTERVAL

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 assert sys.platform == "linux" or not TYPE_CHECKING
 
 CHANNEL = 3
+MAX_OPEN_FILES = 256
 
 _PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 1, 22, 38
 _SECCOMP_MODE_FILTER = 2
@@ -53,7 +54,6 @@ _FILE_CONTROLS = (
     *(fcntl.F_GETLK, fcntl.F_SETLK, fcntl.F_SETLKW),
 )
 _SPECIAL_MODES = stat.S_ISUID | stat.S_ISGID
-_MAX_OPEN_FILES = 256
 
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 _prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
@@ -88,7 +88,7 @@ class Confinement:
             landlock.restrict(ruleset)
             os.close(ruleset)
             _lower_limit(resource.RLIMIT_FSIZE, max_size)
-            _lower_limit(resource.RLIMIT_NOFILE, _MAX_OPEN_FILES)
+            _lower_limit(resource.RLIMIT_NOFILE, MAX_OPEN_FILES)
         _set(_PR_SET_NO_NEW_PRIVS, 1)
         _set(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(self._program))
 
@@ -147,6 +147,8 @@ def _allow_files(seccomp: Any, rules: Any) -> None:
     for name in ("fcntl", "fcntl64"):
         for command in _FILE_CONTROLS:
             allow(name, (1, 0xFFFFFFFF, command))
+    allow("nanosleep")  # SQLite sleeps while another process has its file locked
+    allow("clock_nanosleep", (0, 0xFFFFFFFF ^ (_SYSTEM_CLOCKS - 1), 0))
     allow("umask", (0, stat.S_IRWXU, 0))
     allow("renameat2", (4, 0xFFFFFFFF, 0))
     allow("mmap", (3, mmap.MAP_ANONYMOUS, 0))

@@ -12,8 +12,12 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+assert sys.platform == "linux" or not TYPE_CHECKING
+# ruff: noqa: E402
+
+from .confine import CHANNEL, MAX_OPEN_FILES
 from .places import in_program
 
 # They take a refusal to mean that there is nothing there.
@@ -60,15 +64,21 @@ def _copy_nothing(source: object, target: object, *, follow_symlinks: bool = Tru
     pass
 
 
-def flush_open_files(warn: Warn) -> bool:
-    """As a script does when it exits. Return whether any was open for writing."""
-    found = False
+def finish(warn: Warn, *, keep_state: bool) -> None:
+    """Leave the files as a script does when it exits, since the worker is only ever killed."""
+    is_writing = False
     for file in [each for each in gc.get_objects() if issubclass(type(each), _FILE)]:
         with contextlib.suppress(ValueError, AttributeError):  # closed, only in memory, or half made
             if file.fileno() > 2 and file.writable():
-                found = True
+                is_writing = True
                 try:
                     file.flush()
                 except OSError as error:
                     warn(None, f"A file that was left open could not be written: {error}")
-    return found
+    if keep_state:
+        return
+    if is_writing:
+        vars(sys.modules["__main__"]).clear()  # an archive is whole only once it is closed
+    for descriptor in range(CHANNEL + 1, MAX_OPEN_FILES):  # or its locks would last until the kill
+        with contextlib.suppress(OSError):
+            os.close(descriptor)

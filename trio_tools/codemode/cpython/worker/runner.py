@@ -232,10 +232,9 @@ class Runner:
     def _report_ending(self) -> None:
         assert self._ending is not None
         self._streams.flush()
-        has_open_files = self._packages is not None and files.flush_open_files(self._loose_ends.warn)
+        if self._packages is not None:
+            files.finish(self._loose_ends.warn, keep_state=self._keep_state)
         remarks = _diagnostic(self._loose_ends.take())
-        if has_open_files and not self._keep_state:
-            vars(sys.modules["__main__"]).clear()  # an archive is whole only once it is closed
         self._calls.clear()
         self._host.send(wire.STEP, b"[%b,null,%b,%b]" % (self._calls.take_news(), self._ending, remarks))
         self._loop.clear()
