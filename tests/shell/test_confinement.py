@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 
 import psutil
 import pytest
+import trio
 
 from tests.processes.watching import is_alive, needs_landlock, running_in, until
 from tests.shell.test_commands import run
@@ -167,6 +168,23 @@ async def test_killing_the_helpers_within_reach_frees_nothing(open_confined, tmp
         assert (result.status, result.still_running) == ("failed", False)
         assert running_in(tmp_path / "project") == []
         assert (await run(session, "touch inside; ! touch ../outside/new")).ok
+
+
+@needs_landlock
+async def test_no_command_starts_before_the_server_can_end_it(open_confined, tmp_path):
+    async with open_confined() as session:
+        job = await start(session, "echo $PPID; sleep 300")
+        server = psutil.Process(int((await manage(session, job, "wait", until="\n")).output)).parent()
+        async with trio.open_nursery() as nursery:
+            server.suspend()
+            try:
+                nursery.start_soon(run, session, "touch ran")
+                await until(lambda: len(server.children()) == 3)
+                await trio.sleep(0.3)
+                assert not (tmp_path / "project/ran").exists()
+            finally:
+                server.resume()
+        assert (tmp_path / "project/ran").exists()
 
 
 @needs_landlock

@@ -22,6 +22,7 @@ assert sys.platform == "linux"
 # Not USR1 and USR2, which some programs send to their parent.
 GRACE_OVER = signal.SIGRTMIN + 5
 _SERVER_DIED = signal.SIGRTMIN + 6
+ADOPTED = signal.SIGCONT  # It also wakes a keeper that a command has stopped.
 _ADOPTION_PATIENCE = 60
 
 
@@ -78,10 +79,15 @@ class Keeper:
     def _become_keeper(self, channel: int, server: int, grace: float) -> None:
         os.dup2(channel, self._channel.fileno())
         os.close(channel)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [ADOPTED])
         with socket.socket(fileno=server) as control:
             control.settimeout(_ADOPTION_PATIENCE)
             order = wire.encode(wire.ADOPT, grace, os.getpid())
             socket.send_fds(control, [order], [self._channel.fileno()])
+        # Until the server knows of us, it would take our command for part of a dead keeper's tree.
+        while not signal.sigtimedwait([ADOPTED], 0.1):
+            self._check_server()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [ADOPTED])
         self.serve()
 
     def _receive(self) -> tuple[bytes, list[int]] | None:

@@ -112,10 +112,10 @@ class Server:
         self._poll.register(channel, select.EPOLLRDHUP)
         try:
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:  # A forker's keeper can be dead and reaped before we hear of it.
+        except ChildProcessError:  # A forker's keeper can be killed and reaped before we hear of it.
             self._on_keeper_change(pid, signal.SIGKILL)
         else:
-            os.kill(pid, signal.SIGCONT)  # Or stopped.
+            os.kill(pid, keeper.ADOPTED)
 
     def _begin_ending(self, tree: Tree) -> None:
         if self._running.pop(tree.channel.fileno(), None):
