@@ -7,7 +7,7 @@ import pytest
 from trio_tools.codemode import CodeMode
 from trio_tools.testing import open_test_session
 
-subset = pytest.importorskip("trio_tools.codemode.monty.subset")
+engine = pytest.importorskip("trio_tools.codemode.monty.engine")
 
 LACKING = {
     "`yield`": "def f(): yield",
@@ -28,8 +28,8 @@ LACKING = {
     "`__bool__`": "class A:\n    def __bool__(self): return False",
     "`__len__`": "class A:\n    def __len__(self): return 0",
     "`__getattr__`": "class A:\n    def __getattr__(self, name): return 0",
-    **{name: f"x = {name}" for name in subset.MISSING_BUILTINS.split()},
-    **{name: f"import {name.partition('.')[0]}\nx = {name}" for name in subset.MISSING_MEMBERS.split()},
+    **{name: f"x = {name}" for name in engine.MISSING_BUILTINS.split()},
+    **{name: f"import {name.partition('.')[0]}\nx = {name}" for name in engine.MISSING_MEMBERS.split()},
 }
 
 
@@ -62,9 +62,9 @@ async def test_the_modules_and_asyncio_are_as_listed():
         ]
         found = await value_of("\n".join(["found = []", *attempts, "found"]))
         assert set(found) - {"annotationlib", "posixpath", "stat"} == set(
-            subset.MODULES.replace(".path", "").split()
+            engine.MODULES.replace(".path", "").split()
         )
         usual = "wait_for timeout Event Lock Semaphore Queue TaskGroup as_completed ensure_future Future"
-        names = f"{subset.ASYNCIO} {usual}".split()
-        assert await value_of(f"[n for n in {names} if hasattr(asyncio, n)]") == subset.ASYNCIO.split()
+        names = f"{engine.ASYNCIO} {usual}".split()
+        assert await value_of(f"[n for n in {names} if hasattr(asyncio, n)]") == engine.ASYNCIO.split()
         assert await value_of("[*{2, 1}]") == [2, 1]

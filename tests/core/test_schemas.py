@@ -49,6 +49,7 @@ def explain(schema, value):
             {"properties": {"id": STRING, "nullable": STRING}},
             {"properties": {"id": STRING, "nullable": STRING}},
         ),
+        ({"dependencies": {"a": ["b", "b"]}}, {"dependentRequired": {"a": ["b"]}}),
         ("nonsense", {}),
     ],
 )
@@ -66,9 +67,10 @@ def test_the_one_form(written, read):
         (r"^[\w-.]+$", "a-.", ","),
         (r"^{\w{,2}}$", "{ab}", "{abc}"),
         (r"\Aa\Z", "a", "ba"),
+        (r"(?s)^a.[.]\.[^]]$", "a\n..b", "a\n..]"),
         (r"^(?!\s*$).+", "a" * 3_000_000, " "),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_patterns_mean_what_they_do_in_javascript(pattern, good, bad):
     rule = {"pattern": pattern}

@@ -50,7 +50,6 @@ _WELL_FORMED: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("uniqueItems", "deprecated", "readOnly", "writeOnly"), lambda v: isinstance(v, bool)),
     **dict.fromkeys(("enum", "examples"), lambda value: isinstance(value, list)),
     "multipleOf": lambda value: _is_number(value) and value > 0,
-    "dependentRequired": lambda value: isinstance(value, dict) and all(map(_is_names, value.values())),
 }
 
 
@@ -59,7 +58,7 @@ def read_schema(schema: object, *, strict: bool = False) -> Schema:
 
     In the copy, every `$ref` is `#` or `#/$defs/NAME` and resolves, and only the root has `$defs`. No `$id`,
     `$schema`, `definitions`, `nullable`, list of `items` or boolean `exclusiveMinimum` is left. A subschema
-    may be `true` or `false`. Reading the copy again changes nothing.
+    may be `true` or `false`.
 
     A malformed keyword is left out, and a `$ref` to something that `schema` does not contain allows any
     value: nothing is ever fetched. With `strict`, the first raises `ValueError` and the second allows none.
@@ -172,6 +171,9 @@ class _Reader:
         elif keyword == "required":
             if _is_names(value):
                 return list(dict.fromkeys(value))
+        elif keyword == "dependentRequired":
+            if isinstance(value, dict) and all(map(_is_names, value.values())):
+                return {name: list(dict.fromkeys(needs)) for name, needs in value.items()}
         elif keyword not in _WELL_FORMED or _WELL_FORMED[keyword](value):
             return value
         self._lose(path, value)

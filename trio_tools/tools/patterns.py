@@ -15,6 +15,7 @@ _TOKEN = re.compile(
     r"\[(?:\\.|[^\]\\])*\] | \\[pPu]\{[^}]*\} | \\. | \{\d*,\d+\} | \{\d+,?\} | [{}]", re.X | re.S
 )
 _DASH_BESIDE_CLASS = re.compile(r"(\\[dws])-|-(\\[dws])|\\.", re.I | re.S)
+_DOT = re.compile(r"(\[(?:\\.|[^\]\\])*\]|\\.)|\.", re.S)
 _RESPELT = {r"\A": "^", r"\Z": "$", r"\z": "$", "{": r"\{", "}": r"\}"}
 # A lookaround, a backreference, or a long repeat that may start anywhere. All else is quick and linear.
 _MAY_BE_SLOW = re.compile(r"\(\?<?[=!]|\\[1-9k]|\A[^^].*\{(\d*,)?\d{3}", re.S)
@@ -30,6 +31,10 @@ def read_pattern(pattern: str) -> str | None:
     """
     import jsonschema_rs
 
+    # It would take these two of Python's without complaint, and give them a meaning that nobody intends.
+    pattern = pattern.replace("[^]]", r"[^\]]")
+    if re.match(r"\(\?[imx]*s[imx]*\)", pattern):
+        pattern = _DOT.sub(lambda match: match[1] or r"[\s\S]", pattern)
     for candidate in (pattern, _TOKEN.sub(_respell, pattern)):
         try:
             jsonschema_rs.Draft202012Validator({"pattern": candidate})
