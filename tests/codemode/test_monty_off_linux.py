@@ -5,19 +5,25 @@ import sys
 
 import pytest
 
-# Trio and the standard library need some of these on this system, so only our own imports are refused.
+# Trio and the standard library need some of these on this system, so only our own code sees Windows.
 REFUSE_IMPORTS = """
-import builtins, linecache, sys
+import builtins, sys, types
 
 sys.modules["pyseccomp"] = None
 real_import = builtins.__import__
 
+class SysOnWindows(types.ModuleType):
+    platform = "win32"
+
+    def __getattr__(self, name):
+        return getattr(sys, name)
+
 def guarded(name, globals=None, locals=None, fromlist=(), level=0):
     ours = (globals or {}).get("__name__", "").startswith("trio_tools")
     if ours and not level and name in ("resource", "fcntl", "termios", "pty", "pwd", "grp"):
-        above = linecache.getlines(globals["__file__"])[: sys._getframe(1).f_lineno]
-        if [line for line in above if line[0] not in " \\n"][-1] != 'if sys.platform != "win32":\\n':
-            raise ModuleNotFoundError(name, name=name)
+        raise ModuleNotFoundError(name, name=name)
+    if ours and name == "sys":
+        return SysOnWindows("sys")
     return real_import(name, globals, locals, fromlist, level)
 
 builtins.__import__ = guarded
