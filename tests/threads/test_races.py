@@ -77,7 +77,9 @@ async def test_ten_thousand_cancellations_near_a_return(tmp_path):
     async def call(session, token, doomed):
         [wait] = rng.choices(["socket", "sleep", "child"], [50, 48, 2])
         # The thread is stopped a millisecond or two after the interrupt.
-        arguments = {"token": token, "wait": wait, "delay": rng.uniform(0, 0.004), "doomed": doomed}
+        # A few wait for longer, so that some are stopped however busy the machine is.
+        delay = 0.5 if doomed and wait == "socket" and rng.random() < 0.04 else rng.uniform(0, 0.004)
+        arguments = {"token": token, "wait": wait, "delay": delay, "doomed": doomed}
         return await session.call("work", arguments)
 
     async def impatient_user():
