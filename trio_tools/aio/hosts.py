@@ -11,7 +11,7 @@ import trio
 from typing_extensions import Unpack
 
 from .. import agent, runtime
-from ..agent import AgentResult, Model, ModelReply, ModelRequest, Step
+from ..agent import AgentResult, Model, ModelRequest, Step
 from ..results import Statistics
 from ..runtime import SessionOptions
 from ..tools import ToolSource, adopter
@@ -88,7 +88,7 @@ async def run_agent(
 def _adopt(bridge: Bridge, given: Any, kind: str) -> Any:
     """Every tool, toolset and model in the run passes here, those inside `CodeMode` and `Agent` too."""
 
-    async def respond(request: ModelRequest) -> ModelReply:
+    async def respond(request: ModelRequest) -> object:
         in_context = contextvars.copy_context().run
         callbacks: Any = {
             name: functools.partial(bridge.post_to_trio, in_context, callback)
