@@ -66,7 +66,7 @@ async def test_clean_up_without_a_shield_starts_nothing(autojump_clock):
 
     started = []
     async with open_test_session(careless, add) as session:
-        assert (await session.call("careless", timeout=1)).calls == ()
+        assert not any(each.started for each in (await session.call("careless", timeout=1)).calls)
     assert (started[0].result.status, started[0].result.started) == ("interrupted", False)
 
 

@@ -1,5 +1,6 @@
 """A call: the request, and its place in the tree of calls while it is in flight."""
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
@@ -54,6 +55,7 @@ class Siblings:
 
     order: Limit = field(default_factory=lambda: Limit(barrier=True))
     in_flight: dict["LiveCall", None] = field(default_factory=dict)
+    queued: deque["LiveCall"] = field(default_factory=deque)
     running: int = 0
     paused: int = 0
     cause: Cause | None = None
@@ -74,7 +76,7 @@ class LiveCall:
     parent: "LiveCall | None"
     caller: Stage | None
     """The stage of `parent` that made this call."""
-    batch: Siblings | None = None
+    siblings: Siblings | None = None
     on_result: Callable[[Result], object] | None = None
 
     index: int = field(init=False)
@@ -82,7 +84,9 @@ class LiveCall:
     validated: dict[str, Any] = field(init=False)
     refusal: Reply | Exception | None = None
     """Why it cannot run at all."""
-    place: Place | None = None
+    place: Place = field(default_factory=Place)
+    start_task: Callable[[], object] | None = None
+    """Set while it is queued and has no task."""
     began: float | None = None
     """When it left the queue."""
     stage: Stage | None = None
@@ -116,6 +120,10 @@ class LiveCall:
     def nested(self) -> Siblings:
         self.children = self.children or Siblings()
         return self.children
+
+    @property
+    def queued(self) -> bool:
+        return self.place.waiting_at is not None
 
     def lineage(self) -> Iterator["LiveCall"]:
         """This call, its parent, and so on up."""
@@ -182,10 +190,9 @@ class LiveCall:
             siblings.paused -= self.paused
             if parent.paused or siblings.paused or not siblings.in_flight:
                 parent.update_clock_and_slot()  # first, so that it takes the slot that this call leaves
-        if self.batch is not None:
-            del self.batch.in_flight[self]
-        if self.place is not None:
-            self.place.release()
+        if self.siblings is not None:
+            self.siblings.in_flight.pop(self, None)
+        self.place.release()
         self.done.set()
         if self.on_result is not None:
             try:
@@ -213,7 +220,7 @@ class LiveCall:
                 stage.deadline.resume()
             if stage.tracker is not None:
                 stage.tracker.set_pending(self, idle)
-        if stage is not None and place is not None:
+        if stage is not None and place.limits:
             if idle:
                 # A hook that waits gives up the tool's lock too, or other calls would wait for that person.
                 lock = place.sequential and stage.role == "before"
@@ -233,11 +240,17 @@ class LiveCall:
         """End the wait that `dispatch` is in. The earliest cause above the call is the one reported."""
         if self.cause is None and self.result is None:
             causes = [call.caller.cause_for_nested() for call in self.lineage() if call.caller is not None]
-            causes += [None if self.batch is None else self.batch.cause, cause]
+            causes += [None if self.siblings is None else self.siblings.cause, cause]
             unknown = interruption("cancelled", "was cancelled by its caller.")
             self.cause = min(filter(None, causes), key=lambda each: each.time, default=unknown)
             if self.waiting_in is not None:
                 self.waiting_in.cancel()
+            self.ensure_task()
+
+    def ensure_task(self) -> None:
+        start, self.start_task = self.start_task, None
+        if start is not None:
+            start()
 
     async def wait_in(self, scope: trio.CancelScope, wait: Callable[[], Awaitable[object]]) -> None:
         """Await `wait()` in `scope`. If the call is cancelled, set `cause` and return.

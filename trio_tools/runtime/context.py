@@ -24,7 +24,7 @@ from ..results import Image, Listener, Result
 from ..scopes import ClockHold, frozen_time, real_time
 from ..tools import Injected, Tool, ToolSource
 from .call import Arguments, Call, LiveCall, RunningCall
-from .dispatch import dispatch
+from .dispatch import dispatch, dispatch_soon
 from .session import Session, start_session
 from .stage import Stage
 
@@ -162,7 +162,7 @@ class Context(Injected, Generic[Deps]):
         a shield; they have what is left of the grace.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
-        call = self._session._submit(self._next_id(), name, arguments, timeout, self._call, self._stage)
+        call = self._submit(name, arguments, timeout, self._stage)
         result = call.result or await dispatch(call)
         if call.cause is not None or not call.started:
             await trio.lowlevel.checkpoint()
@@ -179,16 +179,19 @@ class Context(Injected, Generic[Deps]):
     ) -> RunningCall:
         """Begin a nested call, which is cancelled if it is still in flight when this one ends."""
         caller = None if self._stage.over.is_set() else self._stage  # whose nursery takes no more tasks
-        call = self._session._submit(self._next_id(), name, arguments, timeout, self._call, caller)
+        call = self._submit(name, arguments, timeout, caller)
         if call.result is None:
             call.on_result = on_result
-            self.nursery.start_soon(dispatch, call)
+            dispatch_soon(self.nursery, call)
         elif on_result is not None:
             on_result(call.result)
         return call
 
-    def _next_id(self) -> str:
-        return f"{self._call.id}.{len(self._call.draft.calls) + 1}"
+    def _submit(
+        self, name: str | Tool, arguments: Arguments, timeout: float | None, caller: Stage | None
+    ) -> LiveCall:
+        id = f"{self._call.id}.{len(self._call.draft.calls) + 1}"
+        return self._session._submit(id, name, arguments, timeout, self._call, caller, self._call.nested)
 
     @asynccontextmanager
     async def open_session(

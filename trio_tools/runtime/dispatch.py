@@ -5,8 +5,10 @@ caller therefore supervises: it starts the tool in a task that the runtime owns,
 scopes. An interrupt or a parent's deadline cancels that wait, and the caller passes the cancellation on.
 """
 
+import contextvars
 import inspect
 import math
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
@@ -114,16 +116,39 @@ async def dispatch(call: LiveCall) -> Result:
     return result
 
 
+def dispatch_soon(nursery: trio.Nursery, call: LiveCall) -> None:
+    """Dispatch `call` in a task of `nursery`. Siblings that are queued share one task, which is cheaper."""
+    if call.siblings is None or not call.queued:
+        nursery.start_soon(dispatch, call)
+        return
+    call.start_task = partial(contextvars.copy_context().run, nursery.start_soon, dispatch, call)
+    call.siblings.queued.append(call)
+    if len(call.siblings.queued) == 1:
+        nursery.start_soon(_start_in_turn, call.siblings.queued)
+
+
+@never_stalls
+@enable_ki_protection
+async def _start_in_turn(calls: deque[LiveCall]) -> None:
+    try:
+        while calls:
+            await calls[0].place.wait()
+            calls.popleft().ensure_task()
+    finally:  # cancelled, as they will be
+        while calls:
+            calls.popleft().ensure_task()
+
+
 async def _attempt(call: LiveCall) -> Result:
     """The call's result, before `after` hooks."""
     place, refusal = call.place, call.refusal
-    if place is not None and place.waiting_at is not None:
+    if call.queued:
         await call.wait_in(trio.CancelScope(), place.wait)
     call.leave_queue()
     if isinstance(refusal, Exception):
         subject = f"Validating the arguments of {call.name}"
         return report(call, raised(call, subject, "exception", refusal), exception=refusal)
-    if place is None:
+    if refusal is not None:
         return report(call, refusal)
     for hook in call.session.policy.before:
         if obstacle := _obstacle(call):
@@ -322,7 +347,7 @@ async def _call_tool(call: LiveCall, stage: Stage) -> Data:
         stage.role = "tool"
     if session.policy.listeners:
         call.emit("started", store=False, arguments=call.validated)
-    if cause := call.cause or (call.batch and call.batch.cause):  # its caller has yet to pass this on
+    if cause := call.cause or (call.siblings and call.siblings.cause):  # its caller has yet to pass this on
         stage.cancel(cause)
     await trio.lowlevel.checkpoint_if_cancelled()
     call.started = True

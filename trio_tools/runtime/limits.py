@@ -55,10 +55,14 @@ class Place:
 
     __slots__ = ("_admitted", "_nested", "held", "limits", "sequential", "waiting_at")
 
-    def __init__(self, limits: Sequence[Limit], *, sequential: bool = False, nested: bool = False) -> None:
-        self.limits, self.sequential, self._nested = limits, sequential, nested
-        self.held = 0
+    def __init__(self) -> None:
+        self.limits: Sequence[Limit] = ()
+        self.waiting_at: Limit | None = None
         self._admitted: trio.Event | None = None
+        self.held = 0
+
+    def enter(self, limits: Sequence[Limit], *, sequential: bool, nested: bool) -> None:
+        self.limits, self.sequential, self._nested = limits, sequential, nested
         self.advance()
 
     def advance(self) -> None:
@@ -66,23 +70,27 @@ class Place:
         for limit in self.limits[self.held :]:
             if not limit.let_in(self):
                 (limit.nested if self._nested else limit.top_level).append(self)
-                self.waiting_at: Limit | None = limit
+                self.waiting_at = limit
                 return
             self.held += 1
-        self.waiting_at = None
+        self._leave_queue()
+
+    def _leave_queue(self) -> None:
         if self._admitted is not None:
             self._admitted.set()
+        self.waiting_at = self._admitted = None
 
     async def wait(self) -> None:
         """Return once it has left the queue."""
         if self.waiting_at is not None:
-            self._admitted = trio.Event()
+            if self._admitted is None:
+                self._admitted = trio.Event()
             await self._admitted.wait()
 
     def release(self, keep: int = 0) -> None:
         """Leave the queue, and all but the first `keep` limits."""
-        waited_at, self.waiting_at = self.waiting_at, None
-        if waited_at is not None:
+        if (waited_at := self.waiting_at) is not None:
+            self._leave_queue()
             waited_at.serve()
         while self.held > keep:
             self.held -= 1

@@ -44,11 +44,10 @@ class Runtime:
         """A snapshot of what is running, queued and lingering."""
         sessions = self._state.sessions
         calls = list(_with_nested(call for each in sessions for call in each._in_flight() if not call.parent))
-        queued = {call for call in calls if call.place is not None and call.place.waiting_at is not None}
         return Statistics(
             sessions=len(sessions),
-            running=tuple(call.snapshot() for call in calls if call not in queued),
-            queued=tuple(call.snapshot() for call in calls if call in queued),
+            running=tuple(call.snapshot() for call in calls if not call.queued),
+            queued=tuple(call.snapshot() for call in calls if call.queued),
             lingering=tuple(call.snapshot(stage.where()) for stage, call in self._state.lingering.items()),
         )
 

@@ -17,8 +17,7 @@ from ..scopes import never_stalls, open_plain_nursery
 from ..settings import check_call_timeout
 from ..tools import InvalidArguments, Tool, ToolList, Toolsets, ToolSource, host, nearest
 from .call import Arguments, Call, LiveCall, RunningCall, Siblings
-from .dispatch import dispatch, review
-from .limits import Limit, Place
+from .dispatch import dispatch, dispatch_soon, review
 from .report import cancelled, report
 from .stage import Cause, Stage, caller_ended, interruption
 from .state import Policy, RuntimeState, SessionState
@@ -69,7 +68,7 @@ class Session(trio.abc.AsyncResource):
         await checkpoint_if_cancelled()
         self._check_open()
         interrupts = self._interrupts
-        call = self._submit(id, name, arguments, timeout, self._opener, self._caller, alone=True)
+        call = self._submit(id, name, arguments, timeout, self._opener, self._caller, None)
         if self._turn is not None and self._turn._encloses_this_task():
             self._turn._calls.append(call)
         try:
@@ -178,11 +177,11 @@ class Session(trio.abc.AsyncResource):
 
     def _start(self, batch: Siblings, request: Call, turn: "Turn | None") -> LiveCall:
         given = (request.id, request.name, request.arguments, request.timeout)
-        call = self._submit(*given, self._opener, self._caller, batch=batch, error=request.error)
+        call = self._submit(*given, self._opener, self._caller, batch, request.error)
         if turn is not None:
             turn._calls.append(call)
         if call.result is None:
-            self._batches[batch].start_soon(dispatch, call)
+            dispatch_soon(self._batches[batch], call)
         return call
 
     def _submit(
@@ -193,9 +192,7 @@ class Session(trio.abc.AsyncResource):
         timeout: float | None,
         parent: LiveCall | None,
         caller: Stage | None,
-        *,
-        alone: bool = False,
-        batch: Siblings | None = None,
+        siblings: Siblings | None,
         error: ErrorInfo | None = None,
     ) -> LiveCall:
         """Check a call and give it its place in the queues, at once, so that calls keep their order."""
@@ -204,11 +201,9 @@ class Session(trio.abc.AsyncResource):
             raise TypeError(f"a tool's name must be a string, not {target!r}")
         tool = shared.policy.tools.by_name.get(target) if isinstance(target, str) else target
         name, number = target if isinstance(target, str) else target.name, next(shared.runtime.call_numbers)
-        id, timeout = (
-            f"call_{number}" if id is None else id,
-            timeout if timeout is None else check_call_timeout(timeout),
-        )
-        call = LiveCall(shared, number, id, name, tool, arguments, timeout, parent, caller, batch)
+        id = f"call_{number}" if id is None else id
+        timeout = None if timeout is None else check_call_timeout(timeout)
+        call = LiveCall(shared, number, id, name, tool, arguments, timeout, parent, caller, siblings)
         if parent is not None:
             # Within its grace a stage may still make calls under a shield, which a thread does not have.
             if caller is None or parent.stage is not caller or (caller.thread and caller.over.is_set()):
@@ -216,19 +211,16 @@ class Session(trio.abc.AsyncResource):
                 call.done.set()
                 return call
             parent.adopt(call)
-        siblings = batch or (None if alone or parent is None else parent.nested)
         (self._calls if siblings is None else siblings.in_flight)[call] = None
         call.emit("queued", arguments=arguments)
-        if batch is not None and batch.cause is not None:
-            call.refusal = cancelled(name, batch.cause)
+        if siblings is not None and siblings.cause is not None:
+            call.refusal = cancelled(name, siblings.cause)
         else:
             call.refusal = _validate(call) if error is None else Reply(status=Status.FAILED, error=error)
         if call.refusal is None and tool is not None:
-            limits: tuple[Limit, ...] = (
-                (shared.locks[name], *shared.slots) if tool.sequential else shared.slots
-            )
-            limits = limits if siblings is None else (siblings.order, *limits)
-            call.place = Place(limits, sequential=tool.sequential, nested=parent is not None)
+            order = () if siblings is None else (siblings.order,)
+            lock = (shared.locks[name],) if tool.sequential else ()
+            call.place.enter(order + lock + shared.slots, sequential=tool.sequential, nested=bool(parent))
         if parent is not None and len(parent.nested.in_flight) == 1:
             parent.update_clock_and_slot()
         return call
@@ -243,10 +235,8 @@ class Session(trio.abc.AsyncResource):
             raise trio.ClosedResourceError(f"session {self.id!r} is closed")
 
     async def _review_recovered(self, result: Result, draft: Draft) -> Result:
-        tool, number = (
-            self._shared.policy.tools.by_name.get(result.name),
-            next(self._shared.runtime.call_numbers),
-        )
+        tool = self._shared.policy.tools.by_name.get(result.name)
+        number = next(self._shared.runtime.call_numbers)
         call = LiveCall(self._shared, number, result.id, result.name, tool, None, None, None, None)
         call.said = draft
         call.result = await review(call, result)
