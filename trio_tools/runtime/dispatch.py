@@ -134,7 +134,7 @@ async def _start_in_turn(calls: deque[LiveCall]) -> None:
         while calls:
             await calls[0].place.wait()
             calls.popleft().ensure_task()
-    finally:  # cancelled, as they will be
+    except trio.Cancelled:  # each still needs its result, and will meet the same cancellation
         while calls:
             calls.popleft().ensure_task()
 
