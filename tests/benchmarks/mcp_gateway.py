@@ -42,7 +42,8 @@ SERVERS = {"a bare server": ["-c", BARE_SERVER], "an SDK server": [SDK_SERVER, "
 
 
 def connect(*arguments):
-    return Client(StdioServerParameters(command=sys.executable, args=list(arguments)))
+    # FastMCP speaks its client's protocol version to the server, and the bare one knows only the older.
+    return Client(StdioServerParameters(command=sys.executable, args=list(arguments)), mode="legacy")
 
 
 async def add(client, name, n):

@@ -255,7 +255,7 @@ def _for_any_client(schema: Mapping[str, Any]) -> dict[str, Any]:
 def _relay(original: Original, result: Result) -> types.CallToolResult:
     """A server's own result, whole, unless a client would refuse it."""
     if not original.breaks_schema and isinstance(original.data, dict | None):
-        blocks = [
+        blocks: list[Any] = [
             *original.blocks,
             *({"type": "text", "text": f"Warning: {each}"} for each in result.warnings),
         ]
