@@ -2,9 +2,12 @@
 
 import os
 import struct
+import sys
 from collections.abc import Callable
 from time import monotonic
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+assert sys.platform == "linux" or not TYPE_CHECKING
 
 T = TypeVar("T")
 
