@@ -1,7 +1,8 @@
 """Drives one program in lock step, and holds it to its limits."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import trio
 
@@ -10,11 +11,13 @@ from ..runtime import Context
 from ..scopes import is_virtual, wait_until_idle
 from . import diagnostics
 from .callees import Callees
-from .engine import Ending, Program, Remark, Stalled, Worker, WorkerError
+from .engine import Ending, Program, Remark, Stalled, Step, Worker, WorkerError
 from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
 from .nested import CallLimitError, NestedCalls
 from .real_clock import Stopwatch, move_on_after_really
 from .workspace import Access, Watch
+
+T = TypeVar("T")
 
 _LOCATE_SECONDS = 1.0  # all spent only by a worker that is deep in C code
 
@@ -38,6 +41,7 @@ class Run:
         self._calls = NestedCalls(ctx, callees, limits.max_calls)
         self._scope = trio.CancelScope()
         self._computing = Stopwatch()
+        self._virtual = is_virtual()
         self._printed = self._printed_lines = 0
         self.ending: Ending | None = None
         """Set if the program ended by itself, which leaves its worker fit for another."""
@@ -48,7 +52,7 @@ class Run:
             program = program._replace(show=self._show)
             await self._watch.begin(self._worker.pid)
             self._ctx.nursery.start_soon(self._limit_files, self._watch)
-        if self._limits.compute_time < math.inf:
+        if self._virtual and self._limits.compute_time < math.inf:
             self._ctx.nursery.start_soon(self._limit_computing)
         try:
             with self._scope:
@@ -76,10 +80,8 @@ class Run:
         return diagnostics.reply_for(self.ending, self._callees, self._limits, self._access)
 
     async def _drive(self, program: Program) -> Ending:
-        calls, worker, virtual = self._calls, self._worker, is_virtual()
-        hold_clock = self._ctx.frozen_time if virtual else nullcontext
-        with self._computing, hold_clock():
-            step = await worker.start(program, trio.current_time())
+        calls = self._calls
+        step = await self._compute(self._worker.start, program)
         while True:
             for warning in step.warnings:
                 self._ctx.warn(diagnostics.located(warning))
@@ -92,13 +94,26 @@ class Run:
             if step.calls:
                 await calls.start(step)
             await calls.wait(step.wake_at)
-            if virtual:
+            if self._virtual:
                 # Everything due at this instant happens first, so that each run sees the same batches.
                 await wait_until_idle()
-            with self._computing, hold_clock():
-                step = await worker.resume(calls.take_answers(), trio.current_time())
+            step = await self._compute(self._worker.resume, calls.take_answers())
+
+    async def _compute(self, go: Callable[[T, float], Awaitable[Step]], given: T) -> Step:
+        """Let the worker run until its next step, for no more than the computing time that is left."""
+        now = trio.current_time()
+        with self._computing:
+            if self._virtual:
+                with self._ctx.frozen_time():
+                    return await go(given, now)
+            self._scope.deadline = now + self._limits.compute_time - self._computing.seconds
+            step = await go(given, now)
+        if not self._scope.cancel_called:  # asking notices a deadline that passed with no checkpoint
+            self._scope.deadline = math.inf
+        return step
 
     async def _limit_computing(self) -> None:
+        """In place of a deadline, which would never come while a `MockClock` stands still."""
         await self._computing.wait_until(self._limits.compute_time)
         self._scope.cancel()
 
