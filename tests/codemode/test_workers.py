@@ -58,6 +58,20 @@ async def test_after_a_kill_the_result_says_that_state_was_reset(autojump_clock)
             assert value_of(await run("'x' in globals()")) is False
 
 
+async def test_a_call_that_uses_up_the_grace_does_not_cost_the_line_or_the_word_of_the_reset():
+    async def stubborn() -> None:
+        run.session.interrupt()
+        with trio.CancelScope(shield=True):
+            await released.wait()
+
+    released = trio.Event()
+    async with open_programs(stubborn, keep_state=True) as run:
+        result = await run("x = 1\nawait tools.stubborn()")
+        released.set()
+    assert (result.still_running, result.error.line) == (True, 2)
+    assert "variables were reset" in result.text
+
+
 async def test_programs_of_one_session_take_turns_on_its_state(autojump_clock):
     async with open_programs(keep_state=True) as run:
         results = await run.session.run(programs("x = await tools.slow(2)", "x"))

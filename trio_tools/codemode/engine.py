@@ -1,7 +1,7 @@
 """The seam between code mode and whatever runs the Python.
 
 An engine supplies workers. A worker runs a program in lock step with the host: it computes until it can go
-no further, reports a `Step`, and does nothing more until it is resumed with `Answer`s.
+no further, reports a `Step`, and does nothing more until it is resumed with `Response`s.
 
 Everything else is the same for every engine and stays on the host's side of this seam: cleaning the source,
 binding arguments, dispatch, encoding tool results, the limits on calls, output and compute time, the worker
@@ -56,7 +56,7 @@ class Request(NamedTuple):
     line: int | None = None
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     """The outcome of a `Request`: a value, or a failure for the program to raise."""
 
     id: int
@@ -95,7 +95,7 @@ class Raised:
     name: str | None = None
     """The missing variable, module, or tool (its path after `tools.`)."""
     failure: str | None = None
-    """`Answer.failure`, if the exception was raised for an answer."""
+    """`Response.failure`, if the exception was raised for a response."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Step:
 
     calls: Sequence[Request] = ()
     cancelled: Sequence[int] = ()
-    """Calls that the program gave up. They get no answer."""
+    """Calls that the program gave up. They get no response."""
     wake_at: float | None = None
     """The next timer, on Trio's clock. A time that has passed asks to be resumed at once."""
     ending: Ending | None = None
@@ -148,7 +148,7 @@ class Worker(Protocol):
 
     async def start(self, program: Program, now: float) -> Step: ...
 
-    async def resume(self, answers: Sequence[Answer], now: float) -> Step: ...
+    async def resume(self, responses: Sequence[Response], now: float) -> Step: ...
 
     async def locate(self) -> int | None:
         """Return the line that a program cut short was at, if that can be told. It may never return."""

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 
+import pydantic_core
 import trio
 
-from ..results import Image, Result, ToolError, restore_bytes
+from ..results import Image, Result, Status, ToolError, restore_bytes
 from ..runtime import Context, RunningCall
-from .answers import answer_for, refusal
 from .callees import FUNCTION_CALLS, SEARCHES, TOOL_CALLS, Callee, Callees
-from .engine import Answer, Request, Step, WorkerError
+from .engine import Request, Response, Step, WorkerError
 from .limits import (
     LEAST_WEIGHT_OF_TOO_MANY_ITEMS,
     MAX_ARGUMENTS,
@@ -26,8 +26,10 @@ from .limits import (
 )
 
 _LONGEST_STRETCH = 0.01  # starting a call validates its arguments, on the event loop
-_MOST_AT_ONCE = 8 * 2**20  # bytes of answers in one message, which is put together on the event loop
+_MOST_AT_ONCE = 8 * 2**20  # bytes of responses in one message, which is put together on the event loop
 _MAX_SUGGESTIONS = 5  # each scans every tool's name, on the event loop
+_BY_STATUS = {Status.TIMEOUT: "timeout", Status.DENIED: "denied"}
+_KEPT_KINDS = ("unknown_tool", "invalid_input", "invalid_output")
 
 
 class CallLimitError(Exception):
@@ -54,8 +56,8 @@ class NestedCalls:
         self._left = self._limits.copy()
         self._arguments_size = self._results_size = self._unknown = 0
         self._passed_limit: CallLimitError | None = None
-        self._waiter: trio.lowlevel.Task | None = None
-        self._outcomes: dict[int, Result | Answer] = {}
+        self._landing = trio.lowlevel.ParkingLot()
+        self._outcomes: dict[int, Result | Response] = {}
         self.in_flight: dict[int, _Flight] = {}
         self.images: deque[Image] = deque(maxlen=MAX_IMAGES)
         self.image_count = 0
@@ -82,8 +84,9 @@ class NestedCalls:
                     raise self._unknown_tool(request.name)
                 arguments = callee.bind(_with_bytes(request))
             except ToolError as error:
-                self._land(flight, refusal(id, error.kind, str(error)))
+                self._land(flight, _refusal(id, error.kind, str(error)))
             else:
+                # Even a lone call gets a task, so that the program is stopped while the call has its grace.
                 flight.call = self._ctx.start(
                     callee.target, arguments, on_result=partial(self._on_result, flight)
                 )
@@ -95,28 +98,25 @@ class NestedCalls:
             return
         if until is None and not self.in_flight:
             raise WorkerError("The sandbox broke its protocol: it waited for nothing.")
-        self._waiter = trio.lowlevel.current_task()
         if until is None:
-            await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
+            await self._landing.park()
         else:
             with trio.move_on_at(until):
-                await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
+                await self._landing.park()
 
-    def _stop_waiting(self, raise_cancel: object) -> trio.lowlevel.Abort:
-        self._waiter = None
-        return trio.lowlevel.Abort.SUCCEEDED
-
-    def take_answers(self) -> list[Answer]:
-        """The answers for the program's next step; or raise `CallLimitError`."""
+    def take_responses(self) -> list[Response]:
+        """The responses for the program's next step; or raise `CallLimitError`."""
         if self._passed_limit is not None:
             raise self._passed_limit
-        answers, size = [], 0
+        responses, size = [], 0
         for id in sorted(self._outcomes):  # Trio's scheduling order is random
             outcome = self._outcomes.pop(id)
-            answers.append(answer := answer_for(id, outcome) if isinstance(outcome, Result) else outcome)
-            if (size := size + len(answer.json) + len(answer.value)) > _MOST_AT_ONCE:
+            responses.append(
+                response := _response_for(id, outcome) if isinstance(outcome, Result) else outcome
+            )
+            if (size := size + len(response.json) + len(response.value)) > _MOST_AT_ONCE:
                 break
-        return answers
+        return responses
 
     def _admit(self, step: Step) -> list[tuple[Request, Callee | None]]:
         self._arguments_size += step.size
@@ -155,11 +155,35 @@ class NestedCalls:
             self._passed_limit = CallLimitError(f"{MAX_RESULTS // 2**20} MiB of results", flight.request.line)
             self.cancel(list(self.in_flight))
 
-    def _land(self, flight: _Flight, outcome: Result | Answer) -> None:
+    def _land(self, flight: _Flight, outcome: Result | Response) -> None:
         flight.call = None
         if self.in_flight.get(id := flight.request.id) is flight:
             del self.in_flight[id]
             self._outcomes[id] = outcome
-        if self._waiter is not None:
-            waiter, self._waiter = self._waiter, None
-            trio.lowlevel.reschedule(waiter)
+        self._landing.unpark()
+
+
+def _response_for(id: int, result: Result) -> Response:
+    data = result.data
+    if not result.ok:
+        failure = _refusal(id, _failure_kind(result), _failure_message(result))
+        return failure if data.stand_ins else failure._replace(value=data.json)
+    if data.stand_ins:  # a model can make sense of a repr, but a program would take it for the real thing
+        reason = f"it holds an object of type {data.stand_ins[0]} that is not data"
+        message = f"{result.name} ran, but its result cannot be given to a program: {reason}."
+        return _refusal(id, "invalid_output", message)
+    return Response(id, data.json)
+
+
+def _refusal(id: int, kind: str, message: str) -> Response:
+    return Response(id, pydantic_core.to_json(message.encode(errors="replace")), kind)
+
+
+def _failure_kind(result: Result) -> str:
+    kind = result.error.kind if result.error else ""
+    return _BY_STATUS.get(result.status) or (kind if kind in _KEPT_KINDS else "tool_failure")
+
+
+def _failure_message(result: Result) -> str:
+    has_more_to_say = result.output or result.value is not None or result.still_running
+    return result.text if has_more_to_say or result.error is None else result.error.message

@@ -97,7 +97,7 @@ class Run:
             if self._virtual:
                 # Everything due at this instant happens first, so that each run sees the same batches.
                 await wait_until_idle()
-            step = await self._compute(self._worker.resume, calls.take_answers())
+            step = await self._compute(self._worker.resume, calls.take_responses())
 
     async def _compute(self, go: Callable[[T, float], Awaitable[Step]], given: T) -> Step:
         """Let the worker run until its next step, for no more than the computing time that is left."""

@@ -15,7 +15,7 @@ assert sys.platform == "linux" or not TYPE_CHECKING
 # ruff: noqa: E402
 
 from ...scopes import is_virtual
-from ..engine import Answer, Program, Step, WorkerError
+from ..engine import Program, Response, Step, WorkerError
 from ..real_clock import move_on_after_really
 from .connection import Connection
 from .frames import parse_greeting, parse_need, parse_picture, parse_place, parse_step, protocol_error
@@ -85,14 +85,14 @@ class WorkerProcess:
         self.connection.post(wire.RUN, b"[%a,%b,%b" % (now, self._frozen, fields[1:]))
         return await self._next_step()
 
-    async def resume(self, answers: Sequence[Answer], now: float) -> Step:
-        listed = b",".join([_encode_answer(answer) for answer in answers])
+    async def resume(self, responses: Sequence[Response], now: float) -> Step:
+        listed = b",".join([_encode_response(response) for response in responses])
         self.connection.post(wire.RESUME, b"[%a,%b,[%b]]" % (now, self._frozen, listed))
         return await self._next_step()
 
     async def locate(self) -> int | None:
         self._server.order(wire.LOCATE, self._number)
-        with contextlib.suppress(EOFError, WorkerError):
+        with contextlib.suppress(EOFError, WorkerError, trio.ClosedResourceError):
             for _ in range(2):  # a step may have been on its way
                 kind, payload = await self.connection.receive()
                 if kind == wire.PLACE:
@@ -153,10 +153,10 @@ def unavailable(reason: str) -> WorkerError:
     return WorkerError(f"The sandbox cannot start: {reason}.", kind="sandbox_unavailable")
 
 
-def _encode_answer(answer: Answer) -> bytes:
-    if answer.failure is None:
-        return b"[%d,null,%b]" % (answer.id, answer.json)
-    return b'[%d,"%b",[%b,%b]]' % (answer.id, answer.failure.encode(), answer.json, answer.value)
+def _encode_response(response: Response) -> bytes:
+    if response.failure is None:
+        return b"[%d,null,%b]" % (response.id, response.json)
+    return b'[%d,"%b",[%b,%b]]' % (response.id, response.failure.encode(), response.json, response.value)
 
 
 def _crash(status: int | None) -> WorkerError:

@@ -22,7 +22,7 @@ from pydantic_monty import (
     SyncSnapshot,
 )
 
-from ..engine import Answer, Ending, Raised, Remark, Request, Returned, Stalled, Step
+from ..engine import Ending, Raised, Remark, Request, Response, Returned, Stalled, Step
 from ..limits import weigh
 from .endings import Explainer
 from .rewriting import FINISH_HELD, Rewritten
@@ -64,20 +64,20 @@ class Execution:
         self._feed = feed
         return self._advance(lambda: feed(self._program.source))
 
-    def resume(self, answers: Sequence[Answer], now: float) -> Step:
+    def resume(self, responses: Sequence[Response], now: float) -> Step:
         self._system.set_time(now)
-        for answer in answers:
-            del self._in_flight[answer.id]
-            self._settled[answer.id] = self._result(answer)
+        for response in responses:
+            del self._in_flight[response.id]
+            self._settled[response.id] = self._result(response)
         while self._timers and self._timers[0][0] <= now:
             self._settled[heapq.heappop(self._timers)[1]] = {"return_value": None}
         return self._advance(lambda: self._snapshot)
 
-    def _result(self, answer: Answer) -> ExternalSettledResult:
-        if answer.failure is None:
-            return {"return_value": answer.json.decode()}
-        message = json.loads(answer.json)
-        return {"exc_type": self._explainer.exception_for(answer.failure, message), "message": message}
+    def _result(self, response: Response) -> ExternalSettledResult:
+        if response.failure is None:
+            return {"return_value": response.json.decode()}
+        message = json.loads(response.json)
+        return {"exc_type": self._explainer.exception_for(response.failure, message), "message": message}
 
     def _advance(self, first: Callable[[], SyncSnapshot]) -> Step:
         try:

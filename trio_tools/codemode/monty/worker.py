@@ -20,7 +20,7 @@ import trio
 from pydantic_monty import MemoryFile, MontyError, MontySession, OSAccess, SyncSnapshot
 
 from ...scopes import frozen_time, is_virtual
-from ..engine import Answer, Program, Raised, Step, WorkerError
+from ..engine import Program, Raised, Response, Step, WorkerError
 from .corrections import BUILTINS, RE, Unsupported
 from .endings import STAND_INS, Explainer
 from .execution import Execution, call_the_host
@@ -90,8 +90,8 @@ class MontyWorker:
         self._write = program.write
         return await self._step(functools.partial(self._start, program, System(now, virtual=is_virtual())))
 
-    async def resume(self, answers: Sequence[Answer], now: float) -> Step:
-        return await self._step(functools.partial(self._execution.resume, answers, now))
+    async def resume(self, responses: Sequence[Response], now: float) -> Step:
+        return await self._step(functools.partial(self._execution.resume, responses, now))
 
     async def locate(self) -> int | None:
         """Monty cannot be asked where a busy program is; one that waits is at its oldest call."""
