@@ -86,6 +86,7 @@ async def test_nothing_outside_can_be_written_and_the_text_says_why(open_confine
             result = await run(session, command)
             assert result.status == "failed", command
             assert "writable=[...]" in result.text, result.text
+        assert "writable=[...]" in (await run(session, "cd ../outside && touch ./new")).text
         assert not (await run(session, "ln ../outside/file hard")).ok
         assert not (await run(session, "mknod device c 1 3")).ok
         assert not (await run(session, "touch new", workdir="../outside")).ok

@@ -24,6 +24,7 @@ SCREENS = {
     "10%\r50%\r100%\ndone": "100%\ndone",
     "a long frame\rshort\x1b[K\n": "short\n",
     "a long frame\r            \rok\n": "ok\n",
+    "\x1b[35m\x1b[Kf.py\x1b[m\x1b[K:1\nlonger\r\x1b[1m\x1b[Kok\n": "f.py:1\nok\n",
     "abcdef\rXY\n": "XYcdef\n",
     "|\b/\b-\bok \n": "ok \n",
     "one\x1b[2K\x1b[1Gtwo\n": "two\n",
@@ -84,6 +85,14 @@ async def test_binary_output_becomes_a_short_notice(open_shell, tmp_path, source
     assert result.output.startswith("before\n[binary output omitted")
     assert result.output.endswith("after\n")
     assert len(result.text) < 300
+
+
+def test_the_lines_between_two_damaged_places_are_kept():
+    lines = "".join(f"line {n}\n" for n in range(3000))
+    text = shown(f"start\n\0\0\0\0\n{lines}caf\ufffd\n{lines}\0\0\0\nend\n")
+    assert f"{lines}caf\ufffd\n{lines}" in text
+    assert text.count("binary output omitted") == 2
+    assert text.startswith("start\n") and text.endswith("\nend\n")
 
 
 def named_file(result):

@@ -42,6 +42,15 @@ async def test_a_session_in_python(open_shell, tmp_path):
         assert (await send(session, job, "\x04")).value["exit_code"] in (0, -2)
 
 
+@pytest.mark.parametrize("cursor", ["", r"\033[?25l"])
+async def test_a_wait_for_the_next_prompt_is_not_ended_by_the_last(open_shell, cursor):
+    script = f"printf '{cursor}hello\\n'; while read -p 'ready> ' n; do sleep 0.2; echo got $n; done"
+    async with open_shell({"executable": "bash"}) as session:
+        job, _ = await at_prompt(session, script)
+        for n in range(12):
+            assert (await send(session, job, str(n), until="ready>")).output == f"{n}\ngot {n}\nready> "
+
+
 async def test_a_session_in_pdb(open_shell, tmp_path):
     (tmp_path / "bug.py").write_text("total = 40\ntotal += 2\nprint('done', total)\n")
     async with open_shell() as session:

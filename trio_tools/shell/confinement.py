@@ -26,6 +26,7 @@ _PATH = re.compile(r"""[^\s'"`\u2018\u2019:(]*/[^\s'"`\u2018\u2019:,)]*""")
 _OFFLINE = re.compile(
     r"(?i)network is down|ENETDOWN|EAI_AGAIN|name resolution|not resolve|(n't|not|to) connect"
 )
+_NO_NETWORK = "Commands have no network, not even loopback. The host allows it with network=True."
 _AF_UNIX = 1
 _MOST_REFUSALS = 3
 _SEARCHED = 25_000  # At each end: about what the model reads.
@@ -88,9 +89,7 @@ class CommandRules:
         lines = (line.removeprefix(executable) for line in output.splitlines() if _DENIED.search(line))
         advice = dict.fromkeys(filter(None, (self._explain_line(line, cwd) for line in lines)))
         if self.seccomp_filter and _OFFLINE.search(output):
-            advice["Commands have no network, not even loopback. The host allows it with network=True."] = (
-                None
-            )
+            advice[_NO_NETWORK] = None
         return list(advice)[-_MOST_REFUSALS:]
 
     def _explain_line(self, line: str, cwd: str) -> str | None:
@@ -104,15 +103,18 @@ class CommandRules:
             rule = "cannot signal a process that this session did not start"
         else:
             paths = _PATH.findall(line)
-            outside = [path for path in paths if not self._allows(os.path.join(cwd, path))]
+            outside = [path for path in paths if not self._allows(cwd, path)]
             if paths and not outside:
                 return None
             what = f"a write to {outside[-1][:200]}" if outside else "a write"
             return f"If {what} was refused: commands {self}. The host allows more with writable=[...]."
         return f"Commands are confined, and {rule}. Only the host can allow that, with confine=False."
 
-    def _allows(self, path: str) -> bool:
-        return any(map(Path(os.path.realpath(path.replace("\0", ""))).is_relative_to, self._paths))
+    def _allows(self, cwd: str, path: str) -> bool:
+        full = os.path.join(cwd, path.replace("\0", ""))
+        if not (os.path.isabs(path) or os.path.lexists(full)):
+            return False  # The command may have changed its directory.
+        return any(map(Path(os.path.realpath(full)).is_relative_to, self._paths))
 
 
 class SessionLauncher:

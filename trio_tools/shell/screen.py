@@ -21,6 +21,8 @@ _CONTROL = re.compile(rf"([\r\b\a\x0e\x0f]|{_ESCAPE})")
 _MOVEMENT = re.compile(r"\x1b\[([0-9]{0,4})(?:;([0-9]{0,4}))?([A-HJKf])")
 _CLEAN_ENDING = re.compile(r"[^\0-\x08\x0e-\x1a\x1c-\x1f\ufffd]*")
 _CLEAN_LINES = re.compile(r"(?:[^\0\n\ufffd]*\n)*")
+# More lines than a program's longest message has, as in a log with a few damaged places.
+_LONG_TEXT = re.compile(r"(?<=\n)((?:[^\0\n\ufffd]*\n){100,})")
 
 
 class Screen:
@@ -47,6 +49,11 @@ class Screen:
 
     def write(self, output: str) -> str:
         """Show `output`, and return the text that nothing can change any more."""
+        if not _is_binary(output):
+            return self._write(output)
+        return "".join(map(self._write, filter(None, _LONG_TEXT.split(output))))
+
+    def _write(self, output: str) -> str:
         text, self._undecided = self._undecided + output, ""
         if _is_binary(output):
             text = self._omit_binary(text)
@@ -72,8 +79,10 @@ class Screen:
             text = _STYLE.sub("", text)
         if "\r" in text:
             text = text.replace("\r\n", "\n")
-        if not any(character in text for character in "\r\x1b\b\a"):
-            self._print(text, self._reach + 1)
+        # Grep and compilers erase the rest of the line after each colour. At the end, that does nothing.
+        plain = text.replace("\x1b[K", "") if "\x1b" in text and self._is_at_end() else text
+        if not any(character in plain for character in "\r\x1b\b\a"):
+            self._print(plain, self._reach + 1)
             return
         for index, piece in enumerate(_CONTROL.split(text)):
             if index % 2:
@@ -81,10 +90,13 @@ class Screen:
             elif piece:
                 self._print(piece, -1)
 
+    def _is_at_end(self) -> bool:
+        return self._row == len(self._lines) - 1 and self._column == len(self._lines[-1])
+
     def _print(self, text: str, splits: int) -> None:
         """Only the last `splits` line breaks need to be found, if the rest is about to be settled."""
         lines = self._lines
-        while self._row < len(lines) - 1 or self._column != len(lines[-1]):
+        while not self._is_at_end():
             line, newline, text = text.partition("\n")
             old, start = lines[self._row].ljust(self._column), self._column
             self._column += len(line)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
+from itertools import takewhile
 from typing import BinaryIO
 
 from ..processes import ScratchFolder
@@ -51,7 +52,7 @@ class OutputFiles:
 
 
 class Transcript:
-    """What one command has shown. Text that is final is also passed to `on_text`."""
+    """What one command has shown. Text that is final, and has not been taken, also goes to `on_text`."""
 
     def __init__(self, files: OutputFiles, on_text: Callable[[str], None]) -> None:
         self._screen = Screen()
@@ -77,17 +78,25 @@ class Transcript:
     @property
     def unread(self) -> str:
         """The final text since the last `take`; past 1 MiB, its head and tail."""
-        return self._unread.getvalue().removeprefix(self._read_early)
+        return self._unread.getvalue()
 
     @property
     def unfinished(self) -> str:
         """What follows that, and may still be redrawn."""
-        return self._screen.held if self._unread.size else self._screen.held.removeprefix(self._read_early)
+        held = self._screen.held
+        return held[self._already_read(held) :]
 
     def take(self) -> str:
-        text = (self._unread.getvalue() + self._screen.held).removeprefix(self._read_early)
+        text = self.unread + self.unfinished
         self._unread, self._read_early = OutputBuffer(MIB), self._screen.held
         return text
+
+    def _already_read(self, text: str) -> int:
+        """How much of its start the reader has had. A line that was redrawn since is new as a whole."""
+        if text.startswith(self._read_early):
+            return len(self._read_early)
+        lines = zip(text.split("\n")[:-1], self._read_early.split("\n")[:-1], strict=False)
+        return sum(len(line) + 1 for line, _ in takewhile(lambda pair: pair[0] == pair[1], lines))
 
     def where(self, text: str) -> str | None:
         """Where to find the whole output, if the model may not get all of `text`."""
@@ -102,8 +111,10 @@ class Transcript:
     def _keep(self, text: str) -> None:
         if not text:
             return
-        self._unread.write(text)
-        self._on_text(text)
+        read = self._already_read(text)
+        self._read_early = self._read_early[read:] if read == len(text) else ""
+        self._unread.write(text[read:])
+        self._on_text(text[read:])
         if self._problem is None:
             try:
                 self._save(text)
