@@ -151,6 +151,84 @@ async def test_any_long_conversation_goes_on_with_its_latest_prompt_whole(format
         assert "The first wish." in json.dumps(result.messages), seed
 
 
+def attachment(format, data, kind="file"):
+    parts = {
+        "file": ({"type": "document"}, {"type": "file"}, {"type": "input_file"}),
+        "image": ({"type": "image"}, {"type": "image_url"}, {"type": "input_image"}),
+    }
+    return {**parts[kind][(anthropic_messages, openai_chat, openai_responses).index(format)], "data": data}
+
+
+@pytest.mark.parametrize("last", ["x" * 9500, reading(1, note="x" * 9900)], ids=["answer", "call"])
+async def test_a_reply_that_fills_the_context_does_not_end_the_conversation(format, last):
+    async with open_test_session(read) as session:
+        await run_agent(session, within(10_000, [last], format), "The first wish.")
+        result = await run_agent(session, within(10_000, ["Done."], format), prompt := "word " * 200)
+    assert result.unwrap() == "Done."
+    assert all(text in json.dumps(result.messages) for text in ("The first wish.", prompt, "outgrew"))
+
+
+async def test_a_file_that_cannot_fit_fails_alone(format):
+    model = within(10_000, ["One.", "Two."], format)
+    async with open_test_session() as session:
+        await run_agent(session, model, "First.")
+        assert (await run_agent(session, model, [attachment(format, "A" * 20_000)])).status == "failed"
+        result = await run_agent(session, model, "Never mind.")
+    assert result.unwrap() == "Two."
+    assert all(text in json.dumps(result.messages) for text in ("One.", "A file was left out"))
+
+
+async def test_a_file_that_the_provider_cannot_read_is_left_out():
+    script = Refuse(400, "The PDF specified was not valid."), Say("Done.")
+    async with open_test_session() as session, open_model(anthropic_messages, *script) as (model, _):
+        result = await run_agent(session, model, [attachment(anthropic_messages, "AAAA")])
+    assert result.ok and "A file was left out" in json.dumps(result.messages)
+
+
+@pytest.mark.parametrize("kind", ["file", "image"])
+async def test_an_overflow_keeps_what_is_attached_to_the_latest_prompt(format, kind):
+    model = within(10_000, [*(reading(n, 3000, note="n" * 2000) for n in range(12)), "Done."], format)
+    async with open_test_session(read) as session:
+        result = await run_agent(session, model, [attachment(format, "precious", kind)])
+    assert result.ok and "earliest steps were left out" in json.dumps(result.messages)
+    assert all(json.dumps(request.messages).count("precious") == 1 for request in model.requests)
+
+
+async def test_other_tasks_run_while_a_long_history_is_shortened(format, autojump_clock):
+    ticks, seen = itertools.count(), []
+
+    async def tick():
+        while True:
+            next(ticks)
+            await trio.lowlevel.checkpoint()
+
+    def respond(request):
+        seen.append(next(ticks))
+        return ContextOverflowError("too large") if len(seen) == 1 else "Done."
+
+    async with open_test_session(read) as session, trio.open_nursery() as nursery:
+        first = await run_agent(session, ScriptedModel([reading(1, 1000), "So."], format=format), "Go.")
+        nursery.start_soon(tick)
+        model = ScriptedModel(respond, format=format)
+        result = await run_agent(session, model, "More.", messages=first.messages * 500)
+        nursery.cancel_scope.cancel()
+    assert result.ok and seen[1] - seen[0] > 10
+    assert trio.current_time() == 0
+
+
+async def test_an_interrupt_loses_nothing_of_a_long_history_that_is_being_stored():
+    history = [{"role": role, "content": "So."} for role in ("user", "assistant") * 200]
+
+    def interrupting():
+        session.interrupt()
+        yield from history
+
+    async with open_test_session() as session:
+        result = await run_agent(session, ScriptedModel([]), "More.", messages=interrupting())
+    assert result.status == "interrupted"
+    assert result.messages == [*history, {"role": "user", "content": "More."}]
+
+
 def screenshot(number: int) -> Image:
     return Image(b"\x89PNG\r\n\x1a\n" + struct.pack(">I4sII", 13, b"IHDR", 2560, 1440) + b"IEND", "image/png")
 

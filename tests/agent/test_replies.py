@@ -408,6 +408,28 @@ async def test_a_history_in_another_format_is_refused(format):
                 await run_agent(session, ScriptedModel([], format=format), "More.", messages=first.messages)
 
 
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ({"role": "user", "parts": [{"text": "I am Ann."}]}, "'parts'"),
+        ({"role": "model", "content": "Hello."}, "role is 'model'"),
+        ({"role": "user", "content": [{"text": "I am Ann."}]}, "no type"),
+        ({"type": "human", "content": "I am Ann."}, "role is None"),
+    ],
+)
+async def test_a_history_in_a_format_that_we_do_not_speak_is_refused(format, message, cause):
+    async with open_test_session() as session:
+        with pytest.raises(ValueError, match=f"message 0 is not in the {format.NAME} format: .*{cause}"):
+            await run_agent(session, ScriptedModel([], format=format), "Who am I?", messages=[message])
+
+
+async def test_a_tools_raw_list_in_a_history_is_no_other_format():
+    history = [{"role": "user", "content": "Go."}, {"role": "tool", "tool_call_id": "c", "content": [1, 2]}]
+    async with open_test_session() as session:
+        result = await run_agent(session, ScriptedModel(["Done."]), messages=history)
+    assert rules.result_texts(result.messages) == ["[1, 2]"]
+
+
 async def test_a_hint_names_what_was_offered(format):
     tools = tool(delete, name="ping"), tool(delete, name="crm.find_user")
     calls = Say(calls=[("c1", "functions.ping", "{}"), ("c2", "crm_find_usr", "{}")])

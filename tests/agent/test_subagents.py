@@ -146,13 +146,17 @@ async def test_an_interrupt_reaches_grandchildren_which_can_be_resumed_in_turn(a
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
-async def test_the_parent_is_told_of_a_job_that_ended_with_the_task():
-    child = agent("child", Call("c", "shell", {"command": "sleep 100", "background": True}), "It is running.")
+async def test_both_agents_are_told_of_a_job_that_ended_with_the_task():
+    start = Call("c", "shell", {"command": "sleep 100", "background": True})
+    child = agent("child", start, "It is running.", lambda request: request.messages[-1]["content"])
     async with (
         open_runtime([Shell(confine=False), Subagents([child])]) as runtime,
         runtime.open_session() as session,
     ):
         result = await run_task(session, "child")
+        again = {"agent": "child", "prompt": "Check it.", "task_id": result.metadata["task_id"]}
+        heard = (await session.call("task", again)).value
+    assert "background job, it has ended" in heard and heard.endswith("Check it.")
     assert result.value == "It is running."
     assert "sleep 100" in result.text
     assert "was stopped" in result.text

@@ -11,7 +11,7 @@ import trio
 
 from ..runtime import Call
 from ..tools import Tool
-from .conversation import Conversation
+from .conversation import Conversation, off_loop
 from .formats import Message, common
 from .model import (
     BrokenReplyError,
@@ -55,7 +55,7 @@ class Asker:
 
         A changed history is stored only once it has earned a reply, so a failure loses none of it.
         """
-        history = original = self.conversation.messages
+        history = original = await self.conversation.history()
         failures = count()
         while True:
             try:
@@ -72,11 +72,11 @@ class Asker:
                     history = [*history, _AFTER_EMPTY]  # the same request would get the same silence
                 await trio.sleep(min(0.5 * 2**attempt, 8))
             except (ContextOverflowError, ImageRefusedError) as error:
-                history = self._shortened(history, error)
+                history = await self._shortened(history, error)
                 await trio.lowlevel.checkpoint()
             else:
                 if history is not original:
-                    self.conversation.edit(history)
+                    await self.conversation.replace(history, self.conversation.model_state)
                 self.conversation.add_reply(reply, messages, calls)
                 self.streamed.clear()
                 return reply, text, calls
@@ -97,17 +97,20 @@ class Asker:
             raise ValueError(f"a ModelReply cannot have stop={reply.stop!r}")
         return reply
 
-    def _shortened(self, history: list[Message], error: Exception) -> list[Message]:
-        if isinstance(error, ImageRefusedError):
-            shorter = without_older_images(history)
-        else:
-            shorter = shorten(history, self.conversation.prompt)
-        if shorter is None:
+    async def _shortened(self, history: list[Message], error: Exception) -> list[Message]:
+        def make_shorter() -> list[Message] | None:
+            if isinstance(error, ImageRefusedError):
+                shorter = without_older_images(history)
+            else:
+                shorter = shorten(history, self.conversation.prompt)
+            return shorter and self.model.format.repair(drop_stale_thinking(history, shorter))
+
+        if (shorter := await off_loop(make_shorter, len(history))) is None:
             raise error
         logger.warning("Asking again with a shorter history, because %s", error)
         if self.streamed:
             self._void_text(BrokenReplyError(str(error)))
-        return self.model.format.repair(drop_stale_thinking(history, shorter))
+        return shorter
 
     def _void_text(self, error: BrokenReplyError) -> None:
         self.streamed.clear()

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import trio
 
 from ..results import ErrorInfo, Result, Status
 from ..runtime import Call, Session
+from ..scopes import frozen_time
 from ..tools import Tool
 from .formats import FORMATS, Format, Message, Seen, check_format, common, repair
 from .model import ModelReply, Usage
-from .shortening import drop_stale_thinking, share_budget
+from .shortening import drop_stale_thinking, last_prompt, share_budget
 
 Kind = Literal["history", "prompt", "note", "reply", "results", "interruption"]
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
+T = TypeVar("T")
+
 _NEVER_STARTED = "The run ended before this call."
+_MANY_MESSAGES = 100
 
 
 def read_conversation(session: Session) -> list[Message]:
@@ -38,8 +44,8 @@ class Conversation:
     def __init__(self, session: Session, format: Format) -> None:
         self._log = session.log
         self.log_error: Exception | None = None
-        self.prompt = ""
-        """The text of the user's latest prompt."""
+        self.prompt: str | list[Message] = ""
+        """The content of the user's latest prompt."""
         self.model_state: Mapping[str, Any] = {}
         self.last_usage = Usage()
         self._format = format
@@ -55,11 +61,11 @@ class Conversation:
         self._repaired_up_to = 0
         self._seen = Seen()
 
-    @property
-    def messages(self) -> list[Message]:
-        """The history, as the provider accepts it. Each step is repaired once, so a long run stays linear."""
-        self._repaired += self._format.repair(self._messages[self._repaired_up_to :], self._seen)
-        self._repaired_up_to = len(self._messages)
+    async def history(self) -> list[Message]:
+        """The messages, as the provider accepts them. Each step is repaired once, so a run stays linear."""
+        new = self._messages[self._repaired_up_to :]
+        self._repaired += await off_loop(lambda: self._format.repair(new, self._seen), len(new))
+        self._repaired_up_to += len(new)
         return self._repaired.copy()
 
     @property
@@ -67,7 +73,7 @@ class Conversation:
         """The last record, if it is a reply that nothing has followed."""
         return self._records[-1] if self._records and self._records[-1].get("kind") == "reply" else None
 
-    def resume(self, messages: Iterable[Any] | None, has_prompt: bool) -> None:
+    async def resume(self, messages: Iterable[Any] | None, has_prompt: bool) -> None:
         """Answer the calls that a crash left open, then take the caller's history."""
         if messages is None and self._stored_format != self._format.NAME:
             raise ValueError(
@@ -75,29 +81,36 @@ class Conversation:
                 f"{self._format.NAME}; pass messages= to replace it"
             )
         self.add_results(() if self._log is None else self._log.recovered)
-        history = None if messages is None else self._checked(messages)
+        history = None if messages is None else await self._checked(messages)
         if not (has_prompt or (self._messages if history is None else history)):
             raise ValueError("there is no conversation to continue; pass a prompt")
         if history is not None:
             # A caller's own history may be another conversation, which must not get this one's container.
-            self._replace(history, state={})
-            said = (common.text_of(m.get("content")) for m in reversed(history) if m.get("role") == "user")
-            self.prompt = next(filter(None, said), "")
+            await self.replace(history, state={})
+            self.prompt = last_prompt(history)
 
-    def edit(self, messages: Iterable[Any]) -> None:
-        self._replace(self._checked(messages), self.model_state)
+    async def edit(self, messages: Iterable[Any]) -> None:
+        await self.replace(await self._checked(messages), self.model_state)
 
-    def _checked(self, messages: Iterable[Any]) -> list[Message]:
-        history = common.copy_history(messages)
-        check_format(history, self._format)
-        return self._format.repair(history)
+    async def _checked(self, messages: Iterable[Any]) -> list[Message]:
+        given = list(messages)
 
-    def _replace(self, history: list[Message], state: Mapping[str, Any]) -> None:
-        old = self.messages if self._stored_format == self._format.NAME else None
+        def check() -> list[Message]:
+            history = common.copy_history(given)
+            check_format(history, self._format)
+            return self._format.repair(history)
+
+        return await off_loop(check, len(given))
+
+    async def replace(self, history: list[Message], state: Mapping[str, Any]) -> None:
+        """Store a history that is already repaired."""
+        old = await self.history() if self._stored_format == self._format.NAME else None
         if history != old:
-            self._add(
-                "history", _as_changes(self._messages, drop_stale_thinking(old or (), history)), state=state
+            changes = await off_loop(
+                lambda: _as_changes(self._messages, drop_stale_thinking(old or (), history)),
+                len(self._messages) + len(history),
             )
+            self._add("history", changes, state=state)
 
     def add_prompt(self, prompt: Prompt, kind: Kind = "prompt") -> None:
         check_prompt(prompt, self._format)
@@ -149,9 +162,18 @@ class Conversation:
         if record.get("kind") in ("reply", "history"):
             self.last_usage = Usage(**record.get("usage", {}))
         if record.get("kind") == "prompt":
-            self.prompt = common.text_of(record["messages"][0]["content"])
+            self.prompt = record["messages"][0]["content"]
         if record.get("kind") not in ("reply", "results"):
             self._start_repair()  # the user's words can close what the provider's own tools left open
+
+
+async def off_loop(work: Callable[[], T], messages: int) -> T:
+    """Work on a long history in a thread. Cancelling waits for it, so that no reply or prompt is lost."""
+    if messages < _MANY_MESSAGES:
+        return work()
+    with trio.CancelScope(shield=True), frozen_time():
+        value = await trio.to_thread.run_sync(work, limiter=trio.CapacityLimiter(1))
+    return value
 
 
 def _as_changes(stored: list[Message], history: list[Message]) -> list[Any]:

@@ -13,7 +13,7 @@ import trio
 
 from ..results import Result
 from ..runtime import Call, Session
-from ..scopes import check_count, check_seconds
+from ..settings import check_count, check_seconds
 from ..tools import Tool, adopt
 from .asking import Asker, notify
 from .conversation import Conversation, Prompt, check_prompt
@@ -127,7 +127,7 @@ async def run_agent(
     try:
         async with session.turn() as turn:
             session.state[_Run] = run
-            conversation.resume(messages, has_prompt=prompt is not None)
+            await conversation.resume(messages, has_prompt=prompt is not None)
             if prompt is not None:
                 run.tell_of_late_results()
                 conversation.add_prompt(prompt)
@@ -220,10 +220,10 @@ class _Run:
     async def _call_hook(self) -> None:
         if self.between_steps is None:
             return
-        last = self.conversation.last_usage
-        step = Step(self.session, self.steps, self.usage, self.subagent_usage, last, self.conversation)
+        last, history = self.conversation.last_usage, await self.conversation.history()
+        step = Step(self.session, self.steps, self.usage, self.subagent_usage, last, history)
         try:
-            if (reason := await call_hook(self.between_steps, step)) is not None:
+            if (reason := await call_hook(self.between_steps, step, self.conversation)) is not None:
                 self._end("stopped", reason)
         except Exception as error:
             self._fail("The between_steps hook failed", error)
@@ -298,7 +298,7 @@ class _Run:
         return AgentResult(
             self.status or "interrupted",
             self.text,
-            self.conversation.messages,
+            await self.conversation.history(),
             self.results,
             self.steps,
             self.usage,

@@ -34,7 +34,7 @@ class ContextOverflowError(ModelError):
 
 
 class ImageRefusedError(ModelError):
-    """The provider refused the history's images. `run_agent` leaves out the older half and asks again."""
+    """The provider refused an image or a file. `run_agent` leaves out the older half and asks again."""
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ _RESULTS_IN_A_BUDGET = 4
 _SHORTEST = 400
 _IMAGE_SIZE = 6000  # the characters that cost as many tokens as a screenshot
 _TEXT_TYPE_FOR_IMAGE = {"image": "text", "image_url": "text", "input_image": "input_text"}
+_TEXT_TYPE_FOR_FILE = {"document": "text", "file": "text", "input_file": "input_text"}
 _SHORTENED = "\n[Shortened, because the conversation outgrew the context.]"
-_NO_IMAGE = "[An image was left out here, because the provider refused the request that held it.]"
+_LEFT_OUT = "[{} was left out here, because the provider refused the request that held it.]"
 _NO_STEPS = (
     "[The earliest steps were left out, because the conversation outgrew the context. "
     "The calls in them did run. What the user said in them follows.]"
@@ -22,6 +23,32 @@ _NO_STEPS = (
 
 Place = tuple[Message, str]
 """A dict, and the key under which it holds text."""
+
+
+class _Kept:
+    """The user's latest prompt, of which an overflow takes nothing."""
+
+    def __init__(self, content: str | list[Message]) -> None:
+        self.content = content
+        self.text = common.text_of(content)
+        self.parts = content if isinstance(content, list) else []
+
+    def is_in(self, messages: list[Message]) -> bool:
+        said = (holder[key] for holder, key in _user_texts(messages))
+        if self.text:
+            return any(text in self.text for text in said)
+        return any(part in self.parts for part in _parts(messages))
+
+    def other_attachments(self, messages: list[Message]) -> list[Message]:
+        return [part for part in _attachments(messages) if part not in self.parts]
+
+
+def last_prompt(history: list[Message]) -> str | list[Message]:
+    """What the user said last, in a history that the caller made."""
+    for message in reversed(history):
+        if message.get("role") == "user" and common.text_of(content := message["content"]):
+            return content if isinstance(content, str) else [p for p in content if p["type"] != "tool_result"]
+    return ""
 
 
 def share_budget(results: list[Result]) -> list[Result]:
@@ -42,25 +69,25 @@ def share_budget(results: list[Result]) -> list[Result]:
 
 
 def without_older_images(messages: Sequence[Message]) -> list[Message] | None:
-    """A copy without the older half of its images, if it has any."""
+    """A copy without the older half of its images and files, if it has any."""
     history: list[Message] = common.plain(messages)
-    images = [part for part in _parts(history) if _is_image(part)]
-    for image in images[: (len(images) + 1) // 2]:
-        _leave_out(image)
-    return history if images else None
+    attachments = _attachments(history)
+    for part in attachments[: (len(attachments) + 1) // 2]:
+        _leave_out(part)
+    return history if attachments else None
 
 
-def shorten(messages: Sequence[Message], prompt: str) -> list[Message] | None:
+def shorten(messages: Sequence[Message], prompt: str | list[Message]) -> list[Message] | None:
     """A smaller copy that keeps `prompt` whole, by the gentlest way that saves a fifth, or else the best."""
-    size = _size(messages)
-    copies: list[list[Message]] = []
-    for way in (_clip_old_results, _halve_long_texts, _drop_old_steps):
-        copies.append(common.plain(messages))
-        way(copies[-1], prompt)
-        if _size(copies[-1]) < 0.8 * size:
+    size, kept = _size(messages), _Kept(prompt)
+    best, best_size = None, 0.99 * size
+    for way in (_clip_old_results, _halve_long_texts, _drop_old_steps, _drop_every_step):
+        if best is not None and (best_size < 0.8 * size or way is _drop_every_step):
             break
-    smallest = min(copies, key=_size)
-    return smallest if _size(smallest) < 0.99 * size else None
+        way(copy := common.plain(messages), kept)
+        if (copy_size := _size(copy)) < best_size:
+            best, best_size = copy, copy_size
+    return best
 
 
 def drop_stale_thinking(old: Sequence[Message], new: list[Message]) -> list[Message]:
@@ -76,7 +103,7 @@ def _is_sealed_thinking(part: Message) -> bool:
     return part.get("type") in anthropic_messages.THINKING and ("signature" in part or "data" in part)
 
 
-def _clip_old_results(history: list[Message], prompt: str) -> None:
+def _clip_old_results(history: list[Message], prompt: _Kept) -> None:
     """Oldest first, until half of the history is gone. The model has yet to read the last step's."""
     excess = _size(history) // 2
     for message in history[: max(_reply_starts(history), default=0)]:
@@ -85,36 +112,56 @@ def _clip_old_results(history: list[Message], prompt: str) -> None:
         before = _size(message)
         for holder, key in _result_texts([message]):
             holder[key] = _clip(holder[key], _SHORTEST, _SHORTENED)
-        for image in filter(_is_image, _parts([message])):
-            _leave_out(image)
+        for part in prompt.other_attachments([message]):
+            _leave_out(part)
         excess -= before - _size(message)
 
 
-def _halve_long_texts(history: list[Message], prompt: str) -> None:
-    """The newest results and images, and whatever the user said before `prompt`."""
-    newest = history[max(_reply_starts(history), default=0) :]
-    for holder, key in (*_result_texts(newest), *_user_texts(history)):
-        if holder[key] not in prompt:
+def _halve_long_texts(history: list[Message], prompt: _Kept) -> None:
+    """The newest step's words, results and attachments, and whatever the user said before `prompt`."""
+    newest = _newest(history)
+    replies = (place for m in newest if m.get("role") == "assistant" for place in _texts(m, "content"))
+    for holder, key in (*replies, *_result_texts(newest), *_user_texts(history)):
+        if holder[key] not in prompt.text:
             holder[key] = _clip(holder[key], max(len(holder[key]) // 2, _SHORTEST), _SHORTENED)
-    for image in [part for part in _parts(newest) if _is_image(part)][:-1:2]:
-        _leave_out(image)
+    attachments = prompt.other_attachments(newest)
+    images = [part for part in attachments if _is_image(part)]
+    for part in [part for part in attachments if not _is_image(part)] + images[:-1:2]:
+        _leave_out(part)
 
 
-def _drop_old_steps(history: list[Message], prompt: str) -> None:
-    """Up to half of the history, for a note with the user's words in it."""
+def _drop_old_steps(history: list[Message], prompt: _Kept) -> None:
+    """Up to half of the history."""
     size, dropped, end = _size(history), 0, 0
     for start in _reply_starts(history):
         dropped += _size(history[end:start])
         end = start
         if dropped > size / 2:
             break
-    said = [holder[key] for holder, key in _user_texts(history[:end]) if holder[key] != _NO_STEPS]
-    earlier = _clip("\n\n".join(text for text in said if text not in prompt), max(size // 10, _SHORTEST), "")
-    latest = prompt if any(text in prompt for text in said) else ""
-    rules = [message for message in history[:end] if message.get("role") in ("system", "developer")]
+    _drop_until(end, history, prompt)
+
+
+def _drop_every_step(history: list[Message], prompt: _Kept) -> None:
+    """The last resort, and never for a step that the latest prompt led to: the model would only repeat it."""
+    if prompt.is_in(_newest(history)):
+        _drop_until(len(history), history, prompt)
+
+
+def _drop_until(end: int, history: list[Message], prompt: _Kept) -> None:
+    """A note takes their place, with the user's words in them."""
+    dropped = history[:end]
+    said = (holder[key] for holder, key in _user_texts(dropped))
+    earlier = "\n\n".join(text for text in said if text != _NO_STEPS and text not in prompt.text)
+    earlier = _clip(earlier, max(_size(history) // 10, _SHORTEST), "")
+    latest = common.plain(prompt.content) if prompt.is_in(dropped) else ""
+    rules = [message for message in dropped if message.get("role") in ("system", "developer")]
     history[:end] = rules + [
-        {"role": "user", "content": text} for text in (_NO_STEPS, earlier, latest) if text
+        {"role": "user", "content": each} for each in (_NO_STEPS, earlier, latest) if each
     ]
+
+
+def _newest(history: list[Message]) -> list[Message]:
+    return history[max(_reply_starts(history), default=0) :]
 
 
 def _reply_starts(history: list[Message]) -> list[int]:
@@ -162,10 +209,15 @@ def _is_image(part: Message) -> bool:
     return str(part.get("type")) in _TEXT_TYPE_FOR_IMAGE
 
 
-def _leave_out(image: Message) -> None:
-    kind = _TEXT_TYPE_FOR_IMAGE[image["type"]]
-    image.clear()
-    image.update(type=kind, text=_NO_IMAGE)
+def _attachments(messages: list[Message]) -> list[Message]:
+    return [p for p in _parts(messages) if _is_image(p) or str(p.get("type")) in _TEXT_TYPE_FOR_FILE]
+
+
+def _leave_out(part: Message) -> None:
+    what = "An image" if _is_image(part) else "A file"
+    kind = (_TEXT_TYPE_FOR_IMAGE | _TEXT_TYPE_FOR_FILE)[part["type"]]
+    part.clear()
+    part.update(type=kind, text=_LEFT_OUT.format(what))
 
 
 def _size(value: Any) -> int:

@@ -31,7 +31,7 @@ class Step:
     subagent_usage: Usage
     last_usage: Usage
     """The last reply, whose `input_tokens` tell how full the context is. Replacing the history zeroes it."""
-    _conversation: Conversation = field(repr=False)
+    _original: list[Message] = field(repr=False)
     _history: list[Any] | None = field(default=None, init=False, repr=False)
     _prompts: list[Prompt] = field(default_factory=list, init=False, repr=False)
     _stop_reason: str | None = field(default=None, init=False, repr=False)
@@ -39,7 +39,7 @@ class Step:
     @cached_property
     def messages(self) -> list[Message]:
         """A copy of the history, with every call answered."""
-        return common.copy_history(self._conversation.messages)
+        return common.copy_history(self._original)
 
     def add(self, prompt: Prompt) -> None:
         """Add a message from the user, as text or content parts, to the end of the history."""
@@ -57,16 +57,16 @@ class Step:
 BetweenSteps: TypeAlias = Callable[[Step], Awaitable[object]]
 
 
-async def call_hook(hook: BetweenSteps, step: Step) -> str | None:
+async def call_hook(hook: BetweenSteps, step: Step, conversation: Conversation) -> str | None:
     """Run the hook and store its changes. Returns its reason to stop, if it gave one."""
     if await hook(step) is not None:
         raise TypeError("between_steps must return None; call step.add, step.replace or step.stop")
     if step._history is not None:
         if not (step._history or step._prompts or step._stop_reason is not None):
             raise ValueError("between_steps left no message to send")
-        step._conversation.edit(step._history)
+        await conversation.edit(step._history)
     for prompt in step._prompts:
-        step._conversation.add_prompt(prompt)
+        conversation.add_prompt(prompt)
     return step._stop_reason
 
 

@@ -13,7 +13,7 @@ import trio
 
 from ..results import ErrorInfo, Reply, Status, ToolError
 from ..runtime import Call, Context, Session
-from ..scopes import check_count
+from ..settings import check_count
 from ..tools import Tool
 from .conversation import read_conversation
 from .loop import AgentResult, check_settings, run_agent
@@ -21,6 +21,7 @@ from .model import Model, Usage
 from .steps import BetweenSteps
 
 _NAME = r"[A-Za-z0-9_-]{1,40}"
+_RESUMED = "[This task was resumed. If you had started any background job, it has ended.]\n\n"
 _DESCRIPTION = """\
 Hand a piece of work to another agent, and get its answer. It sees only your prompt, so say everything \
 it needs. Several calls in one reply run side by side.
@@ -125,13 +126,15 @@ class Subagents:
             ctx.open_session(child_id, agent=agent.name, tools=agent.tools, allow=agent.allow) as child,
         ):
             child.state.update(tasks.states.get(task_id, {}))
-            if resumed and not read_conversation(child):
+            history = read_conversation(child) if resumed else []
+            if resumed and not history:
                 raise _unknown_task(agent, task_id)
             if child.log is None:
                 tasks.states[task_id] = child.state
             ctx.metadata["task_id"] = task_id
             ctx.note(f'To continue this task, call {self._tool.name} with task_id="{task_id}".')
-            result = await _run(agent, child, arguments["prompt"], ctx)
+            reminder = _RESUMED if agent.model.format.calls_in(history, ()) else ""
+            result = await _run(agent, child, reminder + arguments["prompt"], ctx)
         return _reply(agent, result)
 
 

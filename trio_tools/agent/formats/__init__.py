@@ -14,8 +14,9 @@ from .pairing import Seen
 
 __all__ = ["Format", "Message", "Seen", "anthropic_messages", "openai_chat", "openai_responses", "repair"]
 
-_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", "server_tool_use", "image")
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", "server_tool_use", "image", "document")
 _RESPONSES_PARTS = ("input_text", "input_image", "input_file", "output_text")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
 class Format(Protocol):
@@ -61,6 +62,8 @@ def check_format(history: Iterable[Message], format: Format) -> None:
     if format not in FORMATS.values():
         return
     for index, message in enumerate(history):
+        if problem := _why_unknown(message, format):
+            raise ValueError(f"message {index} is not in the {format.NAME} format: {problem}")
         found = _format_of(message)
         if found is None and format is openai_responses and "text" in _part_types(message):
             raise ValueError(
@@ -73,15 +76,27 @@ def check_format(history: Iterable[Message], format: Format) -> None:
 
 
 def _part_types(message: Message) -> list[str | None]:
-    content = message.get("content")
+    content = None if message.get("role") == "tool" else message.get("content")  # That may be a raw value.
     return [part.get("type") for part in content] if isinstance(content, list) else []
+
+
+def _why_unknown(message: Message, format: Format) -> str | None:
+    """For the formats that we do not speak, such as Gemini's. `repair` would drop their messages as empty."""
+    role = message.get("role")
+    if role is None and "type" in message and not isinstance(message.get("content"), str):
+        return None  # one of Responses' items
+    if role not in _ROLES or (role == "developer" and format is anthropic_messages):
+        return f"its role is {role!r}"
+    if "parts" in message and "content" not in message:
+        return "it has 'parts' in place of 'content'"
+    return "a part of it has no type" if None in _part_types(message) else None
 
 
 def _format_of(message: Message) -> Format | None:
     kinds = _part_types(message)
     if message.get("type", "message") != "message" or any(kind in _RESPONSES_PARTS for kind in kinds):
         return openai_responses
-    if message.get("role") == "tool" or "tool_calls" in message or "image_url" in kinds:
+    if message.get("role") == "tool" or "tool_calls" in message or "image_url" in kinds or "file" in kinds:
         return openai_chat
     # Some Chat servers have thinking parts too, but only Anthropic signs them.
     signed = "thinking" in kinds and any("signature" in part for part in message["content"])

@@ -28,7 +28,7 @@ _OVERFLOW = re.compile(
     r"|input token count|input tokens exceed|model token limit|length of the messages|request_too_large",
     re.IGNORECASE,
 )
-_IMAGE = re.compile(r"image|too much media", re.IGNORECASE)
+_IMAGE = re.compile(r"image|too much media|\bpdf\b", re.IGNORECASE)
 _SCHEMA = re.compile(r"schema|\.parameters|function_declarations|grammar", re.IGNORECASE)
 _TOO_MANY_TOOLS = re.compile(r"tools\b.{0,100}(too long|maximum (length|number))", re.IGNORECASE)
 _TOOL_AT_FAULT = re.compile(r"\btools[.\[](\d+)|for function \W{1,2}([\w-]+)")
@@ -144,7 +144,9 @@ def fault_in_history(words: str) -> ModelError | None:
     """The error for a provider's complaint, if a shorter history may cure it."""
     if _OVERFLOW.search(words):
         return ContextOverflowError("the history is too large for the model", words)
-    return ImageRefusedError("the provider refused an image", words) if _IMAGE.search(words) else None
+    return (
+        ImageRefusedError("the provider refused an image or a file", words) if _IMAGE.search(words) else None
+    )
 
 
 async def _next_event(stream: Any) -> Any:
