@@ -37,6 +37,7 @@ def check_concurrency(limit: float) -> float:
 
 
 def check_count(setting: str, value: object, least: int) -> int:
+    """Return `value` if it is an integer of at least `least`, or raise an error that names `setting`."""
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{setting} must be an integer, not {type(value).__name__} {value!r}")
     if value < least:

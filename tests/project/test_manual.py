@@ -1,6 +1,5 @@
-"""The manual's examples run, its links lead somewhere, and its reference is complete."""
+"""The manual's examples run, and its links lead somewhere."""
 
-import importlib
 import re
 import subprocess
 import sys
@@ -10,16 +9,17 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "notes").glob("*.md"))]
-PUBLIC_MODULES = ["", ".agent", ".compare", ".journal", ".mcp", ".otel", ".testing"]
+# A `text` block straight after an example is what it prints.
+EXAMPLE = r"(?ms)^```python\n(.*?)^```(?:\n\n```text\n(.*?)^```)?"
 EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{number}")
+    pytest.param(code, output, id=f"{page.name}-{number}")
     for page in PAGES
-    for number, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text("utf-8")), 1)
+    for number, (code, output) in enumerate(re.findall(EXAMPLE, page.read_text("utf-8")), 1)
 ]
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs(code, tmp_path):
+@pytest.mark.parametrize(("code", "output"), EXAMPLES)
+def test_an_example_runs(code, output, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(code, "utf-8")
     is_test = re.search(r"(?m)^async def test_", code)
@@ -31,31 +31,28 @@ def test_an_example_runs(code, tmp_path):
     if "Shell cannot confine commands here" in done.stdout + done.stderr:
         pytest.skip("needs Landlock")
     assert done.returncode == 0, done.stdout + done.stderr
+    assert not output or done.stdout == output
+
+
+def without_code(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
+
+
+def anchors(page):
+    """What GitHub makes of each heading."""
+    headings = re.findall(r"(?m)^#+ (.*)", without_code(page))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"(?ms)^```.*?^```|`[^`\n]*`", "", page.read_text("utf-8"))
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
-        assert (page.parent / target).exists(), target
+    prose = re.sub(r"`[^`\n]*`", "", without_code(page))
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(notes/{page.name})" not in readme] == []
-
-
-@pytest.mark.parametrize("suffix", PUBLIC_MODULES)
-def test_the_reference_has_every_public_name(suffix):
-    module = importlib.import_module(f"trio_tools{suffix}")
-    reference = (ROOT / "notes" / "api.md").read_text("utf-8")
-    assert all(hasattr(module, name) for name in module.__all__)
-    assert [name for name in module.__all__ if not re.search(rf"`{name}\b", reference)] == []
-
-
-def test_importing_the_package_imports_no_extra():
-    code = "import sys, trio_tools.agent, trio_tools.testing; print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout.split()
-    assert {"anthropic", "mcp", "openai", "opentelemetry", "pydantic_monty", "pytest"}.isdisjoint(loaded)

@@ -57,7 +57,7 @@ class Usage:
 
 
 def _ignore(news: object) -> None:
-    pass
+    """The callback of a request that nobody watches."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,8 @@ class Model(Protocol):
     """A model that speaks one `format`. It may serve many sessions at once."""
 
     @property
-    def format(self) -> Format: ...
+    def format(self) -> Format:
+        """How its provider spells messages."""
 
     async def respond(self, request: ModelRequest) -> ModelReply:
         """Return one whole reply. Cancellation must abandon the request and release its connection."""

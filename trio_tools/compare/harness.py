@@ -34,15 +34,18 @@ class Comparison:
         return self.cells[names]
 
     def row(self, scenario: Scenario) -> list[Observation]:
+        """What was seen of `scenario` under each strategy."""
         return [self[scenario.name, strategy.name] for strategy in self.strategies]
 
     def groups(self) -> dict[str, list[Scenario]]:
+        """The scenarios, by the name of their group."""
         groups: dict[str, list[Scenario]] = {}
         for scenario in self.scenarios:
             groups.setdefault(scenario.group, []).append(scenario)
         return groups
 
     def tally(self, strategy: str) -> Counter[Verdict]:
+        """How often `strategy` got each verdict."""
         return Counter(self[scenario.name, strategy].verdict for scenario in self.scenarios)
 
     def verdicts(self) -> list[Verdict]:
@@ -50,6 +53,7 @@ class Comparison:
         return [each for each in Verdict if any(cell.verdict is each for cell in self.cells.values())]
 
     def to_json(self) -> dict[str, Any]:
+        """Everything that was seen, as data for `json.dumps`."""
         return {
             "scenarios": [
                 {"name": each.name, "group": each.group, "about": each.about, "real_time": each.real_time}

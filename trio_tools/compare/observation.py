@@ -21,6 +21,7 @@ class Verdict(str, enum.Enum):
 
     @property
     def meaning(self) -> str:
+        """The verdict's line in the legend."""
         return _MEANINGS[self]
 
 
@@ -38,6 +39,8 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Effect:
+    """A side effect that a scenario recorded with `Env.effect`, and its time."""
+
     label: str
     at: float
 
@@ -90,10 +93,12 @@ class Observation:
 
     @property
     def missing_effects(self) -> tuple[str, ...]:
+        """The wanted effects that never happened."""
         return tuple(label for label in self.wanted if all(each.label != label for each in self.effects))
 
     @property
     def verdict(self) -> Verdict:
+        """The one word for this cell of the table."""
         if self.error is not None:
             return Verdict.ERROR
         if self.answered_at is None:

@@ -48,6 +48,7 @@ class Work:
 
     @property
     def kind(self) -> Literal["task", "asyncio", "thread", "program"]:
+        """Where its body runs."""
         if isinstance(self.body, str):
             return "program"
         if self.asyncio:
@@ -99,10 +100,12 @@ class Scenario:
 
     @property
     def works(self) -> tuple[Work, ...]:
+        """Its top-level calls, and then those that programs make."""
         return (*self.calls, *self.nested)
 
     @property
     def has_programs(self) -> bool:
+        """Whether it needs the sandbox."""
         return any(each.kind == "program" for each in self.works)
 
     @property
@@ -124,6 +127,7 @@ class Timing:
 
     @classmethod
     def of(cls, scenario: Scenario, real_limit: float) -> "Timing":
+        """The virtual clock's fixed times, or for a real-time scenario, times that follow `real_limit`."""
         return cls(real_limit, real_limit / 2, real_limit / 2) if scenario.real_time else cls(60, 1, 0)
 
 

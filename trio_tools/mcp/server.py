@@ -123,6 +123,7 @@ class McpServer:
 
     @property
     def name(self) -> str:
+        """The namespace of the server's tools."""
         return self._settings.name
 
     @property

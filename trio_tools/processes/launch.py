@@ -68,11 +68,14 @@ class PlatformTree(Protocol):
 
     pid: int
 
-    def poll(self) -> int | None: ...
+    def poll(self) -> int | None:
+        """The command's exit status, or `None` while it runs."""
 
-    async def wait(self) -> int: ...
+    async def wait(self) -> int:
+        """Return the exit status once the command has exited."""
 
-    async def wait_empty(self) -> None: ...
+    async def wait_empty(self) -> None:
+        """Return once its descendants have exited too."""
 
     async def end(self) -> Teardown:
         """Called once, under a shield."""
@@ -81,7 +84,8 @@ class PlatformTree(Protocol):
 class Launcher(Protocol):
     """Starts process trees. `open_launcher` makes one; pass it to `open_process_tree`."""
 
-    async def start(self, launch: Launch) -> PlatformTree: ...
+    async def start(self, launch: Launch) -> PlatformTree:
+        """Start the command, as the root of a new tree."""
 
     async def aclose(self) -> None:
         """Called once, under a shield."""

@@ -143,6 +143,7 @@ def withhold(result: Result, problem: Reply, **fields: Any) -> Result:
 
 
 def failure(kind: str, message: str, status: Status = Status.FAILED) -> Reply:
+    """A reply that has an error and no value."""
     return Reply(status=status, error=ErrorInfo(kind, message))
 
 

@@ -48,10 +48,12 @@ class Image:
 
     @property
     def data(self) -> bytes:
+        """The encoded bytes."""
         return self._data
 
     @property
     def media_type(self) -> str:
+        """Such as `image/png`."""
         return self._media_type
 
     def __eq__(self, other: object) -> bool:

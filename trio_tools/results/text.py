@@ -85,6 +85,7 @@ class OutputBuffer:
         """Bytes written in all."""
 
     def write(self, text: str) -> None:
+        """Add `text`, dropping what no longer fits from the middle."""
         data = text.encode(errors="replace")
         self.size += len(data)
         if room := self._half - len(self._head):
@@ -94,6 +95,7 @@ class OutputBuffer:
         del self._tail[: -self._half]
 
     def getvalue(self) -> str:
+        """The head and the tail, with a line between them that says how much was omitted."""
         if self.size == len(self._head) + len(self._tail):
             return (self._head + self._tail).decode()
         head, tail = self._head.decode(errors="ignore"), self._tail.decode(errors="ignore")

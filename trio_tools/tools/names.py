@@ -18,6 +18,7 @@ _A_TYPO, _CLOSE = 0.85, 0.6
 
 
 def is_pattern(text: str) -> bool:
+    """Whether `name_matches` reads `text` as a pattern, and not as one name."""
     return "*" in text or "?" in text
 
 

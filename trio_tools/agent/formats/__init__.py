@@ -24,12 +24,23 @@ class Format(Protocol):
 
     NAME: str
 
-    def definitions(self, tools: Iterable[Tool]) -> list[Message]: ...
-    def reply_messages(self, reply: Any) -> list[Message]: ...
-    def calls(self, reply: Any, tools: Iterable[Tool]) -> list[Call]: ...
-    def calls_in(self, messages: Iterable[Message], tools: Iterable[Tool]) -> list[Call]: ...
-    def result_messages(self, results: Iterable[Result], tools: Iterable[Tool] = ()) -> list[Message]: ...
-    def repair(self, messages: Iterable[Any], seen: Seen | None = None) -> list[Message]: ...
+    def definitions(self, tools: Iterable[Tool]) -> list[Message]:
+        """The request's `tools`."""
+
+    def reply_messages(self, reply: Any) -> list[Message]:
+        """The reply as it goes into the history."""
+
+    def calls(self, reply: Any, tools: Iterable[Tool]) -> list[Call]:
+        """The reply's calls. `tools` are those that the request offered."""
+
+    def calls_in(self, messages: Iterable[Message], tools: Iterable[Tool]) -> list[Call]:
+        """Like `calls`, from what `reply_messages` has made."""
+
+    def result_messages(self, results: Iterable[Result], tools: Iterable[Tool] = ()) -> list[Message]:
+        """The messages that answer a reply's calls."""
+
+    def repair(self, messages: Iterable[Any], seen: Seen | None = None) -> list[Message]:
+        """A copy of the history that the provider accepts."""
 
 
 FORMATS: dict[str, Format] = {
