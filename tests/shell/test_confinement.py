@@ -87,6 +87,8 @@ async def test_nothing_outside_can_be_written_and_the_text_says_why(open_confine
             assert result.status == "failed", command
             assert "writable=[...]" in result.text, result.text
         assert "writable=[...]" in (await run(session, "cd ../outside && touch ./new")).text
+        assert "write to ../outside/file" in (await run(session, "mv ../outside/file ./new")).text
+        assert "writable=[...]" in (await run(session, 'rmdir "$PWD"')).text
         assert not (await run(session, "ln ../outside/file hard")).ok
         assert not (await run(session, "mknod device c 1 3")).ok
         assert not (await run(session, "touch new", workdir="../outside")).ok

@@ -112,6 +112,15 @@ async def test_cut_output_is_whole_in_a_private_file_until_the_session_closes(op
     assert not path.parent.exists()
 
 
+async def test_the_same_long_output_gives_the_same_text_so_that_a_loop_can_notice(open_shell):
+    async with open_shell() as session:
+        first, again, other = [await run(session, f"seq 9000; echo {word}") for word in "aab"]
+        assert first.text == again.text
+        assert named_file(other).read_text() == other.output
+        named_file(first).unlink()
+        assert named_file(await run(session, "seq 9000; echo a")).read_text() == first.output
+
+
 async def test_a_job_and_a_command_that_timed_out_name_their_files_too(open_shell):
     async with open_shell(text_limit=TextLimit(bytes=2048)) as session:
         job = await start(session, "seq 900; echo last; sleep 300")

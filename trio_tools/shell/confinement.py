@@ -102,19 +102,21 @@ class CommandRules:
                 return None
             rule = "cannot signal a process that this session did not start"
         else:
-            paths = _PATH.findall(line)
-            outside = [path for path in paths if not self._allows(cwd, path)]
-            if paths and not outside:
+            paths = [path.replace("\0", "") for path in _PATH.findall(line)]
+            # A relative path that leads nowhere may be from another directory, after a `cd`.
+            known = [
+                path for path in paths if os.path.isabs(path) or os.path.lexists(os.path.join(cwd, path))
+            ]
+            outside = [path for path in paths if not self._allows(os.path.join(cwd, path))]
+            if paths and known == paths and not outside:
                 return None
             what = f"a write to {outside[-1][:200]}" if outside else "a write"
             return f"If {what} was refused: commands {self}. The host allows more with writable=[...]."
         return f"Commands are confined, and {rule}. Only the host can allow that, with confine=False."
 
-    def _allows(self, cwd: str, path: str) -> bool:
-        full = os.path.join(cwd, path.replace("\0", ""))
-        if not (os.path.isabs(path) or os.path.lexists(full)):
-            return False  # The command may have changed its directory.
-        return any(map(Path(os.path.realpath(full)).is_relative_to, self._paths))
+    def _allows(self, path: str) -> bool:
+        """False for a granted directory itself, which cannot be removed."""
+        return any(str(parent) in self._paths for parent in Path(os.path.realpath(path)).parents)
 
 
 class SessionLauncher:

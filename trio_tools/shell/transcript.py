@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from itertools import takewhile
 from typing import BinaryIO
@@ -27,6 +28,7 @@ class OutputFiles:
         self._exits = exits
         self._folder: ScratchFolder | None = None
         self._count = 0
+        self._paths: dict[tuple[int, int], str] = {}
 
     def may_be_cut(self, text: str) -> bool:
         """From half the limit, since the rest of a result needs room too."""
@@ -41,6 +43,14 @@ class OutputFiles:
             self._folder = ScratchFolder()
             self._exits.push_async_callback(self._folder.aclose)
         return self._folder
+
+    def first_copy(self, path: str, size: int, checksum: int) -> str:
+        """The first file that holds this output, so that a repeated command gives the very same result."""
+        with suppress(KeyError, OSError):
+            if os.lstat(first := self._paths[size, checksum]).st_size == size:
+                return first
+        self._paths[size, checksum] = path
+        return path
 
     def create(self) -> tuple[str, BinaryIO]:
         folder = self.folder()
@@ -63,7 +73,7 @@ class Transcript:
         self._unsaved = ""
         self._path: str | None = None
         self._file: BinaryIO | None = None
-        self._size = 0
+        self._size = self._checksum = 0
         self._problem: str | None = None
 
     def write(self, output: str) -> None:
@@ -72,8 +82,9 @@ class Transcript:
     def close(self) -> None:
         held, self._screen = self._screen.held, Screen()
         self._keep(held)
-        if self._file is not None:
+        if self._file is not None and self._path is not None:
             self._file.close()
+            self._path = self._files.first_copy(self._path, self._size, self._checksum)
 
     @property
     def unread(self) -> str:
@@ -132,6 +143,7 @@ class Transcript:
         while data and (room := min(FILE_LIMIT - self._size, self._files.room)):
             written = self._file.write(data[:room])
             self._size += written
+            self._checksum = zlib.crc32(data[:written], self._checksum)
             self._files.room -= written
             data = data[written:]
         if data:
