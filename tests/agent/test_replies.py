@@ -110,8 +110,10 @@ async def test_every_stop_reason(format):
         for reason, outcome in outcomes(format).items():
             result = await run(Say("Part"), reason)
             expected = ("ok", "The rest.") if outcome == "paused" else (outcome, "Part")
+            if reason in ("tool_use", "tool_calls", "function_call"):  # the call itself was lost
+                expected = ("failed", "Part")
             assert (result.status, result.text) == expected, reason
-            assert outcome != "failed" or repr(reason) in result.error
+            assert result.status != "failed" or repr(reason) in result.error
             result = await run(Say(calls=[("c1", "delete", "{}")]), reason)
             assert bool(ran(result)) == (outcome in ("ok", "paused")), reason
             rules.check(format, result.messages)

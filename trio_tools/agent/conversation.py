@@ -172,8 +172,8 @@ async def off_loop(work: Callable[[], T], messages: int) -> T:
     if messages < _MANY_MESSAGES:
         return work()
     with trio.CancelScope(shield=True), frozen_time():
-        value = await trio.to_thread.run_sync(work, limiter=trio.CapacityLimiter(1))
-    return value
+        return await trio.to_thread.run_sync(work, limiter=trio.CapacityLimiter(1))
+    raise AssertionError("nothing cancels that scope")
 
 
 def _as_changes(stored: list[Message], history: list[Message]) -> list[Any]:

@@ -133,7 +133,8 @@ class _MessageCollector:
         reason = self._message.get("stop_reason") or "no reason"
         if self._incomplete and anthropic_messages.ending(reason) in ("end", "paused"):
             reason = "an incomplete block"
-        stop = check_ending(reason, anthropic_messages.ending(reason))
+        has_calls = any(block["type"].endswith("tool_use") for block in self._starts.values())
+        stop = check_ending(reason, anthropic_messages.ending(reason), has_calls)
         content = [self._take_block(index) for index in list(self._starts)]
         if self._incomplete and self._incomplete["type"] in ("text", "tool_use"):
             content.append(self._incomplete)  # the format takes the last block of such a reply as cut off

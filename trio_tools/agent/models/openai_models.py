@@ -102,7 +102,8 @@ class _ChatCollector:
     def reply(self) -> ModelReply | None:
         if not self._reason:
             return None
-        stop = check_ending(self._reason, openai_chat.ending(self._reason))
+        has_calls = bool(self._calls or self._message.get("function_call"))
+        stop = check_ending(self._reason, openai_chat.ending(self._reason), has_calls)
         message = {**finish(self._message), "tool_calls": finish(self._calls)}
         if message.get("function_call") and not self._calls:
             raise _not_ours("function_call")

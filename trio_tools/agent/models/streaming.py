@@ -156,7 +156,9 @@ async def _next_event(stream: Any) -> Any:
         raise fault_in_history(str(error)) or BrokenReplyError("the stream broke off", error) from error
 
 
-def check_ending(reason: str, ending: common.Finish) -> Stop:
+def check_ending(reason: str, ending: common.Finish, has_calls: bool = True) -> Stop:
+    if not has_calls and reason.lower() in ("tool_use", "tool_calls", "function_call"):
+        raise BrokenReplyError(f"the provider ended the reply with {reason!r}, but sent no call")
     if ending == "broken":
         raise BrokenReplyError(f"the provider ended the reply with {reason[:80]!r}")
     return ending
