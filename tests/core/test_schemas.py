@@ -84,6 +84,13 @@ def test_a_pattern_that_is_too_slow_is_never_taken_for_a_mismatch():
     assert "is too slow" in explain({"not": {"pattern": "(?=.*x)(?=.*y)"}}, "a" * 100_000)
 
 
+def test_a_pattern_for_names_is_timed_too():
+    rule = {"patternProperties": {"(?=.*x)(?=.*y)": STRING}, "default": {"patternProperties": {"(?=": 1}}}
+    assert "is too slow" in explain({"items": rule}, [{"a" * 100_000: 1}])
+    assert explain(rule, {f"xy{number}": "" for number in range(5000)}) is None
+    assert explain(rule, {"xy": 1}).startswith("xy: 1 is not of type")
+
+
 @pytest.mark.parametrize(
     "schema",
     [

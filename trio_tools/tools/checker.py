@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from .dialects import Schema, flatten, resolve, tags_of, types_of
 from .names import nearest
-from .patterns import TimedPattern, may_be_slow, within_allowance
+from .patterns import TimedPattern, read_pattern, slow_patterns, within_allowance
 from .sizes import TooLarge, count_values
 
 Path: TypeAlias = tuple[object, ...]
@@ -80,6 +80,8 @@ class SchemaChecker:
 
     def fits(self, value: object) -> bool:
         """Whether `value` is valid, if its size is known to be within the limits. May raise `TooLarge`."""
+        for pattern in self._name_patterns:
+            within_allowance(functools.partial(pattern.try_names, value))
         if self._is_timed:
             return within_allowance(lambda: self._passes(self._root, value))
         return self._passes(self._root, value)
@@ -100,7 +102,13 @@ class SchemaChecker:
 
     @functools.cached_property
     def _is_timed(self) -> bool:
-        return may_be_slow(self._root)
+        return bool(self._name_patterns or slow_patterns(self._root, "pattern"))
+
+    @functools.cached_property
+    def _name_patterns(self) -> list[TimedPattern]:
+        # What only looks like a schema, as in a `default`, may hold anything.
+        patterns = filter(None, map(read_pattern, slow_patterns(self._root, "patternProperties")))
+        return [TimedPattern(None, each, None) for each in patterns]
 
     def _compile(self, part: Schema) -> Callable[[Any], bool]:
         import jsonschema_rs  # here, since it adds a quarter to the time that `import trio_tools` takes

@@ -3,9 +3,9 @@
 import functools
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .sizes import TooLarge
 
@@ -53,14 +53,22 @@ def _respell(match: re.Match[str]) -> str:
     return _RESPELT.get(token, token.replace("{,", "{0,"))
 
 
-def may_be_slow(schema: object) -> bool:
-    """Whether it holds a pattern that needs `TimedPattern`."""
-    if isinstance(schema, dict):
-        pattern = schema.get("pattern")
-        return bool(isinstance(pattern, str) and _MAY_BE_SLOW.search(pattern)) or may_be_slow(
-            [*schema.values()]
-        )
-    return isinstance(schema, list) and any(map(may_be_slow, schema))
+def slow_patterns(schema: object, keyword: str) -> set[str]:
+    """The patterns under `pattern` or `patternProperties`, anywhere in `schema`, that need timing."""
+    found = [each[keyword] for each in _objects_in(schema) if keyword in each]
+    if keyword == "patternProperties":
+        found = [pattern for each in found if isinstance(each, dict) for pattern in each]
+    return {each for each in found if isinstance(each, str) and _MAY_BE_SLOW.search(each)}
+
+
+def _objects_in(value: object) -> Iterator[dict[Any, Any]]:
+    pending = [value]
+    while pending:
+        if isinstance(each := pending.pop(), dict):
+            yield each
+            pending += each.values()
+        elif isinstance(each, list | tuple):
+            pending += each
 
 
 class _Allowance:
@@ -95,6 +103,12 @@ class TimedPattern:
     def validate(self, instance: object) -> None:
         if isinstance(instance, str) and not self._match(instance, _allowance.get()):
             raise ValueError("no match")
+
+    def try_names(self, value: object) -> None:
+        """Spend the time of matching each name in `value`, which `patternProperties` does with no timer."""
+        allowance = _allowance.get()
+        for name in (name for each in _objects_in(value) for name in each if isinstance(name, str)):
+            self._match(name, allowance)
 
     def _match(self, text: str, allowance: _Allowance) -> bool:
         allowance.seconds += _SECONDS_PER_TEXT + _SECONDS_PER_CHARACTER * len(text)
