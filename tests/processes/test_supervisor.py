@@ -37,6 +37,24 @@ async def test_a_double_forked_daemon_is_ended(sh):
     assert tree.survivors == ()
 
 
+async def test_no_command_gets_rights_that_the_host_has_given_up(sh):
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+    group = os.getegid()
+    async with assert_no_leaks(), open_launcher() as launcher:
+        async with sh("true", launcher=launcher) as tree:
+            await tree.wait()
+        os.setegid(group + 1)
+        try:
+            with pytest.raises(PermissionError, match="user or groups have changed"):
+                async with sh("true", launcher=launcher):
+                    pass
+        finally:
+            os.setegid(group)
+        async with sh("true", launcher=launcher) as tree:
+            assert await tree.wait() == 0
+
+
 async def test_a_stopped_process_gets_to_handle_term(sh):
     async with assert_no_leaks(), sh("trap 'exit 9' TERM; kill -STOP $$", grace=60) as tree:
         await until(lambda: psutil.Process(tree.pid).status() == psutil.STATUS_STOPPED)

@@ -67,6 +67,7 @@ async def _fork_keeper(parent: HelperSocket, grace: float, kind: int = socket.SO
 class SupervisedLauncher:
     def __init__(self) -> None:
         self._server: ForkServer | None = None
+        self._user: object = None  # The host's at its first command, which every helper then has.
         # The longest idle comes first. A keeper's grace and confinement are fixed when it is forked.
         self._idle: dict[_KeeperSocket, tuple[float, ConfinedLauncher | None]] = {}
         self._launching = trio.Semaphore(_MAX_LAUNCHING)
@@ -75,6 +76,11 @@ class SupervisedLauncher:
         self._closed = False
 
     async def start(self, launch: Launch, confined: ConfinedLauncher | None = None) -> _SupervisedTree:
+        user = os.getresuid(), os.getresgid(), os.getgroups()
+        self._user = self._user or user
+        if user != self._user:
+            reason = "the host's user or groups have changed since its first command; open a new runtime"
+            raise PermissionError(errno.EPERM, reason)
         kind = launch.grace, confined
         async with self._launching:
             keeper = self._take_idle(kind) or await self._new_keeper(*kind)
