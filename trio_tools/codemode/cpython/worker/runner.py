@@ -232,7 +232,8 @@ class Runner:
     def _report_ending(self) -> None:
         assert self._ending is not None
         self._streams.flush()
-        if self._packages is not None:
+        # A rehearsal also runs in the fork server, whose descriptors must stay open.
+        if self._packages is not None and not isinstance(self._host, PretendHost):
             files.finish(self._loose_ends.warn, keep_state=self._keep_state)
         remarks = _diagnostic(self._loose_ends.take())
         self._calls.clear()

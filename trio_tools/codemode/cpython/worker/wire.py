@@ -5,9 +5,7 @@ import struct
 import sys
 from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING, TypeVar
-
-assert sys.platform == "linux" or not TYPE_CHECKING
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -67,5 +65,6 @@ class Polling:
             return None
         self._round_began = now
         while not (found := attempt()) and monotonic() - now < _QUICK_ROUND:
-            os.sched_yield()
+            if sys.platform != "win32":  # for type checkers
+                os.sched_yield()
         return found
