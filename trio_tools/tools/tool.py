@@ -156,7 +156,8 @@ def tool(
 ) -> object:
     """Make an async or sync function a tool, described by its signature and docstring.
 
-    An async tool is cancelled at its deadline. A sync tool runs in a thread, which is abandoned there.
+    An async tool is cancelled at its deadline. A sync tool runs in a thread, which is stopped at its next
+    wait for a process, a connection or a sleep, unless it has `shield=True`.
     """
     if fn is None:
         return functools.partial(tool, name=name, **options)
