@@ -9,9 +9,12 @@ import sys
 import threading
 import time
 from contextlib import closing
+from typing import Annotated
 
+import pydantic
 import pytest
 import trio
+from trio.testing import wait_all_tasks_blocked
 from trio_util import AsyncValue
 
 from tests.core.mocks import add, batch, interrupt_at, nap, statuses
@@ -308,3 +311,64 @@ async def test_a_locked_journal_keeps_no_result_waiting_for_the_lock(tmp_path, n
         assert [(call.result.status, call.result.started) for call in view.calls("s")] == [
             (result.status, False)
         ]
+
+
+@pytest.mark.parametrize("depth", [0, 1, 4])
+@pytest.mark.parametrize("asker", ["tool", "hook"])
+@pytest.mark.parametrize("interrupt", [False, True])
+async def test_a_cancellation_reaches_every_nested_call_at_once(nursery, interrupt, asker, depth):
+    approval, scope, ran = trio.Event(), trio.CancelScope(), []
+
+    async def ask(call, ctx):
+        if asker == "hook" and not call.arguments["depth"]:
+            await approval.wait()
+
+    async def deploy(ctx: Context, depth: int):
+        if depth:
+            await ctx.call("deploy", {"depth": depth - 1})
+        elif asker == "tool":
+            await approval.wait()
+        ran.append(depth)
+
+    async def cancel_then_approve():
+        await wait_all_tasks_blocked()
+        session.interrupt() if interrupt else scope.cancel()
+        approval.set()
+
+    async with open_test_session(deploy, before=ask) as session:
+        nursery.start_soon(cancel_then_approve)
+        with scope:
+            await session.call("deploy", {"depth": depth})
+    assert ran == []
+
+
+async def test_a_validator_or_a_listener_that_exits_ends_nothing_else():
+    async def parse(flags: Annotated[str, pydantic.AfterValidator(sys.exit)]):
+        pass
+
+    async with open_test_session(parse, on_event=sys.exit) as session:
+        result = await session.call("parse", {"flags": "--help"})
+    assert (result.status, type(result.exception)) == ("failed", SystemExit)
+
+
+async def test_a_tool_that_gave_up_a_wait_and_went_on_has_started(autojump_clock):
+    async def falls_back(ctx: Context):
+        with trio.move_on_after(1), ctx.waiting_for("a GPU"):
+            await trio.sleep_forever()
+        await trio.sleep_forever()
+
+    async with open_test_session(falls_back) as session:
+        assert (await session.call("falls_back")).started
+
+
+async def test_a_late_results_hook_runs_nothing_in_a_closed_session(autojump_clock):
+    async def audit(result, ctx):
+        if result.name == "shields_cleanup":
+            started.append((await ctx.call("add", {"a": 1, "b": 2})).started)
+
+    started = []
+    async with open_runtime([shields_cleanup, add], after=audit) as runtime:
+        async with runtime.open_session() as session:
+            await session.call("shields_cleanup", {"seconds": 30}, timeout=1)
+        await trio.sleep(100)
+    assert started == [True, False]

@@ -2,7 +2,7 @@
 
 from ..results import Event, SessionLog, Statistics
 from ..settings import Timeouts
-from .call import Call, RunningCall
+from ..tools import Call, RunningCall
 from .context import After, Before, Context, SessionOptions
 from .runtime import Runtime, open_runtime
 from .session import Session, Turn

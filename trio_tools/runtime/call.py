@@ -1,52 +1,19 @@
-"""A call: the request, and its place in the tree of calls while it is in flight."""
+"""A call in flight: its place in the tree of calls, and how a cancellation reaches it."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..results import CallState, Draft, ErrorInfo, Event, EventKind, Reply, Result
+from ..results import CallState, Draft, Event, EventKind, Reply, Result
 from ..scopes import never_stalls
-from ..settings import check_call_timeout
 from ..tools import Tool
 from .limits import Limit, Place
-from .stage import Cause, Stage, interruption
+from .stage import Cause, Stage, by_ctrl_c, interruption
 from .state import SessionState, log
-
-Arguments: TypeAlias = Mapping[str, Any] | str | None
-
-
-@dataclass(frozen=True)
-class Call:
-    """One call. `arguments` is a mapping or the model's JSON text; in a hook, the validated dict."""
-
-    id: str
-    name: str
-    arguments: Any = None
-    timeout: float | None = None
-    error: ErrorInfo | None = None
-    """Fails the call without running it, as a provider format does for one that the token limit cut off."""
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.id, str) and isinstance(self.name, str)):
-            raise TypeError(f"a call's id and name must be strings, not {self.id!r} and {self.name!r}")
-        check_call_timeout(self.timeout)
-
-
-class RunningCall(Protocol):
-    """A call that was started and not waited for. `result` is `None` until it is delivered."""
-
-    id: str
-    result: Result | None
-
-    def cancel(self) -> None:
-        """Tear the call down. Its result comes within the grace."""
-
-    async def wait(self) -> Result:
-        """Its result. If this task is cancelled, the call is torn down before `Cancelled` propagates."""
 
 
 @dataclass(slots=True, eq=False)
@@ -64,7 +31,11 @@ class Siblings:
 
 @dataclass(slots=True, eq=False, repr=False)
 class LiveCall:
-    """What `dispatch` shares with a call's `Context`, its parent and its session. It is a `RunningCall`."""
+    """What `dispatch` shares with a call's `Context`, its parent and its session. It is a `RunningCall`.
+
+    Its session fills in what comes before `place`, and its `Context` what it has `said`, its `pauses` and
+    `waiting_for`. The rest is written by `dispatch` and the methods below.
+    """
 
     session: SessionState
     number: int
@@ -82,7 +53,7 @@ class LiveCall:
     index: int = field(init=False)
     """Its place among its parent's results."""
     validated: dict[str, Any] = field(init=False)
-    refusal: Reply | Exception | None = None
+    refusal: Reply | BaseException | None = None
     """Why it cannot run at all."""
     place: Place = field(default_factory=Place)
     start_task: Callable[[], object] | None = None
@@ -90,6 +61,7 @@ class LiveCall:
     began: float | None = None
     """When it left the queue."""
     stage: Stage | None = None
+    """The one stage that may make nested calls, until its grace is over."""
     expires: float | None = None
     """The deadline of its tool, or of the hook that kept that from running."""
     started: bool = False
@@ -162,7 +134,7 @@ class LiveCall:
             for listener in listeners if announce else ():
                 try:
                     listener(event)
-                except Exception:
+                except BaseException:
                     log.exception("on_event raised on the %s event of %s", kind, self.name)
 
     # The tree of calls
@@ -207,31 +179,36 @@ class LiveCall:
 
     def update_clock_and_slot(self) -> None:
         """After a pause or a nested call has begun or ended. A call that only waits holds no slot."""
-        stage, nested, place, tool = self.stage, self.nested, self.place, self.tool
-        paused = bool(self.pauses) or 0 < nested.paused == nested.running
-        idle = paused or bool(nested.in_flight)
-        if stage is not None and not stage.over.is_set():
-            is_program = stage.role == "tool" and tool is not None and tool.kind == "program"
-            if self.pauses:
-                stage.deadline.pause(min(self.pauses.values()), self.session.runtime.timeouts.approval)
-            elif paused or (idle and is_program and not (self.timeout or (tool and tool.timeout))):
-                stage.deadline.pause()
-            else:
-                stage.deadline.resume()
-            if stage.tracker is not None:
-                stage.tracker.set_pending(self, idle)
-        if stage is not None and place.limits:
-            if idle:
-                # A hook that waits gives up the tool's lock too, or other calls would wait for that person.
-                lock = place.sequential and stage.role == "before"
-                place.release(keep=len(place.limits) - len(self.session.slots) - lock)
-            elif stage.role == "tool":
-                place.push_in()  # running code cannot be made to queue
+        paused = bool(self.pauses) or 0 < self.nested.paused == self.nested.running
+        if self.stage is not None:
+            idle = paused or bool(self.nested.in_flight)
+            if not self.stage.over:
+                self._update_clock(self.stage, paused, idle)
+            self._update_slot(self.stage, idle)
         if paused != self.paused and self.result is None:
             self.paused = paused
             if self.parent is not None:
                 self.parent.nested.paused += 1 if paused else -1
                 self.parent.update_clock_and_slot()
+
+    def _update_clock(self, stage: Stage, paused: bool, idle: bool) -> None:
+        tool = self.tool if stage.role == "tool" else None
+        if self.pauses:
+            stage.deadline.pause(min(self.pauses.values()), self.session.runtime.timeouts.approval)
+        elif paused or (idle and tool and tool.kind == "program" and not (self.timeout or tool.timeout)):
+            stage.deadline.pause()
+        else:
+            stage.deadline.resume()
+        if stage.tracker is not None:
+            stage.tracker.set_pending(self, idle)
+
+    def _update_slot(self, stage: Stage, idle: bool) -> None:
+        if idle:  # a hook that waits gives up the tool's lock too, or other calls would wait for that person
+            self.place.release(
+                keep=self.place.before_lock if stage.role == "before" else self.place.before_slots
+            )
+        elif stage.role == "tool":
+            self.place.push_in()  # running code cannot be made to queue
 
     # Cancellation
 
@@ -243,6 +220,9 @@ class LiveCall:
             causes += [None if self.siblings is None else self.siblings.cause, cause]
             unknown = interruption("cancelled", "was cancelled by its caller.")
             self.cause = min(filter(None, causes), key=lambda each: each.time, default=unknown)
+            if self.stage is not None and self.stage.role != "after":  # which has the grace to finish in
+                self.stage.check_deadline()
+                self.stage.cancel(self.cause)
             if self.waiting_in is not None:
                 self.waiting_in.cancel()
             self.ensure_task()
@@ -266,7 +246,7 @@ class LiveCall:
             self.cancel()
         except KeyboardInterrupt as error:
             self.ctrl_c = error
-            self.cancel(interruption("interrupted", "was interrupted by Ctrl-C."))
+            self.cancel(by_ctrl_c())
 
     @never_stalls
     @enable_ki_protection

@@ -1,20 +1,16 @@
 """What a tool or a hook can ask of the runtime."""
 
-import contextvars
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
     asynccontextmanager,
     contextmanager,
-    suppress,
 )
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, TypeAlias, cast
 
-import outcome
 import trio
 from trio.lowlevel import enable_ki_protection
 from typing_extensions import TypedDict, TypeVar, Unpack
@@ -22,8 +18,9 @@ from typing_extensions import TypedDict, TypeVar, Unpack
 from .. import processes
 from ..results import Image, Listener, Result
 from ..scopes import ClockHold, frozen_time, real_time
-from ..tools import Injected, Tool, ToolSource
-from .call import Arguments, Call, LiveCall, RunningCall
+from ..threads import call_on_loop
+from ..tools import Arguments, Call, Injected, RunningCall, Tool, ToolSource
+from .call import LiveCall
 from .dispatch import dispatch, dispatch_soon
 from .session import Session, start_session
 from .stage import Stage
@@ -70,16 +67,10 @@ def _from_any_thread(
     @enable_ki_protection
     def on_loop(self: "Context[Any]", /, *args: P.args, **kwargs: P.kwargs) -> None:
         runtime = self._call.session.runtime
-        if threading.get_ident() == runtime.thread:
-            if self._call.result is None:
-                method(self, *args, **kwargs)
-            return
-        # Not `trio.from_thread`, which refuses a thread that has a `trio.run` of its own.
-        done: Future[outcome.Outcome[None]] = Future()
-        run = partial(contextvars.copy_context().run, on_loop, self, *args, **kwargs)
-        with suppress(trio.RunFinishedError):
-            runtime.token.run_sync_soon(lambda: done.set_result(outcome.capture(run)))
-            done.result().unwrap()
+        if threading.get_ident() != runtime.thread:
+            call_on_loop(runtime.token, partial(on_loop, self, *args, **kwargs))
+        elif self._call.result is None:
+            method(self, *args, **kwargs)
 
     return on_loop
 
@@ -90,15 +81,19 @@ class Context(Injected, Generic[Deps]):
     A sync tool may use, from its thread, every method that is not async, except `start`.
     """
 
-    __slots__ = ("_call", "_session", "_stage")
-
     def __init__(self, session: Session, call: LiveCall, stage: Stage) -> None:
-        self._session, self._call, self._stage = session, call, stage
-
-    @property
-    def nursery(self) -> trio.Nursery:
+        self._call, self._stage = call, stage
+        self.session, self.session_id, self.call_id = session, session.id, call.id
+        self.parent_id = None if call.parent is None else call.parent.id
+        """The id of the call that made this one."""
+        self.nursery = stage.nursery
         """The call's own nursery. What is left in it is cancelled when the tool returns."""
-        return self._stage.nursery
+        self.tool = call.tool
+        """The tool being called. `None` only in an `after` hook, for a name that has no tool."""
+        self.grace = session.timeouts.grace
+        """The seconds that clean-up has, after a cancellation, before the result goes out without it."""
+        self.show_errors = call.session.runtime.show_errors
+        """Whether the model may read what an unexpected error says."""
 
     @property
     def deps(self) -> Deps:
@@ -106,44 +101,9 @@ class Context(Injected, Generic[Deps]):
         return cast(Deps, self._call.session.policy.deps)
 
     @property
-    def call_id(self) -> str:
-        """This call's id."""
-        return self._call.id
-
-    @property
-    def parent_id(self) -> str | None:
-        """The id of the call that made this one."""
-        return None if self._call.parent is None else self._call.parent.id
-
-    @property
-    def session_id(self) -> str:
-        """Its session's id."""
-        return self._call.session.id
-
-    @property
-    def session(self) -> Session:
-        """The session that the call was made in."""
-        return self._session
-
-    @property
-    def tool(self) -> Tool | None:
-        """The tool being called. `None` only in an `after` hook, for a name that has no tool."""
-        return self._call.tool
-
-    @property
     def tools(self) -> Mapping[str, Tool]:
         """All that the session may call; the same object until that changes."""
         return self._call.session.policy.tools.by_name
-
-    @property
-    def grace(self) -> float:
-        """The seconds that clean-up has, after a cancellation, before the result goes out without it."""
-        return self._call.session.runtime.timeouts.grace
-
-    @property
-    def show_errors(self) -> bool:
-        """Whether the model may read what an unexpected error says."""
-        return self._call.session.runtime.show_errors
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -178,7 +138,7 @@ class Context(Injected, Generic[Deps]):
         on_result: Callable[[Result], object] | None = None,
     ) -> RunningCall:
         """Begin a nested call, which is cancelled if it is still in flight when this one ends."""
-        caller = None if self._stage.over.is_set() else self._stage  # whose nursery takes no more tasks
+        caller = None if self._stage.over else self._stage  # whose nursery takes no more tasks
         call = self._submit(name, arguments, timeout, caller)
         if call.result is None:
             call.on_result = on_result
@@ -191,7 +151,7 @@ class Context(Injected, Generic[Deps]):
         self, name: str | Tool, arguments: Arguments, timeout: float | None, caller: Stage | None
     ) -> LiveCall:
         id = f"{self._call.id}.{len(self._call.draft.calls) + 1}"
-        return self._session._submit(id, name, arguments, timeout, self._call, caller, self._call.nested)
+        return self.session._submit(id, name, arguments, timeout, self._call, caller, self._call.nested)
 
     @asynccontextmanager
     async def open_session(
@@ -202,8 +162,8 @@ class Context(Injected, Generic[Deps]):
         It inherits the session's tools, hooks, listeners and `deps`, and can only narrow its `allow`.
         Its own `tools` shadow inherited ones of the same name.
         """
-        self._session._check_open()
-        shared, opener = self._call.session, (self._session, self._call, self._stage)
+        self.session._check_open()
+        shared, opener = self._call.session, (self.session, self._call, self._stage)
         with self._pending():
             child = await start_session(shared.runtime, shared.policy, id, check_options(options), *opener)
         try:
@@ -276,11 +236,21 @@ class Context(Injected, Generic[Deps]):
 
     @contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:
-        """Wait for `what` before any real work. A call that ends in this block has not `started`."""
+        """Wait for `what` before any real work. A call that is cut short here has not `started`."""
         self._call.waiting_for = what
-        with self._pending():
-            yield
+        try:
+            with self._pending():
+                yield
+        except BaseException:
+            self._check_deadline()
+            if self._stage.cause is None:  # the tool may catch this, and go on to its work
+                self._call.waiting_for = None
+            raise
         self._call.waiting_for = None
+
+    @_from_any_thread
+    def _check_deadline(self) -> None:
+        self._stage.check_deadline()
 
     def real_time(self) -> AbstractContextManager[None]:
         """Like `busy`, but the call can still stall."""

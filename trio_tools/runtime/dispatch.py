@@ -22,16 +22,15 @@ from ..processes import WorkerPool
 from ..results import Data, Reply, Result, Status, ToolError, add_warning, as_data, failure, withhold
 from ..scopes import Deadline, StallScope, leaves, move_on_after_stall, never_stalls
 from ..threads import ToolThread
-from ..tools import InvalidArguments
-from .call import Call, LiveCall
+from ..tools import Call, Hook, InvalidArguments, Tool
+from .call import LiveCall
 from .report import cancelled, problem_in, raised, report, report_fault, report_late, report_stage
-from .stage import Cause, Role, Stage, interruption
-from .state import Hook, log
+from .stage import Cause, Role, Stage, by_ctrl_c
+from .state import log
 
 Code: TypeAlias = Callable[[LiveCall, Stage], Awaitable[Any]]
 
-# Unwinding a few nested scopes takes a few turns of the event loop, however short the grace or late the loop.
-_TURNS_TO_UNWIND = 8
+_STEPS_TO_UNWIND = 8
 _JOURNAL_PATIENCE, _ONE_COMMIT = 30.0, 0.25
 
 
@@ -41,9 +40,11 @@ async def _supervise(call: LiveCall, role: Role, code: Code) -> Stage:
     stage = call.stage = Stage(role, deadline, deadline.move_on())
     call.session.runtime.tasks.start_soon(_run, call, stage, code, name=f"{call.name} ({call.id})")
     try:
-        await _give_turns(stage.over, 2)  # code that never waits is done by then, at far less cost
-        if not stage.over.is_set():
-            await call.wait_in(deadline.move_on(), stage.over.wait)
+        # Code that never waits is done after its first step, and a scope would cost more than it did.
+        while stage.task is None and (role != "tool" or (call.tool and call.tool.is_async)):
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        if not stage.over:
+            await call.wait_in(deadline.move_on(), partial(stage.wait, call.cancel))
         if not stage.unwound.is_set() or (call.children and call.children.in_flight):
             await _tear_down(call, stage)
     finally:
@@ -78,8 +79,8 @@ async def _tear_down(call: LiveCall, stage: Stage) -> None:
     stage.check_deadline()
     if call.cause is not None:
         if stage.role == "after":  # the tool has finished, and its result is kept if the hook can finish too
-            await _wait_through_cancellation(call, math.inf, stage.over.wait)
-            await _give_turns(stage.over)
+            await _wait_through_cancellation(call, math.inf, partial(stage.wait, call.cancel))
+            await _let_unwind(stage)
         stage.cancel(call.cause)
     if stage.task is not None and not stage.unwound.is_set():
         runtime.spin_breaker.watch(stage.task)
@@ -93,7 +94,7 @@ async def _tear_down(call: LiveCall, stage: Stage) -> None:
     with trio.CancelScope(shield=True):
         for each in list(nested):
             await each.done.wait()
-    await _give_turns(stage.unwound)
+    await _let_unwind(stage)
 
 
 @never_stalls
@@ -124,12 +125,12 @@ def dispatch_soon(nursery: trio.Nursery, call: LiveCall) -> None:
     call.start_task = partial(contextvars.copy_context().run, nursery.start_soon, dispatch, call)
     call.siblings.queued.append(call)
     if len(call.siblings.queued) == 1:
-        nursery.start_soon(_start_in_turn, call.siblings.queued)
+        nursery.start_soon(_start_in_order, call.siblings.queued)
 
 
 @never_stalls
 @enable_ki_protection
-async def _start_in_turn(calls: deque[LiveCall]) -> None:
+async def _start_in_order(calls: deque[LiveCall]) -> None:
     try:
         while calls:
             await calls[0].place.wait()
@@ -145,7 +146,7 @@ async def _attempt(call: LiveCall) -> Result:
     if call.queued:
         await call.wait_in(trio.CancelScope(), place.wait)
     call.leave_queue()
-    if isinstance(refusal, Exception):
+    if isinstance(refusal, BaseException):
         subject = f"Validating the arguments of {call.name}"
         return report(call, raised(call, subject, "exception", refusal), exception=refusal)
     if refusal is not None:
@@ -208,10 +209,11 @@ async def _wait_through_cancellation(
             await wait()
 
 
-async def _give_turns(event: trio.Event, turns: int = _TURNS_TO_UNWIND) -> None:
-    while turns and not event.is_set():
-        turns -= 1
-        await trio.lowlevel.cancel_shielded_checkpoint()
+async def _let_unwind(stage: Stage) -> None:
+    """Leaving nested scopes takes a task a few steps, which it gets however short the grace was."""
+    for _ in range(_STEPS_TO_UNWIND):
+        if not stage.unwound.is_set():
+            await trio.lowlevel.cancel_shielded_checkpoint()
 
 
 def _obstacle(call: LiveCall) -> Reply | None:
@@ -248,7 +250,7 @@ async def _open_tracked_nursery(stage: Stage, window: float) -> AsyncIterator[tr
 
 def _fail(call: LiveCall, stage: Stage, error: BaseException) -> None:
     if ctrl_c := next((each for each in leaves(error) if isinstance(each, KeyboardInterrupt)), None):
-        stage.cancel(interruption("interrupted", "was interrupted by Ctrl-C."))
+        stage.cancel(by_ctrl_c())
         call.session.runtime.raise_ctrl_c(ctrl_c)
     else:
         stage.fail(error)
@@ -338,46 +340,54 @@ async def _show(hook: Hook, result: Result, call: LiveCall, stage: Stage) -> Res
 async def _call_tool(call: LiveCall, stage: Stage) -> Data:
     tool, session = call.tool, call.session
     assert tool is not None
-    context = session.make_context(call, stage)
     if session.log is not None:
         stage.role = "journal"
         call.emit("started", announce=False, arguments=call.validated)
-        with context.waiting_for("the journal"):
+        with session.make_context(call, stage).waiting_for("the journal"):
             await session.log.flush()
         stage.role = "tool"
     if session.policy.listeners:
         call.emit("started", store=False, arguments=call.validated)
-    if cause := call.cause or (call.siblings and call.siblings.cause):  # its caller has yet to pass this on
-        stage.cancel(cause)
+    if call.siblings is not None and call.siblings.cause is not None:  # before its caller began to wait
+        call.cancel()
     await trio.lowlevel.checkpoint_if_cancelled()
     call.started = True
+    return await _invoke(tool, call, stage)
 
-    def invoke(context: object) -> Any:
-        args, kwargs = tool.parameters.bind(call.validated, context)
+
+async def _invoke(tool: Tool, call: LiveCall, stage: Stage) -> Data:
+    """Run the function where it belongs, and turn its value into data there."""
+    runtime, parameters = call.session.runtime, tool.parameters
+    needs_context = parameters.wants_context or tool.isolation or tool.runner
+    context: Any = call.session.make_context(call, stage) if needs_context else None
+
+    def start(context: object) -> Any:
+        args, kwargs = parameters.bind(call.validated, context)
         return tool.fn(*args, **kwargs)
 
-    def cancelled() -> bool:
+    def is_unwanted() -> bool:
         if trio.lowlevel.in_trio_task():  # reading a value there keeps the deadline from firing
             stage.check_deadline()
         return stage.cause is not None and not tool.shield
 
     def in_thread() -> Any:
-        return value if inspect.iscoroutine(value := invoke(context)) else as_data(value, cancelled)
+        return value if inspect.iscoroutine(value := start(context)) else as_data(value, is_unwanted)
 
     async def on_a_loop(context: object) -> Data:
-        return as_data(await (invoke(context) if tool.is_async else value), cancelled)
+        return as_data(await (coroutine or start(context)), is_unwanted)
 
+    coroutine = None
     if tool.isolation is not None:
-        pool = await context.runtime_resource(WorkerPool, partial(WorkerPool, session.runtime.worker_env))
-        return as_data(await pool.run(context, tool.fn, *tool.parameters.bind(call.validated, None)))
+        pool = await context.runtime_resource(WorkerPool, partial(WorkerPool, runtime.worker_env))
+        return as_data(await pool.run(context, tool.fn, *parameters.bind(call.validated, None)))
     if not tool.is_async:
-        thread = stage.thread = ToolThread(
-            in_thread, name=f"tool {call.name}", grace=context.grace, shield=tool.shield
+        thread = ToolThread(
+            in_thread, name=f"tool {call.name}", grace=runtime.timeouts.grace, shield=tool.shield
         )
+        stage.thread = thread
         try:
-            value = await thread.run()
+            if isinstance(coroutine := await thread.run(), Data):  # unless it only wraps an async function
+                return coroutine
         finally:
             call.started, stage.thread = thread.started, thread if thread.running else None
-        if not inspect.iscoroutine(value):  # as from a plain wrapper around an async function
-            return as_data(value)
     return await (on_a_loop(context) if tool.runner is None else tool.runner(context, on_a_loop))

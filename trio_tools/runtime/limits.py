@@ -6,23 +6,21 @@ task runs; nested calls go first; and running code must get its slot back withou
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import trio
 
 
+@dataclass(slots=True, eq=False)
 class Limit:
     """Lets in `most` places at once, in order. At a `barrier`, a sequential call's place is let in alone."""
 
-    __slots__ = ("alone", "barrier", "inside", "most", "nested", "top_level")
-
-    def __init__(self, most: float = math.inf, *, barrier: bool = False) -> None:
-        self.most, self.barrier = most, barrier
-        self.inside = 0
-        self.alone = False
-        # Nested calls go first: their callers' clocks are already running.
-        self.nested: deque[Place] = deque()
-        self.top_level: deque[Place] = deque()
+    most: float = math.inf
+    barrier: bool = False
+    inside: int = 0
+    alone: bool = False
+    nested: deque["Place"] = field(default_factory=deque)  # these go first: their callers' clocks are running
+    top_level: deque["Place"] = field(default_factory=deque)
 
     def let_in(self, place: "Place") -> bool:
         """Count `place` in, if there is room and nobody waits ahead of it."""
@@ -50,26 +48,30 @@ class Limit:
                 return
 
 
+@dataclass(slots=True, eq=False)
 class Place:
     """One call's way through `limits`, of which it holds the first `held`."""
 
-    __slots__ = ("_admitted", "_nested", "held", "limits", "sequential", "waiting_at")
+    limits: tuple[Limit, ...] = ()
+    before_lock: int = 0
+    before_slots: int = 0
+    sequential: bool = False
+    nested: bool = False
+    held: int = 0
+    waiting_at: Limit | None = None
+    _admitted: trio.Event | None = None
 
-    def __init__(self) -> None:
-        self.limits: Sequence[Limit] = ()
-        self.waiting_at: Limit | None = None
-        self._admitted: trio.Event | None = None
-        self.held = 0
-
-    def enter(self, limits: Sequence[Limit], *, sequential: bool, nested: bool) -> None:
-        self.limits, self.sequential, self._nested = limits, sequential, nested
+    def enter(self, order: Limit | None, lock: Limit | None, slots: tuple[Limit, ...], nested: bool) -> None:
+        first = tuple(filter(None, (order, lock)))
+        self.limits, self.before_lock, self.before_slots = first + slots, int(order is not None), len(first)
+        self.sequential, self.nested = lock is not None, nested
         self.advance()
 
     def advance(self) -> None:
         """Take the limits that it lacks, or queue at the first that is full."""
         for limit in self.limits[self.held :]:
             if not limit.let_in(self):
-                (limit.nested if self._nested else limit.top_level).append(self)
+                (limit.nested if self.nested else limit.top_level).append(self)
                 self.waiting_at = limit
                 return
             self.held += 1

@@ -22,7 +22,9 @@ def report_stage(call: LiveCall, stage: Stage) -> Result:
     data = stage.value if stage.role == "tool" and stage.returned else _NOTHING
     if stage.role == "tool" and stage.succeeded:
         return report(call, None, data)
-    if stage.cause is not None and call.waiting_for is not None:
+    if stage.returned:
+        call.waiting_for = None
+    if call.waiting_for is not None:
         call.draft.notes.append(f"It was still waiting for {call.waiting_for}.")
     if stage.cause is not None and stage.role == "tool" and stage.returned:
         call.draft.notes.append("It ran to its end in spite of the cancellation.")

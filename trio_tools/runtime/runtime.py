@@ -1,24 +1,30 @@
 """The owner of every tool's task, and of what sessions share."""
 
+import os
+import signal
+import sys
+import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from signal import SIGINT
 
 import trio
+from trio_util import move_on_when, wait_all
 from typing_extensions import Unpack
 
 from ..processes import check_environment
 from ..results import Listener, Recorder, Statistics, TextLimit
-from ..scopes import leaves, open_plain_nursery, wait_unless_ctrl_c
+from ..scopes import leaves, open_plain_nursery
 from ..settings import Timeouts, check_concurrency
 from ..threads import watch_for_blocking
-from ..tools import ToolSource, host
+from ..tools import Policy, ToolSource, host
 from .call import LiveCall
 from .context import After, Before, Context, SessionOptions, check_options
 from .limits import Limit
 from .session import Session, open_toolsets, start_session
-from .state import Policy, RuntimeState, log
+from .state import RuntimeState, log
 
 
 class Runtime:
@@ -140,13 +146,26 @@ async def _wait_for_lingering(
         f"{name} ({first}{f' and {len(others)} more' if others else ''}), which has not stopped: {where}"
         for (name, where), (first, *others) in ids.items()
     )
-
-    async def all_unwound() -> None:
+    if not stages:
+        return
+    if (
+        threading.current_thread() is not threading.main_thread()
+        or signal.getsignal(SIGINT) is signal.SIG_IGN
+    ):
         log.warning("closing waits for %s", holders)
-        for stage in stages:
-            await stage.unwound.wait()
-
-    if stages:
-        # In any task but the main one, the first Ctrl-C arrives as a cancellation.
-        pressed = error is not None and isinstance(leaves(error)[0], KeyboardInterrupt | trio.Cancelled)
-        await wait_unless_ctrl_c(all_unwound, pressed, f"exiting on a second Ctrl-C, without {holders}")
+        return
+    # In any task but the main one, the first Ctrl-C arrives as a cancellation.
+    pressed = error is not None and isinstance(leaves(error)[0], KeyboardInterrupt | trio.Cancelled)
+    pressed_here = False
+    with trio.CancelScope(shield=True), trio.open_signal_receiver(SIGINT) as presses:
+        log.warning("closing waits for %s", holders)
+        async with move_on_when(wait_all, *(stage.unwound.wait for stage in stages)):
+            async for _ in presses:
+                if pressed or pressed_here:
+                    log.error("exiting on a second Ctrl-C, without %s", holders)
+                    with suppress(Exception):
+                        sys.stdout.flush()
+                    os._exit(128 + SIGINT)
+                pressed_here = True
+    if pressed_here:
+        raise KeyboardInterrupt

@@ -15,12 +15,23 @@ from ..processes import check_importable
 from ..results import Draft, ErrorInfo, Reply, Result, SessionLog, Status, failure
 from ..scopes import never_stalls, open_plain_nursery
 from ..settings import check_call_timeout
-from ..tools import InvalidArguments, Tool, ToolList, Toolsets, ToolSource, host, nearest
-from .call import Arguments, Call, LiveCall, RunningCall, Siblings
+from ..tools import (
+    Arguments,
+    Call,
+    InvalidArguments,
+    Policy,
+    RunningCall,
+    Tool,
+    ToolList,
+    Toolsets,
+    ToolSource,
+    host,
+)
+from .call import LiveCall, Siblings
 from .dispatch import dispatch, dispatch_soon, review
 from .report import cancelled, report
 from .stage import Cause, Stage, caller_ended, interruption
-from .state import Policy, RuntimeState, SessionState
+from .state import RuntimeState, SessionState
 
 _MAX_DEPTH = 64
 _LONGEST_STRETCH = 0.02  # real seconds of validating a batch, after which other tasks get a turn
@@ -206,7 +217,8 @@ class Session(trio.abc.AsyncResource):
         call = LiveCall(shared, number, id, name, tool, arguments, timeout, parent, caller, siblings)
         if parent is not None:
             # Within its grace a stage may still make calls under a shield, which a thread does not have.
-            if caller is None or parent.stage is not caller or (caller.thread and caller.over.is_set()):
+            in_time = caller is not None and parent.stage is caller and not (caller.thread and caller.over)
+            if not in_time or (shared.closed and not any(each.cause for each in parent.lineage())):
                 call.result = report(call, cancelled(name, caller_ended()))
                 call.done.set()
                 return call
@@ -218,9 +230,8 @@ class Session(trio.abc.AsyncResource):
         else:
             call.refusal = _validate(call) if error is None else Reply(status=Status.FAILED, error=error)
         if call.refusal is None and tool is not None:
-            order = () if siblings is None else (siblings.order,)
-            lock = (shared.locks[name],) if tool.sequential else ()
-            call.place.enter(order + lock + shared.slots, sequential=tool.sequential, nested=bool(parent))
+            lock = shared.locks[name] if tool.sequential else None
+            call.place.enter(None if siblings is None else siblings.order, lock, shared.slots, bool(parent))
         if parent is not None and len(parent.nested.in_flight) == 1:
             parent.update_clock_and_slot()
         return call
@@ -352,15 +363,10 @@ async def _wait_for_all(calls: Iterable[LiveCall]) -> None:
             await call.done.wait()
 
 
-def _validate(call: LiveCall) -> Reply | Exception | None:
+def _validate(call: LiveCall) -> Reply | BaseException | None:
     """Set `call.validated`, or return why the call cannot be made."""
-    tool, policy = call.tool, call.session.policy
-    if tool is None:
-        if any(call.name in source.by_name for source in policy.sources):
-            return failure("not_allowed", f"{call.name} is not allowed in this session.", Status.DENIED)
-        meant = nearest(call.name, [each.name for each in policy.tools.offered])
-        hint = f"Did you mean {meant!r}?" if meant else "Use one of the tools that you were offered."
-        return failure("unknown_tool", f"There is no tool named {call.name[:200]!r}. {hint}")
+    if (tool := call.tool) is None:
+        return call.session.policy.refuse(call.name)
     if call.parent is not None:
         above = list(call.parent.lineage())
         if len(above) > _MAX_DEPTH:
@@ -373,7 +379,7 @@ def _validate(call: LiveCall) -> Reply | Exception | None:
         call.validated = tool.parameters.validate(call.arguments)
     except InvalidArguments as error:
         return failure("invalid_input", f"Invalid arguments for {call.name}: {error}")
-    except Exception as error:
+    except BaseException as error:  # even the `SystemExit` of a validator that uses argparse
         return error
     return None
 

@@ -1,14 +1,16 @@
 """One supervised run of somebody else's code, a hook or a tool: its clock, and how it ended."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import outcome
 import trio
 from exceptiongroup import BaseExceptionGroup
 
 from ..results import Status
-from ..scopes import ClockHold, Deadline, StallScope, leaves, parked_at, walk_tasks
+from ..scopes import ClockHold, Deadline, StallScope, is_keyboard_interrupt, leaves, parked_at, walk_tasks
 from ..threads import ThreadCancelled, ToolThread
 
 Role: TypeAlias = Literal["before", "journal", "tool", "after"]
@@ -25,6 +27,10 @@ class Cause(NamedTuple):
 
 def interruption(kind: str, reason: str, time: float | None = None) -> Cause:
     return Cause(Status.INTERRUPTED, kind, reason, trio.current_time() if time is None else time)
+
+
+def by_ctrl_c() -> Cause:
+    return interruption("interrupted", "was interrupted by Ctrl-C.")
 
 
 def caller_ended(time: float | None = None) -> Cause:
@@ -45,9 +51,10 @@ class Stage:
     """A sync tool's thread, while it runs."""
     holds: tuple[ClockHold, ...] = ()
 
-    over: trio.Event = field(default_factory=trio.Event)
+    over: bool = False
     """The code has returned or raised, or has been cancelled."""
     over_at: float = math.inf
+    _supervisor: trio.lowlevel.Task | None = None
     unwound: trio.Event = field(default_factory=trio.Event)
     """Its nursery is empty."""
     cause: Cause | None = None
@@ -59,10 +66,33 @@ class Stage:
     def succeeded(self) -> bool:
         return self.returned and self.error is None and self.cause is None
 
+    async def wait(self, on_cancel: Callable[[Cause | None], object]) -> None:
+        """Wait until it is `over`. `on_cancel` is called in the very instant that this wait is cancelled.
+
+        Trio cancels a whole tree of tasks at once, and so must we, or a tool that was woken a moment
+        later would go on. An `except` block would pass the cancellation on only when this task next ran.
+        """
+
+        def abort(raise_cancel: trio.lowlevel.RaiseCancelT) -> trio.lowlevel.Abort:
+            self._supervisor = None
+            self.check_deadline()
+            if not self.over:
+                on_cancel(by_ctrl_c() if is_keyboard_interrupt(outcome.capture(raise_cancel).error) else None)
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        if not self.over:
+            self._supervisor = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(abort)
+
+    def _end(self, time: float) -> None:
+        self.over, self.over_at = True, time
+        if self._supervisor is not None:
+            trio.lowlevel.reschedule(self._supervisor)
+
     def cancel(self, cause: Cause) -> None:
-        if not self.over.is_set():
-            self.cause, self.over_at = cause, cause.time
-            self.over.set()
+        if not self.over:
+            self.cause = cause
+            self._end(cause.time)
             self.scope.cancel(f"the call {cause.reason}")
 
     def check_deadline(self) -> None:
@@ -82,9 +112,8 @@ class Stage:
         # Code that blocked the loop past its deadline was never cancelled, and keeps its value.
         if now >= self.deadline.at and trio.current_effective_deadline() == -math.inf:
             self.check_deadline()
-        if not self.over.is_set():
-            self.over_at = now
-            self.over.set()
+        if not self.over:
+            self._end(now)
             if self.nursery.child_tasks or self.nursery.cancel_scope.cancel_called:
                 self.scope.cancel("the call has ended")
             else:
@@ -99,7 +128,7 @@ class Stage:
     def cause_for_nested(self) -> Cause | None:
         self.check_deadline()
         if self.cause is None:
-            return caller_ended(self.over_at) if self.over.is_set() else None
+            return caller_ended(self.over_at) if self.over else None
         if self.cause.status is Status.INTERRUPTED:
             return self.cause
         what = "stalled" if self.cause.status is Status.STALLED else "timed out"

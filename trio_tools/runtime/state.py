@@ -1,28 +1,25 @@
 """What the calls of one runtime, and of one session, share."""
 
-import inspect
 import itertools
 import logging
 import secrets
 import threading
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import trio
 
-from ..results import Listener, Recorder, Result, SessionLog, TextLimit
+from ..results import Recorder, Result, SessionLog, TextLimit
 from ..scopes import SpinBreaker
-from ..settings import Timeouts, check_concurrency
-from ..tools import Resources, Tool, ToolList, is_pattern, name_matches
+from ..settings import Timeouts
+from ..tools import Policy, Resources
 from .limits import Limit
 from .stage import Stage
 
 log = logging.getLogger("trio_tools")
-
-Hook: TypeAlias = Callable[..., Awaitable[object]]
 
 _MOST_LATE_RESULTS = 1000  # a host with a loop of its own may never take them
 
@@ -70,65 +67,6 @@ class RuntimeState:
         if not self.nursery.cancel_scope.cancel_called:
             self.nursery.start_soon(propagate)
             self.nursery.cancel_scope.cancel()
-
-
-@dataclass(frozen=True)
-class Policy:
-    """What a session inherits from its runtime or its parent session, and adds to."""
-
-    tools: ToolList
-    """What may be called."""
-    sources: Sequence[ToolList]
-    """Every tool that exists, allowed or not."""
-    allow: Sequence[Callable[[Tool], bool]] = ()
-    before: Sequence[Hook] = ()
-    after: Sequence[Hook] = ()
-    listeners: Sequence[Listener] = ()
-    deps: Any = None
-    max_concurrency: float = 64
-
-    def extend(
-        self, own_tools: ToolList | None, options: Mapping[str, Any], *, child: bool = False
-    ) -> "Policy":
-        """A `child` session's own tools shadow inherited ones; elsewhere a clash of names is an error."""
-        listeners = _callbacks("on_event", options)
-        if any(map(inspect.iscoroutinefunction, listeners)):
-            raise TypeError("on_event must be a sync function; to do async work, have it send to a channel")
-        tools, sources, allow = self.tools, self.sources, self.allow
-        if own_tools is not None:
-            sources = (*sources, own_tools)
-        if (narrower := options.get("allow")) is not None:
-            allow = (*allow, narrower if callable(narrower) else _matching(narrower))
-        if sources is not self.sources or allow is not self.allow:
-            tools = ToolList.merged(
-                sources, keep=lambda tool: all(allows(tool) for allows in allow), later_wins=child
-            )
-        return Policy(
-            tools,
-            sources,
-            allow,
-            before=(*self.before, *_callbacks("before", options)),
-            after=(*_callbacks("after", options), *self.after),
-            listeners=(*self.listeners, *listeners),
-            deps=options.get("deps", self.deps),
-            max_concurrency=check_concurrency(options.get("max_concurrency", self.max_concurrency)),
-        )
-
-
-def _callbacks(option: str, options: Mapping[str, Any]) -> tuple[Callable[..., Any], ...]:
-    given = options.get(option)
-    listed = () if given is None else tuple(given) if isinstance(given, Iterable) else (given,)
-    if not all(map(callable, listed)):
-        raise TypeError(f"{option} must be a function or a list of functions, not {given!r}")
-    return listed
-
-
-def _matching(patterns: Iterable[str]) -> Callable[[Tool], bool]:
-    names = {patterns} if isinstance(patterns, str) else set(patterns)
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"allow must hold tool names or patterns, not {patterns!r}")
-    globs = list(filter(is_pattern, names))
-    return lambda tool: tool.name in names or any(name_matches(tool.name, glob) for glob in globs)
 
 
 @dataclass(eq=False)

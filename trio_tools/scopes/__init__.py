@@ -1,13 +1,11 @@
 """Time and cancellation, for any Trio code. This layer knows nothing of tools."""
 
 from ..settings import check_count, check_seconds
-from .clock import ClockHold, frozen_time, is_virtual, real_time
-from .ctrl_c import wait_unless_ctrl_c
+from .clock import ClockHold, SpinBreaker, frozen_time, is_virtual, real_time, wait_until_idle
 from .deadline import Deadline
 from .groups import is_keyboard_interrupt, leaves, open_plain_nursery
-from .spin import SpinBreaker, wait_until_idle
 from .stall import StalledError, StallScope, fail_after_stall, move_on_after_stall, never_stalls
-from .tasks import parked_at, runs_under, user_line, walk_tasks
+from .tasks import parked_at, user_line, walk_tasks
 
 __all__ = [
     "ClockHold",
@@ -27,9 +25,7 @@ __all__ = [
     "open_plain_nursery",
     "parked_at",
     "real_time",
-    "runs_under",
     "user_line",
-    "wait_unless_ctrl_c",
     "wait_until_idle",
     "walk_tasks",
 ]

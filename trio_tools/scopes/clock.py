@@ -1,38 +1,26 @@
-"""Holds on a `MockClock`, whose autojump knows nothing of threads and processes."""
+"""Steering a `MockClock`, whose autojump knows nothing of threads, processes or spinning tasks."""
 
 import math
 import sys
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 import trio
+from trio.lowlevel import Task
+
+from .tasks import runs_under
 
 if TYPE_CHECKING:
     from trio.testing import MockClock
 
-
-@dataclass
-class _Holds:
-    clock: "MockClock"
-    own_rate: float
-    own_threshold: float
-    real: int = 0
-    frozen: int = 0
-
-    def change(self, real: bool, by: int) -> None:
-        if not (self.real or self.frozen):
-            self.own_rate, self.own_threshold = self.clock.rate, self.clock.autojump_threshold
-        if real:
-            self.real += by
-        else:
-            self.frozen += by
-        if self.real or self.frozen:
-            self.clock.rate, self.clock.autojump_threshold = (1.0 if self.real else 0.0), math.inf
-        else:
-            self.clock.rate, self.clock.autojump_threshold = self.own_rate, self.own_threshold
-
-
-_RUN_HOLDS = trio.lowlevel.RunVar[_Holds | None]("trio_tools clock holds", default=None)
+_LEAST_STEPS = 10
+_STEPS_OF_KNOWN_SPINNER = 100
+_IDLE_WAITERS = trio.lowlevel.RunVar[set[trio.CancelScope] | None]("trio_tools idle waiters", default=None)
+# The holds in force, and the clock's own rate and threshold.
+_HELD = trio.lowlevel.RunVar[tuple[set["ClockHold"], set["ClockHold"], float, float]](
+    "trio_tools clock holds"
+)
 
 
 class ClockHold:
@@ -43,19 +31,22 @@ class ClockHold:
 
     def __init__(self, *, real: bool) -> None:
         self._real = real
-        self._holds: _Holds | None = None
 
     def acquire(self) -> None:
-        if self._holds is not None or (clock := mock_clock()) is None:
-            return
-        self._holds = _RUN_HOLDS.get() or _Holds(clock, clock.rate, clock.autojump_threshold)
-        _RUN_HOLDS.set(self._holds)
-        self._holds.change(self._real, +1)
+        self._change(set.add)
 
     def release(self) -> None:
-        if self._holds is not None:
-            self._holds.change(self._real, -1)
-            self._holds = None
+        self._change(set.discard)
+
+    def _change(self, change: Callable[[set["ClockHold"], "ClockHold"], None]) -> None:
+        if (clock := mock_clock()) is not None:
+            real, frozen, rate, threshold = _HELD.get((set(), set(), 0, 0))
+            if not (real or frozen):
+                rate, threshold = clock.rate, clock.autojump_threshold
+                _HELD.set((real, frozen, rate, threshold))
+            change(real if self._real else frozen, self)
+            held = (1.0 if real else 0.0, math.inf)
+            clock.rate, clock.autojump_threshold = held if real or frozen else (rate, threshold)
 
     def __enter__(self) -> "ClockHold":
         self.acquire()
@@ -85,3 +76,70 @@ def mock_clock() -> "MockClock | None":
     testing = sys.modules.get("trio.testing")
     clock = trio.lowlevel.current_clock() if testing and trio.lowlevel.in_trio_run() else None
     return cast("MockClock", clock) if testing and isinstance(clock, testing.MockClock) else None
+
+
+async def wait_until_idle() -> None:
+    """`wait_all_tasks_blocked`, except that a cancelled call which never blocks is not waited for."""
+    from trio.testing import wait_all_tasks_blocked  # slow to import, and loaded with the MockClock
+
+    waiters = _IDLE_WAITERS.get() or set()
+    _IDLE_WAITERS.set(waiters)
+    with trio.CancelScope() as scope:
+        waiters.add(scope)
+        try:
+            await wait_all_tasks_blocked()
+        finally:
+            waiters.remove(scope)
+
+
+class SpinBreaker(trio.abc.Instrument):
+    """Makes an autojump `MockClock` jump when only watched tasks have run for `patience` real seconds.
+
+    Code that swallows `Cancelled` in a loop is always runnable, so the clock would never see the run
+    idle, and the grace that should end the wait for that code would never pass.
+    """
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._watched: set[Task] = set()
+        self._steps = 0
+        self._since = 0.0
+        self._has_spun = False
+
+    def watch(self, task: Task) -> None:
+        if is_virtual():
+            self._watched.add(task)
+            self._steps = 0  # it has yet to show that it will not stop
+            trio.lowlevel.add_instrument(self)
+
+    def task_exited(self, task: Task) -> None:
+        if task in self._watched:
+            self._watched.remove(task)
+            if not self._watched:
+                trio.lowlevel.remove_instrument(self)
+                self._steps, self._has_spun = 0, False
+
+    def after_task_step(self, task: Task) -> None:
+        if not runs_under(task, self._watched):
+            self._steps = 0
+            return
+        if not self._steps:
+            self._since = time.perf_counter()
+        self._steps += 1
+        if (self._has_spun and self._steps >= _STEPS_OF_KNOWN_SPINNER) or (
+            self._steps >= _LEAST_STEPS and time.perf_counter() - self._since >= self._patience
+        ):
+            self._act_as_if_idle()
+
+    def _act_as_if_idle(self) -> None:
+        clock = mock_clock()
+        assert clock is not None
+        gap = trio.lowlevel.current_statistics().seconds_to_next_deadline
+        if waiters := _IDLE_WAITERS.get():  # as in Trio, they go before a jump
+            for scope in waiters:
+                scope.cancel()
+        elif clock.autojump_threshold < math.inf and 0 < gap < math.inf:
+            clock.jump(gap)
+        else:
+            return
+        self._steps, self._has_spun = 0, True

@@ -3,12 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 import trio
 from trio.lowlevel import Task
-from trio_util import RepeatedEvent
 
 from ..settings import check_seconds
 from .clock import real_time
@@ -43,62 +42,37 @@ def _has_something_pending(task: Task) -> bool:
     )
 
 
-class _StepLog(trio.abc.Instrument):
-    """Notes the time of each task's last step. One serves all the trackers of a run."""
+class _Steps(trio.abc.Instrument):
+    """Tells each tracker of the steps of its tasks. One serves a whole run, while it has trackers."""
 
     def __init__(self) -> None:
-        self.users = 0
-        self._now = trio.lowlevel.current_clock().current_time
-        self._last_step: dict[Task, float] = {}
-        self._last_exit: dict[Task, dict[trio.Nursery, float]] = {}
-        self._watchers: dict[Task, list[RepeatedEvent]] = {}
-        self._exited: Task | None = None
-
-    def last_step(self, task: Task) -> float:
-        return self._last_step.get(task, -math.inf)
-
-    def last_exit(self, nursery: trio.Nursery) -> float:
-        return self._last_exit.get(nursery.parent_task, {}).get(nursery, -math.inf)
-
-    def set_on_next_step(self, task: Task, event: RepeatedEvent) -> None:
-        self._watchers.setdefault(task, []).append(event)
-
-    def task_exited(self, task: Task) -> None:
-        self._exited = task
+        self.trackers: dict[Task, list[StallScope]] = {}
 
     def after_task_step(self, task: Task) -> None:
-        self._last_exit.pop(task, None)  # its own step is later than any child's exit
-        if task is not self._exited:
-            self._last_step[task] = self._now()
-        else:
-            self._exited = None
-            self._last_step.pop(task, None)
-            if (nursery := task.parent_nursery) is not None:
-                self._last_exit.setdefault(nursery.parent_task, {})[nursery] = self._now()
-        if task in self._watchers:
-            for event in self._watchers.pop(task):
-                event.set()
+        nursery = None
+        while True:
+            for tracker in self.trackers.get(task, ()):
+                if nursery not in tracker._outside:
+                    tracker._touch()
+            if (nursery := task.parent_nursery) is None:
+                return
+            task = nursery.parent_task
+
+    @contextmanager
+    def telling(self, tracker: "StallScope") -> Iterator[None]:
+        self.trackers.setdefault(task := trio.lowlevel.current_task(), []).append(tracker)
+        trio.lowlevel.add_instrument(self)
+        try:
+            yield
+        finally:
+            self.trackers[task].remove(tracker)
+            if not self.trackers[task]:
+                del self.trackers[task]
+            if not self.trackers:
+                trio.lowlevel.remove_instrument(self)
 
 
-_RUN_LOG = trio.lowlevel.RunVar[_StepLog | None]("trio_tools step log", default=None)
-
-
-@contextmanager
-def _logging_steps() -> Iterator[_StepLog]:
-    """The run's `_StepLog`, which is installed only while somebody uses it."""
-    log = _RUN_LOG.get()
-    if log is None:
-        log = _StepLog()
-        _RUN_LOG.set(log)
-        trio.lowlevel.add_instrument(log)
-    log.users += 1
-    try:
-        yield log
-    finally:
-        log.users -= 1
-        if not log.users:
-            trio.lowlevel.remove_instrument(log)
-            _RUN_LOG.set(None)
+_STEPS = trio.lowlevel.RunVar[_Steps | None]("trio_tools steps", default=None)
 
 
 class StalledError(Exception):
@@ -117,7 +91,8 @@ class StallScope:
         self._window = window
         self._last_touch = trio.current_time()
         self._pending: set[object] = set()
-        self._changed = RepeatedEvent()
+        self._touched = trio.Event()
+        self._outside = nursery.parent_task.child_nurseries[:-1]
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -131,42 +106,34 @@ class StallScope:
 
     def set_pending(self, work: object, pending: bool) -> None:
         """Tell of `work` that the tracker cannot see. Either way, this counts as activity."""
-        self._last_touch = trio.current_time()
         (self._pending.add if pending else self._pending.discard)(work)
-        if not self._pending:
-            self._changed.set()
+        self._touch()
+
+    def _touch(self) -> None:
+        self._last_touch = trio.current_time()
+        self._touched.set()
 
     @trio.lowlevel.enable_ki_protection
-    async def _watch(self, log: _StepLog, on_stall: Callable[["StallScope"], None] | None) -> None:
+    async def _watch(self, on_stall: Callable[["StallScope"], None] | None) -> None:
         while True:
-            await trio.sleep_until(self._last_activity(log) + self._window)
+            self._touched = trio.Event()
+            await trio.sleep_until(self._last_touch + self._window)
             # A task woken in this very instant has not stepped yet.
             await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
-            if self._last_activity(log) + self._window > trio.current_time():
-                continue
-            if not self._pending:
-                waiting = next(filter(_has_something_pending, self._tasks()), None)
-                if waiting is None:
-                    break
-                log.set_on_next_step(waiting, self._changed)
-            await self._changed.wait()
+            if not (
+                self._touched.is_set() or self._pending or any(map(_has_something_pending, self._tasks()))
+            ):
+                break
+            await self._touched.wait()
         self.stalled, self.diagnostic = True, self._describe()
         if on_stall is not None:
             on_stall(self)
         self.nursery.cancel_scope.cancel()
 
-    def _own_nurseries(self) -> list[trio.Nursery]:
-        opened = self.nursery.parent_task.child_nurseries
-        return opened[opened.index(self.nursery) :] if self.nursery in opened else []
-
     def _tasks(self) -> list[Task]:
-        return [self.nursery.parent_task, *walk_tasks(self._own_nurseries())]
-
-    def _last_activity(self, log: _StepLog) -> float:
-        tasks = self._tasks()
-        nurseries = self._own_nurseries() + [each for task in tasks[1:] for each in task.child_nurseries]
-        return max(self._last_touch, *map(log.last_step, tasks), *map(log.last_exit, nurseries))
+        host = self.nursery.parent_task
+        return [host, *walk_tasks(host.child_nurseries[len(self._outside) :])]
 
     def _describe(self) -> str:
         counts = Counter(f"{parked_at(task)} (task {task.name})" for task in self._tasks())
@@ -191,14 +158,14 @@ async def move_on_after_stall(
     the cancellation. `0` and `math.inf` turn the tracker off.
     """
     window = check_seconds("the stall window", seconds)
-    with _logging_steps() as log:
-        async with open_plain_nursery() as watcher:
+    _STEPS.set(steps := _STEPS.get() or _Steps())
+    async with open_plain_nursery() as watcher:
+        with ExitStack() as stack:
             async with open_plain_nursery() as nursery:
-                scope = StallScope(nursery, window)
-                if window < math.inf:
-                    watcher.start_soon(scope._watch, log, on_stall, name="trio_tools stall tracker")
+                stack.enter_context(steps.telling(scope := StallScope(nursery, window)))
+                watcher.start_soon(scope._watch, on_stall, name="trio_tools stall tracker")
                 yield scope
-            watcher.cancel_scope.cancel()
+        watcher.cancel_scope.cancel()
 
 
 @asynccontextmanager

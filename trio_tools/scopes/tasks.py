@@ -8,7 +8,8 @@ import trio
 from trio.lowlevel import Task
 
 _PLUMBING = ("trio.", "trio_util.", "contextlib.", "trio_tools.scopes.", "trio_tools.runtime.")
-_LIBRARIES = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_STANDARD = ("<frozen ", sysconfig.get_path("stdlib"))
 
 
 def walk_tasks(nurseries: Iterable[trio.Nursery]) -> Iterator[Task]:
@@ -30,13 +31,15 @@ def runs_under(task: Task, ancestors: Container[Task]) -> bool:
 
 
 def user_line(stack: Iterable[tuple[FrameType, int]]) -> str | None:
-    """The user's own line in a `stack` that begins with its innermost frame; failing that, a library's."""
+    """The user's own line in a `stack` that begins with its innermost frame; failing that, a package's."""
     lines = [
         f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
         for frame, line in stack
         if not f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING)
     ]
-    return min(lines, key=lambda line: line.startswith(_LIBRARIES), default=None)
+    return min(
+        lines, key=lambda line: line.startswith(_INSTALLED) or 2 * line.startswith(_STANDARD), default=None
+    )
 
 
 def parked_at(task: Task) -> str:

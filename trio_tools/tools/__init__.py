@@ -1,19 +1,26 @@
 """Describing a tool, and gathering tools from toolsets."""
 
 from .arguments import InvalidArguments
+from .calls import Arguments, Call, RunningCall
 from .checker import SchemaChecker
 from .dialects import flatten, read_schema
 from .hosting import Resources, host
 from .introspection import Injected
 from .names import aliases, is_pattern, name_matches, nearest
+from .policy import Hook, Policy
 from .tool import Offer, Tool, ToolOptions, refuse_foreign, tool
 from .toolsets import ToolList, Toolset, Toolsets, ToolSource, adopt, adopter, open_tools
 
 __all__ = [
+    "Arguments",
+    "Call",
+    "Hook",
     "Injected",
     "InvalidArguments",
     "Offer",
+    "Policy",
     "Resources",
+    "RunningCall",
     "SchemaChecker",
     "Tool",
     "ToolList",
