@@ -180,6 +180,8 @@ async def test_the_blocks_own_error_leaves_as_itself():
         ([], {"max_concurrency": 0}, "max_concurrency"),
         ([], {"timeouts": 60}, "Timeouts"),
         ([], {"before": "hook"}, "before"),
+        ([], {"text_limit": 1000}, "TextLimit"),
+        ([], {"journal": "calls.db"}, "Journal"),
         ([], {"alow": []}, "alow"),
     ],
 )

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import trio
 
 from ..runtime import Context
-from ..scopes import check_count, check_seconds
+from ..settings import check_count, check_seconds
 from ..tools import Tool, ToolList, ToolSource, adopt, open_tools, tool
 from .callees import SEARCH
 from .discovery import Catalog, describe

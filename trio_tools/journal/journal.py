@@ -7,8 +7,7 @@ from contextlib import asynccontextmanager, closing
 
 import trio
 
-from ..results import TextLimit
-from ..runtime import SessionLog
+from ..results import SessionLog, TextLimit
 from .errors import JournalError, SessionInUseError
 from .file import locate
 from .log import CallInFlight, JournalLog

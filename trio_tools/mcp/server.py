@@ -15,7 +15,7 @@ import trio
 from typing_extensions import TypedDict, Unpack
 
 from ..processes import check_environment
-from ..scopes import check_seconds
+from ..settings import check_seconds
 from ..tools import ToolList
 from .connection import Patience
 from .http import HttpTransport, check_endpoint

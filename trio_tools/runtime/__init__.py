@@ -1,6 +1,6 @@
 """The runtime, its sessions and turns, and the one path that every call takes."""
 
-from ..results import Event, SessionLog, Statistics
+from ..results import Event
 from ..settings import Timeouts
 from ..tools import Call, RunningCall
 from .context import After, Before, Context, SessionOptions
@@ -16,9 +16,7 @@ __all__ = [
     "RunningCall",
     "Runtime",
     "Session",
-    "SessionLog",
     "SessionOptions",
-    "Statistics",
     "Timeouts",
     "Turn",
     "open_runtime",

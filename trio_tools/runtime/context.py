@@ -222,6 +222,10 @@ class Context(Injected, Generic[Deps]):
         self._call.count_lingering(+1)
         self.warn(f"Still running: {what}")
 
+    def lingers_at(self, where: Callable[[], str]) -> None:
+        """For code that runs outside Trio: if the call lingers, `where()` names the line that it is at."""
+        self._stage.locate = where
+
     # Clocks
 
     def paused(self) -> AbstractContextManager[None]:

@@ -381,10 +381,8 @@ async def _invoke(tool: Tool, call: LiveCall, stage: Stage) -> Data:
         pool = await context.runtime_resource(WorkerPool, partial(WorkerPool, runtime.worker_env))
         return as_data(await pool.run(context, tool.fn, *parameters.bind(call.validated, None)))
     if not tool.is_async:
-        thread = ToolThread(
-            in_thread, name=f"tool {call.name}", grace=runtime.timeouts.grace, shield=tool.shield
-        )
-        stage.thread = thread
+        name, grace = f"tool {call.name}", runtime.timeouts.grace
+        thread = stage.thread = ToolThread(in_thread, name=name, grace=grace, shield=tool.shield)
         try:
             if isinstance(coroutine := await thread.run(), Data):  # unless it only wraps an async function
                 return coroutine

@@ -23,7 +23,7 @@ from ..tools import Policy, ToolSource, host
 from .call import LiveCall
 from .context import After, Before, Context, SessionOptions, check_options
 from .limits import Limit
-from .session import Session, open_toolsets, start_session
+from .session import Session, start_session
 from .state import RuntimeState, log
 
 
@@ -93,6 +93,10 @@ async def open_runtime(
         )
     if not isinstance(timeouts, Timeouts | None):
         raise TypeError(f"timeouts must be a Timeouts, such as Timeouts(tool=60), not {timeouts!r}")
+    if not isinstance(text_limit, TextLimit | None):
+        raise TypeError(f"text_limit must be a TextLimit, such as TextLimit(bytes=9000), not {text_limit!r}")
+    if journal is not None and not hasattr(journal, "open_session"):
+        raise TypeError(f"journal must be a trio_tools.journal.Journal(path), not {journal!r}")
     check_environment(worker_env or {})
     slots = Limit(check_concurrency(max_concurrency))
     async with open_plain_nursery() as nursery, AsyncExitStack() as exits:
@@ -111,7 +115,7 @@ async def open_runtime(
         if journal is not None:
             await host(nursery, journal, exits)
         exits.push_async_callback(state.resources.aclose)
-        tool_list = await open_toolsets(state, tools, exits)
+        tool_list = await state.open_toolsets(tools, exits)
         exits.push_async_callback(_close_sessions, state)
         hooks = SessionOptions(before=before, after=after, on_event=on_event)
         yield Runtime(state, Policy(tool_list, [tool_list]).extend(None, hooks))

@@ -5,13 +5,11 @@ import uuid
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
-from types import TracebackType
 from typing import Any
 
 import trio
 from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
-from ..processes import check_importable
 from ..results import Draft, ErrorInfo, Reply, Result, SessionLog, Status, failure
 from ..scopes import never_stalls, open_plain_nursery
 from ..settings import check_call_timeout
@@ -22,15 +20,12 @@ from ..tools import (
     Policy,
     RunningCall,
     Tool,
-    ToolList,
-    Toolsets,
-    ToolSource,
     host,
 )
 from .call import LiveCall, Siblings
 from .dispatch import dispatch, dispatch_soon, review
 from .report import cancelled, report
-from .stage import Cause, Stage, caller_ended, interruption
+from .stage import Stage, caller_ended, interruption
 from .state import RuntimeState, SessionState
 
 _MAX_DEPTH = 64
@@ -125,7 +120,7 @@ class Session(trio.abc.AsyncResource):
         """
         token = self._shared.runtime.token
         if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is token:
-            self._cancel_scopes(interruption("interrupted", "was interrupted by the user."))
+            self._cancel_scopes("interrupted", "was interrupted by the user.")
         else:
             with suppress(trio.RunFinishedError):
                 token.run_sync_soon(self.interrupt)
@@ -154,9 +149,7 @@ class Session(trio.abc.AsyncResource):
             self._shared.closed = True
             try:
                 async with self._exits:
-                    self._cancel_scopes(
-                        interruption("shutdown", "was interrupted because its session closed.")
-                    )
+                    self._cancel_scopes("shutdown", "was interrupted because its session closed.")
                     with trio.CancelScope(shield=True):
                         while in_flight := self._in_flight():  # a long batch may still be adding some
                             await _wait_for_all(in_flight)
@@ -165,7 +158,8 @@ class Session(trio.abc.AsyncResource):
                 self._done.set()
         await trio.lowlevel.checkpoint()
 
-    def _cancel_scopes(self, cause: Cause) -> None:
+    def _cancel_scopes(self, kind: str, reason: str) -> None:
+        cause = interruption(kind, reason)
         self._interrupts += 1
         for batch, nursery in self._batches.items():
             batch.cause = batch.cause or cause
@@ -281,9 +275,7 @@ class Turn:
         if self._session._turn is not self:
             raise RuntimeError("this turn is not open")
         if self._batch is None:
-            raise RuntimeError(
-                "turn.start() needs `async with session.turn()`, whose exit can wait for calls"
-            )
+            raise RuntimeError("turn.start() needs `async with session.turn()`, which can wait for calls")
         self._session._check_open()
         return self._session._start(self._batch, call, self)
 
@@ -323,11 +315,9 @@ class Turn:
         return self
 
     @enable_ki_protection
-    def __exit__(
-        self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    def __exit__(self, *exc_info: Any) -> bool:
         self._session._turn = None
-        return self._scope.__exit__(exc_type, exc, traceback)
+        return self._scope.__exit__(*exc_info)
 
     @asynccontextmanager
     @enable_ki_protection
@@ -346,10 +336,8 @@ class Turn:
         return await self._manager.__aenter__()
 
     @enable_ki_protection
-    async def __aexit__(
-        self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
-    ) -> bool | None:
-        return await self._manager.__aexit__(exc_type, exc, traceback)
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        return await self._manager.__aexit__(*exc_info)
 
 
 def _results(calls: Iterable[LiveCall]) -> list[Result]:
@@ -372,9 +360,7 @@ def _validate(call: LiveCall) -> Reply | BaseException | None:
         if len(above) > _MAX_DEPTH:
             return failure("nesting", f"Calls are nested more than {_MAX_DEPTH} deep.")
         if tool.sequential and any(each.name == call.name and each.session is call.session for each in above):
-            return failure(
-                "nesting", f"{call.name} is sequential, so it cannot be called from inside itself."
-            )
+            return failure("nesting", f"{call.name} is sequential: it cannot be called from inside itself.")
     try:
         call.validated = tool.parameters.validate(call.arguments)
     except InvalidArguments as error:
@@ -410,7 +396,7 @@ async def start_session(
             )
             log = await host(runtime.nursery, opening, exits)
         if sources := options.get("tools"):
-            own_tools = await open_toolsets(runtime, sources, exits)
+            own_tools = await runtime.open_toolsets(sources, exits)
         policy = inherited.extend(own_tools, options, child=parent is not None)
         session = Session(SessionState(runtime, id, agent, policy, log), parent, opener, caller)
         exits.push_async_callback(session._shared.resources.aclose)
@@ -420,15 +406,3 @@ async def start_session(
         runtime.sessions[session] = None
         session._exits = exits.pop_all()
     return session
-
-
-async def open_toolsets(
-    runtime: RuntimeState, sources: Iterable[ToolSource], exits: AsyncExitStack
-) -> ToolList:
-    toolsets = Toolsets(runtime.nursery)
-    exits.push_async_callback(toolsets.aclose)
-    tools = await toolsets.open(sources)
-    for tool in tools:
-        if tool.isolation is not None:
-            check_importable(tool.fn)
-    return tools

@@ -49,6 +49,7 @@ class Stage:
     tracker: StallScope | None = None
     thread: ToolThread[Any] | None = None
     """A sync tool's thread, while it runs."""
+    locate: Callable[[], str] | None = None
     holds: tuple[ClockHold, ...] = ()
 
     over: bool = False
@@ -136,8 +137,8 @@ class Stage:
 
     def where(self) -> str:
         """Where its code is now."""
-        if self.thread is not None:
-            return self.thread.where()
+        if locate := (self.thread.where if self.thread else self.locate):
+            return locate()
         tasks = [] if self.task is None else [self.task, *walk_tasks(self.task.child_nurseries)]
         # A task with children still running is usually just waiting for them.
         innermost = [task for task in tasks if not any(each.child_tasks for each in task.child_nurseries)]

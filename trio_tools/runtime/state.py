@@ -5,17 +5,19 @@ import logging
 import secrets
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import trio
 
+from ..processes import check_importable
 from ..results import Recorder, Result, SessionLog, TextLimit
 from ..scopes import SpinBreaker
 from ..settings import Timeouts
-from ..tools import Policy, Resources
+from ..tools import Policy, Resources, ToolList, Toolsets, ToolSource
 from .limits import Limit
 from .stage import Stage
 
@@ -57,6 +59,14 @@ class RuntimeState:
     def check_open(self) -> None:
         if self.closed:
             raise trio.ClosedResourceError("the runtime is closed")
+
+    async def open_toolsets(self, sources: Iterable[ToolSource], exits: AsyncExitStack) -> ToolList:
+        exits.push_async_callback((toolsets := Toolsets(self.nursery)).aclose)
+        tools = await toolsets.open(sources)
+        for tool in tools:
+            if tool.isolation is not None:
+                check_importable(tool.fn)
+        return tools
 
     def raise_ctrl_c(self, error: BaseException) -> None:
         """Close the runtime in good order, and raise `error` out of `open_runtime`."""

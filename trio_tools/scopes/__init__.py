@@ -1,6 +1,5 @@
 """Time and cancellation, for any Trio code. This layer knows nothing of tools."""
 
-from ..settings import check_count, check_seconds
 from .clock import ClockHold, SpinBreaker, frozen_time, is_virtual, real_time, wait_until_idle
 from .deadline import Deadline
 from .groups import is_keyboard_interrupt, leaves, open_plain_nursery
@@ -13,8 +12,6 @@ __all__ = [
     "SpinBreaker",
     "StallScope",
     "StalledError",
-    "check_count",
-    "check_seconds",
     "fail_after_stall",
     "frozen_time",
     "is_keyboard_interrupt",

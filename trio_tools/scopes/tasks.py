@@ -37,9 +37,7 @@ def user_line(stack: Iterable[tuple[FrameType, int]]) -> str | None:
         for frame, line in stack
         if not f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING)
     ]
-    return min(
-        lines, key=lambda line: line.startswith(_INSTALLED) or 2 * line.startswith(_STANDARD), default=None
-    )
+    return min(lines, key=lambda at: at.startswith(_INSTALLED) or 2 * at.startswith(_STANDARD), default=None)
 
 
 def parked_at(task: Task) -> str:

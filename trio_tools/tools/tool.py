@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Generic, Literal, TypeAlias, overload
 
 from typing_extensions import ParamSpec, Self, TypedDict, TypeVar, Unpack
 
-from ..scopes import check_seconds
+from ..settings import check_seconds
 from .arguments import Parameters
 from .dialects import read_schema
 from .introspection import layers
