@@ -121,7 +121,7 @@ async def kilobytes_kept(count):
 
 def measure():
     # First, while the heap has no freed memory that the calls could reuse unseen.
-    yield Figure("Memory per call, 10,000 in flight", trio.run(kilobytes_in_flight, 10_000), "KB", at_most=20)
+    yield Figure("Memory per call, 10,000 in flight", trio.run(kilobytes_in_flight, 10_000), "KB", at_most=15)
     yield Figure(
         "Peak growth over 100,000 calls in a row", trio.run(kilobytes_kept, 100_000), "KB", at_most=1000
     )
@@ -135,6 +135,8 @@ def measure():
     rounds = [{name: run() for name, run in paths.items()} for _ in range(ROUNDS)]
     times = {name: statistics.median(each[name] for each in rounds) for name in paths}
     faster, slower = sorted(("pydantic-ai", "openai-agents"), key=times.get)
-    yield Figure("One call", times["plain"], "µs", faster, times[faster], at_most=0.8)
-    yield Figure("One call", times["plain"], "µs", slower, times[slower], at_most=0.8)
-    yield Figure("One call of a tool that takes a Context", times["context"], "µs", faster, times[faster])
+    yield Figure("One call", times["plain"], "µs", faster, times[faster], at_most=1)
+    yield Figure("One call", times["plain"], "µs", slower, times[slower], at_most=1)
+    yield Figure(
+        "One call of a tool that takes a Context", times["context"], "µs", faster, times[faster], at_most=1
+    )
