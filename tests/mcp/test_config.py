@@ -103,6 +103,8 @@ def test_the_spellings_of_other_clients(load, caplog):
         pytest.param("[" * 200_000, "mcp.json", id="deep"),
         pytest.param(" " * (17 * 2**20), "larger than 16 MiB", id="large"),
         ('{"mcp": {}, "experimental": {"mcp_timeout": "1m"}}', "mcp_timeout must be .* milliseconds"),
+        ('{"mcp": {}, "permission": {"s_*": "never"}}', "permission: the rule for 's_.' must"),
+        ('{"mcp": {}, "permissions": ["s_*"]}', "permissions: the rule"),
     ],
 )
 def test_a_file_that_is_not_understood_is_refused_with_the_place(load, content, cause):
@@ -119,6 +121,7 @@ def test_a_file_that_is_not_understood_is_refused_with_the_place(load, content, 
         ({"s": {"command": ["serve"], "timeout": -1}}, "'s': timeout must be a positive number"),
         ({"s": {"command": ["serve", "{file:absent}"]}}, "command.1: cannot read {file:absent}"),
         ({"s": {"command": "serve", "args": ["${config:key}"]}}, "is not an environment variable"),
+        ({"s": {"command": "serve", "envFile": "absent.env"}}, "'s': cannot read envFile absent.env"),
         ({"s": "serve"}, "'s': expected an object"),
         ({"s": {"cmd": "serve"}}, '\'s\': needs "command" or "url".*cmd'),
         ({"s": {"command": "serve", "arguments": []}}, "'s': arguments: not a setting"),
@@ -192,6 +195,36 @@ async def test_the_settings_of_opencode(load, unruly, tmp_path, monkeypatch, ver
 
     async with open_checked_session(load(json.dumps(settings), timeout=7)[0]) as session:
         assert {tool.timeout for tool in session.tools} == {7}
+
+
+@pytest.mark.parametrize(
+    ("rules", "left"),
+    [
+        ({"tools": {"my_u_p*": False, "my_u_pid": True, "bash": False}}, {"echo", "pid"}),
+        ({"tools": {"my_u_park": False}, "permission": {"*": "ask"}}, {"echo", "pid"}),
+        ({"permission": {"*": "deny", "my_u_e*": "allow", "my_u_pid": {"*": "ask"}}}, {"echo", "pid"}),
+        ({"permission": {"my_u_*": {"/etc/*": "deny"}, "other_*": "deny"}}, {"echo", "pid", "park"}),
+        ({"permission": "deny"}, set()),
+        ({"permissions": [{"action": "my_u_p?d", "resource": "*", "effect": "deny"}]}, {"echo", "park"}),
+    ],
+)
+async def test_tools_that_opencode_denies_are_left_out(load, unruly, rules, left):
+    entry = {"type": "local", "command": [sys.executable, *unruly.arguments()]}
+    async with open_checked_session(*load(json.dumps({"mcp": {"my u": entry}, **rules}))) as session:
+        assert {name for name in ("echo", "pid", "park") if f"my u.{name}" in names(session)} == left
+
+
+@pytest.mark.parametrize("place", ["${workspaceFolder}/.env", ".env"])
+async def test_an_env_file(unruly, tmp_path, place):
+    text = '\ufeffA=1\r\n# keys\r\nexport B="two words" # why\r\nC=pa${ss}\r\nD=overruled\r\n'
+    (tmp_path / ".env").write_bytes(text.encode())
+    path = tmp_path / ".vscode" / "mcp.json"
+    path.parent.mkdir()
+    entry = {"command": sys.executable, "args": unruly.arguments(), "envFile": place, "env": {"D": "4"}}
+    path.write_text(json.dumps({"servers": {"s": entry}}))
+    async with open_checked_session(*load_servers(path)) as session:
+        seen = json.loads((await session.call("s.surroundings")).unwrap())["env"]
+    assert [seen[name] for name in "ABCD"] == ["1", "two words", "pa${ss}", "4"]
 
 
 def test_a_gateway_to_this_same_file_is_left_out(load, tmp_path):

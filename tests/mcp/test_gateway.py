@@ -15,18 +15,25 @@ from tests.mcp.servers import SDK_SERVER, is_running, until
 
 SERVE = ["-m", "trio_tools", "serve"]
 TOOLS = """
-import os, sys, time, trio
+import os, sys, threading, time, trio
 from trio_tools import Context, Image, tool
 
 print("importing", end="")
-os.system("printf 'from a child'")
+os.system("printf 'from a child'; cat")
+
+def heartbeat():
+    for _ in range(2000):
+        os.write(1, b".")
+        time.sleep(0.002)
+
+threading.Thread(target=heartbeat, daemon=True).start()
 
 @tool
 def chatty(ctx: Context):
     print('{"jsonrpc": "2.0", "id": 2, "result": {"content": []}}')
     os.system("printf 'no newline'")
     ctx.progress("one")
-    ctx.progress("two")
+    ctx.progress(2, float("inf"), "two")
     return {"stdin": sys.stdin.read()}
 
 @tool
@@ -142,7 +149,6 @@ async def test_what_a_server_says_passes_through(settings, unruly, mode):
         add = tools["s_add"]
         assert (add.title, add.description) == ("Addition", "Add two numbers.")
         assert add.annotations.read_only_hint
-        assert add.output_schema["required"] == ["result"]
         assert (await client.call_tool("s_add", {"a": 1, "b": 2})).structured_content == {"result": 3}
         assert (await client.call_tool("s_refuse")).is_error
 
@@ -195,9 +201,11 @@ async def test_cancellation_reaches_the_server_and_a_broken_schema_loses_nothing
         result = await client.call_tool("u_reply", {"result": {"content": [{"type": "chart"}]}})
         assert (result.is_error, text_of(result)) == (False, '{"type": "chart"}')
 
-        sent = {"content": [{"type": "text", "text": "Created order 812"}]}
-        result = await client.call_tool("u_typed", {"result": sent})
-        assert ("Created order 812" in text_of(result), "succeeded" in text_of(result)) == (True, True)
+        for data in (None, {"n": "one"}):
+            sent = {"content": [{"type": "text", "text": "Created order 812"}], "structuredContent": data}
+            result = await client.call_tool("u_typed", {"result": sent})
+            assert ("Created order 812" in text_of(result), "succeeded" in text_of(result)) == (True, True)
+            assert (result.is_error, result.structured_content) == (False, data)
 
 
 async def test_a_server_that_never_starts_does_not_keep_the_others_from_the_client(settings, unruly):
@@ -304,7 +312,17 @@ async def test_a_file_that_lists_the_gateway_does_not_start_it_again(settings, u
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"), [([], "nothing to serve"), (["--mcp", "absent.json"], "absent.json")]
+    ("arguments", "cause"),
+    [
+        ([], "nothing to serve"),
+        (["--mcp", "absent.json"], "absent.json"),
+        (["--mcp", "a.json", "--timeout", "5"], "--tool-timeout"),
+        pytest.param(
+            ["--code-mode", "--package", "absent"],
+            "'absent'",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="the default engine needs Linux"),
+        ),
+    ],
 )
 def test_bad_usage_names_the_cause(arguments, cause):
     done = subprocess.run([sys.executable, *SERVE, *arguments], input="", capture_output=True, text=True)

@@ -115,6 +115,10 @@ async def test_a_blob_is_text_or_bytes(unruly):
     async with open_checked_session(unruly.server()) as session:
         for sent, value in cases:
             assert (await session.call("u.reply", {"result": sent})).unwrap() == value
+        for data in ([1], {"_blobs": 1}):
+            sent = {"content": [blob(pdf, "application/pdf")], "structuredContent": data}
+            result = await session.call("u.reply", {"result": sent})
+            assert (result.value, result.metadata["blobs"]) == (data, [pdf])
 
 
 async def test_a_result_that_breaks_its_schema_is_kept_with_a_warning(unruly):

@@ -6,8 +6,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 
 import trio
@@ -36,29 +36,20 @@ def main(args: argparse.Namespace) -> int:
     try:
         if not (args.mcp or args.tools or args.code_mode):
             raise UsageError("there is nothing to serve: give --mcp, --tools or --code-mode")
-        with _stdout_diverted():
-            tools, timeouts = load_options(args, code_mode=args.code_mode)
-        from ..mcp import serve
+        if args.timeout is not None and not args.code_mode:
+            raise UsageError(
+                "--timeout is for the programs of --code-mode; for each call, use --tool-timeout"
+            )
+        from ..mcp.gateway import serve, take_standard_streams
 
+        take_standard_streams()  # importing the user's tools may print, or start something that does
+        tools, timeouts = load_options(args, code_mode=args.code_mode)
         tools.append(_bounded_exit())
         trio.run(_until_signalled, partial(serve, tools, timeouts=timeouts, show_errors=args.show_errors))
-    except (UsageError, ImportError, TypeError, ValueError) as error:
+    except (UsageError, ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return _BAD_USAGE
     return 0
-
-
-@contextmanager
-def _stdout_diverted() -> Iterator[None]:
-    """Importing the user's tools may print, or run a command that does."""
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(stdout, 1)
-        os.close(stdout)
 
 
 @asynccontextmanager

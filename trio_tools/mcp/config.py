@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import json
 import logging
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 from urllib.parse import urlsplit
 
+from dotenv import dotenv_values
 from pydantic import (
     AfterValidator,
     AliasChoices,
@@ -25,7 +27,8 @@ from pydantic import (
     ValidationInfo,
 )
 
-from ..runtime import Timeouts
+from ..settings import Timeouts
+from .permissions import read_denials
 from .server import McpServer, MisconfiguredServer, ServerOptions
 
 logger = logging.getLogger("trio_tools.mcp")
@@ -53,7 +56,8 @@ def load_servers(
     """Return the enabled servers of an `mcpServers` file or an `opencode.json`, not yet started.
 
     An entry that is not understood fails alone: its server's `state` is `"failed"` from the start, and its
-    `error` names the key. An entry that would serve this same file, as a gateway's does, is left out.
+    `error` names the key. An entry that would serve this same file, as a gateway's does, is left out,
+    and so are the tools that opencode's `tools` or `permission` deny.
 
     Args:
         inputs: The values of VS Code's `${input:ID}`, by ID.
@@ -67,12 +71,13 @@ def load_servers(
     document = _read(Path(path), number=str)
     try:
         entries, shared_timeout = _find_entries(document)
+        is_denied = read_denials(_opencodes(document))
         if os.path.realpath(path) in os.environ.get(_ANCESTRY, "").split(os.pathsep):
             raise ValueError("one of its own servers is loading it, and would do so for ever")
     except ValueError as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
     inputs = {**_default_inputs(document), **(inputs or {})}
-    file = _File(Path(path).absolute(), inputs, shared_timeout, timeout)
+    file = _File(Path(path).absolute(), inputs, shared_timeout, timeout, is_denied)
     servers = [file.load(name, entry) for name, entry in entries.items()]
     return [server for server in servers if server is not None]
 
@@ -81,9 +86,14 @@ def load_timeouts(path: str | os.PathLike[str]) -> Timeouts:
     """The `Timeouts.from_config` of an `opencode.json`; the defaults for an `mcpServers` file."""
     document = _read(Path(path))
     try:
-        return Timeouts.from_config(document if document.keys().isdisjoint({"mcpServers", "servers"}) else {})
+        return Timeouts.from_config(_opencodes(document))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def _opencodes(document: dict[str, Any]) -> dict[str, Any]:
+    """Other clients use the same top-level keys for other things."""
+    return document if document.keys().isdisjoint({"mcpServers", "servers"}) else {}
 
 
 def _read(path: Path, number: type[str] | None = None) -> dict[str, Any]:
@@ -146,15 +156,19 @@ class _File:
     inputs: Mapping[str, str]
     shared_timeout: _Timeout
     callers_timeout: float | None
+    is_denied: Callable[[str], bool]
 
     def load(self, name: str, entry: object) -> McpServer | None:
         try:
             if not isinstance(entry, dict):
                 raise ValueError("expected an object")
             switch = _Switch.model_validate(entry)
-            return self._build(name, entry) if switch.enabled and not switch.disabled else None
+            server = self._build(name, entry) if switch.enabled and not switch.disabled else None
         except ValueError as error:
             return MisconfiguredServer(name, f"{self.path}: server {name!r}: {_explain(error)}")
+        if server is not None:
+            server._settings = replace(server._settings, is_denied=self.is_denied)
+        return server
 
     def _build(self, name: str, entry: dict[str, Any]) -> McpServer | None:
         settings = _stated(entry)
@@ -173,7 +187,8 @@ class _File:
             sse = remote.type == "sse" if remote.type else path.endswith("/sse")
             return McpServer.http(name, remote.url, headers=remote.headers, sse=sse, **remote.add(timeouts))
 
-        env = _Environment.model_validate(settings, context=expand).env
+        stated = _Environment.model_validate(settings, context=expand)
+        env = {**self._read_env_file(stated.env_file), **stated.env}
         # Arguments may name the server's own variables, as `mcp-remote --header` has its users do.
         local = _Local.model_validate(settings, context=expand if is_opencode else partial(self._expand, env))
         command, *args = *local.command, *local.args
@@ -199,10 +214,20 @@ class _File:
         files = [Path(cwd or "", after) for word, after in pairwise(words) if word == "--mcp"]
         return os.path.realpath(self.path) in map(os.path.realpath, files)
 
+    @property
+    def _workspace(self) -> Path:
+        folder = self.path.parent
+        in_project = folder.name in (".vscode", ".cursor") and folder.parent != Path(os.path.expanduser("~"))
+        return folder.parent if in_project else Path.cwd()
+
+    def _read_env_file(self, name: str | None) -> dict[str, str | None]:
+        if not name:
+            return {}
+        text = _read_text(self._workspace / os.path.expanduser(name), f"envFile {name}")
+        return dotenv_values(stream=io.StringIO(text), interpolate=False)
+
     def _expand(self, own_variables: Mapping[str, str | None], text: str) -> str:
-        folder, home = self.path.parent, os.path.expanduser("~")
-        in_project = folder.name in (".vscode", ".cursor") and folder.parent != Path(home)
-        workspace = folder.parent if in_project else Path.cwd()
+        workspace, home = self._workspace, os.path.expanduser("~")
         editors = {"workspaceFolder": str(workspace), "workspaceFolderBasename": workspace.name}
         editors |= {"userHome": home, "pathSeparator": os.sep, "/": os.sep}
 
@@ -229,12 +254,18 @@ class _File:
             kind, name = reference.groups()
             if kind == "env":
                 return os.environ.get(name, "")  # as in opencode, where optional keys rely on it
-            try:
-                return (self.path.parent / os.path.expanduser(name)).read_text("utf-8-sig").strip()
-            except OSError as error:
-                raise ValueError(f"cannot read {reference[0]}: {error.strerror}") from None
+            return _read_text(self.path.parent / os.path.expanduser(name), reference[0]).strip()
 
         return _OPENCODE_REFERENCE.sub(substitute, text)
+
+
+def _read_text(path: Path, what: str) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"cannot read {what}: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError(f"cannot read {what}: save it as UTF-8") from None
 
 
 def _stated(entry: dict[str, Any]) -> dict[str, Any]:
@@ -244,7 +275,7 @@ def _stated(entry: dict[str, Any]) -> dict[str, Any]:
         if key not in _IGNORED_KEYS and not key.startswith(_COMMENT_PREFIXES) and value is not None
     }
     # Some clients write every key for every kind of server, and leave the unused ones empty.
-    for key in ("command", "args", "env", "environment", "cwd", "headers", "oauth", *_URL_KEYS):
+    for key in ("command", "args", "env", "environment", "envFile", "cwd", "headers", "oauth", *_URL_KEYS):
         if settings.get(key) in ("", [], {}, False):
             del settings[key]
     return settings
@@ -291,6 +322,7 @@ class _Timeout(BaseModel):
 
 class _Environment(BaseModel):
     env: dict[str, _Text | None] = Field({}, validation_alias=_ENV_KEYS)
+    env_file: _Text | None = Field(None, validation_alias="envFile")
 
 
 class _Switch(BaseModel):
@@ -315,7 +347,8 @@ class _Local(_Entry):
         list[_Text], BeforeValidator(lambda words: [words] if isinstance(words, str) else words)
     ]
     args: list[_Text] = []
-    env: object = Field(None, validation_alias=_ENV_KEYS)  # `_Environment` reads it first
+    env: object = Field(None, validation_alias=_ENV_KEYS)  # `_Environment` reads these two first
+    env_file: object = Field(None, validation_alias="envFile")
     cwd: _Text | None = None
 
 

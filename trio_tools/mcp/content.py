@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from email.message import Message
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import pydantic_core
 from mcp import types
 
-from ..results import ErrorInfo, Image, Reply, Status, render_value
+from ..results import ErrorInfo, Image, Reply, Status, clip, render_value
 from ..runtime import Context
 from ..tools import SchemaChecker, read_schema
 
@@ -21,6 +22,7 @@ ORIGINALS = object()
 
 _SCHEMAS = "trio_tools/schemas"
 _TEXT_TYPES = ("json", "xml", "yaml", "javascript")
+_LONGEST_ASIDE = 1_000, 20  # bytes, lines
 
 
 class Original(NamedTuple):
@@ -29,7 +31,6 @@ class Original(NamedTuple):
     blocks: list[Any]
     data: Any
     is_error: bool
-    breaks_schema: bool
 
 
 def mend(result: dict[str, Any]) -> None:
@@ -56,6 +57,11 @@ def _mapping(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def safe_name(name: str) -> str:
+    """As clients spell a tool's name for their models."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+
+
 def is_for_a_model(listed: types.Tool) -> bool:
     """False for a tool that runs only as an MCP task, or that only the server's own app may call."""
     audience = _mapping(_mapping(listed.meta).get("ui")).get("visibility")
@@ -75,15 +81,17 @@ class RemoteTool:
         self.listed = listed
         self.dialect = given_input.get("$schema")
         self.input_schema = {**read_schema(given_input), "type": "object"}
-        self.output_schema = read_schema(given_output) if isinstance(given_output, dict) else None
-        self._checker = SchemaChecker(self.output_schema) if self.output_schema else None
+        output_schema = read_schema(given_output) if isinstance(given_output, dict) else None
+        self._checker = SchemaChecker(output_schema) if output_schema else None
         self._send = send
-        self.value_schema = self.output_schema
-        match self.output_schema:
+        self.value_schema = output_schema
+        self._wraps_result = False
+        match output_schema:
             # The Python SDK returns `{"result": value}` for all but objects.
             case {"properties": {"result": dict(inner), **others}, "required": ["result"], **rest} if not (
                 others or rest.get("additionalProperties")
             ):
+                self._wraps_result = True
                 self.value_schema = {**inner, **({"$defs": rest["$defs"]} if "$defs" in rest else {})}
 
     async def __call__(self, arguments: dict[str, Any], ctx: Context[Any]) -> Reply:
@@ -94,32 +102,38 @@ class RemoteTool:
             problem = "it sent no structured content" if data is None else problem
             ctx.warn(f"The tool succeeded, but its result does not fit its output schema: {problem}")
         if ctx.call_id in (originals := ctx.session.state.get(ORIGINALS, ())):
-            originals[ctx.call_id] = Original(blocks, data, result.is_error, breaks_schema=bool(problem))
+            originals[ctx.call_id] = Original(blocks, data, result.is_error)
 
         texts, images, blobs = _read_blocks(blocks)
         text = "\n".join(texts)
-        if (
-            self.value_schema is not self.output_schema
-            and isinstance(data, dict)
-            and list(data) == ["result"]
-        ):
-            value = data["result"]
-        elif data is None:
+        if data is None:
             parts = [text, *blobs] if len(texts) > len(blobs) else blobs
-            value = parts[0] if len(parts) == 1 else parts or None
+            value: Any = parts[0] if len(parts) == 1 else parts or None
         else:
-            value = {**data, "_blobs": blobs} if blobs and isinstance(data, dict) else data
-        if data is not None and text and not _restates(texts, data):
-            # A model reads only the text and a program only the value, so each gets the other half.
-            if ctx.parent_id is not None and isinstance(value, dict):
-                value = {**value, "_text": text}
-            text += f"\n{render_value(data)}"
+            is_wrapped = self._wraps_result and isinstance(data, dict) and list(data) == ["result"]
+            value = data["result"] if is_wrapped else data
+            if blobs and _has_room(value, "_blobs"):
+                value = {**value, "_blobs": blobs}
+            elif blobs:
+                ctx.metadata["blobs"] = blobs
+            if text and not _restates(texts, data):
+                # A model reads only the text and a program only the value, so each gets the other half.
+                if ctx.parent_id is not None and _has_room(value, "_text"):
+                    value = {**value, "_text": text}
+                elif ctx.parent_id is not None and not result.is_error:
+                    ctx.warn(f"Beside its value, the tool said: {clip(text, *_LONGEST_ASIDE)}")
+                text += f"\n{render_value(data)}"
 
         if result.is_error:
             error = ErrorInfo("tool_error", text or "The tool reported an error.")
             value = None if data is None else value
             return Reply(value, text="" if text else None, images=images, status=Status.FAILED, error=error)
         return Reply(value, text=text or None, images=images)
+
+
+def _has_room(value: object, key: str) -> bool:
+    """Any other value must stay as it is: programs are written for the shape that its schema promises."""
+    return isinstance(value, dict) and key not in value
 
 
 def _restates(texts: list[str], data: object) -> bool:

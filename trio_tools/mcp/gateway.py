@@ -8,11 +8,11 @@ import json
 import logging
 import math
 import os
-import re
 import sys
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, redirect_stdout, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from itertools import count
 from typing import Any
@@ -23,11 +23,11 @@ from mcp.server import NotificationOptions, Server, ServerRequestContext
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 from mcp.shared.message import SessionMessage
 
-from ..results import Result
-from ..runtime import Event, Session, open_runtime
+from ..results import Event, Result
+from ..runtime import Session, open_runtime
 from ..scopes import open_plain_nursery
 from ..tools import Tool, ToolSource, aliases, nearest
-from .content import ORIGINALS, Original, RemoteTool
+from .content import ORIGINALS, Original, RemoteTool, safe_name
 from .server import McpServer
 from .stdio import encode, parse, read_lines
 from .transport import Outbox, Wire
@@ -67,19 +67,34 @@ def _instructions(sources: Iterable[ToolSource]) -> str:
     return "\n\n".join(f"# The tools of {server.name}\n\n{server.instructions}" for server in servers)
 
 
+@cache
+def take_standard_streams() -> tuple[int, int]:
+    """Move the client's two streams to descriptors that no other code, and no child, will use."""
+    taken = os.dup(0), os.dup(1)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return taken
+
+
 @asynccontextmanager
 async def _open_standard_streams() -> AsyncIterator[Wire]:
+    reading, writing = take_standard_streams()
+    take_standard_streams.cache_clear()  # they are closed below
     if sys.platform == "win32":
+        from anyio import open_file
         from mcp.server.stdio import stdio_server
 
-        async with stdio_server() as (incoming, outgoing):
+        async with (
+            await open_file(reading, encoding="utf-8", errors="replace") as stdin,
+            await open_file(writing, "w", encoding="utf-8", newline="\n") as stdout,
+            stdio_server(stdin, stdout) as (incoming, outgoing),
+        ):
             yield Wire(incoming, outgoing.send)
     else:
         # The SDK's own streams hop through a thread for each line, and cannot be cancelled.
-        async with trio.lowlevel.FdStream(os.dup(0)) as stdin, trio.lowlevel.FdStream(os.dup(1)) as stdout:
-            with open(os.devnull) as nothing:  # noqa: ASYNC230
-                os.dup2(nothing.fileno(), 0)
-            os.dup2(2, 1)
+        async with trio.lowlevel.FdStream(reading) as stdin, trio.lowlevel.FdStream(writing) as stdout:
             inbox, incoming = trio.open_memory_channel[SessionMessage](_MAX_BACKLOG)
 
             async def send(item: SessionMessage) -> None:
@@ -94,11 +109,10 @@ async def _open_standard_streams() -> AsyncIterator[Wire]:
                     if not await read_lines(stdin, receive):
                         logger.error("The client sent a message that is too large.")
 
-            with redirect_stdout(sys.stderr):
-                async with open_plain_nursery() as nursery:
-                    nursery.start_soon(read)
-                    yield Wire(incoming, send)
-                    nursery.cancel_scope.cancel()
+            async with open_plain_nursery() as nursery:
+                nursery.start_soon(read)
+                yield Wire(incoming, send)
+                nursery.cancel_scope.cancel()
 
 
 @dataclass
@@ -169,28 +183,12 @@ class _Gateway:
         if self._session.tools is not self._offered:
             self._offered = self._session.tools
             names = [each.name for each in self._offered]
-            alias_of = aliases(names, clean=_safe_characters, max_length=_MAX_NAME_LENGTH)
+            alias_of = aliases(names, clean=safe_name, max_length=_MAX_NAME_LENGTH)
             self._by_alias = {alias_of[each.name]: each for each in self._offered}
         return self._by_alias
 
     async def _list_tools(self, ctx: object, params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[self._describe(*each) for each in self._tools().items()])
-
-    def _describe(self, alias: str, tool: Tool) -> types.Tool:
-        described = types.Tool(
-            name=alias,
-            title=tool.metadata.get("title"),
-            description=tool.description,
-            input_schema=_for_any_client(tool.input_schema),
-            annotations=tool.metadata.get("annotations") or None,
-        )
-        if isinstance(remote := tool.fn, RemoteTool):
-            if remote.dialect == _DIALECT:
-                described.input_schema["$schema"] = _DIALECT
-            # A client refuses any result that lacks the structured content of a declared schema.
-            if self._relay_originals and (schema := remote.output_schema) and schema.get("type") == "object":
-                described.output_schema = _for_any_client(schema)
-        return described
+        return types.ListToolsResult(tools=[_describe(*each) for each in self._tools().items()])
 
     async def _call_tool(
         self, ctx: ServerRequestContext[Any], params: types.CallToolRequestParams
@@ -207,10 +205,9 @@ class _Gateway:
         finally:
             original = self._originals.pop(id)
             self._progress.pop(id, None)
-        if original is not None and (result.ok or original.is_error):
-            answer = _relay(original, result)
-        else:
-            answer = _answer(result, structured=self._relay_originals and tool.kind == "tool")
+        is_own_tool = self._relay_originals and tool.kind == "tool" and original is None
+        relayed = _relay(original, result) if original and (result.ok or original.is_error) else None
+        answer = relayed or _answer(result, structured=is_own_tool)
         for late in self._session.take_late_results():
             news = f"An earlier call of {late.name} has now ended ({late.status}):\n{late.text}"
             answer.content.append(types.TextContent(text=news))
@@ -223,50 +220,50 @@ class _Gateway:
             return
         nested = event.parent_id is not None
         message = f"{event.name}: {event.text or 'working'}" if nested else event.text
-        details: dict[str, Any] = {"message": _encodable(message)} if message else {}
+        details: dict[str, Any] = {"message": message} if message else {}
         # The protocol wants a number that grows, which the reports of several nested calls do not give.
         if nested or event.completed is None or not progress.last < event.completed < math.inf:
             progress.last = max(progress.last, 0) + 1
         else:
             progress.last = event.completed
-            details |= {"total": event.total} if event.total is not None else {}
+            if event.total is not None and math.isfinite(event.total):
+                details["total"] = event.total
         self._notify(
             "notifications/progress", progressToken=progress.token, progress=progress.last, **details
         )
 
 
-def _safe_characters(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
-
-
-def _for_any_client(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """The TypeScript SDK refuses a whole list of tools for one property whose schema is a boolean."""
+def _describe(alias: str, tool: Tool) -> types.Tool:
+    """With no output schema: a client that had one would refuse a result that breaks it, though it ran."""
+    # The TypeScript SDK refuses a whole list of tools for one property whose schema is a boolean.
     properties = {
         name: each if isinstance(each, Mapping) else {} if each else {"not": {}}
-        for name, each in schema.get("properties", {}).items()
+        for name, each in tool.input_schema.get("properties", {}).items()
     }
-    return {**schema, "type": "object", "properties": properties}
+    schema = {**tool.input_schema, "type": "object", "properties": properties}
+    if isinstance(tool.fn, RemoteTool) and tool.fn.dialect == _DIALECT:
+        schema["$schema"] = _DIALECT
+    return types.Tool(
+        name=alias,
+        title=tool.metadata.get("title"),
+        description=tool.description,
+        input_schema=schema,
+        annotations=tool.metadata.get("annotations") or None,
+    )
 
 
-def _relay(original: Original, result: Result) -> types.CallToolResult:
+def _relay(original: Original, result: Result) -> types.CallToolResult | None:
     """A server's own result, whole, unless a client would refuse it."""
-    if not original.breaks_schema and isinstance(original.data, dict | None):
-        blocks: list[Any] = [
-            *original.blocks,
-            *({"type": "text", "text": f"Warning: {each}"} for each in result.warnings),
-        ]
-        with suppress(ValueError):
-            return types.CallToolResult(
-                content=blocks, structured_content=original.data, is_error=original.is_error
-            )
-    answer = _answer(result, structured=False)
-    # Clients pass on a result that breaks its schema only as an error. Its text says that it ran.
-    answer.is_error |= original.breaks_schema
-    return answer
+    if not isinstance(original.data, dict | None):
+        return None
+    warnings = [{"type": "text", "text": f"Warning: {each}"} for each in result.warnings]
+    blocks: list[Any] = [*original.blocks, *warnings]
+    try:
+        return types.CallToolResult(
+            content=blocks, structured_content=original.data, is_error=original.is_error
+        )
+    except ValueError:
+        return None
 
 
 def _answer(result: Result, *, structured: bool) -> types.CallToolResult:

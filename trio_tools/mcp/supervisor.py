@@ -43,10 +43,12 @@ class Settings:
     exclude: Sequence[str]
     timeout: float | None
     stall_after: float | None
+    is_denied: Callable[[str], bool] = lambda name: False  # by a settings file; takes `server.tool`
 
     def offers(self, tool: str) -> bool:
         included = any(name_matches(tool, pattern) for pattern in self.include)
-        return included and not any(name_matches(tool, pattern) for pattern in self.exclude)
+        excluded = any(name_matches(tool, pattern) for pattern in self.exclude)
+        return included and not excluded and not self.is_denied(f"{self.name}.{tool}")
 
     def unmatched(self, tools: Sequence[str]) -> list[str]:
         patterns = (pattern for pattern in (*self.include, *self.exclude) if pattern != "*")
