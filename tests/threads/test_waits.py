@@ -3,6 +3,7 @@
 import logging.handlers
 import os
 import select
+import signal
 import socket
 import sqlite3
 import ssl
@@ -93,6 +94,15 @@ def selects(net):
         select.select([connection], [], [])
 
 
+def reads_a_terminal(net):
+    ours, theirs = os.openpty()
+    with open(ours, "rb", buffering=0) as terminal:
+        with open(theirs, "wb") as output:
+            child = subprocess.Popen(["sleep", NAP], stdout=output)
+        with child:
+            terminal.read(1)
+
+
 def connects(net):
     with socket.create_server(("127.0.0.1", 0), backlog=0) as full, socket.socket() as first:
         first.connect(full.getsockname())
@@ -111,6 +121,7 @@ WAITS = {
     "run, an orphan in the group": shell("(nap &); nap", start_new_session=True),
     "os.system": lambda net: os.system(f"sleep {NAP}; sleep {NAP}"),
     "a child, polled": polls_a_child,
+    "a child on a terminal": reads_a_terminal,
     "a polling loop": polls,
     "a retry loop": retries,
     "requests": lambda net: requests.get(net.http),
@@ -126,6 +137,8 @@ WAITS = {
     "select": selects,
     "connect": connects,
 }
+if sys.version_info >= (3, 11):
+    WAITS["a long sleep"] = lambda net: time.sleep(600)
 
 
 @pytest.mark.filterwarnings("ignore:unclosed <ssl.SSLSocket")  # older Pythons drop it if a handshake is cut
@@ -270,10 +283,34 @@ async def test_a_lingering_thread_is_stopped_at_its_next_wait():
     assert isinstance((await thread.wait()).error, ThreadCancelled)
 
 
-async def test_a_long_sleep_is_stopped_when_it_wakes():
+async def test_a_host_that_handles_sigurg_gets_none_and_the_sleep_is_stopped_when_it_wakes():
     steps = []
-    await stopped(lambda: [time.sleep(1), steps.append("deploy")])
-    assert not steps
+
+    def handler(*_):
+        steps.append("signal")
+
+    previous = signal.signal(signal.SIGURG, handler)
+    try:
+        await stopped(lambda: [time.sleep(2), steps.append("deploy")])
+        signal.raise_signal(signal.SIGURG)
+    finally:
+        signal.signal(signal.SIGURG, previous)
+    assert steps == ["signal"]
+
+
+async def test_only_the_cancelled_sleeps_are_cut_short():
+    slept = []
+
+    def sleeps():
+        start = time.monotonic()
+        time.sleep(3)
+        slept.append(time.monotonic() - start)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(10):
+            nursery.start_soon(ToolThread(sleeps, name="healthy", grace=1, shield=False).run)
+            nursery.start_soon(stopped, sleeps)
+    assert len(slept) == 10 and min(slept) >= 3
 
 
 def test_a_lingering_thread_is_stopped_after_the_event_loop_has_gone():
@@ -332,6 +369,36 @@ async def test_somebody_elses_child_is_left_alone(starter):
     with start() if starter == "the host" else await earlier.run() as server:
         assert await left_alone(server.stdout.readline, lambda: server.stdin.write(b"hi\n")) == b"hi\n"
         assert await left_alone(server.wait, server.stdin.close) == 0
+
+
+FORK_SERVER = """
+import multiprocessing, threading, time, trio
+from trio_tools.threads import ToolThread
+
+def start():
+    worker = multiprocessing.get_context("forkserver").Process(target=time.sleep, args=[2])
+    worker.start()
+    return worker
+
+def first():
+    worker = start()
+    others.append(trio.from_thread.run_sync(start))
+    trio.from_thread.run_sync(scope.cancel)
+    worker.join()
+
+async def main():
+    with scope:
+        await ToolThread(first, name="first", grace=0.5, shield=False).run()
+
+scope, others = trio.CancelScope(), []
+trio.run(main)
+others[0].join()
+print(others[0].exitcode)
+"""
+
+
+def test_the_fork_server_that_a_call_happened_to_start_is_left_alone():
+    assert subprocess.check_output([sys.executable, "-c", FORK_SERVER], timeout=100) == b"0\n"
 
 
 async def test_nothing_is_stopped_where_the_platform_cannot_tell(monkeypatch):

@@ -291,25 +291,29 @@ class _OwnLoop(Bridge):
         with ThreadPoolExecutor(1) as elsewhere:
             loop = elsewhere.submit(asyncio.new_event_loop).result()
         super().__init__(loop, threading.Thread(target=self._serve, name="trio_tools asyncio", daemon=True))
-        self._stop, self._stopped = loop.create_future(), trio.Event()
+        self._is_released, self._stopped = False, trio.Event()
         self._thread.start()
 
     async def release(self) -> None:
         await super().release()
         if not self.users:
             _current.set(None)
-            self.post_to_asyncio(self._stop.set_result, None)
+            self.post_to_asyncio(self._stop)
             with trio.CancelScope(shield=True), real_time(), trio.move_on_after(2 * _CLEAN_UP_SECONDS):
                 await self._stopped.wait()
                 self._thread.join()
+
+    def _stop(self) -> None:
+        self._is_released = True
+        self.loop.stop()
 
     def _serve(self) -> None:
         sniffio.thread_local.name = "asyncio"  # a context that was copied from under anyio.run says "trio"
         try:
             with watch(self.loop):
-                while not self._stop.done():
-                    with suppress(SystemExit, KeyboardInterrupt):  # raised by one task; the others go on
-                        self.loop.run_until_complete(self._stop)
+                while not self._is_released:  # one task may exit, or stop the loop; the others go on
+                    with suppress(SystemExit, KeyboardInterrupt):
+                        self.loop.run_forever()
             tasks = asyncio.all_tasks(self.loop)
             for task in tasks:
                 task.cancel()

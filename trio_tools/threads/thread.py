@@ -15,6 +15,7 @@ import trio
 
 from ..scopes import leaves, real_time, user_line
 from .children import children_of, end_trees, present_children
+from .sleeps import cut_short
 from .trap import ThreadCancelled, Trap, can_trap
 from .waits import Wait, current_wait, find_target
 
@@ -174,6 +175,7 @@ class ToolThread(Generic[T]):
                 is_there = is_held and current_wait(self._native_id) == wait and self._stack()[:1] == [top]
                 if not (is_there and self._trap.fire(top, instruction)):
                     return
+                cut_short(wait, self._trap.thread)
             target.end(self._share(_TO_TERMINATE))
             if popen and wait.pid and not unwinding:
                 popen.returncode = -signal.SIGTERM  # the exception replaces the status; `Popen` would say 0
@@ -195,7 +197,9 @@ class ToolThread(Generic[T]):
         return error is not None
 
     def _own_children(self) -> set[int]:
-        return children_of(self._native_id) - self._inherited
+        # The first user of `multiprocessing` starts its fork server, which is the parent of everyone's workers.
+        fork_server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+        return children_of(self._native_id) - self._inherited - {getattr(fork_server, "_forkserver_pid", 0)}
 
     def _share(self, share: float) -> float:
         return min(share * self._grace, _LONGEST_SHARE)

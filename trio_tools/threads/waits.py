@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import re
 import select
 import socket
 import stat
@@ -54,6 +55,8 @@ class Wait:
     thread: int
     pid: int | None = None
     descriptors: tuple[int, ...] = ()
+    wakes_at: int | None = None
+    """The address of the time at which a sleep ends."""
 
 
 def current_wait(thread: int) -> Wait | None:
@@ -65,14 +68,14 @@ def current_wait(thread: int) -> Wait | None:
             case "descriptor", [descriptor, *_]:
                 return Wait(thread, descriptors=(descriptor,))
             case "poll", [address, count, *_] if count:
-                polled = struct.iter_unpack("ihh", _memory(address, 8 * count))
+                polled = struct.iter_unpack("ihh", read_memory(address, 8 * count))
                 return Wait(thread, descriptors=tuple(descriptor for descriptor, _, _ in polled))
             case "select", [count, reading, writing, *_]:  # with no descriptors, Python 3.10's sleep
-                sets = [_memory(address, (count + 7) // 8) for address in (reading, writing) if address]
+                sets = [read_memory(address, (count + 7) // 8) for address in (reading, writing) if address]
                 selected = (n for n in range(count) if any(bits[n // 8] >> n % 8 & 1 for bits in sets))
                 return Wait(thread, descriptors=tuple(selected))
-            case "sleep", [1, 1, *_]:  # until a monotonic time; C code, as in SQLite's lock, uses usleep
-                return Wait(thread)
+            case "sleep", [1, 1, address, *_]:  # until a monotonic time; SQLite's lock, in C, uses usleep
+                return Wait(thread, wakes_at=address)
             case ("wait4", [pid, *_]) | ("waitid", [1, pid, *_]):
                 return Wait(thread, pid=pid)
     except OSError:
@@ -80,7 +83,7 @@ def current_wait(thread: int) -> Wait | None:
     return None
 
 
-def _memory(address: int, size: int) -> bytes:
+def read_memory(address: int, size: int) -> bytes:
     with open("/proc/self/mem", "rb", buffering=0) as memory:  # unlike a pointer, it cannot crash
         memory.seek(address)
         return memory.read(size)
@@ -88,7 +91,7 @@ def _memory(address: int, size: int) -> bytes:
 
 @dataclass
 class Target:
-    """What must end so that a wait does. For a sleep that is nothing, since nothing can cut it short."""
+    """What must end so that a wait does. For a sleep that is nothing."""
 
     connection: socket.socket | None = None
     children: set[int] = field(default_factory=set)
@@ -121,8 +124,8 @@ def find_target(wait: Wait, popen: "subprocess.Popen[bytes] | None", own: set[in
     if any(descriptor <= 2 for descriptor in wait.descriptors):
         return None  # the host's standard streams
     try:
-        names = {descriptor: os.readlink(f"/proc/self/fd/{descriptor}") for descriptor in wait.descriptors}
-        pipes = {descriptor: name for descriptor, name in names.items() if name.startswith("pipe:")}
+        names = {descriptor: _name(descriptor) for descriptor in wait.descriptors}
+        pipes = {descriptor: name for descriptor, name in names.items() if name.startswith(("pipe:", "pty:"))}
         if pid := (popen.pid if popen else wait.pid):
             return Target(children={pid}, pipes=pipes) if pid in own else None
         if not names:
@@ -135,6 +138,15 @@ def find_target(wait: Wait, popen: "subprocess.Popen[bytes] | None", own: set[in
     except OSError:
         pass  # the wait is over, and its descriptor closed
     return None
+
+
+def _name(descriptor: int) -> str:
+    """Its link in /proc; for a terminal that we control, `pty:` and the link of its other end."""
+    name = os.readlink(f"/proc/self/fd/{descriptor}")
+    if name.endswith("/ptmx"):
+        for number in re.findall(r"tty-index:\s*(\d+)", Path(f"/proc/self/fdinfo/{descriptor}").read_text()):
+            return f"pty:/dev/pts/{number}"
+    return name
 
 
 def _connection(descriptor: int, thread: int) -> Target | None:
@@ -201,6 +213,6 @@ def _holds(pid: int, pipes: set[str]) -> bool:
     with suppress(OSError):
         for descriptor in os.listdir(f"/proc/{pid}/fd"):
             with suppress(OSError):  # closed meanwhile
-                if os.readlink(f"/proc/{pid}/fd/{descriptor}") in pipes:
+                if (name := os.readlink(f"/proc/{pid}/fd/{descriptor}")) in pipes or f"pty:{name}" in pipes:
                     return True
     return False
