@@ -196,6 +196,54 @@ async def test_a_blocked_loop_delays_no_result():
     assert late[0].value == "written"
 
 
+@pytest.mark.parametrize("name", ["stubborn", "leaves_a_task", "shields"])
+async def test_statistics_name_the_users_line(name):
+    ready, release, tasks = threading.Event(), threading.Event(), []
+
+    async def stubborn() -> None:
+        ready.set()
+        while not release.is_set():
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(0.05)
+
+    async def leaves_a_task() -> None:
+        tasks.append(asyncio.create_task(stubborn()))
+        await asyncio.sleep(60)
+
+    async def shields() -> None:
+        await asyncio.shield(stubborn())
+
+    tools = map(on_asyncio, [stubborn, leaves_a_task, shields])
+    async with (
+        open_runtime(tools, timeouts=Timeouts(grace=0.5)) as runtime,
+        runtime.open_session() as session,
+    ):
+        await interrupted(session, name, ready)
+        lingering = runtime.statistics().lingering
+        release.set()
+    assert [bool(re.search(r"test_on_asyncio.py:\d+ in stubborn$", each.where)) for each in lingering] == [
+        True
+    ]
+
+
+async def test_a_value_becomes_data_on_the_tools_own_loop():
+    async def rows() -> dict:
+        loop = asyncio.get_running_loop()
+        return {"rows": (asyncio.get_running_loop() is loop for _ in range(2))}
+
+    async with session_of(rows) as session:
+        assert (await session.call("rows")).value == {"rows": [True, True]}
+
+
+async def test_a_tool_that_stops_the_loop_stops_nothing():
+    async def stops() -> str:
+        asyncio.get_running_loop().stop()
+        return await asyncio.sleep(0.01, "alive")
+
+    async with session_of(stops) as session:
+        assert [(await session.call("stops")).value for _ in range(2)] == ["alive"] * 2
+
+
 async def test_one_that_swallows_its_cancellation_is_named_at_its_line():
     ready, release = threading.Event(), threading.Event()
 

@@ -79,12 +79,13 @@ class Bridge:
         name: str,
         unstarted: Callable[[], AbstractContextManager[object]] = nullcontext,
         patience: float = math.inf,
-        on_overdue: Callable[[str], object] | None = None,
+        on_overdue: Callable[[Callable[[], str]], object] | None = None,
     ) -> T:
         """Await `fn()` in a task of the loop. If it returns in spite of a cancellation, so does this.
 
         A cancellation that comes before the loop has taken it up is raised at once, inside `unstarted()`.
-        If it runs on for `patience` seconds after one, `on_overdue` is told where; or else it is abandoned.
+        If it runs on for `patience` seconds after one, it is abandoned, unless there is an `on_overdue`. That
+        is given a function that says where it is.
         """
         claim = threading.Lock()  # whoever takes it first decides whether `fn` runs at all
         done = trio.Event()
@@ -116,11 +117,10 @@ class Bridge:
             with trio.move_on_after(patience, shield=True):
                 await done.wait()
             if not done.is_set():
-                where = self._where(coroutine)
-                _log.warning("%s has not stopped: %s", name, where)
+                _log.warning("%s has not stopped: %s", name, self.where(coroutine))
                 if on_overdue is None:
                     raise
-                on_overdue(where)
+                on_overdue(lambda: self.where(coroutine))
                 with trio.CancelScope(shield=True):
                     await done.wait()
             if task.cancelled() or not isinstance(error, trio.Cancelled):
@@ -133,9 +133,9 @@ class Bridge:
             raise value.error
         return value
 
-    def _where(self, coroutine: Any) -> str:
+    def where(self, coroutine: Any) -> str:
         """The user's line at which a task's coroutine runs or waits."""
-        if coroutine.cr_running:
+        if getattr(coroutine, "cr_running", False):
             return user_line(traceback.walk_stack(sys._current_frames()[self._thread.ident or 0])) or "?"
         stack = []
         while frame := getattr(coroutine, "cr_frame", None):

@@ -23,15 +23,15 @@ class Leftovers:
     def __init__(self, fn: Callable[..., object]) -> None:
         self.open = True
         self._fn = fn
-        self._own: set[asyncio.Future[Any]] = set()
-        self._shielded: set[asyncio.Future[Any]] = set()
+        self._own: set[asyncio.Task[Any]] = set()
+        self._shielded: set[asyncio.Task[Any]] = set()
         self._spared: dict[asyncio.Future[Any] | concurrent.futures.Future[None], str] = {}
         self._processes: list[asyncio.SubprocessTransport] = []
 
     def __bool__(self) -> bool:
         return bool(self._own or self._shielded or self._spared or self._processes)
 
-    def add_task(self, task: "asyncio.Future[Any]", coroutine: object, frame: FrameType) -> None:
+    def add_task(self, task: "asyncio.Task[Any]", coroutine: object, frame: FrameType) -> None:
         """Sort a task by the code that asked for it, the first outside asyncio from `frame` up."""
         shielded = False
         while frame.f_back and frame.f_globals.get("__name__", "").startswith("asyncio."):
@@ -54,9 +54,13 @@ class Leftovers:
     def pids(self) -> list[int]:
         return [process.get_pid() for process in self._live_processes()]
 
+    def awaited(self) -> list[object]:
+        """The coroutines that `end` waits for."""
+        return [task.get_coro() for task in self._own | self._shielded]
+
     async def end(self, patience: float) -> list[str]:
         """End the call's own tasks, and name the rest if it is not over within `patience`."""
-        told: set[asyncio.Future[Any]] = set()
+        told: set[asyncio.Task[Any]] = set()
         while tasks := self._own | self._shielded:
             for task in self._own - told:  # once each, or their clean-up would be cut short
                 task.cancel()

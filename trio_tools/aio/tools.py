@@ -76,6 +76,10 @@ async def _supervise(ctx: Context[Any], fn: Callable[..., object], run: Callable
         open_turns.set(())  # the caller's turn does not enclose the tool
         return run(_AsyncioContext(ctx, bridge))
 
+    def on_overdue(where: Callable[[], str]) -> None:
+        ctx.note(f"It was slow to stop, at {where()}.")
+        ctx.lingers_at(where)
+
     bridge = acquire_bridge()  # a call that lingers keeps the loop, even after its runtime has let go
     try:
         await ctx.runtime_resource(Bridge, open_bridge_to_asyncio)
@@ -85,7 +89,7 @@ async def _supervise(ctx: Context[Any], fn: Callable[..., object], run: Callable
                 name=f"{getattr(ctx.tool, 'name', 'a hook')} ({ctx.call_id})",
                 unstarted=lambda: ctx.waiting_for("the asyncio loop"),
                 patience=0.75 * ctx.grace,
-                on_overdue=lambda where: ctx.note(f"It was slow to stop, at {where}."),
+                on_overdue=on_overdue,
             )
     finally:
         if leftovers:
@@ -100,6 +104,7 @@ async def _supervise(ctx: Context[Any], fn: Callable[..., object], run: Callable
 async def _see_out(ctx: Context[Any], bridge: Bridge, leftovers: Leftovers, cancelled: bool) -> None:
     patience = min(ctx.grace / 4, 0.25)
     end = functools.partial(leftovers.end, patience)
+    ctx.lingers_at(lambda: "; ".join(sorted(set(map(bridge.where, leftovers.awaited())))) or "its loop")
     with trio.CancelScope(shield=True), ctx.busy():
         try:
             if cancelled and (pids := leftovers.pids()):
