@@ -197,7 +197,7 @@ class ToolThread(Generic[T]):
         return error is not None
 
     def _own_children(self) -> set[int]:
-        # The first user of `multiprocessing` starts its fork server, which is the parent of everyone's workers.
+        # The first user of `multiprocessing` starts its fork server, the parent of everyone's workers.
         fork_server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
         return children_of(self._native_id) - self._inherited - {getattr(fork_server, "_forkserver_pid", 0)}
 
