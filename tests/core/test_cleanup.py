@@ -277,6 +277,33 @@ def test_a_second_ctrl_c_gets_out_and_names_the_call():
             host.kill()
 
 
+def test_a_first_ctrl_c_while_closing_waits_goes_to_the_hosts_own_handler():
+    async def slow_to_stop():
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                while signal.getsignal(signal.SIGINT) is handler:  # noqa: ASYNC110
+                    await trio.sleep(0.01)
+                signal.raise_signal(signal.SIGINT)
+                await trio.sleep(0.05)
+
+    async def main():
+        with trio.move_on_after(0.5):
+            async with open_test_session(slow_to_stop, timeouts=Timeouts(grace=0)) as session:
+                await session.call("slow_to_stop")
+
+    def handler(*_):
+        presses.append(True)
+
+    presses, before = [], signal.signal(signal.SIGINT, handler)
+    try:
+        trio.run(main)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert presses == [True]
+
+
 @pytest.mark.parametrize("wait", [lambda: asyncio.sleep(1), lambda: asyncio.sleep(0)])
 async def test_asyncio_code_in_a_plain_tool_is_told_the_fix(wait):
     async def fetch():

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from tests.core.mocks import add, batch, interrupt_at, nap, naps, relay, statuses
-from trio_tools import Call, Context, open_runtime, tool
+from trio_tools import Call, Context, Timeouts, open_runtime, tool
 from trio_tools.testing import assert_no_leaks, dead_await, open_test_session, shields_cleanup
 
 
@@ -215,6 +215,45 @@ def test_keyboard_interrupt_is_never_a_result(where):
     with pytest.raises(KeyboardInterrupt):
         trio.run(main)
     assert finished == ["interrupted", "interrupted"]
+
+
+@pytest.mark.parametrize("where", ["before", "tool", "after"])
+def test_ctrl_c_while_the_main_task_waits_for_a_call(where):
+    finished = []
+
+    async def wait(*_):
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        await trio.sleep_forever()
+
+    async def work():
+        if where == "tool":
+            await wait()
+
+    async def main():
+        hooks = {} if where == "tool" else {where: wait}
+        options = {"on_event": lambda event: finished.append(event.result), "timeouts": Timeouts(grace=0.05)}
+        async with open_test_session(work, **hooks, **options) as session:
+            await session.call("work")
+
+    with pytest.raises(KeyboardInterrupt):
+        trio.run(main)
+    assert (finished[-1].status, "Ctrl-C" in finished[-1].text) == ("interrupted", True)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+async def test_a_tool_passes_no_checkpoint_once_its_caller_is_cancelled(batched):
+    async def work():
+        scope.cancel()
+        await trio.lowlevel.checkpoint()
+        passed.append(True)
+
+    passed = []
+    async with open_test_session(work) as session:
+        for _ in range(50):  # Trio's order of tasks is random
+            with trio.CancelScope() as scope:
+                await (session.run(batch("work")) if batched else session.call("work"))
+            assert scope.cancelled_caught
+    assert passed == []
 
 
 async def test_clean_up_in_an_interrupted_turn_obeys_its_own_scope(autojump_clock):

@@ -42,10 +42,10 @@ class LiveCall:
     id: str
     name: str
     tool: Tool | None
-    arguments: object
-    timeout: float | None
-    parent: "LiveCall | None"
-    caller: Stage | None
+    arguments: object = None
+    timeout: float | None = None
+    parent: "LiveCall | None" = None
+    caller: Stage | None = None
     """The stage of `parent` that made this call."""
     siblings: Siblings | None = None
     on_result: Callable[[Result], object] | None = None
@@ -231,6 +231,11 @@ class LiveCall:
         start, self.start_task = self.start_task, None
         if start is not None:
             start()
+
+    def relay(self, cause: Cause | None) -> None:
+        """`cancel`, called while Trio ends the wait. Ending it again would wake its task twice."""
+        self.waiting_in = None
+        self.cancel(cause)
 
     async def wait_in(self, scope: trio.CancelScope, wait: Callable[[], Awaitable[object]]) -> None:
         """Await `wait()` in `scope`. If the call is cancelled, set `cause` and return.

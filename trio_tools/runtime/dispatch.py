@@ -40,11 +40,7 @@ async def _supervise(call: LiveCall, role: Role, code: Code) -> Stage:
     stage = call.stage = Stage(role, deadline, deadline.move_on())
     call.session.runtime.tasks.start_soon(_run, call, stage, code, name=f"{call.name} ({call.id})")
     try:
-        # Code that never waits is done after its first step, and a scope would cost more than it did.
-        while stage.task is None and (role != "tool" or (call.tool and call.tool.is_async)):
-            await trio.lowlevel.cancel_shielded_checkpoint()
-        if not stage.over:
-            await call.wait_in(deadline.move_on(), partial(stage.wait, call.cancel))
+        await call.wait_in(deadline.move_on(), partial(stage.wait, call.relay))
         if not stage.unwound.is_set() or (call.children and call.children.in_flight):
             await _tear_down(call, stage)
     finally:
@@ -79,7 +75,7 @@ async def _tear_down(call: LiveCall, stage: Stage) -> None:
     stage.check_deadline()
     if call.cause is not None:
         if stage.role == "after":  # the tool has finished, and its result is kept if the hook can finish too
-            await _wait_through_cancellation(call, math.inf, partial(stage.wait, call.cancel))
+            await _wait_through_cancellation(call, math.inf, partial(stage.wait, call.relay))
             await _let_unwind(stage)
         stage.cancel(call.cause)
     if stage.task is not None and not stage.unwound.is_set():
@@ -290,7 +286,7 @@ async def _see_out(call: LiveCall, stage: Stage) -> None:
         if stage.error is not None:
             log.error("a hook of %s (%s) raised after its result", call.name, call.id, exc_info=stage.error)
         return
-    late = LiveCall(call.session, call.number, call.id, call.name, call.tool, None, call.timeout, None, None)
+    late = LiveCall(call.session, call.number, call.id, call.name, call.tool, timeout=call.timeout)
     late.began, late.started = call.began, call.started
     try:
         async with move_on_when(runtime.closing.wait):
@@ -348,8 +344,6 @@ async def _call_tool(call: LiveCall, stage: Stage) -> Data:
         stage.role = "tool"
     if session.policy.listeners:
         call.emit("started", store=False, arguments=call.validated)
-    if call.siblings is not None and call.siblings.cause is not None:  # before its caller began to wait
-        call.cancel()
     await trio.lowlevel.checkpoint_if_cancelled()
     call.started = True
     return await _invoke(tool, call, stage)

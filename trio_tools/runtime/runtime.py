@@ -158,8 +158,8 @@ async def _wait_for_lingering(
     ):
         log.warning("closing waits for %s", holders)
         return
-    # In any task but the main one, the first Ctrl-C arrives as a cancellation.
-    pressed = error is not None and isinstance(leaves(error)[0], KeyboardInterrupt | trio.Cancelled)
+    # In any task but the main one, the first Ctrl-C arrives as a cancellation that names it.
+    pressed = error is not None and any("KeyboardInterrupt" in f"{each!r} {each}" for each in leaves(error))
     pressed_here = False
     with trio.CancelScope(shield=True), trio.open_signal_receiver(SIGINT) as presses:
         log.warning("closing waits for %s", holders)
@@ -172,4 +172,4 @@ async def _wait_for_lingering(
                     os._exit(128 + SIGINT)
                 pressed_here = True
     if pressed_here:
-        raise KeyboardInterrupt
+        signal.raise_signal(SIGINT)  # for the handler that it was meant for

@@ -242,7 +242,7 @@ class Session(trio.abc.AsyncResource):
     async def _review_recovered(self, result: Result, draft: Draft) -> Result:
         tool = self._shared.policy.tools.by_name.get(result.name)
         number = next(self._shared.runtime.call_numbers)
-        call = LiveCall(self._shared, number, result.id, result.name, tool, None, None, None, None)
+        call = LiveCall(self._shared, number, result.id, result.name, tool)
         call.said = draft
         call.result = await review(call, result)
         await checkpoint_if_cancelled()
