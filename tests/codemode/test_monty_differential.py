@@ -13,6 +13,8 @@ pytestmark = [
     pytest.mark.skipif(sys.platform == "win32", reason="the reference forks"),
 ]
 
+CLASSES = [r"\w+", r"\W", r"\S+$", r"\b.", r".\B", r"[\w-]+", r"[^\w\s]", r"[^\W\d]{2}", r"(?<=\w)\\w|(\s)"]
+ODD_TEXTS = ["a\x1cb", "cafe\u0301 m² \u24b6-\u203f\\w", "é", "नमस्ते ½ \u2764\ufe0f\u200d\n", "a b\n"]
 # Left to itself, Monty ends each of these well, with another value.
 CORRECTED = [
     "n = 0\nbig = (x for x in range(5) if x > n)\nn = 2\nlist(big), list(big)",
@@ -31,6 +33,11 @@ CORRECTED = [
     "import re\nre.compile('(a)(?P<n>b)').sub(r'\\\\\\g<n>\\2\\g<1>0\\134\\101\\0\\n$1\\&', 'ab')",
     "import re\nre.findall(r'[$]\\$|\\w+$', '$$a\\n'), re.sub('$', '!', 'a\\n'), re.fullmatch('a$', 'a\\n')",
     "import re\nfound = re.finditer('a', 'aa')\nlen(list(found)), len(list(found))",
+    "d = {'k': [0, 1, 2]}\nf'{any(print(x) or x for x in d[\"k\"])!r:>6} {{(x for x in y)}} {1:#x}\\''",
+    "rf'''é\n\\{1:{next(1 // x\n  for x in [1, 0])}} {f'{all(print(x) for x in range(2))}'}'''",
+    "def join(items): return list(items), list(items)\njoin(x for x in 'ab')",
+    "import re\nre.compile('a').flags, re.compile('a', re.I).flags",
+    *(f"import re\n[re.findall({pattern!r}, text) for text in {ODD_TEXTS!r}]" for pattern in CLASSES),
 ]
 # What the corrections must leave alone.
 UNCHANGED = [
@@ -39,6 +46,7 @@ UNCHANGED = [
     "for bad in (lambda: None.get(1), lambda: 1 < 'a', lambda: nowhere, lambda: 1 / 0):\n"
     "    try: bad()\n    except (KeyError, Exception) as error: print(type(error).__name__)",
     "try: import no_such_package\nexcept: print('missing')",
+    "out = [1]\nout.extend(x + 1 for x in [1, 2])\nf'{out=} {sum(x for x in out)=}'",
     "zip = hasattr = 1\nzip + hasattr",
 ]
 # The last line of each is at fault.
@@ -50,6 +58,9 @@ REFUSED = {
     "import re\nre.findall('a*', 'baac')": "can match nothing",
     "import re\nre.split('(?<=[.!]) *', 'a. b')": "can match nothing",
     "import re\nre.findall(r'\\w', 'é', re.ASCII)": "re.ASCII",
+    "import re\nre.findall('(?i)i', '\u0130')": "re.IGNORECASE",
+    "out = []\nout.extend(x for x in 'aa' if x not in out)": "use a loop",
+    "x = 1\nf'{any(x for x in [1])=}'": "`=`",
     "import re\nre.subn": "module 're' has no attribute",
     "class A:\n    def __iadd__(self, other): pass": "__iadd__",
     "getattr({}, 'get', None)": "no attribute 'get'",

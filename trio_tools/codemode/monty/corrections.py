@@ -6,25 +6,12 @@ import itertools
 from collections.abc import Iterator
 from tokenize import TokenInfo
 
-from .statements import CLOSING, OPENING, Edit, Statement, around, replace
+from .statements import CLOSING, OPENING, Edit, Statement, around, fields, replace
 
 BUILTINS, RE = "_trio_tools_builtins", "_trio_tools_re"
 
 # These read all of a generator expression at once, so Monty's list will do, and is faster.
-_READ_WHOLE = {
-    "sum",
-    "min",
-    "max",
-    "sorted",
-    "list",
-    "tuple",
-    "set",
-    "frozenset",
-    "dict",
-    "join",
-    "Counter",
-    "*",
-}
+_READ_WHOLE = {"sum", "min", "max", "sorted", "list", "tuple", "set", "frozenset", "dict"}
 _CATCH_GAPS = {"BaseException", "Exception", "AttributeError", "NameError", "TypeError", "RuntimeError"}
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
 _NEVER_CALLED = {
@@ -44,7 +31,7 @@ class Unsupported(Exception):
         self.line = token.start[0]
 
 
-def correct(statement: Statement) -> Iterator[Edit]:
+def correct(statement: Statement, lines: list[str]) -> Iterator[Edit]:
     tokens = statement.tokens
     if statement.function_name in _NEVER_CALLED and statement.parent and statement.parent.words[0] == "class":
         raise Unsupported(tokens[0], f"{statement.function_name} is not supported; use a plain method")
@@ -56,16 +43,26 @@ def correct(statement: Statement) -> Iterator[Edit]:
         case ["except", *words, ":"] if words[0] != "*" and _CATCH_GAPS.intersection(words):
             classes = tokens[1 : -3 if "as" in words else -1]
             yield from around(classes, f" {BUILTINS}.catchable((", "))", []) if classes else ()
+    # Before Python 3.12, an f-string that reuses its quotes gives some of its tokens twice.
+    yield from dict.fromkeys(_correct_generators(tokens, lines))
+
+
+def _correct_generators(tokens: list[TokenInfo], lines: list[str]) -> Iterator[Edit]:
     # For each open bracket: its position, and those of the keywords and commas directly inside it.
     groups: list[list[int]] = [[]]
     for index, token in enumerate(tokens):
         if token.string in OPENING:
             groups.append([index])
-        elif token.string in CLOSING:
+        elif token.string in CLOSING and groups[-1]:
             yield from _make_lazy(tokens, [*groups.pop(), index])
         elif token.string in ("for", "in", "if", "async", ",") and groups[-1]:
             in_target = tokens[groups[-1][-1]].string == "for"
             groups[-1] += [] if token.string == "," and in_target else [index]
+        for field in fields(token, lines):
+            edits = list(_correct_generators(field, lines))
+            if edits and field[-1].string == "=":  # it would print our edits
+                raise Unsupported(field[0], "`=` is not supported after a generator expression")
+            yield from edits
 
 
 def _make_lazy(tokens: list[TokenInfo], marks: list[int]) -> Iterator[Edit]:
@@ -77,7 +74,10 @@ def _make_lazy(tokens: list[TokenInfo], marks: list[int]) -> Iterator[Edit]:
     keywords = [tokens[index].string for index in marks]
     if (keywords[0], keywords[-1]) != ("(", ")") or "for" not in keywords or {"async", ","} & {*keywords}:
         return
-    if opening and tokens[opening - 1].string in _READ_WHOLE:
+    receiver, dot, callee = ["", "", "", *(each.string for each in tokens[max(0, opening - 3) : opening])][
+        -3:
+    ]
+    if callee in ("Counter", "*") or (callee == "join" if dot == "." else callee in _READ_WHOLE):
         return
     # Each clause is `for`, `in`, and the `if`, `for` or bracket that ends its iterable.
     clauses = []
@@ -92,6 +92,9 @@ def _make_lazy(tokens: list[TokenInfo], marks: list[int]) -> Iterator[Edit]:
             raise Unsupported(
                 token, f"`{token.string}` is not supported in this generator expression; use a loop"
             )
+        # Monty reads all the items before it adds the first.
+        if callee in ("extend", "update") and token.string == receiver and receiver.isidentifier():
+            raise Unsupported(token, f"{receiver}.{callee}() cannot read {receiver} as it goes; use a loop")
 
     targets = [[token.string for token in tokens[start + 1 : middle]] for start, middle, _ in clauses]
     bound = [dict.fromkeys(filter(str.isidentifier, words)) for words in itertools.accumulate(targets)]

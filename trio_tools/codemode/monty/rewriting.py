@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ..engine import Program, Remark
 from .corrections import RE, correct
-from .statements import Edit, Statement, apply, around, split
+from .statements import Edit, Statement, apply, around, lines_of, split
 
 BRIDGE = "_trio_tools"
 
@@ -37,12 +37,12 @@ def rewrite(program: Program) -> Rewritten:
 
     Raises `Unsupported`.
     """
-    statements = split(program.source)
+    statements = split(lines := lines_of(program.source))
     callees = {*program.functions, *(f"tools.{path}" for path in (*program.tools, *program.functions))}
     last, assigned = _last_statement(statements)
     edits: list[Edit] = []
     for statement in statements:
-        inner = [*_mark_calls(statement, callees), *correct(statement)]
+        inner = [*_mark_calls(statement, callees), *correct(statement, lines)]
         if replacement := _replace_import(statement, program.tools):
             edits.append(replacement)
         elif statement is last:

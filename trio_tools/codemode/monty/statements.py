@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
+import re
 import tokenize
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ _COMPOUND = {
     "class",
     "async",
 }
+_F_STRING = re.compile(r"(?i)(?:fr?|rf)('''|\"\"\"|'|\")")
 _IGNORED = (tokenize.COMMENT, tokenize.NL, tokenize.ENDMARKER)
 
 Edit = tuple[tuple[int, int], tuple[int, int], str]
@@ -64,12 +66,17 @@ class Statement:
         return header is not None
 
 
-def split(source: str) -> list[Statement]:
+def lines_of(source: str) -> list[str]:
+    """As `tokenize` takes them. Monty accepts a NUL in a string, and it does not."""
+    return io.StringIO(source.replace("\0", " ")).readlines()
+
+
+def split(lines: list[str]) -> list[Statement]:
     statements: list[Statement] = []
     blocks: list[Statement | None] = [None]
     current: Statement | None = None
     inline_header: Statement | None = None
-    for token, depth in _tokens(source):
+    for token, depth in _tokens(iter(lines)):
         if token.type == tokenize.INDENT:
             blocks.append(statements[-1] if statements else None)
         elif token.type == tokenize.DEDENT:
@@ -88,13 +95,12 @@ def split(source: str) -> list[Statement]:
     return statements
 
 
-def _tokens(source: str) -> Iterator[tuple[TokenInfo, int]]:
+def _tokens(lines: Iterator[str]) -> Iterator[tuple[TokenInfo, int]]:
     """Each token and how many brackets hold it, up to any error, which is for Monty to report."""
     depth = in_strings = 0
-    lines = io.StringIO(source.replace("\0", " "))  # Monty accepts a NUL in a string; `tokenize` does not
     # Python 3.13.0 turns some errors after a dedent into SystemError.
     with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError, SystemError):
-        for token in tokenize.generate_tokens(lines.readline):
+        for token in tokenize.generate_tokens(lambda: next(lines, "")):
             kind = tokenize.tok_name[token.type]
             in_strings -= kind.endswith("STRING_END")
             if not in_strings and token.type not in _IGNORED:
@@ -104,6 +110,40 @@ def _tokens(source: str) -> Iterator[tuple[TokenInfo, int]]:
                 yield token, depth
                 depth += token.string in OPENING
             in_strings += kind.endswith("STRING_START")
+
+
+def fields(token: TokenInfo, lines: list[str]) -> Iterator[list[TokenInfo]]:
+    """If `token` starts an f-string, the tokens of each expression in it.
+
+    They are read from the source's `lines`, since before Python 3.12 an f-string is one token.
+    """
+    if not (opening := _F_STRING.match(token.string)):
+        return
+    special = re.compile(rf"\{{\{{|\\[^{{]|\{{|{opening[1]}")
+    row, column = token.start[0], token.start[1] + opening.end()
+    while row <= len(lines):
+        if not (found := special.search(lines[row - 1], column)):
+            row, column = row + 1, 0
+        elif found[0] == opening[1]:
+            return
+        elif found[0] == "{" and (field := list(_field(lines, row, found.start()))):
+            yield field
+            row, column = field[-1].end
+        else:
+            column = found.end()
+
+
+def _field(lines: list[str], row: int, column: int) -> Iterator[TokenInfo]:
+    """The tokens after the brace at that place, up to its conversion, format or end."""
+
+    def in_source(place: tuple[int, int]) -> tuple[int, int]:
+        return row + place[0] - 1, place[1] + (column if place[0] == 1 else 0)
+
+    rest = itertools.chain([lines[row - 1][column:]], map(lines.__getitem__, range(row, len(lines))))
+    for token, depth in itertools.islice(_tokens(rest), 1, None):
+        if not depth or (depth == 1 and token.string in (":", ":=", "!")):
+            return
+        yield token._replace(start=in_source(token.start), end=in_source(token.end))
 
 
 def replace(tokens: list[TokenInfo], text: str) -> Edit:
