@@ -1,6 +1,7 @@
 """Whole calls whose time goes on their arguments: JSON text, against a typed tool and a raw schema."""
 
 import json
+import random
 import statistics
 import time
 
@@ -9,6 +10,7 @@ import trio
 from typing_extensions import TypedDict
 
 from tests.benchmarks.figures import Figure
+from tests.core.test_arguments import awkward_case, outcome
 from trio_tools import Tool, tool
 from trio_tools.testing import open_test_session
 
@@ -57,7 +59,29 @@ def seconds_for_jsonschema(text):
     return time.perf_counter() - start
 
 
+def milliseconds_held(target, text):
+    times = []
+    for _ in range(3):
+        start = time.thread_time()
+        outcome(target, text)
+        times.append(time.thread_time() - start)
+    return statistics.median(times) * 1e3
+
+
+def longest_holds():
+    for scale, count in ((1, 60), (10, 20)):
+        rng = random.Random(scale)
+        cases = [awkward_case(rng, scale) for _ in range(count)]
+        worst = max(milliseconds_held(target, json.dumps(sent)) for target, sent in cases)
+        yield Figure(f"Slowest of {count} awkward checks, size x{scale}", worst, "ms", at_most=100 * scale)
+    clean = with_rows(20_000)
+    faulty = [clean.replace('"id": 19999', '"id": "x"'), clean.replace('"a": 1', '"a": "1"')]
+    worst = max(milliseconds_held(target, text) for target in (typed, raw) for text in faulty)
+    yield Figure("Checking 20,000 rows with a slip or an error", worst, "ms", at_most=100)
+
+
 def measure():
+    yield from longest_holds()
     small, large, huge = '{"a": 1, "b": "x"}', with_rows(2000), with_rows(20_000)
     paths = {
         "typed": lambda: trio.run(seconds, typed, small, 3000) * 1e6,

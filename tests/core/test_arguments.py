@@ -3,9 +3,10 @@
 import enum
 import functools
 import gc
+import itertools
 import json
 import random
-import time
+import sys
 import tracemalloc
 import uuid
 from dataclasses import dataclass
@@ -354,7 +355,7 @@ def test_punctuation_inside_a_string_is_no_value():
         assert outcome(target, json.dumps({"text": text}))["text"] == text
 
 
-# Each took from seconds to years once. The bound is on CPU time, which a busy machine does not stretch much.
+# Each took from seconds to years once. tests/benchmarks/arguments.py times the same cases.
 SLOW_PATTERNS = [r"^([A-Za-z0-9]+[-_ ]?)+$", r"^(?!x)(a|aa)+\1$", r"(?=.*x)(?=.*y)", r"^(\w+\s?)*(?<!x)$"]
 
 
@@ -381,23 +382,36 @@ def awkward_case(rng, scale):
 QUERIES = twins(query)
 
 
-def cpu_seconds(target, text):
-    gc.disable()  # what a collection takes depends on the other tests
+def steps(target, text):
+    """The calls that checking makes from Python. Each visit to a union, and each slow match, is one."""
+    counter = itertools.count()
+    sys.setprofile(lambda frame, event, arg: event in ("call", "c_call") and next(counter))
     try:
-        start = time.thread_time()
         outcome(target, text)
-        return time.thread_time() - start
     finally:
-        gc.enable()
+        sys.setprofile(None)
+    return next(counter)
 
 
-@pytest.mark.parametrize(("scale", "cases", "cap"), [(1, 60, 0.1), (10, 20, 1)])
-def test_no_schema_or_arguments_hold_the_loop(scale, cases, cap):
+@pytest.mark.parametrize(("scale", "cases"), [(1, 60), (10, 20)])
+def test_work_is_in_proportion_to_the_arguments(scale, cases):
     rng = random.Random(scale)
     for _ in range(cases):
         target, sent = awkward_case(rng, scale)
         text = json.dumps(sent)
-        assert any(cpu_seconds(target, text) < cap for _ in range(5)), (target.input_schema, text[:300])
+        assert steps(target, text) < 100_000 + 20 * len(text), (target.input_schema, text[:300])
+
+
+def test_a_flood_of_unknown_fields_is_refused_as_one():
+    for target in twins(listing):
+        assert "5,000 fields, where the schema has 8" in outcome(target, dict.fromkeys(map(str, MANY), 1))
+
+
+def test_forgiving_leaves_the_callers_arguments_and_the_collector_as_they_were():
+    sent = {"n": None, "page": {"size": None}, "pair": [1, ["2"]]}
+    for target in twins(listing):
+        assert list(outcome(target, sent)["pair"]) == [1, [2]]
+        assert sent == {"n": None, "page": {"size": None}, "pair": [1, ["2"]]} and gc.isenabled()
 
 
 def test_nor_fill_the_memory():

@@ -4,8 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
-from ..results import OutputBuffer, Result
-from ..runtime import Event
+from ..results import Event, OutputBuffer, Result
 from .errors import JournalError
 from .rows import CallRow, EndingRow, encode, encode_call, encode_message, encode_result
 from .store import Claim

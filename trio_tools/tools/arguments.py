@@ -1,5 +1,6 @@
 """What a tool takes, and arguments as models really send them."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -24,6 +25,8 @@ class Parameters(ABC):
     wants_context: bool
     converts_scalars: bool
     """Whether the validator itself reads `"7"` as an integer."""
+    reads_text: bool
+    """Whether `accept` takes JSON text as well as a dict."""
     outer_names: Mapping[str, str] = MappingProxyType({})
     """What the model calls each validated argument, which may have an alias."""
 
@@ -41,9 +44,13 @@ class Parameters(ABC):
 
     def validate(self, raw: object) -> dict[str, Any]:
         """Validate a mapping, JSON text or nothing, in time proportional to its size, and forgive slips."""
+        collecting = gc.isenabled()
+        gc.disable()  # collections amid so many new objects would double the time that the loop is held
         try:
             if not isinstance(raw, str):
                 count_values(raw := _as_object(raw))
+            elif not self.reads_text:
+                raw = _as_object(raw)
             elif len(raw) > MAX_VALUES_IN_TEXT:
                 count_in_text(raw)
             if (accepted := self.accept(raw)) is not None:
@@ -55,6 +62,9 @@ class Parameters(ABC):
             raise InvalidArguments(f"too much to check: {error}") from None
         except RecursionError:
             raise InvalidArguments("the arguments are nested too deeply") from None
+        finally:
+            if collecting:
+                gc.enable()
 
     def revise(
         self, raw: object, validated: dict[str, Any], changed: object
@@ -79,7 +89,8 @@ def _as_object(raw: object) -> dict[str, Any]:
         if not isinstance(raw, (str, bytes)):
             break
         try:
-            count_in_text(text := raw if isinstance(raw, str) else raw.decode())
+            if len(text := raw if isinstance(raw, str) else raw.decode()) > MAX_VALUES_IN_TEXT:
+                count_in_text(text)
             raw = parse_json(text) if text and not text.isspace() else None
         except ValueError as error:
             raise InvalidArguments(f"the arguments are not valid JSON ({error})") from None

@@ -60,6 +60,8 @@ class BoundedValidator:
     def __init__(self, schema: Any) -> None:
         self._definitions = {each["ref"]: each for each in schema.get("definitions", ())}
         self._metered = False
+        self.is_strict = False
+        """Whether some part takes a value from JSON that it would refuse in a dict."""
         # Otherwise each model would keep the validator that its class already has.
         self._validator = SchemaValidator(self._rewrite(schema), _use_prebuilt=False)
 
@@ -84,6 +86,9 @@ class BoundedValidator:
         if not isinstance(kind, str):  # a table of fields, which may have any names
             return {name: self._rewrite(item) for name, item in schema.items()}
         node = {key: item if key in _NOT_VALIDATORS else self._rewrite(item) for key, item in schema.items()}
+        self.is_strict |= kind == "json-or-python" or any(
+            each.get("strict") for each in (schema, schema.get("config", {}))
+        )
         if kind in _COLLECTIONS:
             node["fail_fast"] = True
         if kind in _HASHED:

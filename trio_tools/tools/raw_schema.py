@@ -8,13 +8,12 @@ from typing import Any
 from .arguments import InvalidArguments, Parameters
 from .checker import SchemaChecker
 from .dialects import read_schema, types_of
-from .sizes import parse_json
 
 
 class SchemaParameters(Parameters):
     """The handler takes the arguments as one dict, then optionally the `Context`."""
 
-    converts_scalars = False
+    converts_scalars = reads_text = False
 
     def __init__(self, handler: Callable[..., object], schema: Mapping[str, Any], tool_name: str) -> None:
         try:
@@ -27,12 +26,8 @@ class SchemaParameters(Parameters):
         self._checker = SchemaChecker(self.schema)
         self.wants_context = _takes_context(handler, tool_name)
 
-    def accept(self, raw: dict[str, Any] | str) -> dict[str, Any] | None:
-        try:
-            arguments: Any = parse_json(raw) if isinstance(raw, str) else raw
-        except ValueError:
-            return None
-        return arguments if self._checker.fits(arguments) else None
+    def accept(self, raw: Any) -> dict[str, Any] | None:
+        return raw if self._checker.fits(raw) else None
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if problems := self._checker.explain(arguments):

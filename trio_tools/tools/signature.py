@@ -4,7 +4,6 @@ import functools
 import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, get_args, get_origin
 
 import pydantic
@@ -42,7 +41,7 @@ class _LeanSchema(GenerateJsonSchema):
 
 
 class SignatureParameters(Parameters):
-    converts_scalars = True
+    converts_scalars = reads_text = True
 
     def __init__(self, fn: Callable[..., object], tool_name: str) -> None:
         self.description, described = split_docstring(inspect.getdoc(innermost(fn)) or "")
@@ -86,11 +85,13 @@ class SignatureParameters(Parameters):
         except pydantic.ValidationError as python_error:
             error = python_error
         # A strict model takes a date or an enum's value from JSON, but not from the same data in a dict.
-        with suppress(TypeError, ValueError, TooLarge):  # they hold more than JSON can
+        if self._validator.is_strict:
             try:
                 return self._validator.validate_as_json(arguments)
             except pydantic.ValidationError as json_error:
                 error = json_error
+            except (TypeError, ValueError, TooLarge):
+                pass  # they hold more than JSON can
         if (count := error.error_count()) > _MOST_ERRORS:
             raise InvalidArguments(f"{count:,} values are invalid; send a few of them to see why")
         raise InvalidArguments(

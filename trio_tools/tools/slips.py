@@ -12,9 +12,11 @@ from typing import Any
 from pydantic_core import SchemaValidator, core_schema
 
 from .dialects import Schema, flatten, tags_of, types_of
-from .sizes import count_in_text, parse_json
+from .sizes import TooLarge, count_in_text, parse_json
 
+_LEFT_OUT = object()
 _MOST_OPTIONS = 256
+_MOST_UNKNOWN = 1000  # pydantic would make an error of each
 # pydantic's own rules, so that a raw schema takes what a typed tool would.
 _SCALARS = {
     "integer": SchemaValidator(core_schema.int_schema()).validate_python,
@@ -33,7 +35,7 @@ _JSON_TYPES: dict[type, tuple[str, ...]] = {
 
 
 def forgive(arguments: dict[str, Any], schema: Schema, *, convert_scalars: bool) -> dict[str, Any]:
-    """A copy with the slips put right. pydantic converts scalars by itself, unless a type is strict."""
+    """With the slips put right, in copies. pydantic converts scalars by itself, unless a type is strict."""
     forgiven: dict[str, Any] = _Walk(schema, convert_scalars).shape([schema]).forgive(arguments)
     return forgiven
 
@@ -97,13 +99,18 @@ class _Shape:
             ]
             if 0 < len(likely) < len(self._objects):
                 return self._walk.shape(likely)._object(value)
-        (fields, other), forgiven = self._fields, {}
+        (fields, other), forgiven = self._fields, value
+        if not other._options and len(value) > len(fields) + _MOST_UNKNOWN:
+            raise TooLarge(f"an object has {len(value):,} fields, where the schema has {len(fields)}")
         for name, item in value.items():
-            shape = fields.get(name, other)
-            if type(item) in shape.settled:
-                forgiven[name] = item
-            elif item is not None or name not in self._optional:
-                forgiven[name] = shape.forgive(item)
+            if type(item) in (shape := fields.get(name, other)).settled:
+                continue
+            new = _LEFT_OUT if item is None and name in self._optional else shape.forgive(item)
+            if new is not item:
+                forgiven = dict(value) if forgiven is value else forgiven
+                forgiven[name] = new
+                if new is _LEFT_OUT:
+                    del forgiven[name]
         return forgiven
 
     @functools.cached_property
@@ -127,6 +134,8 @@ class _Shape:
         }
 
     def _array(self, value: Any) -> Any:
+        if not self._longest_prefix and self._items[0].settled.issuperset(map(type, value)):
+            return value
         *prefix, rest = self._items
         items = [
             shape.forgive(x) if type(x) not in shape.settled else x
