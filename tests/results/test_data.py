@@ -18,17 +18,18 @@ import time
 import types
 from collections.abc import Iterable
 from contextlib import asynccontextmanager, closing
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
 import pydantic
 import pytest
+import trio
 
 from tests.journal.helpers import ROOT, journalled, stored_calls
-from trio_tools import CodeMode, Reply, Result, tool
+from trio_tools import Call, CodeMode, Reply, Result, tool
 from trio_tools.codemode.cpython.worker.values import encode
-from trio_tools.results import as_data, render_value
+from trio_tools.results import as_data, render_value, restore_bytes
 from trio_tools.testing import open_test_session
 
 needs_sandbox = pytest.mark.skipif(sys.platform != "linux", reason="programs need the Linux sandbox")
@@ -392,3 +393,62 @@ async def test_the_list_of_calls_keeps_the_spaces_in_strings():
     async with open_test_session(edit, CodeMode()) as session:
         result = await session.call("execute", {"code": "await tools.edit(old='  x', new='        x')\n1/0"})
     assert 'edit({"old":"  x","new":"        x"}): ok:         x' in result.text
+
+
+def test_a_model_with_bytes_is_still_written_by_its_json_serializers():
+    class Part(pydantic.BaseModel):
+        data: bytes
+        password: str
+
+        @pydantic.field_serializer("password", when_used="json")
+        def hide(self, value):
+            return "***"
+
+    class Message(pydantic.BaseModel):
+        parts: dict[int, list[Part]]
+        digest: Annotated[bytes, pydantic.PlainSerializer(bytes.hex, when_used="json")]
+        anything: Any
+
+    message = Message(
+        parts={1: [Part(data=b"\xff", password="hunter2")]},
+        digest=b"\xfe",
+        anything=(b"", {b"\xfd"}, np.int8(1)),
+    )
+    assert restore_bytes(json.loads(as_data(message).json)) == {
+        "parts": {"1": [{"data": b"\xff", "password": "***"}]},
+        "digest": "fe",
+        "anything": [b"", [b"\xfd"], 1],
+    }
+    assert "hunter2" not in render_value(message)
+
+
+def test_an_index_of_whole_numbers_is_kept_unless_it_only_counts_the_rows():
+    assert as_data(pd.DataFrame({"total": {2020: 5}})).json == b'[{"index":2020,"total":5}]'
+    assert as_data(pd.DataFrame({"total": {0: 5}})).json == b'[{"total":5}]'
+
+
+def test_a_root_model_and_an_empty_namespace_are_data():
+    data = as_data([pydantic.RootModel[Any](n for n in range(2)), types.SimpleNamespace()])
+    assert (data.json, data.stand_ins) == (b"[[0,1],{}]", ())
+
+
+async def test_large_values_that_come_together_are_read_in_separate_turns_of_the_loop(autojump_clock):
+    turns, read_in = [], []
+
+    class Turns(trio.abc.Instrument):
+        def before_io_wait(self, timeout):
+            turns.append(None)
+
+    def pages():
+        read_in.append(len(turns))
+        yield "x" * 5_000_000
+
+    async def fetch():
+        await trio.sleep(1)
+        return pages()
+
+    trio.lowlevel.add_instrument(Turns())
+    async with open_test_session(fetch) as session:
+        results = await session.run([Call(str(n), "fetch", {}) for n in range(8)])
+    assert [(each.status, each.elapsed) for each in results] == [("ok", 1)] * 8
+    assert len(set(read_in)) == 8

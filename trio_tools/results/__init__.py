@@ -4,6 +4,7 @@ from .conversions import BYTES_MARK, restore_bytes
 from .data import Data, as_data, peek, render_value
 from .draft import Draft, add_warning, explain, failure, withhold
 from .events import CallState, Event, EventKind, Listener, Recorder, SessionLog, Statistics
+from .pacing import as_data_in_turn
 from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError, ToolTimeoutError
 from .result import Result, compose_text, describe_calls
 from .text import OutputBuffer, Section, TextLimit, clip, fit, printable
@@ -32,6 +33,7 @@ __all__ = [
     "ToolTimeoutError",
     "add_warning",
     "as_data",
+    "as_data_in_turn",
     "clip",
     "compose_text",
     "describe_calls",

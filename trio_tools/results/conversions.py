@@ -78,8 +78,7 @@ def from_tabular(value: Any) -> object:
 def _frame_rows(frame: Any) -> list[dict[str, object]]:
     names, columns = list(frame.columns), [column for _, column in frame.items()]
     index = frame.index
-    # Unnamed whole numbers are only positions. Any other index is data, such as the keys of a group-by.
-    if index.name is not None or index.dtype.kind not in "iu":
+    if not _is_positions(index):
         names[:0] = ["index" if name is None else name for name in index.names]
         columns[:0] = map(index.get_level_values, range(index.nlevels))
     keys = _distinct(tuple(map(_column_name, names)))
@@ -90,10 +89,12 @@ def _series(series: Any) -> object:
     index = series.index
     if index.nlevels > 1 or not index.is_unique:
         return _frame_rows(series.to_frame("value" if series.name is None else series.name))
-    labels = _cells(index)
-    if index.name is None and labels == list(range(len(labels))):
-        return _cells(series)
-    return dict(zip(labels, _cells(series), strict=True))
+    return _cells(series) if _is_positions(index) else dict(zip(_cells(index), _cells(series), strict=True))
+
+
+def _is_positions(index: Any) -> bool:
+    """Any other index is data, such as years or the keys of a group-by."""
+    return index.name is None and index.dtype.kind in "iu" and index.tolist() == list(range(len(index)))
 
 
 def _cells(column: Any) -> list[object]:

@@ -1,6 +1,7 @@
 """Turning what a tool returns into data, once, for the text, the journal and programs to read."""
 
 import array
+import base64
 import dataclasses
 import functools
 import json
@@ -162,13 +163,14 @@ class _Conversion:
             return self._convert(value) if self._measure.is_misread(type(value)) else value
         if not hasattr(value, "__pydantic_serializer__"):
             return self._mend(fields, spell)
-        dump = functools.partial(
-            value.__pydantic_serializer__.to_python, value, by_alias=True, warnings=False
-        )
+        own = value.__pydantic_serializer__
+        options = {"by_alias": True, "warnings": False, "fallback": self._convert}
         config = getattr(value, "model_config", {})
-        if type(value) in self._measure.types_with_bytes and "ser_json_bytes" not in config:
-            return self._mend(dump(mode="python"), spell)
-        return self._mend(dump(mode="json", fallback=self._convert), spell)
+        if type(value) not in self._measure.types_with_bytes or "ser_json_bytes" in config:
+            return self._mend(own.to_python(value, mode="json", **options), spell)
+        # Only Python's mode tells bytes from text, and only JSON's runs a serializer that hides a secret.
+        as_json = _base64_serializer(type(value)).to_python(value, mode="json", **options)
+        return self._mend(_with_bytes(as_json, own.to_python(value, **options)), spell)
 
     def _key(self, key: object) -> str:
         (text,) = pydantic_core.to_jsonable_python({key: None}, fallback=self._convert)
@@ -201,7 +203,9 @@ class _Conversion:
         if isinstance(value, (Sequence, Set, MappingView, array.array)):
             check_size(ITEM_SIZE * len(value))
             return list(value)  # type: ignore[arg-type]
-        return fields_of(value) or (repr(value) if isinstance(value, Image) else self._repr(value))
+        if (fields := fields_of(value)) is not None:
+            return fields
+        return repr(value) if isinstance(value, Image) else self._repr(value)
 
     def _repr(self, value: object) -> str:
         self._stand_ins[type(value).__name__] = None
@@ -209,6 +213,36 @@ class _Conversion:
             return repr(value)
         except Exception:
             return f"<{type(value).__name__} that cannot be shown>"
+
+
+@functools.lru_cache(256)
+def _base64_serializer(model: Any) -> Any:
+    """The class's own would refuse bytes that are not UTF-8."""
+    config: Any = {"ser_json_bytes": "base64", "ser_json_inf_nan": "constants"}
+
+    def configured(node: Any) -> Any:
+        if type(node) is not dict:
+            return type(node)(map(configured, node)) if type(node) in (list, tuple) else node
+        node = {key: configured(item) for key, item in node.items()}
+        if node.get("type") in ("model", "dataclass", "typed-dict"):
+            node["config"] = config | node.get("config", {})
+        return node
+
+    schema = configured(model.__pydantic_core_schema__)
+    return pydantic_core.SchemaSerializer(schema, config, _use_prebuilt=False)
+
+
+def _with_bytes(as_json: Any, as_python: Any) -> object:
+    """A model's JSON form, with bytes wherever it has only their base64."""
+    if isinstance(as_python, BINARY):
+        return as_python if as_json == base64.urlsafe_b64encode(as_python).decode() else as_json
+    if isinstance(as_json, dict) and isinstance(as_python, dict):
+        # Keys that are not strings are spelled differently, but keep their order.
+        by_key = dict(zip(as_json, as_python.values(), strict=False)) | as_python
+        return {key: _with_bytes(item, by_key.get(key)) for key, item in as_json.items()}
+    if isinstance(as_json, list) and isinstance(as_python, SEQUENCES) and len(as_json) == len(as_python):
+        return list(map(_with_bytes, as_json, as_python))
+    return as_json
 
 
 def _bytes_as_text(data: bytes) -> str:

@@ -206,6 +206,8 @@ class Measure:
             return value
         if isinstance(value, dict):
             return {**value, **changed}
+        if getattr(value, "__pydantic_root_model__", False):  # a copy would copy its iterator
+            return value.model_construct(changed["root"])
         if hasattr(value, "model_copy"):
             return value.model_copy(update=changed)
         value = copy.copy(value)

@@ -1,0 +1,46 @@
+"""Spreading large values over turns of the event loop, which runs every task that is ready in one turn."""
+
+from collections.abc import Callable
+
+import trio
+
+from ..scopes import never_stalls
+from .data import Data, as_data
+
+_LARGE = 2**16
+_MOST_IN_A_TURN = 4 * 2**20  # up to about 20 ms of converting, and of journalling
+
+
+class _Turn:
+    def __init__(self) -> None:
+        self.size = 0
+        self.queue = trio.Lock()
+
+    def add(self, size: int) -> None:
+        if not self.size:
+            trio.lowlevel.current_trio_token().run_sync_soon(setattr, self, "size", 0)
+        self.size += size
+
+
+_turns = trio.lowlevel.RunVar[_Turn]("turn")
+
+
+@never_stalls
+async def as_data_in_turn(returned: object, cancelled: Callable[[], bool]) -> Data:
+    """`as_data` on the loop. It waits, and can be cancelled, only if this turn has had its share already."""
+    if not trio.lowlevel.in_trio_task():
+        return as_data(returned, cancelled)
+    if (turn := _turns.get(None)) is None:
+        _turns.set(turn := _Turn())
+    if turn.size > _MOST_IN_A_TURN and not _is_small(returned):
+        async with turn.queue:
+            while turn.size > _MOST_IN_A_TURN:
+                await trio.lowlevel.checkpoint()
+    data = as_data(returned, cancelled)
+    if data.size > _LARGE:
+        turn.add(data.size)
+    return data
+
+
+def _is_small(value: object) -> bool:
+    return len(value) <= _LARGE if isinstance(value, str) else isinstance(value, (int, float, type(None)))
