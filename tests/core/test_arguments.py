@@ -152,6 +152,22 @@ def test_what_is_no_slip_is_refused_alike(sent):
         assert outcome(target, sent).startswith(f"{next(iter(sent))}: ")
 
 
+def test_a_number_as_text_is_forgiven_for_a_literal_too():
+    def rate(stars: Literal[1, 2], code: Literal["1", 2]): ...
+
+    for target in twins(rate):
+        assert outcome(target, {"stars": "2", "code": "1"}) == {"stars": 2, "code": "1"}
+
+
+def test_long_ids_that_are_close_are_told_apart():
+    """jsonschema-rs alone takes minutes over these."""
+    target, ids = taking("t", {"uniqueItems": True}), [2**70 + n for n in range(20_000)]
+    for items in (ids, [{"id": each} for each in ids], [*ids, str(ids[0]), 1, True]):
+        assert outcome(target, {"items": items}) == {"items": items}
+        assert "non-unique" in outcome(target, {"items": [*items, items[0]]})
+    assert "non-unique" in outcome(target, {"items": [*ids, 1, 1.0]})
+
+
 def test_null_for_a_required_parameter_is_refused():
     for target in twins(typed):
         assert outcome(target, {"items": None}).startswith("items: ")

@@ -145,7 +145,7 @@ TABLES = [
     (lambda: np.array([(1, "a")], [("n", "i4"), ("s", "U1")]), [{"n": 1, "s": "a"}]),
     (lambda: pd.DataFrame({"n": range(100)}), [{"n": n} for n in range(100)]),
     (lambda: {"sales": sales()}, {"sales": SALES}),
-    (lambda: sales()[1:], SALES[1:]),
+    (lambda: sales()[1:], [{"index": n, **SALES[n]} for n in (1, 2)]),
     (lambda: sales().set_index(["city", "year"]), SALES),
     (lambda: sales().set_index(["city", "year"]).total, SALES),
     (lambda: sales().groupby("city").agg({"total": ["sum"]})[:1], [{"city": "a", "total.sum": 3.5}]),

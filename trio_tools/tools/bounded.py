@@ -16,7 +16,7 @@ from .sizes import TooLarge, count_values, parse_json
 BRANCH = "\0"
 """Starts each step in an error's path that is one of our branches, and no part of the arguments."""
 
-_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
+_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict", "deque")
 _HASHED = {"set": "items_schema", "frozenset": "items_schema", "dict": "keys_schema"}
 _NEVER_COLLIDE = ("str", "bytes", "bool", "literal", "enum")
 _NOT_VALIDATORS = ("default", "expected", "members", "metadata", "serialization")

@@ -6,6 +6,8 @@ the root, into the likeliest alternative only.
 """
 
 import functools
+import json
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -23,6 +25,8 @@ _MOST_PROBLEMS = 10
 _LONGEST_PROBLEM = 400
 # Each level of the descent checks all that is below it again, so a large value gets fewer levels.
 _ALWAYS_DESCENDED, _MOST_WORK = 8, 200_000
+_FEW_ITEMS = 8
+_LONG_INTEGER = re.compile(r"[\[ ]-?\d{17}")
 _UNEXPLAINED = "something in it does not fit the schema"
 _RULES = {
     "type": "is not of type {}",
@@ -117,7 +121,7 @@ class SchemaChecker:
             # Its references lead into the root, so it joins the definitions there, and is entered by address.
             root = {**self._root, "$id": "urn:root", "$defs": {**self._root.get("$defs", {}), "$part": part}}
             part = {"$ref": "urn:root#/$defs/$part", "$defs": {"root": root}}
-        keywords: Any = {"pattern": TimedPattern} if self._is_timed else None
+        keywords: Any = {"uniqueItems": _UniqueItems, **({"pattern": TimedPattern} if self._is_timed else {})}
         return jsonschema_rs.Draft202012Validator(part, offline=True, keywords=keywords).is_valid
 
     def _passes(self, schema: Schema | bool, value: object, keyword: str | None = None) -> bool:
@@ -131,6 +135,22 @@ class SchemaChecker:
             return self._compiled[key](value)
         except ValueError:  # a rule applies to something that JSON cannot hold
             return False
+
+
+class _UniqueItems:
+    """jsonschema-rs hashes a number as a float, so long ids that are close would take quadratic time."""
+
+    def __init__(self, parent_schema: object, value: bool, schema_path: object) -> None:
+        import jsonschema_rs
+
+        self._passes = jsonschema_rs.Draft202012Validator({"uniqueItems": value}).is_valid
+
+    def validate(self, instance: object) -> None:
+        is_long = isinstance(instance, (list, tuple)) and len(instance) > _FEW_ITEMS
+        if is_long and _LONG_INTEGER.search(text := json.dumps(instance, default=repr)):
+            instance = json.loads(text, parse_int=lambda each: int(each) if len(each) < 17 else f"\0{each}")
+        if not self._passes(instance):
+            raise ValueError("not unique")
 
 
 class _Descent:

@@ -35,7 +35,7 @@ _JSON_TYPES: dict[type, tuple[str, ...]] = {
 
 
 def forgive(arguments: dict[str, Any], schema: Schema, *, convert_scalars: bool) -> dict[str, Any]:
-    """With the slips put right, in copies. pydantic converts scalars by itself, unless a type is strict."""
+    """With the slips put right, in copies. pydantic converts scalars by itself, except for a literal."""
     forgiven: dict[str, Any] = _Walk(schema, convert_scalars).shape([schema]).forgive(arguments)
     return forgiven
 
@@ -65,6 +65,7 @@ class _Shape:
         self._tags = [tags_of(option, walk.root) for option in self._objects] if self._objects[1:] else []
         self._arrays = [option for option in self._options if "array" in _types(option)]
         self._longest_prefix = max((len(each.get("prefixItems", ())) for each in self._arrays), default=0)
+        self._converts = walk.convert_scalars or any(each.keys() & {"const", "enum"} for each in self._options)
         # The classes whose instances need no closer look.
         self.settled = {cls for cls, names in _JSON_TYPES.items() if self._types.intersection(names)}
         if any(option.keys().isdisjoint(("type", "const", "enum")) for option in self._options):
@@ -81,7 +82,7 @@ class _Shape:
             parsed = self._parse(value)
             if isinstance(parsed, (dict, list)):
                 return self.forgive(parsed)
-        return self._scalar(value) if self._walk.convert_scalars else value
+        return self._scalar(value) if self._converts else value
 
     def _parse(self, text: str) -> object:
         self._walk.values_parsed = count_in_text(text, self._walk.values_parsed)
