@@ -4,7 +4,7 @@ from .conversions import BYTES_MARK, restore_bytes
 from .data import Data, as_data, peek, render_value
 from .draft import Draft, add_warning, explain, failure, withhold
 from .events import CallState, Event, EventKind, Listener, Recorder, SessionLog, Statistics
-from .pacing import as_data_in_turn
+from .pacing import paced_data
 from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError, ToolTimeoutError
 from .result import Result, compose_text, describe_calls
 from .text import OutputBuffer, Section, TextLimit, clip, fit, printable
@@ -33,13 +33,13 @@ __all__ = [
     "ToolTimeoutError",
     "add_warning",
     "as_data",
-    "as_data_in_turn",
     "clip",
     "compose_text",
     "describe_calls",
     "explain",
     "failure",
     "fit",
+    "paced_data",
     "peek",
     "printable",
     "render_value",

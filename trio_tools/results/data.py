@@ -163,13 +163,14 @@ class _Conversion:
             return self._convert(value) if self._measure.is_misread(type(value)) else value
         if not hasattr(value, "__pydantic_serializer__"):
             return self._mend(fields, spell)
+        kind: Any = type(value)
         own = value.__pydantic_serializer__
         options = {"by_alias": True, "warnings": False, "fallback": self._convert}
         config = getattr(value, "model_config", {})
-        if type(value) not in self._measure.types_with_bytes or "ser_json_bytes" in config:
+        if kind not in self._measure.types_with_bytes or "ser_json_bytes" in config:
             return self._mend(own.to_python(value, mode="json", **options), spell)
         # Only Python's mode tells bytes from text, and only JSON's runs a serializer that hides a secret.
-        as_json = _base64_serializer(type(value)).to_python(value, mode="json", **options)
+        as_json = _base64_serializer(kind).to_python(value, mode="json", **options)
         return self._mend(_with_bytes(as_json, own.to_python(value, **options)), spell)
 
     def _key(self, key: object) -> str:

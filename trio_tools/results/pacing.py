@@ -1,4 +1,4 @@
-"""Spreading large values over turns of the event loop, which runs every task that is ready in one turn."""
+"""Spreading large values over ticks of the event loop, which runs every task that is ready in one tick."""
 
 from collections.abc import Callable
 
@@ -8,10 +8,10 @@ from ..scopes import never_stalls
 from .data import Data, as_data
 
 _LARGE = 2**16
-_MOST_IN_A_TURN = 4 * 2**20  # up to about 20 ms of converting, and of journalling
+_MOST_IN_A_TICK = 4 * 2**20  # up to about 20 ms of converting, and of journalling
 
 
-class _Turn:
+class _Tick:
     def __init__(self) -> None:
         self.size = 0
         self.queue = trio.Lock()
@@ -22,23 +22,23 @@ class _Turn:
         self.size += size
 
 
-_turns = trio.lowlevel.RunVar[_Turn]("turn")
+_ticks = trio.lowlevel.RunVar[_Tick | None]("tick")
 
 
 @never_stalls
-async def as_data_in_turn(returned: object, cancelled: Callable[[], bool]) -> Data:
-    """`as_data` on the loop. It waits, and can be cancelled, only if this turn has had its share already."""
+async def paced_data(returned: object, cancelled: Callable[[], bool]) -> Data:
+    """`as_data` on the loop. It waits, and can be cancelled, only if this tick has had its share already."""
     if not trio.lowlevel.in_trio_task():
         return as_data(returned, cancelled)
-    if (turn := _turns.get(None)) is None:
-        _turns.set(turn := _Turn())
-    if turn.size > _MOST_IN_A_TURN and not _is_small(returned):
-        async with turn.queue:
-            while turn.size > _MOST_IN_A_TURN:
+    if (tick := _ticks.get(None)) is None:
+        _ticks.set(tick := _Tick())
+    if tick.size > _MOST_IN_A_TICK and not _is_small(returned):
+        async with tick.queue:
+            while tick.size > _MOST_IN_A_TICK:
                 await trio.lowlevel.checkpoint()
     data = as_data(returned, cancelled)
     if data.size > _LARGE:
-        turn.add(data.size)
+        tick.add(data.size)
     return data
 
 

@@ -19,7 +19,18 @@ from trio.lowlevel import disable_ki_protection, enable_ki_protection
 from trio_util import move_on_when
 
 from ..processes import WorkerPool
-from ..results import Data, Reply, Result, Status, ToolError, add_warning, as_data, failure, withhold
+from ..results import (
+    Data,
+    Reply,
+    Result,
+    Status,
+    ToolError,
+    add_warning,
+    as_data,
+    failure,
+    paced_data,
+    withhold,
+)
 from ..scopes import Deadline, StallScope, leaves, move_on_after_stall, never_stalls
 from ..threads import ToolThread
 from ..tools import Call, Hook, InvalidArguments, Tool
@@ -368,7 +379,7 @@ async def _invoke(tool: Tool, call: LiveCall, stage: Stage) -> Data:
         return value if inspect.iscoroutine(value := start(context)) else as_data(value, is_unwanted)
 
     async def on_a_loop(context: object) -> Data:
-        return as_data(await (coroutine or start(context)), is_unwanted)
+        return await paced_data(await (coroutine or start(context)), is_unwanted)
 
     coroutine = None
     if tool.isolation is not None:

@@ -65,7 +65,9 @@ class _Shape:
         self._tags = [tags_of(option, walk.root) for option in self._objects] if self._objects[1:] else []
         self._arrays = [option for option in self._options if "array" in _types(option)]
         self._longest_prefix = max((len(each.get("prefixItems", ())) for each in self._arrays), default=0)
-        self._converts = walk.convert_scalars or any(each.keys() & {"const", "enum"} for each in self._options)
+        self._converts = walk.convert_scalars or any(
+            each.keys() & {"const", "enum"} for each in self._options
+        )
         # The classes whose instances need no closer look.
         self.settled = {cls for cls, names in _JSON_TYPES.items() if self._types.intersection(names)}
         if any(option.keys().isdisjoint(("type", "const", "enum")) for option in self._options):
