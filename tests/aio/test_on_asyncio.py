@@ -226,6 +226,30 @@ async def test_statistics_name_the_users_line(name):
     ]
 
 
+@pytest.mark.parametrize("shielder", ["the tool", "another task"])
+async def test_a_task_that_is_made_first_and_then_shielded_is_not_cancelled(shielder):
+    ready, steps = threading.Event(), []
+
+    async def write():
+        ready.set()
+        await asyncio.sleep(0.2)
+        steps.append("written")
+
+    async def shield(task):
+        await asyncio.shield(task)
+
+    async def save() -> None:
+        task = asyncio.create_task(write())  # as asyncio's documentation advises
+        if shielder == "the tool":
+            await shield(task)
+        else:
+            await asyncio.wait([asyncio.create_task(shield(task))])
+
+    async with session_of(save, grace=30) as session:
+        result = await interrupted(session, "save", ready)
+        assert (result.status, result.still_running, steps) == ("interrupted", False, ["written"])
+
+
 async def test_a_value_becomes_data_on_the_tools_own_loop():
     async def rows() -> dict:
         loop = asyncio.get_running_loop()

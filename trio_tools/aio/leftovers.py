@@ -24,12 +24,12 @@ class Leftovers:
         self.open = True
         self._fn = fn
         self._own: set[asyncio.Task[Any]] = set()
-        self._shielded: set[asyncio.Task[Any]] = set()
+        self._shielded: set[asyncio.Task[Any]] = set()  # those of `_own` that are left to end
         self._spared: dict[asyncio.Future[Any] | concurrent.futures.Future[None], str] = {}
         self._processes: list[asyncio.SubprocessTransport] = []
 
     def __bool__(self) -> bool:
-        return bool(self._own or self._shielded or self._spared or self._processes)
+        return bool(self._own or self._spared or self._processes)
 
     def add_task(self, task: "asyncio.Task[Any]", coroutine: object, frame: FrameType) -> None:
         """Sort a task by the code that asked for it, the first outside asyncio from `frame` up."""
@@ -38,9 +38,11 @@ class Leftovers:
             shielded |= frame.f_code is asyncio.shield.__code__
             frame = frame.f_back
         if shielded or _is_within(frame.f_code, self._code):
-            tasks = self._shielded if shielded else self._own
-            tasks.add(task)
-            task.add_done_callback(tasks.discard)
+            self._own.add(task)
+            task.add_done_callback(self._own.discard)
+            task.add_done_callback(self._shielded.discard)
+            if shielded:
+                self._shielded.add(task)
         else:  # it may serve other calls too, as the reader of a client that connects at first use does
             self.spare(task, f"the task {_name(coroutine)}, started by {frame.f_code.co_name}")
 
@@ -54,18 +56,25 @@ class Leftovers:
     def pids(self) -> list[int]:
         return [process.get_pid() for process in self._live_processes()]
 
+    def note_shields(self) -> None:
+        """Find the tasks that were made first and shielded later. A cancellation would wipe out the trace."""
+        for task in self._own:
+            callbacks = getattr(task, "_callbacks", None) or ()
+            if any(_name(callback).startswith("shield.<locals>.") for callback, _ in callbacks):
+                self._shielded.add(task)
+
     def awaited(self) -> list[object]:
         """The coroutines that `end` waits for."""
-        return [task.get_coro() for task in self._own | self._shielded]
+        return [task.get_coro() for task in self._own.copy()]
 
     async def end(self, patience: float) -> list[str]:
         """End the call's own tasks, and name the rest if it is not over within `patience`."""
-        told: set[asyncio.Task[Any]] = set()
-        while tasks := self._own | self._shielded:
-            for task in self._own - told:  # once each, or their clean-up would be cut short
+        while self._own:
+            self.note_shields()
+            for task in self._own - self._shielded:
                 task.cancel()
-            told |= self._own
-            await asyncio.wait(tasks, timeout=patience or _POLL)
+            self._shielded |= self._own  # once each, or their clean-up would be cut short
+            await asyncio.wait(self._own.copy(), timeout=patience or _POLL)
         self.open = False
         loop = asyncio.get_running_loop()
         give_up_at = loop.time() + patience

@@ -88,6 +88,7 @@ async def _supervise(ctx: Context[Any], fn: Callable[..., object], run: Callable
                 begin,
                 name=f"{getattr(ctx.tool, 'name', 'a hook')} ({ctx.call_id})",
                 unstarted=lambda: ctx.waiting_for("the asyncio loop"),
+                before_cancel=leftovers.note_shields,
                 patience=0.75 * ctx.grace,
                 on_overdue=on_overdue,
             )
