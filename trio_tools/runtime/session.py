@@ -132,7 +132,8 @@ class Session(trio.abc.AsyncResource):
 
     async def wait_tools_changed(self) -> None:
         """Return when `tools` next changes."""
-        await self._shared.policy.tools.wait_changed()
+        with self._shared.policy.tools.watch((changed := trio.Event()).set):
+            await changed.wait()
 
     def note(self, text: str) -> None:
         """Add a line to the result of the call that opened this session, if a call did."""

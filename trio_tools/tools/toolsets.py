@@ -92,12 +92,6 @@ class ToolList:
         finally:
             self._watchers.remove(callback)
 
-    async def wait_changed(self) -> None:
-        """Return when the tools next change."""
-        changed = trio.Event()
-        with self.watch(changed.set):
-            await changed.wait()
-
     def __iter__(self) -> Iterator[Tool]:
         return iter(self.by_name.values())
 
