@@ -87,7 +87,8 @@ async def die() -> str:
 
 def serve_http(listener):
     import uvicorn
-    from starlette.responses import Response
+    from starlette.requests import Request
+    from starlette.responses import JSONResponse, Response
 
     streamable, sse = server.streamable_http_app(), server.sse_app()
 
@@ -98,6 +99,15 @@ def serve_http(listener):
             await Response(status_code=401)(scope, receive, send)
         elif headers.get(b"mcp-session-id") == b"forgotten-by-express":
             await Response("Bad Request: No valid session ID provided", 400)(scope, receive, send)
+        elif (session := headers.get(b"mcp-session-id", b"").decode()).startswith("answer "):
+            _, status, message = session.split(" ", 2)
+            error = {"code": -32603, "message": message}
+            answer = {
+                "jsonrpc": "2.0",
+                "id": (await Request(scope, receive).json()).get("id"),
+                "error": error,
+            }
+            await JSONResponse(answer, int(status))(scope, receive, send)
         elif path == "/old/mcp" and headers.get(b"mcp-method") == b"server/discover":
             await Response(status_code=400)(scope, receive, send)
         elif path.endswith("/mcp"):

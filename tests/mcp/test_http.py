@@ -137,7 +137,7 @@ class Meddler(httpx2.Auth):
         yield request
 
 
-@pytest.mark.parametrize("unknown", ["forgotten", "forgotten-by-express"])
+@pytest.mark.parametrize("unknown", ["forgotten", "forgotten-by-express", "answer 400 No valid session ID"])
 async def test_an_expired_session_is_reopened_and_its_calls_are_sent(site, unknown):
     auth = Meddler()
     async with open_checked_session(site.server("sessions", auth=auth)) as session:
@@ -145,6 +145,15 @@ async def test_an_expired_session_is_reopened_and_its_calls_are_sent(site, unkno
         results = await session.run([Call(f"c{n}", "sessions.add", {"a": n, "b": 1}) for n in range(5)])
         assert [result.unwrap() for result in results] == [1, 2, 3, 4, 5]
         assert auth.session not in auth.replacements
+
+
+@pytest.mark.parametrize("answer", ["404 Ordered, but no invoice", "400 Saved, but session_id 7 is closed"])
+async def test_a_tools_own_refusal_is_not_taken_for_an_expired_session(site, answer):
+    auth = Meddler()
+    async with open_checked_session(site.server("sessions", auth=auth)) as session:
+        auth.replacements[auth.session] = f"answer {answer}"
+        result = await session.call("sessions.add", {"a": 1, "b": 1})
+        assert (result.status, answer[4:] in result.text) == ("failed", True)
 
 
 @pytest.mark.parametrize("dialect", ["current", "sessions"])

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import json
 import logging
 import re
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -24,6 +25,7 @@ _HEADER_VALUE = re.compile(r"([!-~]([\t -~]*[!-~])?)?")
 _NO_SESSION = re.compile(
     rb"session.?id|(invalid|unknown|no valid) session|session (not found|expired)", re.IGNORECASE
 )
+_PLAINLY_NO_SESSION = re.compile(rb"no valid session id|session not found", re.IGNORECASE)
 _EXPIRED = "its session has expired"
 
 
@@ -50,6 +52,15 @@ def _error_response(status: int, request: httpx2.Request, code: int, message: st
     return httpx2.Response(status, json=body, request=request)
 
 
+def _has_no_session(request: httpx2.Request, response: httpx2.Response) -> bool:
+    with suppress(ValueError, KeyError, TypeError):
+        # An answer to this very request may come from a tool that has run, and must not run again.
+        if response.json()["id"] == json.loads(request.content)["id"]:
+            return bool(_PLAINLY_NO_SESSION.search(response.content))
+    # The protocol says 404, but servers after the TypeScript SDK's examples say 400.
+    return response.status_code == 404 or bool(_NO_SESSION.search(response.content))
+
+
 class _Client(httpx2.AsyncClient):
     """Sees what the SDK hides: it words a 401 and a 503 alike, and lets an error of `auth` end all calls."""
 
@@ -74,9 +85,8 @@ class _Client(httpx2.AsyncClient):
         if response.is_error and self.on_refusal is not None:
             self.on_refusal("refused a message")
         if response.status_code in (400, 404) and "mcp-session-id" in request.headers:
-            # The protocol says 404, but servers after the TypeScript SDK's examples say 400.
-            body = await response.aread()
-            if response.status_code == 404 or _NO_SESSION.search(body):
+            await response.aread()
+            if _has_no_session(request, response):
                 return _error_response(404, request, types.INVALID_REQUEST, _EXPIRED)
         return response
 
