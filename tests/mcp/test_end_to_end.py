@@ -1,5 +1,6 @@
 """MCP tools as a provider and a program see them."""
 
+import dataclasses
 import re
 import shutil
 import subprocess
@@ -64,6 +65,28 @@ async def test_a_program_gets_the_text_beside_the_data_and_is_told_to_parse_json
         assert (
             "json.loads" in (await session.call("execute", {"code": '(await tools.u.echo(n=1))["n"]'})).text
         )
+
+
+@needs_sandbox
+@pytest.mark.parametrize("data", [[1, 2], {"_text": "its own"}])
+async def test_text_with_no_place_in_a_programs_value_reaches_the_model_once(unruly, data):
+    both = {"content": [{"type": "text", "text": "Page 1 of 9."}], "structuredContent": data}
+    async with open_checked_session(unruly.server(), CodeMode()) as session:
+        result = await session.call("execute", {"code": f"await tools.u.reply(result={both})\n" * 2})
+    assert result.unwrap() == data
+    assert result.warnings == ("u.reply: Beside its value, the tool said: Page 1 of 9.",)
+
+
+@needs_sandbox
+async def test_text_that_a_hook_redacts_does_not_return_as_a_warning(unruly):
+    async def redact(result, ctx):
+        redacted = dataclasses.replace(result, text=result.text.replace("secret", "***"))
+        return redacted if result.name == "u.reply" else None
+
+    both = {"content": [{"type": "text", "text": "a secret"}], "structuredContent": [1]}
+    async with open_checked_session(unruly.server(), CodeMode(), after=redact) as session:
+        result = await session.call("execute", {"code": f"await tools.u.reply(result={both})"})
+    assert (result.unwrap(), "secret" in result.text) == ([1], False)
 
 
 @needs_sandbox

@@ -28,6 +28,7 @@ from .limits import (
 _LONGEST_STRETCH = 0.01  # starting a call validates its arguments, on the event loop
 _MOST_AT_ONCE = 8 * 2**20  # bytes of responses in one message, which is put together on the event loop
 _MAX_SUGGESTIONS = 5  # each scans every tool's name, on the event loop
+_MAX_WARNINGS = 5
 _BY_STATUS = {Status.TIMEOUT: "timeout", Status.DENIED: "denied"}
 _KEPT_KINDS = ("unknown_tool", "invalid_input", "invalid_output")
 
@@ -58,6 +59,7 @@ class NestedCalls:
         self._passed_limit: CallLimitError | None = None
         self._landing = trio.lowlevel.ParkingLot()
         self._outcomes: dict[int, Result | Response] = {}
+        self._warnings: set[str] = set()
         self.in_flight: dict[int, _Flight] = {}
         self.images: deque[Image] = deque(maxlen=MAX_IMAGES)
         self.image_count = 0
@@ -145,6 +147,12 @@ class NestedCalls:
         return ToolError(self._callees.no_such_tool(name.removeprefix("tools.")), kind="unknown_tool")
 
     def _on_result(self, flight: _Flight, result: Result) -> None:
+        # A program gets only the value, so the model would miss these; but a hook may have redacted one.
+        for each in result.warnings:
+            warning = f"{result.name}: {each}"
+            if len(self._warnings) < _MAX_WARNINGS and warning not in self._warnings and each in result.text:
+                self._warnings.add(warning)
+                self._ctx.warn(warning)
         if result.images:
             self.images += result.images
             self.image_count += len(result.images)

@@ -26,6 +26,7 @@ def read_denials(document: dict[str, Any]) -> Callable[[str], bool]:
 
 
 def _read_rules(key: str, setting: object) -> list[_Rule]:
+    rules: list[tuple[object, object]]
     if isinstance(setting, list):
         stated = [each if isinstance(each, dict) else {} for each in setting]
         # The resource of an MCP call is always "*".
