@@ -329,6 +329,29 @@ def test_a_lingering_thread_is_stopped_after_the_event_loop_has_gone():
     assert unwound.wait(30)
 
 
+def test_a_ctrl_c_during_the_cancellation_does_not_spare_the_thread(monkeypatch):
+    start_thread_soon, unwound = trio.lowlevel.start_thread_soon, threading.Event()
+
+    def ctrl_c_first(*args):
+        signal.raise_signal(signal.SIGINT)
+        start_thread_soon(*args)
+
+    def work():
+        try:
+            polls(None)
+        finally:
+            unwound.set()
+
+    monkeypatch.setattr(trio.lowlevel, "start_thread_soon", ctrl_c_first)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            trio.run(cancelled, work)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert unwound.wait(10)
+
+
 async def left_alone(work, release):
     thread = await cancelled(work)
     assert thread.running

@@ -72,6 +72,7 @@ class Bridge:
         with suppress(RuntimeError):  # the loop is closed
             self.loop.call_soon_threadsafe(fn, *args)
 
+    @trio.lowlevel.enable_ki_protection
     async def to_asyncio(
         self,
         fn: Callable[[], Awaitable[T]],

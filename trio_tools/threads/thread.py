@@ -71,6 +71,7 @@ class ToolThread(Generic[T]):
         """Whether `work` has begun and not ended."""
         return self.started and self._outcome is None
 
+    @trio.lowlevel.enable_ki_protection
     async def run(self) -> T:
         """Return or raise what `work` does.
 
