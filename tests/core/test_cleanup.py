@@ -99,7 +99,7 @@ async def test_a_call_that_only_waited_never_started(autojump_clock):
         early, late = [await session.call("needs_a_gpu", timeout=seconds) for seconds in (5, 15)]
     assert (early.status, early.started, late.status, late.started) == ("timeout", False, "timeout", True)
     assert ("waiting for a GPU" in early.text, "waiting for a GPU" in late.text) == (True, False)
-    assert "may be done" not in early.text
+    assert ("may be done" in early.text, "try the same call again" in early.text) == (False, True)
 
 
 async def test_a_pause_and_its_end_are_events(autojump_clock):

@@ -73,6 +73,22 @@ async def test_an_interrupt_reaches_nested_calls(autojump_clock, nursery):
     assert result.calls[0].error.kind == "interrupted"
 
 
+@pytest.mark.parametrize("how", ["call", "run", "start"])
+async def test_an_interrupt_in_an_async_turn_is_the_users(autojump_clock, nursery, how):
+    async with open_test_session(relay, dead_await) as session:
+        nursery.start_soon(interrupt_at, 2, session)
+        async with session.turn() as turn:
+            if how == "start":
+                turn.start(Call("c", "relay", {"name": "dead_await"}))
+                await turn.wait()
+            elif how == "run":
+                await session.run(batch(("relay", {"name": "dead_await"})))
+            else:
+                await session.call("relay", {"name": "dead_await"})
+    [result] = turn.results
+    assert [each.error.kind for each in (result, *result.calls)] == ["interrupted"] * 2
+
+
 async def test_an_interrupt_leaves_other_sessions_alone(autojump_clock, nursery):
     async with open_runtime([nap]) as runtime, runtime.open_session() as one, runtime.open_session() as two:
         nursery.start_soon(interrupt_at, 1, one)

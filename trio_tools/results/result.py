@@ -145,7 +145,9 @@ def _state(result: Result) -> list[str]:
         lines.append(f"{what} is still running and may yet take effect.")
     unanswered = result.error is not None and result.error.kind == "unanswered"
     advice = _ADVICE.get("unanswered" if unanswered else result.status)
-    if result.status is Status.TIMEOUT:
+    if result.status is Status.TIMEOUT and not (result.started or unanswered):
+        advice = "You may try the same call again later."
+    elif result.status is Status.TIMEOUT:
         advice = result.metadata.get("timeout_advice", advice)
     if advice:
         lines.append(str(advice))

@@ -162,11 +162,12 @@ class Session(trio.abc.AsyncResource):
     def _cancel_scopes(self, kind: str, reason: str) -> None:
         cause = interruption(kind, reason)
         self._interrupts += 1
-        for batch, nursery in self._batches.items():
+        for batch in self._batches:  # first, since one batch's scope may enclose the others and the calls
             batch.cause = batch.cause or cause
-            nursery.cancel_scope.cancel(cause.kind)
         for call in self._calls:
             call.cancel(cause)
+        for nursery in self._batches.values():
+            nursery.cancel_scope.cancel(cause.kind)
         if self._turn is not None:
             self._turn.interrupted = True
             self._turn._scope.cancel("the session was interrupted")
