@@ -160,6 +160,7 @@ async def test_with_a_workspace_nothing_else_can_be_read_or_changed(tmp_path):
             for d in ("shelf", "outside")
         ),
         *("open(outside + '/file')", "open('../outside/file')", "os.listdir(outside)", "os.listdir('..')"),
+        "os.open(outside + '/file', os.O_WRONLY | os.O_RDWR)",
         *("open('link')", "open('link', 'w')", "open(shelf + '/link/file')"),
         "os.open('../outside/file', os.O_RDONLY, dir_fd=os.open('.', os.O_RDONLY))",
         "os.fchmod(os.open(shelf + '/file', os.O_RDONLY), 0)",

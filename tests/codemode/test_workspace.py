@@ -74,6 +74,26 @@ async def test_files_that_are_left_open_are_whole(tmp_path):
     assert found == (b"a", b"b", b"c")
 
 
+@pytest.mark.parametrize("last_line", ["None", "1 / 0", "for n in range(2): 1 / n"])
+async def test_a_shelf_and_a_database_that_are_left_open_are_whole(last_line):
+    write = f"""
+        import shelve, sqlite3
+        shelf, db = shelve.open('shelf', writeback=True), sqlite3.connect('a.db')
+        shelf['rows'] = []
+        shelf['rows'].append(1)
+        db.executescript('PRAGMA journal_mode = WAL; CREATE TABLE t AS SELECT 2')
+        {last_line}
+    """
+    read = """
+        import shelve, shutil, sqlite3
+        copy = sqlite3.connect(shutil.copy2('a.db', 'b.db'))
+        shelve.open('shelf')['rows'], copy.execute('SELECT * FROM t').fetchone()
+    """
+    async with open_programs(workspace=True) as run:
+        await run(write)
+        assert value_of(await run(read)) == [[1], [2]]
+
+
 async def test_no_lock_outlasts_its_program_and_sqlite_can_wait_for_one(tmp_path):
     write = "import sqlite3\ndb = sqlite3.connect('a.db', timeout={})\ndb.execute('BEGIN EXCLUSIVE')\nNone"
 
@@ -139,6 +159,13 @@ async def test_a_running_program_is_stopped_even_for_files_with_no_name():
     assert ending_of(result) == ("failed", "workspace_limit", 4)
 
 
+async def test_quick_programs_cannot_pile_up_files_with_no_name():
+    async with open_programs(workspace=True, keep_state=True) as run:
+        await run("import tempfile\nheld = []")
+        hold = "held.append(tempfile.TemporaryFile())\nheld[-1].truncate(2**29)"
+        assert not all([(await run(hold)).ok for _ in range(5)])
+
+
 async def test_an_overfull_folder_takes_no_more_until_files_are_deleted():
     async def fill(ctx: Context) -> None:
         with (await code_mode.workspace(ctx) / "big").open("w") as file:
@@ -173,24 +200,41 @@ async def test_files_outlast_the_fork_server():
 
 
 HOST = """
-import os, trio
+import os, psutil, sys, trio
 from tests.codemode.harness import open_programs
 
 async def main():
     async with open_programs(workspace=True) as run:
         print((await run("import os; open('a', 'w'); os.getcwd()")).value, flush=True)
+        if sys.argv[1:] == ["with its server"]:
+            (server,) = psutil.Process().children()
+            server.kill()
         os._exit(0)
 
 trio.run(main)
 """
 
 
-def test_the_folder_of_a_host_that_crashed_is_removed_by_the_next(tmp_path, monkeypatch):
+def crash(how, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", None)
-    left = subprocess.check_output([sys.executable, "-c", HOST], cwd=Path(__file__).parents[2], text=True)
+    left = subprocess.check_output(
+        [sys.executable, "-c", HOST, how], cwd=Path(__file__).parents[2], text=True
+    )
     assert Path(left.strip(), "a").is_relative_to(tmp_path)
-    trio.run(lambda: run_once("1", workspace=True))
+    return Path(left.strip())
+
+
+async def test_the_folder_of_a_host_that_crashed_is_removed(tmp_path, monkeypatch):
+    crash("alone", tmp_path, monkeypatch)
+    await until(lambda: os.listdir(tmp_path) == [])
+
+
+async def test_if_the_fork_server_died_too_the_next_host_removes_it_at_opening(tmp_path, monkeypatch):
+    left = crash("with its server", tmp_path, monkeypatch)
+    assert left.exists()
+    async with CodeMode(workspace=True):
+        assert not left.exists()
     assert os.listdir(tmp_path) == []
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -184,7 +184,10 @@ class Pool:
 
 @asynccontextmanager
 async def open_pool(
-    engine: Engine, max_workers: int, idle_timeout: float, trial_folder: str | None
+    engine: Engine,
+    max_workers: int,
+    idle_timeout: float,
+    trial_folder: AbstractAsyncContextManager[str | None],
 ) -> AsyncIterator[Pool]:
     """Raise `RuntimeError` if no worker can be had, so that the host learns it before a model does."""
     async with AsyncExitStack() as exits:
@@ -192,7 +195,8 @@ async def open_pool(
             await exits.enter_async_context(engine)
             nursery = await exits.enter_async_context(open_plain_nursery())
             pool = Pool(engine, nursery, max_workers, idle_timeout)
-            await pool.discard(await pool.take(trial_folder))
+            async with trial_folder as folder:  # closing a scratch folder removes those of dead hosts too
+                await pool.discard(await pool.take(folder))
         except WorkerError as error:
             raise RuntimeError(str(error)) from error.__cause__
         yield pool

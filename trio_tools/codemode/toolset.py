@@ -140,8 +140,9 @@ class CodeMode:
         sources = [each for each in self._tools or () if not isinstance(each, str)]
         patterns = None if self._tools is None else [each for each in self._tools if isinstance(each, str)]
         async with (
-            open_folder(self._access) as trial_folder,
-            open_pool(self._new_engine(), self._max_workers, self._idle_timeout, trial_folder) as pool,
+            open_pool(
+                self._new_engine(), self._max_workers, self._idle_timeout, open_folder(self._access)
+            ) as pool,
             open_tools(sources) as given,
         ):
             selection = Selection(

@@ -62,12 +62,17 @@ class Access:
                 raise ValueError(f"{path} holds other sessions' scratch folders; name a folder inside it")
         if self.folder is None:
             return
-        # A module that a program left on the host's import path would run unconfined.
-        for path in map(os.path.realpath, (*self.read_only, *sys.path, os.path.dirname(__file__))):
+        imported = map(os.path.realpath, (*sys.path, os.path.dirname(__file__)))
+        reasons = dict.fromkeys(self.read_only, "it is read-only")
+        reasons |= dict.fromkeys(
+            imported, "the host imports from it, so a module left there would run unconfined"
+        )
+        for path, reason in reasons.items():
             if Path(path).is_relative_to(self.folder):
                 raise ValueError(
-                    f"the workspace {self.folder} holds {path}, which programs must not change: it is "
-                    "read-only, or the host imports from it. Give them a folder of their own"
+                    f"the workspace cannot be {self.folder}. Programs must not change {path}: {reason}. "
+                    f"Give them a folder of their own, such as {os.path.join(self.folder, 'out')}, "
+                    "and name their inputs as read-only"
                 )
 
     @property
@@ -157,9 +162,9 @@ class Watch:
         self.exceeded = False
 
     async def begin(self, pid: int) -> None:
+        self._pid = pid
         with self._ctx.frozen_time():
             self._before = await self._scan()
-        self._pid = pid
         # Or programs that each overshoot would fill the disk between them. The worker cannot lift the limit.
         overfull = self._is_scratch and self._before.size >= 2 * MAX_SIZE
         if sys.platform == "linux":

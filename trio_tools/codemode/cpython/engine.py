@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 import sys
 from collections import deque
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,13 @@ from .worker import wire
 _SPARES = 2
 _START_SECONDS = 60
 _TIDY_DELAY = 0.001
+# What the fork server becomes if the host dies. Closing a scratch folder removes those of dead hosts too.
+_SWEEP = """
+import sys
+sys.path[:] = sys.argv[1:]
+import trio, trio_tools.processes
+trio.run(trio_tools.processes.ScratchFolder().aclose)
+"""
 _PACKAGE_NOTES = {
     "pandas": "A DataFrame crosses as a list of rows.",
     "matplotlib": "`plt.show()`, or a figure as the value, shows you the chart.",
@@ -158,5 +166,6 @@ async def _file_settings(access: Access) -> dict[str, Any]:
         "landlock": landlock.__file__,
         "read_only": access.read_only,
         "max_size": MAX_SIZE,
+        "sweep": [sys.executable, "-c", _SWEEP, *map(os.path.abspath, sys.path)],
         "packages": await trio.to_thread.run_sync(packages.locate, access.packages),
     }

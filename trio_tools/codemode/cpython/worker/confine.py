@@ -141,7 +141,9 @@ def _allow_files(seccomp: Any, rules: Any) -> None:
     for name in _ALLOWED_WITH_FILES:
         allow(name)
     for name, flags in (("open", 1), ("openat", 2)):
-        allow(name, (flags, os.O_PATH, 0), (flags + 1, _SPECIAL_MODES, 0))  # Landlock lets any O_PATH through
+        # Landlock lets any open through that asks neither to read nor to write: O_PATH, or the fourth mode.
+        for access in (os.O_RDONLY, os.O_WRONLY, os.O_RDWR):
+            allow(name, (flags, os.O_PATH | os.O_ACCMODE, access), (flags + 1, _SPECIAL_MODES, 0))
     for name, mode in (("mkdir", 1), ("mkdirat", 2)):
         allow(name, (mode, stat.S_IRWXU, stat.S_IRWXU))  # the host must be able to look inside
     for name in ("fcntl", "fcntl64"):

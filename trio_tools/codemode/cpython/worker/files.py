@@ -9,6 +9,7 @@ import mimetypes
 import os
 import pathlib
 import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Callable
@@ -58,6 +59,13 @@ def enter(folder: str) -> None:
     mimetypes.knownfiles.clear()  # it would see that they exist, and then fail to read them
     # No mode or time can be changed, so a copy has the contents alone.
     vars(shutil).update(copymode=_copy_nothing, copystat=_copy_nothing)
+    vars(os)["chmod"] = functools.partial(_chmod_if_different, os.chmod)
+
+
+def _chmod_if_different(chmod: Callable[..., None], path: Any, mode: int, **options: Any) -> None:
+    """`shelve`, for one, gives each file the mode that it already has."""
+    if stat.S_IMODE(os.stat(path, **options).st_mode) != stat.S_IMODE(mode):
+        chmod(path, mode, **options)
 
 
 def _copy_nothing(source: object, target: object, *, follow_symlinks: bool = True) -> None:
@@ -66,19 +74,20 @@ def _copy_nothing(source: object, target: object, *, follow_symlinks: bool = Tru
 
 def finish(warn: Warn, *, keep_state: bool) -> None:
     """Leave the files as a script does when it exits, since the worker is only ever killed."""
-    is_writing = False
     for file in [each for each in gc.get_objects() if issubclass(type(each), _FILE)]:
         with contextlib.suppress(ValueError, AttributeError):  # closed, only in memory, or half made
             if file.fileno() > 2 and file.writable():
-                is_writing = True
                 try:
                     file.flush()
                 except OSError as error:
                     warn(None, f"A file that was left open could not be written: {error}")
     if keep_state:
         return
-    if is_writing:
-        vars(sys.modules["__main__"]).clear()  # an archive is whole only once it is closed
+    # An archive, a shelf or a database is whole only once it is closed.
+    variables = vars(sys.modules["__main__"])
+    while variables:
+        variables.popitem()  # the latest first, since its finalizer may use the earlier ones
+    gc.collect()
     for descriptor in range(CHANNEL + 1, MAX_OPEN_FILES):  # or its locks would last until the kill
         with contextlib.suppress(OSError):
             os.close(descriptor)

@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import json
 import os
+import select
 import signal
 import socket
 import sys
@@ -25,8 +26,18 @@ _SIGNALS = {wire.PAUSE: signal.SIGSTOP, wire.CONTINUE: signal.SIGCONT, wire.LOCA
 
 def main() -> NoReturn:
     os.open(os.devnull, os.O_WRONLY)  # or, if the host has no standard error, a channel would take its number
-    Server(**json.loads(sys.argv[1])).serve(socket.socket(fileno=0))
+    settings, environment, control = json.loads(sys.argv[1]), dict(os.environ), socket.socket(fileno=0)
+    Server(**settings).serve(control)
+    if (given := settings.get("files")) and _has_died(control):
+        os.execve(sys.executable, given["sweep"], environment | {"TMPDIR": os.path.dirname(given["home"])})
     os._exit(0)
+
+
+def _has_died(host: socket.socket) -> bool:
+    """A host that is only closing keeps its end open for reading."""
+    poll = select.poll()
+    poll.register(host, select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 class Server:
