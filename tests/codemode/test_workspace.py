@@ -62,6 +62,8 @@ async def test_files_that_are_left_open_are_whole(tmp_path):
         import gzip, zipfile
         plain, packed, archive = open('a', 'w'), gzip.open('b.gz', 'wt'), zipfile.ZipFile('c.zip', 'w')
         plain.write('a'), packed.write('b'), archive.writestr('inner', 'c')
+        circle = [packed]
+        circle.append(circle)
     """
     folder = tmp_path / "not" / "yet"
     assert (await run_once(program, workspace=folder)).metadata["files"] == ["a", "b.gz", "c.zip"]

@@ -74,13 +74,7 @@ def _copy_nothing(source: object, target: object, *, follow_symlinks: bool = Tru
 
 def finish(warn: Warn, *, keep_state: bool) -> None:
     """Leave the files as a script does when it exits, since the worker is only ever killed."""
-    for file in [each for each in gc.get_objects() if issubclass(type(each), _FILE)]:
-        with contextlib.suppress(ValueError, AttributeError):  # closed, only in memory, or half made
-            if file.fileno() > 2 and file.writable():
-                try:
-                    file.flush()
-                except OSError as error:
-                    warn(None, f"A file that was left open could not be written: {error}")
+    _flush_files(warn)
     if keep_state:
         return
     # An archive, a shelf or a database is whole only once it is closed.
@@ -91,3 +85,13 @@ def finish(warn: Warn, *, keep_state: bool) -> None:
     for descriptor in range(CHANNEL + 1, MAX_OPEN_FILES):  # or its locks would last until the kill
         with contextlib.suppress(OSError):
             os.close(descriptor)
+
+
+def _flush_files(warn: Warn) -> None:
+    for file in [each for each in gc.get_objects() if issubclass(type(each), _FILE)]:
+        with contextlib.suppress(ValueError, AttributeError):  # closed, only in memory, or half made
+            if file.fileno() > 2 and file.writable():
+                try:
+                    file.flush()
+                except OSError as error:
+                    warn(None, f"A file that was left open could not be written: {error}")
