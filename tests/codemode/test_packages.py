@@ -161,3 +161,11 @@ def test_the_command_line_takes_packages_and_folders(tmp_path):
     command = [sys.executable, "-m", "trio_tools", "run", "-", *options]
     subprocess.run(command, input=program, text=True, cwd=tmp_path, check=True)
     assert (tmp_path / "out" / "twice").read_text() == "42"
+
+
+def test_the_command_line_says_what_it_did_not_keep():
+    program = "from PIL import Image\nimage = Image.new('L', (1, 1))\nimage.save('a.png')\nimage.show()"
+    command = [sys.executable, "-m", "trio_tools", "run", "-", "--package", "PIL"]
+    said = subprocess.run(command, input=program, text=True, capture_output=True, check=True).stderr
+    assert "--workspace keeps them" in said
+    assert "--json includes them" in said

@@ -37,6 +37,10 @@ def main(args: argparse.Namespace) -> int:
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return _BAD_USAGE
+    if result.metadata.get("files") and not args.workspace:
+        print("warning: its files went with the scratch folder; --workspace keeps them", file=sys.stderr)
+    if result.images and not args.json:
+        print("warning: its pictures cannot be shown here; --json includes them", file=sys.stderr)
     return _EXIT_CODES.get(result.status, _FAILED)
 
 
