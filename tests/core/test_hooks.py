@@ -90,6 +90,11 @@ async def test_a_hook_that_goes_wrong_fails_closed(autojump_clock, side, hook, s
     assert ("ended as ok" in result.text) == (side == "after")
 
 
+async def test_a_hook_that_is_not_async_is_named_as_the_cause():
+    async with open_test_session(add, before=lambda call, ctx: None) as session:
+        assert "must be an async function" in (await session.call("add", ONE_TWO)).text
+
+
 async def test_each_hook_has_the_timeout_for_itself(autojump_clock):
     async def slow(*_):
         await trio.sleep(4)

@@ -160,6 +160,8 @@ def explain(error: BaseException, name: str, subject: str, kind: str, *, show_er
                 f"{subject} raised {type(error).__name__}: it uses asyncio, and runs under Trio. "
                 "The host must wrap it in trio_tools.aio.on_asyncio."
             )
+        if kind == "hook" and type(error) is TypeError and "await" in str(error):
+            return f"{subject} raised TypeError: a hook must be an async function."
         if show_errors:
             return f"{subject} raised {''.join(traceback.format_exception_only(error)).strip()}"
         return f"{subject} raised {type(error).__name__}."

@@ -152,10 +152,8 @@ async def _wait_for_lingering(
     )
     if not stages:
         return
-    if (
-        threading.current_thread() is not threading.main_thread()
-        or signal.getsignal(SIGINT) is signal.SIG_IGN
-    ):
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(SIGINT) is signal.SIG_IGN:
         log.warning("closing waits for %s", holders)
         return
     # In any task but the main one, the first Ctrl-C arrives as a cancellation that names it.

@@ -13,15 +13,7 @@ from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, e
 from ..results import Draft, ErrorInfo, Reply, Result, SessionLog, Status, failure
 from ..scopes import never_stalls, open_plain_nursery
 from ..settings import check_call_timeout
-from ..tools import (
-    Arguments,
-    Call,
-    InvalidArguments,
-    Policy,
-    RunningCall,
-    Tool,
-    host,
-)
+from ..tools import Arguments, Call, InvalidArguments, Policy, RunningCall, Tool, host
 from .call import LiveCall, Siblings
 from .dispatch import dispatch, dispatch_soon, review
 from .report import cancelled, report

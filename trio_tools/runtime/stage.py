@@ -100,12 +100,11 @@ class Stage:
         """Name the cause if the deadline has passed. Several tasks wake then, and any may be first to ask."""
         if trio.current_time() >= (deadline := self.deadline).at:
             if deadline.patience is None:
-                self.cancel(
-                    Cause(Status.TIMEOUT, "timeout", f"timed out after {deadline.seconds:g} s.", deadline.at)
-                )
+                kind, reason = "timeout", f"timed out after {deadline.seconds:g} s."
             else:
+                kind = "unanswered"
                 reason = f"waited {deadline.patience:g} s for a person and went unanswered."
-                self.cancel(Cause(Status.TIMEOUT, "unanswered", reason, deadline.at))
+            self.cancel(Cause(Status.TIMEOUT, kind, reason, deadline.at))
 
     def finish(self) -> None:
         """The code has returned or raised: cancel what it left in its nursery."""
