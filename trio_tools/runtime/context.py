@@ -245,10 +245,10 @@ class Context(Injected, Generic[Deps]):
         try:
             with self._pending():
                 yield
-        except BaseException:
+        except BaseException as error:
             self._check_deadline()
             if self._stage.cause is None:  # the tool may catch this, and go on to its work
-                self._call.waiting_for = None
+                self._call.waiting_for, self._stage.failed_wait = None, error
             raise
         self._call.waiting_for = None
 

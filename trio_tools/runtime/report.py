@@ -24,6 +24,8 @@ def report_stage(call: LiveCall, stage: Stage) -> Result:
         return report(call, None, data)
     if stage.returned:
         call.waiting_for = None
+    elif stage.error is not None and stage.error is stage.failed_wait:
+        call.started = False
     if call.waiting_for is not None:
         call.draft.notes.append(f"It was still waiting for {call.waiting_for}.")
     if stage.cause is not None and stage.role == "tool" and stage.returned:

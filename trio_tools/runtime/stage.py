@@ -62,6 +62,8 @@ class Stage:
     returned: bool = False
     value: Any = None
     error: BaseException | None = None
+    failed_wait: BaseException | None = None
+    """What last left a `waiting_for` block."""
 
     @property
     def succeeded(self) -> bool:
