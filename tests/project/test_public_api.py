@@ -8,6 +8,7 @@ import inspect
 import re
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import pytest
@@ -57,7 +58,8 @@ def has_docstring(thing):
 
 
 def undocumented(name, thing):
-    if not (inspect.isclass(thing) or inspect.isfunction(thing) or inspect.ismodule(thing)):
+    is_class = inspect.isclass(thing) and not typing.get_origin(thing)  # 3.10 takes dict[str, Any] for one
+    if not (is_class or inspect.isfunction(thing) or inspect.ismodule(thing)):
         return  # a constant or a type alias cannot carry a docstring
     if not has_docstring(thing):
         yield name
