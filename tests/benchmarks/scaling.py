@@ -49,8 +49,8 @@ async def thread_calls(count):
 
 async def large_value(count):
     rows = [{"id": n, "text": "é" * 40} for n in range(count)]
-    async with open_test_session(echo) as session:
-        assert "omitted" in (await session.call("echo", {"value": rows})).text
+    async with open_test_session(tool(lambda: rows, name="rows")) as session:
+        assert "omitted" in (await session.call("rows")).text
 
 
 async def tracked_tasks(count):

@@ -18,7 +18,7 @@ from trio.testing import wait_all_tasks_blocked
 from trio_util import AsyncValue
 
 from tests.core.mocks import add, batch, interrupt_at, nap, statuses
-from trio_tools import Context, Timeouts, ToolError, open_runtime, tool
+from trio_tools import Call, Context, Timeouts, ToolError, open_runtime, tool
 from trio_tools.journal import Journal, read_journal
 from trio_tools.testing import assert_no_leaks, dead_await, open_test_session, shields_cleanup
 
@@ -399,3 +399,47 @@ async def test_a_late_results_hook_runs_nothing_in_a_closed_session(autojump_clo
             await session.call("shields_cleanup", {"seconds": 30}, timeout=1)
         await trio.sleep(100)
     assert started == [True, False]
+
+
+async def test_a_late_results_hook_that_lingers_does_not_keep_the_runtime_open(autojump_clock):
+    async def slow_audit(result, ctx):
+        if not result.still_running:
+            await shields_cleanup(20)
+
+    async with (
+        open_runtime([shields_cleanup], after=slow_audit) as runtime,
+        runtime.open_session() as session,
+    ):
+        await session.call("shields_cleanup", {"seconds": 5}, timeout=1)
+        await trio.sleep(100)
+        assert runtime.statistics().lingering == ()
+
+
+async def test_a_task_that_reaches_the_nursery_after_the_tool_has_returned_is_cancelled(
+    autojump_clock, nursery
+):
+    async def server(task_status):
+        await trio.sleep(2)
+        task_status.started()
+        await trio.sleep_forever()
+
+    async def hands_out_its_nursery(ctx: Context):
+        nursery.start_soon(ctx.nursery.start, server)
+        await trio.sleep(1)
+
+    async with open_test_session(hands_out_its_nursery) as session:
+        assert (await session.call("hands_out_its_nursery")).ok
+    assert trio.current_time() == 2
+
+
+async def test_a_turn_that_is_being_left_starts_nothing(autojump_clock, nursery):
+    async def start_late():
+        await trio.sleep(1.25)
+        with pytest.raises(RuntimeError, match="needs an open"):
+            turn.start(Call("late", "shields_cleanup"))
+
+    async with open_test_session(shields_cleanup) as session, session.turn() as turn:
+        turn.start(Call("early", "shields_cleanup", {"seconds": 0.5}))
+        nursery.start_soon(start_late)
+        await trio.sleep(1)
+    assert [result.id for result in turn.results] == ["early"]

@@ -304,6 +304,7 @@ async def _see_out(call: LiveCall, stage: Stage) -> None:
             late.result = await review(late, report_late(late, stage))
     except Exception as error:
         late.result = report_fault(late, error)
+    late.done.set()
     call.emit("ended", result=late.result)
     # A sub-agent's session may be gone, but the model above it was told that something still ran.
     if session := next((each.session for each in call.lineage() if not each.session.closed), None):

@@ -157,7 +157,10 @@ async def _wait_for_lingering(
         log.warning("closing waits for %s", holders)
         return
     # In any task but the main one, the first Ctrl-C arrives as a cancellation that names it.
-    pressed = error is not None and any("KeyboardInterrupt" in f"{each!r} {each}" for each in leaves(error))
+    pressed = error is not None and any(
+        "KeyboardInterrupt" in str(each if isinstance(each, trio.Cancelled) else type(each))
+        for each in leaves(error)
+    )
     pressed_here = False
     with trio.CancelScope(shield=True), trio.open_signal_receiver(SIGINT) as presses:
         log.warning("closing waits for %s", holders)

@@ -239,6 +239,7 @@ class Session(trio.abc.AsyncResource):
         call = LiveCall(self._shared, number, result.id, result.name, tool)
         call.said = draft
         call.result = await review(call, result)
+        call.done.set()
         await checkpoint_if_cancelled()
         return call.result
 
@@ -266,10 +267,8 @@ class Turn:
     @enable_ki_protection
     def start(self, call: Call) -> RunningCall:
         """Begin a call without waiting for it. A turn's started calls are siblings, like a batch."""
-        if self._session._turn is not self:
-            raise RuntimeError("this turn is not open")
         if self._batch is None:
-            raise RuntimeError("turn.start() needs `async with session.turn()`, which can wait for calls")
+            raise RuntimeError("turn.start() needs an open `async with session.turn()` block")
         self._session._check_open()
         return self._session._start(self._batch, call, self)
 
@@ -317,12 +316,13 @@ class Turn:
     @enable_ki_protection
     async def _with_nursery(self) -> AsyncIterator["Turn"]:
         with self:
-            async with self._session._open_batch() as self._batch:
+            async with self._session._open_batch() as batch:
+                self._batch = batch
                 try:
                     yield self
                 finally:
-                    self._batch.cause = self._batch.cause or caller_ended()
-                    self._session._batches[self._batch].cancel_scope.cancel()
+                    self._batch, batch.cause = None, batch.cause or caller_ended()
+                    self._session._batches[batch].cancel_scope.cancel()
 
     @enable_ki_protection
     async def __aenter__(self) -> "Turn":

@@ -116,10 +116,9 @@ class Stage:
             self.check_deadline()
         if not self.over:
             self._end(now)
-            if self.nursery.child_tasks or self.nursery.cancel_scope.cancel_called:
-                self.scope.cancel("the call has ended")
-            else:
+            if not (self.nursery.child_tasks or self.nursery.cancel_scope.cancel_called):
                 self.unwound.set()  # leaving an empty nursery would cost the result a turn of the loop
+            self.scope.cancel("the call has ended")  # a task may yet arrive, by `nursery.start`
 
     def fail(self, error: BaseException) -> None:
         if errors := [
