@@ -157,6 +157,47 @@ async def test_a_cut_call_is_not_kept_whole(format):
     assert "x" * 300 not in json.dumps(requests[1])
 
 
+@pytest.mark.parametrize("nothing", ["", " ", "null", '""'])
+async def test_a_call_whose_arguments_never_came_does_not_run_with_defaults(format, nothing):
+    async def ping() -> str:
+        return "pong"
+
+    async def label(**labels: str) -> dict:
+        return labels
+
+    odd = Tool.from_schema(lambda given: given, name="odd", input_schema={"properties": {"$top": {}}})
+    calls = [(name, name, nothing) for name in ("delete", "label", "odd", "pnig", "ping")]
+    again = [("c1", "delete", '{"path": null}'), ("c2", "delete", "{}")]
+    script = Say(calls=calls), Say(calls=again), Say("Done.")
+    result, requests = await converse(format, *script, tools=[delete, label, odd, ping])
+    assert ran(result) == ["pong", "deleted everything", "deleted everything"]
+    *refused, misspelt = rules.result_texts(result.messages)[:4]
+    assert all("Send it again with its arguments" in text for text in refused)
+    assert "Did you mean 'ping'?" in misspelt
+    assert json.dumps(requests[1]).count('"input": {}' if format is anthropic_messages else ': "{}"') == 5
+
+
+@pytest.mark.parametrize(
+    ("format", "reply"),
+    [
+        (openai_chat, {"tool_calls": [{"function": {"name": "delete"}}]}),
+        (anthropic_messages, {"content": [{"type": "tool_use", "name": "delete"}]}),
+        (openai_responses, [{"type": "function_call", "name": "delete", "arguments": ""}]),
+    ],
+)
+async def test_nor_does_it_in_a_loop_of_ones_own(format, reply):
+    async with open_test_session(delete) as session:
+        results = await session.run([*format.calls(reply, session.tools), *format.calls(reply, [])])
+    assert [each.error.kind for each in results] == ["cut_off", "unknown_tool"]
+
+
+async def test_a_placeholder_for_arguments_is_no_call_of_its_own():
+    pieces = {"name": "delete", "arguments": "{}"}, {"arguments": '{"path": "a"}'}
+    stream = [streams.chat_chunk({"tool_calls": [{"function": piece}]}) for piece in pieces]
+    result, _ = await converse(openai_chat, [*stream, streams.chat_chunk({}, "stop")], Say("Done."))
+    assert [each.error.kind for each in result.results] == ["invalid_input"]
+
+
 def use(id, path):
     delta = {"type": "input_json_delta", "partial_json": json.dumps({"path": path}) if path else ""}
     return {"type": "tool_use", "id": id, "name": "delete", "input": {}}, [delta]

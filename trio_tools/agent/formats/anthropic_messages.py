@@ -85,7 +85,7 @@ def _call(use: Message, offered: Mapping[str, Tool], alias_of: Mapping[str, str]
     name, arguments = use.get("name"), use["input"]
     if toolset := use.get("toolset_name"):  # its member is not the session's tool of the same name
         name = f"{toolset}.{name}"
-    elif alias_of:
+    elif alias_of and arguments:
         real = {alias: parameter for parameter, alias in alias_of.items()}
         arguments = {real.get(key, key): value for key, value in arguments.items()}
     return common.make_call(use["id"], name, arguments, offered)

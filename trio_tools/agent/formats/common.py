@@ -23,6 +23,19 @@ _UNSAFE = re.compile(r"[^a-zA-Z0-9_-]")
 _BROKEN_ARGUMENTS = "INVALID_JSON"
 _CUT_OFF, _FRAGMENT, _FRAGMENT_KEPT = "CUT_OFF_BY", "start", 200
 _OUTPUT_LIMIT = "the output limit"
+_NAME_PARAMETERS = ("properties", "patternProperties", "additionalProperties", "oneOf", "anyOf", "allOf")
+_NO_ARGUMENTS = (
+    "This call arrived with no arguments, and they may have been lost. Send it again with its arguments. "
+    "If you want the defaults, give one parameter all the same: its default value, or null if it shows none."
+)
+
+
+class _Unsent(dict[str, Any]):
+    """The `{}` that a history holds for arguments that never arrived. `make_call` knows it by its type."""
+
+
+class _UnsentText(str):
+    """The same, as JSON text."""
 
 
 def plain(value: Any, mend: bool = False) -> Any:
@@ -69,7 +82,10 @@ def safe_name(name: str | None) -> str:
 
 def make_call(id: str, alias: str | None, arguments: Any, offered: Mapping[str, Tool]) -> Call:
     alias = alias or UNKNOWN_TOOL
-    name = offered[alias].name if alias in offered else alias
+    tool = offered.get(alias)
+    name = alias if tool is None else tool.name
+    if isinstance(arguments, (_Unsent, _UnsentText)):
+        return Call(id, name, arguments, error=_error_for_unsent(alias, tool))
     parsed = arguments
     if isinstance(arguments, str) and (_BROKEN_ARGUMENTS in arguments or _CUT_OFF in arguments):
         parsed = parse_arguments(arguments)
@@ -81,17 +97,25 @@ def make_call(id: str, alias: str | None, arguments: Any, offered: Mapping[str, 
     return Call(id, name, parsed[_BROKEN_ARGUMENTS] if _is_wrapped(parsed) else arguments)
 
 
+def _error_for_unsent(alias: str, tool: Tool | None) -> ErrorInfo | None:
+    """Servers send nothing both for `{}` and when they lose the arguments, so no default may fill in."""
+    if tool is None:  # the session may have it all the same, behind `CodeMode`
+        return ErrorInfo("unknown_tool", f"There is no tool named {alias[:200]!r}.")
+    return ErrorInfo("cut_off", _NO_ARGUMENTS) if any(map(tool.input_schema.get, _NAME_PARAMETERS)) else None
+
+
 def parse_arguments(text: str) -> Any:
     """Parse a call's arguments, or wrap text that is not JSON so that a history can hold it."""
     try:
-        return pydantic_core.from_json(text.strip() or "{}", allow_inf_nan=False)
+        parsed = pydantic_core.from_json(text.strip() or "null", allow_inf_nan=False)
     except ValueError:
         return {_BROKEN_ARGUMENTS: text}
+    return _Unsent() if parsed in (None, "") else parsed
 
 
 def arguments_object(arguments: Any) -> Message:
     if arguments is None:
-        return {}
+        return _Unsent()
     parsed = parse_arguments(arguments) if isinstance(arguments, str) else arguments
     return (
         parsed if isinstance(parsed, dict) and _is_finite(parsed) else {_BROKEN_ARGUMENTS: json.dumps(parsed)}
@@ -106,10 +130,11 @@ def _is_finite(value: Any) -> bool:
 
 
 def arguments_text(arguments: Any) -> str:
-    if not isinstance(arguments, str):
-        return json.dumps(arguments_object(arguments))
-    parsed = parse_arguments(arguments)
-    return arguments if parsed and not _is_wrapped(parsed) else json.dumps(parsed)
+    is_text = isinstance(arguments, str)
+    parsed = parse_arguments(arguments) if is_text else arguments_object(arguments)
+    if isinstance(parsed, _Unsent):
+        return _UnsentText("{}")
+    return arguments if is_text and not _is_wrapped(parsed) else json.dumps(parsed)
 
 
 def is_whole_object(arguments: Any) -> bool:

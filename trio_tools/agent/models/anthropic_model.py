@@ -119,12 +119,13 @@ class _MessageCollector:
             self._request.on_thinking(thinking)
 
     def _take_block(self, index: int) -> Message:
-        block = self._starts.pop(index)
-        for key, rest in finish(self._deltas.pop(index)).items():
-            if key == "partial_json":
-                block["input"] = common.arguments_object(rest) if rest else block.get("input")
-            else:
-                block[key] = block[key] + rest if block.get(key) else rest
+        block, deltas = self._starts.pop(index), finish(self._deltas.pop(index))
+        if streamed := deltas.pop("partial_json", "").strip():
+            block["input"] = common.arguments_object(streamed)
+        if block["type"] == "tool_use" and not block.get("input") and "{" not in streamed:
+            block["input"] = None  # every call starts with `{}`, which says nothing of its arguments
+        for key, rest in deltas.items():
+            block[key] = block[key] + rest if block.get(key) else rest
         return block
 
     def reply(self) -> ModelReply | None:

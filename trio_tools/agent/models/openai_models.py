@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..formats import Message, common, offering, openai_chat, openai_responses
+from ..formats import Message, common, openai_chat, openai_responses
 from ..model import BrokenReplyError, ModelError, ModelReply, ModelRequest, Usage
 from .streaming import Collector, StreamingModel, check_ending, fault_in_history, finish, merge
 
@@ -125,7 +125,9 @@ def _starts_another(call: Message, piece: Message) -> bool:
         return True
     if not str(new.get("arguments")).lstrip().startswith("{"):
         return False
-    return common.is_whole_object(finish(old.get("arguments"), "arguments"))
+    arguments = finish(old.get("arguments"), "arguments")
+    # A `{}` may only hold the place of the arguments that follow it.
+    return common.is_whole_object(arguments) and (arguments != "{}" or bool(new.get("name")))
 
 
 class _ResponseCollector:
@@ -169,12 +171,10 @@ class _ResponseCollector:
         last = items[-1] if items else {}
         if self._usage.output_tokens == self._token_limit or last.get("status") == "incomplete":
             return True
-        if last.get("type") != "function_call":
-            return False
-        if arguments := str(last.get("arguments") or "").strip():
-            return arguments.startswith("{") and not arguments.endswith("}")
-        tool = offering.by_alias(self._request.tools).get(last.get("name", ""))
-        return bool(tool and tool.input_schema.get("properties"))
+        arguments = str(last.get("arguments")).strip()
+        return (
+            last.get("type") == "function_call" and arguments.startswith("{") and not arguments.endswith("}")
+        )
 
     def reply(self) -> ModelReply | None:
         if self._error is not None:
