@@ -3,7 +3,7 @@
 import re
 import sys
 
-from ..results import ErrorInfo, Reply, Status, restore_bytes
+from ..results import ErrorInfo, Reply, Status
 from ..tools import nearest
 from .callees import SEARCH, Callees
 from .engine import Ending, Raised, Remark, Returned, Stalled, WorkerError
@@ -97,7 +97,7 @@ def _returned(ending: Returned) -> Reply:
             text=f"The program has no value: its last statement assigns to `{name}`. "
             f"To see a value, end a program with an expression such as `{name}`."
         )
-    return Reply(restore_bytes(ending.value))
+    return Reply(ending.value)
 
 
 def _stalled(ending: Stalled) -> Reply:

@@ -15,7 +15,16 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+import pydantic_core
+
+from ..results import BYTES_MARK, restore_bytes
 from .workspace import Access
+
+
+def read_json(text: bytes | bytearray) -> Any:
+    """What a worker sent, with its bytes restored. Raises `ValueError`."""
+    parsed = pydantic_core.from_json(text)
+    return restore_bytes(parsed) if BYTES_MARK.encode() in text else parsed
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ class Program(NamedTuple):
 
 
 class Request(NamedTuple):
-    """A call that the program has begun. The arguments are JSON data."""
+    """A call that the program has begun. The arguments are as `read_json` gives them."""
 
     id: int
     """Unique among the calls in flight."""
@@ -78,7 +87,7 @@ class Remark(NamedTuple):
 @dataclass(frozen=True)
 class Returned:
     value: Any = None
-    """JSON data; `None` if the program had no value."""
+    """As `read_json` gives it; `None` if the program had no value."""
     assigned: str | None = None
     """What the last statement assigned to, if it was an assignment."""
 

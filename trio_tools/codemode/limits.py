@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from .engine import WorkerError
 
@@ -17,9 +16,7 @@ LEAST_MEMORY = 16 * 2**20
 
 # A small item costs the host many times the bytes that it takes to send.
 MAX_CONTAINERS = 1_000_000
-MAX_ITEMS = 1_000_000  # in one call's arguments, which pydantic validates without giving way
 _CONTAINER_COST, _ITEM_COST = 96, 48
-LEAST_WEIGHT_OF_TOO_MANY_ITEMS = MAX_ITEMS * _ITEM_COST
 
 
 @dataclass(frozen=True)
@@ -54,15 +51,6 @@ def weigh(json: bytes | bytearray) -> int:
     if containers > MAX_CONTAINERS:
         raise too_much(f"it holds more than {MAX_CONTAINERS:,} lists and dicts, or brackets in text")
     return len(json) + _CONTAINER_COST * containers + _ITEM_COST * json.count(b",")
-
-
-def count_items(*containers: list[Any] | dict[str, Any]) -> int:
-    """The items in JSON data at any depth, counted until they pass the limit."""
-    count, pending = 0, list(containers)
-    while pending and (count := count + len(container := pending.pop())) <= MAX_ITEMS:
-        items = container.values() if isinstance(container, dict) else container
-        pending += [item for item in items if type(item) in (list, dict)]
-    return count
 
 
 def too_much(reason: str) -> WorkerError:

@@ -9,21 +9,11 @@ from time import perf_counter
 import pydantic_core
 import trio
 
-from ..results import Image, Result, Status, ToolError, restore_bytes
+from ..results import Image, Result, Status, ToolError
 from ..runtime import Context, RunningCall
 from .callees import FUNCTION_CALLS, SEARCHES, TOOL_CALLS, Callee, Callees
 from .engine import Request, Response, Step, WorkerError
-from .limits import (
-    LEAST_WEIGHT_OF_TOO_MANY_ITEMS,
-    MAX_ARGUMENTS,
-    MAX_EXTENSION_CALLS,
-    MAX_IMAGES,
-    MAX_ITEMS,
-    MAX_RESULTS,
-    MAX_SEARCHES,
-    count_items,
-    too_much,
-)
+from .limits import MAX_ARGUMENTS, MAX_EXTENSION_CALLS, MAX_IMAGES, MAX_RESULTS, MAX_SEARCHES
 
 _LONGEST_STRETCH = 0.01  # starting a call validates its arguments, on the event loop
 _MOST_AT_ONCE = 8 * 2**20  # bytes of responses in one message, which is put together on the event loop
@@ -42,11 +32,6 @@ class CallLimitError(Exception):
 class _Flight:
     request: Request
     call: RunningCall | None = None
-
-
-def _with_bytes(request: Request) -> Request:
-    id, name, args, kwargs, line = request
-    return Request(id, name, args and restore_bytes(args), kwargs and restore_bytes(kwargs), line)
 
 
 class NestedCalls:
@@ -84,7 +69,7 @@ class NestedCalls:
             try:
                 if callee is None:
                     raise self._unknown_tool(request.name)
-                arguments = callee.bind(_with_bytes(request))
+                arguments = callee.bind(request)
             except ToolError as error:
                 self._land(flight, _refusal(id, error.kind, str(error)))
             else:
@@ -124,12 +109,6 @@ class NestedCalls:
         self._arguments_size += step.size
         if self._arguments_size > MAX_ARGUMENTS:
             raise CallLimitError(f"{MAX_ARGUMENTS // 2**20} MiB of arguments", step.calls[0].line)
-        if step.size > LEAST_WEIGHT_OF_TOO_MANY_ITEMS:
-            for request in step.calls:
-                if count_items(request.args, request.kwargs) > MAX_ITEMS:
-                    raise too_much(
-                        f"the arguments of {request.name[:200]} hold more than {MAX_ITEMS:,} items"
-                    )
         admitted, left = [], self._left
         for request in step.calls:
             callee = self._callees.find(request.name)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, FiniteFloat, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from ..engine import Ending, Raised, Remark, Request, Returned, Stalled, Step, WorkerError
+from ..engine import Ending, Raised, Remark, Request, Returned, Stalled, Step, WorkerError, read_json
 from ..limits import too_much, weigh
 from .worker import wire
 
@@ -120,11 +120,14 @@ def parse_place(payload: bytes | bytearray) -> int | None:
 
 def _parse(adapter: TypeAdapter[Any], payload: bytes | bytearray) -> Any:
     try:
-        return adapter.validator.validate_json(payload)
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]["msg"]
-    if "recursion limit" in first:
-        raise too_much("it is nested about 200 levels deep, or more")
-    if "number out of range" in first:
-        raise too_much("it holds an integer of more than 4,300 digits, which must go as a string")
+        return adapter.validator.validate_python(read_json(payload))
+    except ValidationError:
+        pass
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise too_much("it is nested about 200 levels deep, or more") from None
+        if "number out of range" in str(error):
+            raise too_much(
+                "it holds an integer of more than 4,300 digits, which must go as a string"
+            ) from None
     raise protocol_error("a malformed frame")

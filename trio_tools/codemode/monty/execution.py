@@ -22,14 +22,13 @@ from pydantic_monty import (
     SyncSnapshot,
 )
 
-from ..engine import Ending, Raised, Remark, Request, Response, Returned, Stalled, Step
+from ..engine import Ending, Raised, Remark, Request, Response, Returned, Stalled, Step, read_json
 from ..limits import weigh
 from .endings import Explainer
 from .rewriting import FINISH_HELD, Rewritten
 from .system import System
 
 _CALL = pydantic.TypeAdapter(tuple[str, list[Any], dict[str, Any], int | None])
-_VALUE: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any)
 _FINISHED = pydantic.TypeAdapter(tuple[str, str | None, list[tuple[str, int | None]]])
 
 _MAX_CALLS_IN_STEP = 1000
@@ -108,8 +107,8 @@ class Execution:
         text = str(snapshot.args[0]).encode()
         self._size += weigh(text)
         try:
-            self._calls.append(Request(snapshot.call_id, *_CALL.validate_json(text)))
-        except pydantic.ValidationError as error:
+            self._calls.append(Request(snapshot.call_id, *_CALL.validate_python(read_json(text))))
+        except ValueError as error:
             return {"exc_type": "TypeError", "message": _unusable("An argument", error)}
         self._in_flight[snapshot.call_id] = self._calls[-1].line
         return {"future": ...}
@@ -156,8 +155,8 @@ class Execution:
         try:
             text, problem, unawaited = _FINISHED.validate_python(output)
             weigh(text.encode())
-            ending = Returned(_VALUE.validate_json(text), self._program.assigned)
-        except pydantic.ValidationError as error:
+            ending = Returned(read_json(text.encode()), self._program.assigned)
+        except ValueError as error:
             problem = _unusable("The program's value", error)
         if problem is not None:
             ending = Raised("unusable_value", "TypeError", problem[:1000])
@@ -174,5 +173,5 @@ class Execution:
         return Step(calls, wake_at=wake_at, ending=ending, warnings=warnings, size=size)
 
 
-def _unusable(what: str, error: pydantic.ValidationError) -> str:
-    return f"{what} cannot leave the sandbox: {error.errors(include_input=False)[0]['msg']}"
+def _unusable(what: str, error: ValueError) -> str:
+    return f"{what} cannot leave the sandbox: {str(error)[:200]}"
