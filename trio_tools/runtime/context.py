@@ -86,14 +86,18 @@ class Context(Injected, Generic[Deps]):
         self.session, self.session_id, self.call_id = session, session.id, call.id
         self.parent_id = None if call.parent is None else call.parent.id
         """The id of the call that made this one."""
-        self.nursery = stage.nursery
-        """The call's own nursery. What is left in it is cancelled when the tool returns."""
         self.tool = call.tool
         """The tool being called. `None` only in an `after` hook, for a name that has no tool."""
         self.grace = session.timeouts.grace
         """The seconds that clean-up has, after a cancellation, before the result goes out without it."""
         self.show_errors = call.session.runtime.show_errors
         """Whether the model may read what an unexpected error says."""
+
+    @property
+    def nursery(self) -> trio.Nursery:
+        """The call's own nursery. What is left in it is cancelled when the tool returns."""
+        self._stage.nursery_is_shared = True
+        return self._stage.nursery
 
     @property
     def deps(self) -> Deps:
@@ -142,7 +146,7 @@ class Context(Injected, Generic[Deps]):
         call = self._submit(name, arguments, timeout, caller)
         if call.result is None:
             call.on_result = on_result
-            dispatch_soon(self.nursery, call)
+            dispatch_soon(self._stage.nursery, call)
         elif on_result is not None:
             on_result(call.result)
         return call

@@ -46,6 +46,7 @@ class Stage:
     scope: trio.CancelScope
     task: trio.lowlevel.Task | None = None
     nursery: trio.Nursery = field(init=False)
+    nursery_is_shared: bool = False
     tracker: StallScope | None = None
     thread: ToolThread[Any] | None = None
     """A sync tool's thread, while it runs."""
@@ -116,9 +117,10 @@ class Stage:
             self.check_deadline()
         if not self.over:
             self._end(now)
-            if not (self.nursery.child_tasks or self.nursery.cancel_scope.cancel_called):
+            if self.nursery_is_shared or self.nursery.child_tasks or self.nursery.cancel_scope.cancel_called:
+                self.scope.cancel("the call has ended")  # even if it is empty: `start` may be under way
+            else:
                 self.unwound.set()  # leaving an empty nursery would cost the result a turn of the loop
-            self.scope.cancel("the call has ended")  # a task may yet arrive, by `nursery.start`
 
     def fail(self, error: BaseException) -> None:
         if errors := [
