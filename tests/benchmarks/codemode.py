@@ -19,7 +19,7 @@ import psutil
 import trio
 from pydantic_monty import AsyncMonty
 
-from tests.benchmarks import codemode_floor
+from tests.benchmarks import floor
 from tests.benchmarks.figures import Figure
 from trio_tools.codemode import CodeMode
 from trio_tools.codemode.cpython.worker import wire
@@ -141,10 +141,8 @@ async def time_monty(samples, stream_async_calls, workloads=WORKLOADS):
 def time_floors(samples):
     sequential, gathered, *_, three_calls = WORKLOADS
     for name, code, value, _, repeats in (sequential, three_calls):
-        samples[name] += [codemode_floor.time_program(code, add, value, REST) for _ in range(repeats)]
-    samples[gathered.name] += [
-        trio.run(codemode_floor.time_tasks, add, 1000) for _ in range(gathered.repeats)
-    ]
+        samples[name] += [floor.time_program(code, add, value, REST) for _ in range(repeats)]
+    samples[gathered.name] += [trio.run(floor.time_tasks, add, 1000) for _ in range(gathered.repeats)]
 
 
 async def cpu_with_slow_tools():

@@ -10,9 +10,12 @@ import tracemalloc
 from contextlib import asynccontextmanager, suppress
 
 import psutil
+import pydantic
 import trio
 from trio.testing import wait_all_tasks_blocked
+from typing_extensions import TypedDict
 
+from tests.benchmarks import floor
 from tests.benchmarks.figures import Figure
 from trio_tools import Call, Context, tool
 from trio_tools.testing import open_test_session
@@ -41,6 +44,18 @@ async def with_context(ctx: Context, a: int, b: str) -> str:
 async def ours(fn):
     async with open_test_session(tool(fn, name="noop", timeout=TIMEOUT)) as session:
         yield lambda arguments: session.call("noop", arguments)
+
+
+@asynccontextmanager
+async def the_floor():
+    """With validation, which the peers do too."""
+
+    async def call(arguments):
+        await floor.call(tasks, noop, validate(arguments), [])
+
+    validate = pydantic.TypeAdapter(TypedDict("Arguments", {"a": int, "b": str})).validator.validate_json
+    async with trio.open_nursery() as tasks:
+        yield call
 
 
 @asynccontextmanager
@@ -129,6 +144,7 @@ def measure():
     paths = {
         "plain": lambda: trio.run(microseconds, ours(noop)),
         "context": lambda: trio.run(microseconds, ours(with_context)),
+        "floor": lambda: trio.run(microseconds, the_floor()),
         "pydantic-ai": lambda: asyncio.run(microseconds(pydantic_ai())),
         "openai-agents": lambda: asyncio.run(microseconds(openai_agents())),
     }
@@ -136,6 +152,7 @@ def measure():
     times = {name: statistics.median(each[name] for each in rounds) for name in paths}
     faster, slower = sorted(("pydantic-ai", "openai-agents"), key=times.get)
     yield Figure("One call", times["plain"], "µs", faster, times[faster], at_most=1)
+    yield Figure("One call: the floor", times["floor"], "µs", faster, times[faster])
     yield Figure("One call", times["plain"], "µs", slower, times[slower], at_most=1)
     yield Figure(
         "One call of a tool that takes a Context", times["context"], "µs", faster, times[faster], at_most=1

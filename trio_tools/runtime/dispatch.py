@@ -98,8 +98,8 @@ async def _tear_down(call: LiveCall, stage: Stage) -> None:
     call.stage = None  # it may make no more calls
     for each in nested:  # those that a shield has spared so far
         each.cancel()
-    with trio.CancelScope(shield=True):
-        for each in list(nested):
+    for each in list(nested):
+        with trio.CancelScope(shield=True):
             await each.done.wait()
     await _let_unwind(stage)
 

@@ -1,6 +1,8 @@
-"""The least that this design could cost: a fresh CPython process, JSON, and a Trio task and scope per call.
+"""The least that this design could cost.
 
-There is no confinement, asyncio, validation, result or limit here, and both sides poll without sleeping.
+A call is a task, a nursery and a deadline, with a caller that waits under a deadline of its own. A program
+adds a fresh CPython process and JSON, and both sides poll without sleeping. There is no confinement, asyncio,
+validation, queue, result or limit here.
 """
 
 import ast
@@ -43,20 +45,25 @@ def worker(channel):
     send(channel, None)
 
 
-async def call(tool, arguments, caller, results):
+async def call(tasks, tool, arguments, results):
+    async def run():
+        with trio.move_on_after(600):
+            async with trio.open_nursery():
+                results.append(await tool(**arguments))
+                ended.set()
+
+    ended = trio.Event()
+    tasks.start_soon(run, name="tool")
     with trio.move_on_after(600):
-        results.append(await tool(**arguments))
-    if caller is not None:
-        trio.lowlevel.reschedule(caller)
+        await ended.wait()
 
 
 async def serve(channel, source, tool):
     results = []
     send(channel, source)
-    async with trio.open_nursery() as nursery:
+    async with trio.open_nursery() as tasks:
         while (arguments := receive(channel)) is not None:
-            nursery.start_soon(call, tool, arguments, trio.lowlevel.current_task(), results, name="call")
-            await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
+            await call(tasks, tool, arguments, results)
             send(channel, results[-1])
     return results[-1]
 
@@ -86,9 +93,10 @@ async def time_tasks(tool, count):
     """Milliseconds for the host's tasks and scopes alone, 64 at a time, with no program at all."""
     results = []
     started = time.perf_counter()
-    for first in range(0, count, 64):
-        async with trio.open_nursery() as nursery:
-            for n in range(first, min(first + 64, count)):
-                nursery.start_soon(call, tool, {"a": n, "b": 1}, None, results, name="call")
+    async with trio.open_nursery() as tasks:
+        for first in range(0, count, 64):
+            async with trio.open_nursery() as callers:
+                for n in range(first, min(first + 64, count)):
+                    callers.start_soon(call, tasks, tool, {"a": n, "b": 1}, results, name="caller")
     assert len(results) == count
     return 1000 * (time.perf_counter() - started)
