@@ -2,6 +2,7 @@
 
 import gc
 import random
+import sys
 import tempfile
 import threading
 import time
@@ -23,6 +24,7 @@ GRACE = 1
 
 class Stock(NamedTuple):
     megabytes: int
+    blocks: int
     objects: int
     descriptors: int
     threads: int
@@ -131,6 +133,7 @@ def take_stock():
     host = psutil.Process()
     return Stock(
         round(host.memory_info().rss / 1e6),
+        sys.getallocatedblocks(),  # strings and numbers too, which the collector does not track
         len(gc.get_objects()),
         host.num_fds(),
         threading.active_count(),
