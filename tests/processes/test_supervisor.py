@@ -167,6 +167,28 @@ async def test_the_server_outgrows_the_limit_on_descriptors_but_commands_keep_it
             await trees.enter_async_context(sh("exec sleep 60", launcher=launcher))
 
 
+async def test_a_fork_of_the_host_keeps_no_sandbox_alive():
+    program = (
+        "import multiprocessing, os, sys, trio\n"
+        "from trio_tools import CodeMode\n"
+        "from trio_tools.testing import open_test_session\n"
+        "async def main():\n"
+        "    async with open_test_session(CodeMode()) as session:\n"
+        "        (await session.call('execute', {'code': '1'})).unwrap()\n"
+        "        fork = multiprocessing.get_context('fork').Process(target=os.read, args=[os.dup(0), 1])\n"
+        "        fork.start()\n"
+        "        print(fork.pid, flush=True)\n"
+        "        await trio.sleep_forever()\n"
+        "trio.run(main)"
+    )
+    async with open_process_tree([sys.executable, "-c", program], cwd=ROOT, stdin=subprocess.PIPE) as tree:
+        fork, host = int(await read_until(tree.stdout, b"\n")), psutil.Process(tree.pid)
+        helpers = {each.pid for each in host.children(recursive=True)} - {fork}
+        host.kill()
+        await until(lambda: not any(map(is_alive, helpers)))
+        assert helpers and is_alive(fork)
+
+
 async def test_a_pid_that_has_passed_to_another_process_is_not_signalled():
     from trio_tools.processes.supervisor import kernel
 

@@ -23,6 +23,20 @@ sys.path[:] = folder, *filter(None, sys.path)
 __import__(package + ".server").server.main()
 """
 
+_open_sockets: set[HelperSocket] = set()
+
+
+def _close_in_fork() -> None:
+    """A helper exits when our end of its socket closes, so a fork of the host must not hold that open."""
+    while _open_sockets:
+        helper = _open_sockets.pop()
+        helper.socket.close()
+        helper.far_end.close()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_close_in_fork)
+
 
 class HelperSocket:
     """A Unix socket to a helper process. A plain socket, because it is also used without a checkpoint.
@@ -34,6 +48,7 @@ class HelperSocket:
     def __init__(self, kind: int = socket.SOCK_STREAM) -> None:
         self.socket, self.far_end = socket.socketpair(type=kind)
         self.socket.setblocking(False)
+        _open_sockets.add(self)
 
     async def send(self, data: bytes, fds: Sequence[int] = ()) -> None:
         """Send `data` with copies of `fds`. Raises `ConnectionError` if the helper is gone."""
@@ -53,6 +68,7 @@ class HelperSocket:
 
     def close(self) -> None:
         """Close our end, waking any task that waits on it. May be repeated."""
+        _open_sockets.discard(self)
         if self.socket.fileno() != -1:
             trio.lowlevel.notify_closing(self.socket)
             self.socket.close()
@@ -97,7 +113,7 @@ class ForkServer(HelperSocket):
                 start_new_session=own_session,
             )
         except BaseException:
-            self.socket.close()
+            super().close()
             raise
         finally:
             self.far_end.close()
