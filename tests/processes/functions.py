@@ -107,3 +107,7 @@ def spoil_stdout(how: str) -> None:
 
 def rows(count: int) -> dict:
     return {"rows": ({"n": n} for n in range(count))}
+
+
+def umask() -> int:
+    return os.umask(0)

@@ -9,7 +9,7 @@ import trio
 import trio.lowlevel
 
 from tests.processes import functions
-from tests.processes.watching import ROOT, is_alive, running_in, until
+from tests.processes.watching import ROOT, is_alive, linux_only, running_in, until
 from trio_tools import Call, Timeouts, ToolError, open_runtime, tool
 from trio_tools.testing import assert_no_leaks, open_test_session
 
@@ -291,3 +291,14 @@ async def test_a_session_does_not_wait_behind_all_the_calls_of_another(monkeypat
         assert (await modest.call("pid")).ok
         assert len(running) <= 3
         greedy.interrupt()
+
+
+@linux_only
+async def test_a_reused_worker_has_the_hosts_present_umask():
+    async with open_test_session(isolated(functions.umask)) as session:
+        for mask in (0o022, 0o077):
+            before = os.umask(mask)
+            try:
+                assert (await session.call("umask")).value == mask
+            finally:
+                os.umask(before)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import shlex
 import shutil
 import socket
@@ -289,3 +290,30 @@ async def test_a_dev_server_serves_on_loopback(open_confined):
         url = (await manage(session, job, "wait", until=") ...")).output.split("(")[1].split(")")[0]
         fetch = f"import urllib.request as u; print(u.urlopen('{url}page').read())"
         assert (await run(session, f'no_proxy=* {PYTHON} -c "{fetch}"')).output == "b'hello\\n'\n"
+
+
+@needs_landlock
+@pytest.mark.parametrize("confine", [True, False])
+async def test_a_command_has_the_hosts_present_umask_and_limits(open_confined, confine):
+    limit = _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    async with open_confined(confine=confine) as session:
+        for mask, files in [(0o022, 900), (0o077, 800), (0o002, 1000)]:
+            before = os.umask(mask)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+            try:
+                assert (await run(session, "umask; ulimit -n")).output == f"{mask:04o}\n{files}\n"
+            finally:
+                os.umask(before)
+                resource.setrlimit(resource.RLIMIT_NOFILE, limit)
+
+
+@needs_landlock
+@needs("localedef")
+async def test_a_refusal_is_recognised_on_a_german_host(open_confined, tmp_path):
+    await trio.run_process(["localedef", "-i", "de_DE", "-f", "UTF-8", tmp_path / "de_DE.UTF-8"], check=False)
+    env = {"LOCPATH": str(tmp_path), "LC_ALL": "de_DE.UTF-8"}
+    async with open_confined(env=env, confine=False) as session:
+        if "Datei" not in (await run(session, "cat missing")).output:
+            pytest.skip("needs German messages")
+    async with open_confined(env=env) as session:
+        assert "writable=[...]" in (await run(session, "touch ../outside/new")).text

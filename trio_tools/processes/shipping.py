@@ -10,10 +10,12 @@ import pkgutil
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ..results import as_data
 from . import worker
+from .supervisor import limits
 
 _MAX_WRAPPERS = 16
 _GUARD = 'if __name__ == "__main__":'
@@ -83,7 +85,7 @@ def pack_call(
     """A request to call `fn`; without `args`, only to import it."""
     buffer = io.BytesIO()
     pickler = _RequestPickler(buffer)
-    pickler.dump((fn, args, kwargs, as_data))
+    pickler.dump((fn, args, kwargs, as_data, partial(limits.apply, limits.read())))
     files = _source_files(pickler.modules)
     return pickle.dumps((sys.path, sys.argv, os.getcwd(), files, buffer.getvalue()))
 

@@ -17,7 +17,7 @@ import trio
 
 from .fork_server import ForkServer, HelperSocket
 from .launch import Launch, ProcessInfo, Teardown
-from .supervisor import wire
+from .supervisor import limits, wire
 
 assert sys.platform == "linux" or not TYPE_CHECKING
 
@@ -200,7 +200,7 @@ class _SupervisedTree:
     async def start(self) -> None:
         launch = self._launch
         streams = [min(stream, wire.ATTACHED) for stream in launch.streams]
-        request = wire.encode(wire.RUN, launch.argv, launch.cwd, launch.env, streams)
+        request = wire.encode(wire.RUN, launch.argv, launch.cwd, launch.env, limits.read(), streams)
         with suppress(ConnectionError):  # The reason is waiting to be read.
             await self._keeper.send(request, [stream for stream in launch.streams if stream >= 0])
         await self._read_until(lambda: bool(self.pid) or self._over)

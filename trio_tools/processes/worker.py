@@ -142,7 +142,8 @@ def _answer(request: bytes) -> tuple[str, bytes, str, bool, bool]:
     """The fields of the host's `_Response`."""
     outcome, threads, stdout = "unloadable", _busy_threads(), sys.stdout
     try:
-        fn, args, kwargs, as_data = _unpack(request)
+        fn, args, kwargs, as_data, take_limits = _unpack(request)
+        take_limits()
         outcome, threads, stdout = "raised", _busy_threads(), sys.stdout
         value = None if args is None else as_data(_call(fn, args, kwargs))
         outcome = "unpicklable"

@@ -52,8 +52,9 @@ class CommandRules:
         for path in writable:
             if not os.path.lexists(path):
                 os.makedirs(path, exist_ok=True)
-        self.env = {} if os.path.isdir(npm_cache) else {"npm_config_cache": os.path.join(cache, "npm")}
-        """What commands need in order to keep to the rules."""
+        self.env = {"LANGUAGE": "en"}  # For messages alone, and it outranks LC_ALL: `explain` reads English.
+        if not os.path.isdir(npm_cache):
+            self.env["npm_config_cache"] = os.path.join(cache, "npm")
         self._named = [cwd, *writable]
         others = [
             *_git_directory(cwd),

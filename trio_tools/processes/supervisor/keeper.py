@@ -15,7 +15,7 @@ import sys
 import time
 from contextlib import suppress
 
-from . import kernel, landlock, wire
+from . import kernel, landlock, limits, wire
 
 assert sys.platform == "linux"
 
@@ -105,11 +105,18 @@ class Keeper:
             self._channel.sendall(wire.encode(*message))
 
     def _spawn(
-        self, fds: list[int], argv: list[bytes], cwd: bytes, env: dict[bytes, bytes], streams: list[int]
+        self,
+        fds: list[int],
+        argv: list[bytes],
+        cwd: bytes,
+        env: dict[bytes, bytes],
+        inherited: limits.Limits | None,
+        streams: list[int],
     ) -> subprocess.Popen[bytes] | None:
         attached = iter(fds)
         streams = [next(attached) if each == wire.ATTACHED else each for each in streams]
         try:
+            limits.apply(inherited)
             command = wire.spawn(argv, cwd, env, streams)
         except OSError as error:
             self._send(wire.REFUSED, error.errno, error.strerror, error.filename)

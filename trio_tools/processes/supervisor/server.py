@@ -43,8 +43,8 @@ class Server:
         self._control = control
         self._host = host
         self._closing = False
-        # With no descriptor free we could not read /proc, nor end anything. Commands get the old limit.
-        self._file_limit = _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        # With no descriptor free we could not read /proc, nor end anything.
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         self._by_keeper: dict[int, Tree] = {}
@@ -104,7 +104,7 @@ class Server:
             channel.close()
             return
         if pid == 0:
-            _become_keeper(channel, server_pid, self._file_limit)
+            _become_keeper(channel, server_pid)
         self._adopt(channel, grace, pid)
 
     def _adopt(self, channel: socket.socket, grace: float, pid: int) -> None:
@@ -202,15 +202,13 @@ def _say(channel: socket.socket, *message: object) -> None:
         channel.send(wire.encode(*message), socket.MSG_DONTWAIT)
 
 
-def _become_keeper(channel: socket.socket, server_pid: int, file_limit: tuple[int, int]) -> None:
+def _become_keeper(channel: socket.socket, server_pid: int) -> None:
     try:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # Standard input is the control socket: replacing it leaves a range that is simple to close.
         os.dup2(channel.fileno(), 0)
         os.closerange(3, _descriptor_table_size())
-        with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, file_limit)
         keeper.Keeper(socket.socket(fileno=0), server_pid).serve()
         os._exit(0)
     except ConnectionError:
@@ -238,7 +236,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     kernel.adopt_orphans()
     kernel.set_name(b"trio-tools")  # So that a command's `killall python` does not reach us.
-    # A fork of the host keeps its sockets open, so end of file alone could come late.
+    # A fork that C code makes of the host keeps its sockets open, so end of file alone could come late.
     host = kernel.open_pidfd(host_pid) if os.getppid() == host_pid else None
     server = Server(socket.socket(fileno=0), host)
     gc.freeze()

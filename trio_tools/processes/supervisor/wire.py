@@ -21,7 +21,7 @@ FORK = "fork"  # grace
 ADOPT = "adopt"  # to the server, from a keeper that a forker made: grace, pid
 
 # To a keeper.
-RUN = "run"  # argv, cwd, env, streams: each a `subprocess` constant, or ATTACHED for the next descriptor
+RUN = "run"  # argv, cwd, env, limits, streams: each a `subprocess` constant or, for a descriptor, ATTACHED
 ATTACHED = 0
 CONFINE = "confine"  # a seccomp filter; attached are a Landlock ruleset and the socket to the server
 
