@@ -1,5 +1,6 @@
 """Sync tools on real processes and real clients, cancelled at their waits or left alone."""
 
+import ctypes
 import logging.handlers
 import os
 import select
@@ -84,6 +85,14 @@ def polls_a_child(net):
             time.sleep(0.02)
 
 
+def sleeps_beside_a_child(net):
+    import time
+
+    child = subprocess.Popen(["sleep", NAP])
+    time.sleep(600)
+    child.wait()
+
+
 def reads_a_tls_socket(net):
     with net.context.wrap_socket(socket.create_connection(net.tls_address), server_hostname="127.0.0.1") as s:
         s.recv(1)
@@ -139,9 +148,12 @@ WAITS = {
 }
 if sys.version_info >= (3, 11):
     WAITS["a long sleep"] = lambda net: time.sleep(600)
+    WAITS["a long sleep, by another name"] = lambda net, pause=time.sleep: pause(2 * max(300, 1))
+    WAITS["a long sleep, beside a child"] = sleeps_beside_a_child
 
 
 @pytest.mark.filterwarnings("ignore:unclosed <ssl.SSLSocket")  # older Pythons drop it if a handshake is cut
+@pytest.mark.filterwarnings("ignore:subprocess .* is still running")  # the tool drops its `Popen`
 @pytest.mark.parametrize("status", ["timeout", "interrupted"])
 @pytest.mark.parametrize("wait", WAITS)
 async def test_a_tool_is_stopped_at_its_wait(net, wait, status):
@@ -296,6 +308,13 @@ async def test_a_host_that_handles_sigurg_gets_none_and_the_sleep_is_stopped_whe
     finally:
         signal.signal(signal.SIGURG, previous)
     assert steps == ["signal"]
+
+
+async def test_the_memory_of_a_sleep_in_c_is_not_written():
+    until = (ctypes.c_long * 2)(seconds := int(time.monotonic()) + 4, 0)
+    c = SimpleNamespace(sleep=ctypes.CDLL(None).clock_nanosleep)
+    await stopped(lambda: c.sleep(time.CLOCK_MONOTONIC, 1, until, None))
+    assert until[0] == seconds <= time.monotonic()
 
 
 async def test_only_the_cancelled_sleeps_are_cut_short():

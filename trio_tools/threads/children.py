@@ -13,6 +13,9 @@ import psutil
 
 _WNOTHREAD = 0x20000000
 
+ending: set[int] = set()
+"""The processes that some thread is ending now."""
+
 
 def present_children() -> set[int]:
     """As `children_of` this thread. Every call asks, and there are rarely any, which is quicker to learn."""
@@ -36,15 +39,19 @@ def end_trees(children: Iterable[int], grace: float) -> None:
     tree = processes(children)
     if leaders := {child.pid for child in tree if _group_of(child.pid) == child.pid}:
         tree += processes(pid for pid in psutil.pids() if pid not in leaders and _group_of(pid) in leaders)
+    pids: set[int] = set()
     for name in ("SIGTERM", "SIGKILL"):
         tree = _freeze(tree)
+        pids.update(process.pid for process in tree)
+        ending.update(pids)
         for number in (getattr(signal, name), getattr(signal, "SIGCONT")):  # noqa: B009 (not on Windows)
             for process in tree:
                 with suppress(psutil.Error):
                     process.send_signal(number)
         deadline = time.monotonic() + grace
-        while (tree := [each for each in tree if _is_alive(each)]) and time.monotonic() < deadline:
+        while (tree := [each for each in tree if is_alive(each)]) and time.monotonic() < deadline:
             time.sleep(0.01)
+    ending.difference_update(pids)
 
 
 def _freeze(roots: list[psutil.Process]) -> list[psutil.Process]:
@@ -75,7 +82,7 @@ def _group_of(pid: int) -> int | None:
     return None
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

@@ -5,8 +5,9 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from types import FrameType
 from typing import Generic, TypeVar, cast
 
@@ -15,6 +16,8 @@ import trio
 
 from ..scopes import leaves, real_time, user_line
 from .children import children_of, end_trees, present_children
+from .daemons import daemons_since, set_mark
+from .exits import listen
 from .sleeps import cut_short
 from .trap import ThreadCancelled, Trap, can_trap
 from .waits import Wait, current_wait, find_target
@@ -27,6 +30,10 @@ _LONGEST_SHARE, _LONGEST_PAUSE = 2.0, 0.25
 
 # A wait in these is made for other threads too: a log's socket, an import, a multiplexed connection.
 _SHARED = ("logging.", "importlib.", "httpcore._sync.http2.", "httpcore2._sync.http2.")
+_EVENT_LOOPS = ("asyncio.", "trio.")
+
+_OF_CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)  # how a child ends, and how a shell reports that
+_TURNS = 16  # of the loop; several times what a signal takes to become a cancellation
 
 
 class _NoLimiter:
@@ -50,6 +57,9 @@ class ToolThread(Generic[T]):
         name: The thread's name.
         grace: Seconds within which `run` ends, once it is cancelled.
         shield: Never stop `work`, and do not wait for it either.
+
+    Attributes:
+        left_running: Once cancelled work has ended, a phrase for each daemon that it may have left.
     """
 
     def __init__(self, work: Callable[[], T], *, name: str, grace: float, shield: bool) -> None:
@@ -60,6 +70,9 @@ class ToolThread(Generic[T]):
         self._outcome: outcome.Outcome[T] | None = None
         self._base: FrameType | None = None
         self._ended = trio.Event()
+        self._cancelled = False
+        self._news: threading.Event | None = None
+        self.left_running: Sequence[str] = ()
 
     @property
     def started(self) -> bool:
@@ -79,6 +92,7 @@ class ToolThread(Generic[T]):
         what it did. Otherwise it stops `work` at a wait, lets it unwind, and raises `trio.Cancelled` within
         nine tenths of the grace. If `running` is then true, the thread is stopped at its next wait.
         """
+        self._token, self._mark = trio.lowlevel.current_trio_token(), set_mark()
         with real_time():
             try:
                 await trio.to_thread.run_sync(
@@ -107,16 +121,39 @@ class ToolThread(Generic[T]):
             self._trap, self._native_id = Trap(), threading.get_native_id()
             self._inherited = present_children()  # Trio reuses its threads
             self._base = sys._getframe()
+            listen(None if self._shield else self._on_exit)
             ending: outcome.Outcome[T] = outcome.capture(self._work)
+            listen(None)
             self._base = None
             self._trap.spring()
             # What it returns after swallowing the exception rests on a wait that we broke.
             if _was_cancelled(ending) or (self._trap.fired and isinstance(ending, outcome.Value)):
                 if isinstance(ending, outcome.Error):
                     traceback.clear_frames(ending.error.__traceback__)
-                self._end_dropped_children()
                 ending = outcome.Error(ThreadCancelled())
+                self._end_dropped_children()
             self._outcome = ending
+
+    def _on_exit(self, returncode: int) -> None:
+        """In the thread. A child may have failed of the very Ctrl-C that is about to cancel us."""
+        if (returncode <= 0 and returncode not in _OF_CTRL_C) or self._is_unwinding():
+            return
+        if any(_module(frame).startswith(_SHARED + _EVENT_LOOPS) for frame in self._stack()):
+            return
+        self._news = news = threading.Event()
+
+        def turn(left: int) -> None:
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(partial(turn, left - 1) if left else news.set)
+
+        # Where Ctrl-C is likely we wait longer, since another thread may have to pass it on to the loop.
+        if returncode not in _OF_CTRL_C:
+            turn(_TURNS)
+        if not self._cancelled:
+            news.wait(self._share(_TO_FINISH))
+        if self._cancelled:
+            self._trap.fired = True
+            raise ThreadCancelled
 
     def _end_dropped_children(self) -> None:
         """`subprocess` lists the running children whose `Popen` is gone. Nobody else can end these."""
@@ -131,11 +168,13 @@ class ToolThread(Generic[T]):
         if self._claim.acquire(blocking=False):
             self._refused = True
             return False
-        token = trio.lowlevel.current_trio_token()
+        self._cancelled = True
+        if self._news:
+            self._news.set()
 
         def report(watched: outcome.Outcome[None]) -> None:
             with suppress(trio.RunFinishedError):
-                token.run_sync_soon(self._ended.set)
+                self._token.run_sync_soon(self._ended.set)
             watched.unwrap()
 
         # A thread of its own reads /proc off the loop, in real time, and goes on after the run has ended.
@@ -157,6 +196,8 @@ class ToolThread(Generic[T]):
         finally:
             if self._outcome is None:
                 self._busy.acquire()
+        if self._mark is not None:
+            self.left_running = daemons_since(self._mark)
 
     def _try_to_stop(self, wait: Wait) -> None:
         stack = self._stack()
@@ -176,7 +217,7 @@ class ToolThread(Generic[T]):
                 is_there = is_held and current_wait(self._native_id) == wait and self._stack()[:1] == [top]
                 if not (is_there and self._trap.fire(top, instruction)):
                     return
-                cut_short(wait, self._trap.thread)
+                cut_short(wait, self._trap.thread, top)
             target.end(self._share(_TO_TERMINATE))
             if popen and wait.pid and not unwinding:
                 popen.returncode = -signal.SIGTERM  # the exception replaces the status; `Popen` would say 0

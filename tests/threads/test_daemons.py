@@ -1,0 +1,57 @@
+"""A cancelled sync tool's daemons are named, and nobody's is signalled."""
+
+import shutil
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import trio
+
+from tests.processes.watching import ROOT, linux_only
+from tests.threads.test_waits import cancelled
+
+pytestmark = linux_only
+
+# It forks twice, leaves its session, and keeps no stream and no variable.
+DAEMON = "env -i setsid -f sh -c 'sleep 60 >/dev/null & echo $!' </dev/null 2>/dev/null"
+
+
+async def test_a_daemon_of_a_process_that_was_already_running_is_not_named():
+    with subprocess.Popen(["sh"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as other:  # noqa: ASYNC220
+        await trio.sleep(0.01)
+        daemons = []
+
+        def work():
+            daemons.append(psutil.Process(int(other.communicate(DAEMON)[0])))
+            time.sleep(2)
+
+        thread = await cancelled(work, grace=3)
+    await thread.wait()
+    daemons[0].kill()
+    assert not thread.left_running
+
+
+FIRST_PROCESS = f"""
+import subprocess, trio
+from tests.threads.test_waits import cancelled
+
+def work():
+    hosts.append(trio.from_thread.run_sync(lambda: subprocess.Popen(["sleep", "60"])))
+    print(int(subprocess.check_output({DAEMON!r}, shell=True)))
+    subprocess.run(["sleep", "60"])
+
+hosts = []
+print(*trio.run(cancelled, work, 5).left_running, sep="\\n")
+"""
+
+
+@pytest.mark.skipif(not shutil.which("unshare"), reason="needs unshare")
+def test_a_containers_first_process_tells_a_daemon_from_its_own_child():
+    container = ["unshare", "--pid", "--kill-child", "--mount-proc"]
+    if subprocess.run([*container, "true"], capture_output=True).returncode:
+        pytest.skip("needs a PID namespace")
+    output = subprocess.check_output([*container, sys.executable, "-c", FIRST_PROCESS], cwd=ROOT, text=True)
+    pid, named = output.splitlines()
+    assert f"(pid {pid})" in named
