@@ -1,10 +1,9 @@
 """Reporting a call: its result, its value as data, and the text that a model reads."""
 
 from .conversions import BYTES_MARK, restore_bytes
-from .data import Data, as_data, peek, render_value
+from .data import Data, as_data, paced_data, peek, render_value
 from .draft import Draft, add_warning, explain, failure, withhold
 from .events import CallState, Event, EventKind, Listener, Recorder, SessionLog, Statistics
-from .pacing import paced_data
 from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError, ToolTimeoutError
 from .result import Result, compose_text, describe_calls
 from .text import OutputBuffer, Section, TextLimit, clip, fit, printable

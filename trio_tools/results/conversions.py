@@ -59,42 +59,48 @@ def is_tabular(kind: Any) -> bool:
     return issubclass(kind, tuple(bases)) or kind.__name__ in _MISSING
 
 
-def from_tabular(value: Any) -> object:
-    """A value of sqlite3, numpy or pandas as Python's own lists, dicts and scalars."""
+def from_tabular(value: Any, rows: slice = slice(None)) -> Any:
+    """A value of sqlite3, numpy or pandas, or some of its rows, as Python's own lists, dicts and scalars."""
     kind = type(value)  # a frame answers for its columns' names too
     if kind.__name__ in _MISSING:
         return None
     if hasattr(kind, "keys") and not hasattr(kind, "isna"):
         return dict(zip(_distinct(tuple(value.keys())), value, strict=True))
     if hasattr(kind, "columns"):
-        return _frame_rows(value)
+        return _frame_rows(value.iloc[rows], _is_positions(value.index))
     if hasattr(kind, "isna"):
-        return _series(value) if hasattr(kind, "index") else _cells(value)
+        return _series(value, rows) if hasattr(kind, "index") else _cells(value[rows])
     if hasattr(kind, "dtype"):
-        return _array(value)
+        return _array(value[rows] if value.ndim else value)
     return str(value)
 
 
-def _frame_rows(frame: Any) -> list[dict[str, object]]:
-    names, columns = list(frame.columns), [column for _, column in frame.items()]
-    index = frame.index
-    if not _is_positions(index):
+def _frame_rows(frame: Any, without_index: bool) -> list[dict[str, object]]:
+    cells = frame.astype(object).to_numpy(copy=True)
+    cells[frame.isna().to_numpy(bool)] = None
+    names, rows, index = list(frame.columns), cells.tolist(), frame.index
+    if not without_index:
         names[:0] = ["index" if name is None else name for name in index.names]
-        columns[:0] = map(index.get_level_values, range(index.nlevels))
+        labels = zip(*[_cells(index.get_level_values(level)) for level in range(index.nlevels)], strict=True)
+        rows = [(*label, *row) for label, row in zip(labels, rows, strict=True)]
     keys = _distinct(tuple(map(_column_name, names)))
-    return [dict(zip(keys, row, strict=True)) for row in zip(*map(_cells, columns), strict=True)]
+    return [dict(zip(keys, row, strict=True)) for row in rows]
 
 
-def _series(series: Any) -> object:
-    index = series.index
+def _series(series: Any, rows: slice) -> object:
+    index, part = series.index, series.iloc[rows]
     if index.nlevels > 1 or not index.is_unique:
-        return _frame_rows(series.to_frame("value" if series.name is None else series.name))
-    return _cells(series) if _is_positions(index) else dict(zip(_cells(index), _cells(series), strict=True))
+        return _frame_rows(part.to_frame("value" if part.name is None else part.name), without_index=False)
+    return _cells(part) if _is_positions(index) else dict(zip(_cells(part.index), _cells(part), strict=True))
 
 
 def _is_positions(index: Any) -> bool:
     """Any other index is data, such as years or the keys of a group-by."""
-    return index.name is None and index.dtype.kind in "iu" and index.tolist() == list(range(len(index)))
+    if index.name is not None or index.dtype.kind not in "iu":
+        return False
+    # pandas remembers these answers, so a table that is read in parts is not searched for each.
+    ascends = index.is_monotonic_increasing and index.is_unique
+    return bool(index.empty or (ascends and index[0] == 0 and index[-1] == len(index) - 1))
 
 
 def _cells(column: Any) -> list[object]:

@@ -1,24 +1,22 @@
 """Turning what a tool returns into data, once, for the text, the journal and programs to read."""
 
-import array
-import base64
 import dataclasses
-import functools
-import json
-import math
-from collections import UserString
-from collections.abc import Callable, Mapping, MappingView, Sequence, Set
-from pathlib import PurePath
+import time
+from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
-import pydantic_core
+import trio
 
-from .conversions import BYTES_MARK, escape_key, from_tabular, is_tabular, spell_bytes
-from .measuring import BINARY, ITEM_SIZE, SEQUENCES, Measure, check_size, fields_of, size_of_int, unusable
+from ..scopes import never_stalls
+from .measuring import size_of_int
+from .pieces import Conversion, Steps, finish
 from .reply import Image, Reply, images_in
 from .text import TextLimit, clip
+from .writing import dump
 
-_MARK = BYTES_MARK.encode()
+_LARGE = 2**16
+_MOST_IN_A_TICK = 4 * 2**20  # up to about 20 ms of converting, and of journalling
 
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
@@ -30,7 +28,7 @@ class Data:
     size: int = 0
     """As the size limit counts it: about the bytes of memory that the value takes."""
     _json: bytes | None = None  # a string cannot change, so its copy can wait until somebody reads it
-    _shown: bytes | None = None  # the JSON for the text, where bytes make that differ
+    _shown: bytes | None = None  # the whole text
     stand_ins: tuple[str, ...] = ()
     """The types in it that are not data. Each object's `repr` stands in for it."""
     images: tuple[Image, ...] = ()
@@ -41,7 +39,7 @@ class Data:
     @property
     def json(self) -> bytes:
         """The value as JSON, which may hold `NaN` and `Infinity`. Bytes are `{"$bytes": base64}`."""
-        return self._json or _dump(self.value)
+        return self._json or dump(self.value)
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -52,8 +50,8 @@ class Data:
         return (f"A repr, which may leave things out, stands in for what is not data: {kinds}.",)
 
     def text(self, limit: TextLimit | None = None) -> str:
-        """A string as it is, `None` as nothing, and anything else as JSON, cut to `limit`."""
-        if self.value is None or isinstance(self.value, str):
+        """A string as it is, `None` as nothing, and anything else as JSON, which is cut to `limit`."""
+        if isinstance(self.value, (str, NoneType)) and not (limit and self._shown):
             return str.__str__(self.value or "")
         shown = self._shown or self.json
         return shown.decode() if limit is None else clip(shown, limit.bytes, limit.lines)
@@ -65,29 +63,41 @@ def as_data(returned: object, cancelled: Callable[[], bool] | None = None) -> Da
     Raises `ToolError` for a value past the size limit, or if a slow one is still being read when
     `cancelled()` is true; and whatever an iterator in the value raises. A `Data` is returned as it is.
     """
-    if returned is None or type(returned) in (bool, float):
-        return Data(returned)
-    if isinstance(returned, Data):
-        return returned
-    if isinstance(returned, Reply):
-        data = as_data(returned.value, cancelled)
-        data.reply = (
-            returned if data.value is returned.value else dataclasses.replace(returned, value=data.value)
-        )
+    if data := _ready(returned, _MOST_IN_A_TICK):
         return data
-    if isinstance(returned, (str, int)) and type(returned) in (str, int):
-        size = len(returned) if isinstance(returned, str) else size_of_int(returned)
-        check_size(size)
-        return Data(returned, size)
-    return _Conversion(cancelled, reads_iterators=True).run(returned)
+    conversion = Conversion(cancelled, reads_iterators=True)
+    return finish(_steps(returned, conversion), conversion)
+
+
+@never_stalls
+async def paced_data(returned: object, cancelled: Callable[[], bool] | None = None) -> Data:
+    """`as_data` on an event loop. It waits, and can be cancelled, only where large values need the time."""
+    if data := _ready(returned, _LARGE):
+        return data
+    conversion = Conversion(cancelled, reads_iterators=True)
+    steps, tick = _steps(returned, conversion), _current_tick()
+    while True:
+        if tick.size > _MOST_IN_A_TICK:
+            await tick.wait_for_room()
+        conversion.begin_stretch()
+        try:
+            next(steps)
+            while time.monotonic() < conversion.due:
+                next(steps)
+        except StopIteration as stop:
+            if stop.value.size > _LARGE:
+                tick.add(stop.value.size)
+            return stop.value  # type: ignore[no-any-return]
+        tick.add(_MOST_IN_A_TICK + 1)
 
 
 def peek(value: object) -> Data:
     """`as_data` for a value that is somebody else's to use, such as arguments: it reads no iterator."""
     if value is None or type(value) in (str, bool, float):
         return Data(value)
+    conversion = Conversion(None, reads_iterators=False)
     try:
-        return _Conversion(None, reads_iterators=False).run(value)
+        return finish(_value_steps(value, conversion), conversion)
     except Exception:
         return Data(f"<{type(value).__name__} that cannot be shown>")
 
@@ -97,168 +107,69 @@ def render_value(value: object) -> str:
     return peek(value).text()
 
 
-class _NotDataError(Exception):
-    """The value as a whole cannot be written: it holds itself, say, or two keys that would merge."""
+def _ready(value: Any, most: int) -> Data | None:
+    """The data of a value that needs no converting, unless its size is over `most`."""
+    kind = type(value)
+    if kind is str or kind is int:
+        size = len(value) if kind is str else size_of_int(value)
+        return Data(value, size) if size <= most else None
+    if kind in (NoneType, bool, float):
+        return Data(value)
+    return value if kind is Data else None
 
 
-class _Conversion:
-    def __init__(self, cancelled: Callable[[], bool] | None, *, reads_iterators: bool) -> None:
-        self._measure = Measure(cancelled, reads_iterators=reads_iterators)
-        self._converted: dict[int, tuple[object, object, int]] = {}  # by id: an object, its data, its size
-        self._stand_ins: dict[str, None] = {}
-        self._failure: Exception | None = None
-
-    def run(self, value: object) -> Data:
-        try:
-            value = self._measure.read(value)
-            size = self._measure.size
-            spelled = self._write(value, size, spell=True)
-            shown = (
-                self._write(value, size, spell=False)
-                if self._measure.is_awkward and _MARK in spelled
-                else None
-            )
-        except (_NotDataError, RecursionError):
-            if self._measure.lists:
-                raise unusable("it holds both an iterator and something that is not data") from None
-            self._stand_ins.clear()
-            text = self._repr(value)
-            spelled, shown = _dump(text), text.encode(errors="replace")
-        images = images_in(value) if self._measure.has_images else ()
-        return Data(value, self._measure.size, spelled, shown, tuple(self._stand_ins), images)
-
-    def _write(self, value: object, size: int, *, spell: bool) -> bytes:
-        """With `spell`, bytes are written for a program to restore; without, for a model to read."""
-        measure = self._measure
-        try:
-            if not measure.is_awkward:
-                # The first `$` is far quicker to find than the whole mark.
-                written = _dump(value, self._convert_unless_awkward)
-                if not (measure.is_awkward or (b"$" in written and _MARK in written)):
-                    return written
-            measure.is_awkward, measure.size = True, size  # `_convert` will count its objects again
-            return _dump(self._mend(value, spell), lambda item: self._mend(self._convert(item), spell))
-        except Exception:
-            raise self._failure or _NotDataError from None
-
-    def _convert_unless_awkward(self, value: object) -> object:
-        plain = self._convert(value)
-        return None if self._measure.is_awkward else plain  # it will all be written again
-
-    def _mend(self, value: Any, spell: bool) -> object:
-        """`value` without what pydantic would write wrongly."""
-        if type(value) in (str, int, float) or value is None:
-            return value
-        if isinstance(value, BINARY):
-            return spell_bytes(value) if spell else _bytes_as_text(bytes(value))
-        if isinstance(value, SEQUENCES):
-            return [self._mend(item, spell) for item in value]
-        if isinstance(value, dict):
-            keys = [key if isinstance(key, str) else self._key(key) for key in value]
-            if len(set(keys)) < len(keys):
-                raise _NotDataError
-            items = [self._mend(item, spell) for item in value.values()]
-            return dict(zip(map(escape_key, keys) if spell else keys, items, strict=True))
-        if (fields := fields_of(value)) is None:
-            return self._convert(value) if self._measure.is_misread(type(value)) else value
-        if not hasattr(value, "__pydantic_serializer__"):
-            return self._mend(fields, spell)
-        kind: Any = type(value)
-        own = value.__pydantic_serializer__
-        options = {"by_alias": True, "warnings": False, "fallback": self._convert}
-        config = getattr(value, "model_config", {})
-        if kind not in self._measure.types_with_bytes or "ser_json_bytes" in config:
-            return self._mend(own.to_python(value, mode="json", **options), spell)
-        # Only Python's mode tells bytes from text, and only JSON's runs a serializer that hides a secret.
-        as_json = _base64_serializer(kind).to_python(value, mode="json", **options)
-        return self._mend(_with_bytes(as_json, own.to_python(value, **options)), spell)
-
-    def _key(self, key: object) -> str:
-        (text,) = pydantic_core.to_jsonable_python({key: None}, fallback=self._convert)
-        return str(text)
-
-    def _convert(self, value: object) -> object:
-        """What stands for an object that pydantic does not know. The object's own code runs only once."""
-        measure, before = self._measure, self._measure.size
-        try:
-            if known := self._converted.get(id(value)):
-                measure.grow(known[2])
-                return known[1]
-            measure.check_cancelled()
-            plain = measure.read(self._plain(value))
-        except Exception as error:
-            self._failure = error  # pydantic would pass on only its message
-            raise
-        self._converted[id(value)] = value, plain, measure.size - before
-        return plain
-
-    def _plain(self, value: Any) -> object:
-        kind: Any = type(value)
-        if is_tabular(kind):
-            check_size(ITEM_SIZE * math.prod(length or 1 for length in getattr(value, "shape", ())))
-            return from_tabular(value)
-        if isinstance(value, (PurePath, UserString)):
-            return str(value)
-        if isinstance(value, Mapping):
-            return dict(value)
-        if isinstance(value, (Sequence, Set, MappingView, array.array)):
-            check_size(ITEM_SIZE * len(value))
-            return list(value)  # type: ignore[arg-type]
-        if (fields := fields_of(value)) is not None:
-            return fields
-        return repr(value) if isinstance(value, Image) else self._repr(value)
-
-    def _repr(self, value: object) -> str:
-        self._stand_ins[type(value).__name__] = None
-        try:
-            return repr(value)
-        except Exception:
-            return f"<{type(value).__name__} that cannot be shown>"
+def _steps(returned: object, conversion: Conversion) -> Steps[Data]:
+    if not isinstance(returned, Reply):
+        return _ready(returned, _MOST_IN_A_TICK) or (yield from _value_steps(returned, conversion))
+    data = yield from _steps(returned.value, conversion)
+    data.reply = returned if data.value is returned.value else dataclasses.replace(returned, value=data.value)
+    return data
 
 
-@functools.lru_cache(256)
-def _base64_serializer(model: Any) -> Any:
-    """The class's own would refuse bytes that are not UTF-8."""
-    config: Any = {"ser_json_bytes": "base64", "ser_json_inf_nan": "constants"}
-
-    def configured(node: Any) -> Any:
-        if type(node) is not dict:
-            return type(node)(map(configured, node)) if type(node) in (list, tuple) else node
-        node = {key: configured(item) for key, item in node.items()}
-        if node.get("type") in ("model", "dataclass", "typed-dict"):
-            node["config"] = config | node.get("config", {})
-        return node
-
-    schema = configured(model.__pydantic_core_schema__)
-    return pydantic_core.SchemaSerializer(schema, config, _use_prebuilt=False)
+def _value_steps(value: object, conversion: Conversion) -> Steps[Data]:
+    value, json, text = yield from conversion.steps(value)
+    images = images_in(value) if conversion.measure.has_images else ()
+    return Data(value, conversion.measure.size, json, text, tuple(conversion.stand_ins), images)
 
 
-def _with_bytes(as_json: Any, as_python: Any) -> object:
-    """A model's JSON form, with bytes wherever it has only their base64."""
-    if isinstance(as_python, BINARY):
-        return as_python if as_json == base64.urlsafe_b64encode(as_python).decode() else as_json
-    if isinstance(as_json, dict) and isinstance(as_python, dict):
-        # Keys that are not strings are spelled differently, but keep their order.
-        by_key = dict(zip(as_json, as_python.values(), strict=False)) | as_python
-        return {key: _with_bytes(item, by_key.get(key)) for key, item in as_json.items()}
-    if isinstance(as_json, list) and isinstance(as_python, SEQUENCES) and len(as_json) == len(as_python):
-        return list(map(_with_bytes, as_json, as_python))
-    return as_json
+class _Tick:
+    """How much has been converted in this tick of Trio's loop, which runs every task that is ready."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._queue = trio.Lock()
+
+    def add(self, size: int) -> None:
+        if not self.size:
+            trio.lowlevel.current_trio_token().run_sync_soon(setattr, self, "size", 0)
+        self.size += size
+
+    async def wait_for_room(self) -> None:
+        async with self._queue:
+            while self.size > _MOST_IN_A_TICK:
+                await trio.lowlevel.checkpoint()
 
 
-def _bytes_as_text(data: bytes) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return f"<{len(data):,} bytes of binary data>"
+class _AsyncioTick:
+    """The same for one value on an asyncio loop, where `on_asyncio` runs a tool."""
+
+    size = 0
+
+    def add(self, size: int) -> None:
+        self.size = size
+
+    async def wait_for_room(self) -> None:
+        import asyncio  # which is slow to import, and loaded by now
+
+        await asyncio.sleep(0)
 
 
-def _dump(value: object, fallback: Callable[[Any], object] | None = None) -> bytes:
-    try:
-        return pydantic_core.to_json(value, fallback=fallback)
-    except (pydantic_core.PydanticSerializationError, UnicodeEncodeError) as error:
-        if "surrogates" not in str(error):
-            raise
-    # A file's name may hold lone surrogates, which only the standard library will write.
-    default = functools.partial(pydantic_core.to_jsonable_python, fallback=fallback)
-    return json.dumps(value, default=default, separators=(",", ":")).encode()
+_ticks = trio.lowlevel.RunVar[_Tick | None]("tick")
+
+
+def _current_tick() -> _Tick | _AsyncioTick:
+    if not trio.lowlevel.in_trio_task():
+        return _AsyncioTick()
+    if (tick := _ticks.get(None)) is None:
+        _ticks.set(tick := _Tick())
+    return tick

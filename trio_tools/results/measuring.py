@@ -1,17 +1,15 @@
-"""Sizing up a value, and reading its iterators, before pydantic writes it in one unstoppable call.
+"""Sizing up a piece of a value, before pydantic writes it in one unstoppable call.
 
 Items are measured a column at a time, by type, which is three times as fast as a visit to each.
 """
 
-import copy
 import dataclasses
 import functools
 import gc
 import io
 import operator
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator
 from itertools import chain
 from types import NoneType, SimpleNamespace
 from typing import Any
@@ -23,11 +21,8 @@ MAX_SIZE = 256 * 2**20
 ITEM_SIZE = 32
 BINARY = (bytes, bytearray, memoryview)
 SEQUENCES = (list, tuple, set, frozenset, deque)
-_SIZELESS = (float, bool, NoneType)
-_MAX_ITERATED = 1_000_000
-_MAX_UNMEASURED = 256
-_QUICK = 0.05  # seconds: a value that is read sooner is kept, even if its call was cancelled
-_SHALLOW = 3  # sharing multiplies with depth, so only below this is it worth the time to look for it
+_SIZELESS = frozenset({float, bool, NoneType})
+_FEW = 32
 
 
 def unusable(reason: str) -> ToolError:
@@ -45,7 +40,9 @@ def size_of_int(number: int) -> int:
 
 
 def _size_of_record(record: dict[Any, Any]) -> int | None:
-    """The size of a dict of plain scalars, or `None`. Columns are slow for a single row."""
+    """The size of a small dict of plain scalars, or `None`. Columns are slow for a single row."""
+    if len(record) > _FEW:
+        return None
     size = ITEM_SIZE * len(record)
     for key, item in record.items():
         kind = type(item)
@@ -57,38 +54,35 @@ def _size_of_record(record: dict[Any, Any]) -> int | None:
     return size
 
 
+class NotOnePieceError(Exception):
+    """It is too large or too slow to write at once, or it holds an iterator."""
+
+
 class Measure:
     """The running size of one value, and what was found in it."""
 
-    def __init__(self, cancelled: Callable[[], bool] | None, *, reads_iterators: bool) -> None:
-        self._cancelled = cancelled
-        self._began = time.monotonic()
-        self._reads_iterators = reads_iterators
-        self._sizes: dict[int, tuple[object, int]] = {}  # keeps each object, so that no other takes its id
-        self._bytes_seen = 0
-        self.size = 0
-        self.lists: dict[int, list[object]] = {}
-        """The items of each iterator, by its id."""
-        self.types_with_bytes: set[type] = set()
-        self.has_images = False
-        self.is_awkward = False
-        """Whether pydantic might write it wrongly: it has bytes, keys that may merge, or a misread type."""
+    size = 0
+    most = 0
+    """The size at which the present piece is too large."""
+    has_bytes = has_images = False
+    is_awkward = False
+    """Whether pydantic might write it wrongly: it has bytes, keys that may merge, or a misread type."""
 
-    def read(self, value: object) -> Any:
-        """Count `value` towards the limit, and return it with lists in place of its iterators."""
+    def __init__(self, split: Container[int], reads_iterators: bool) -> None:
+        self._split = split  # the ids of objects that are known not to be one piece
+        self._reads_iterators = reads_iterators
+
+    def add(self, value: object) -> None:
+        """Count `value`, or raise `NotOnePieceError` as soon as it is found to be more than a piece."""
         if type(value) is dict and (size := _size_of_record(value)) is not None:
             self.grow(size)
-            return value
-        self._add_alike(type(value), [value], 0)
-        return self._with_lists(value) if self.lists else value
+        else:
+            self._add_alike(type(value), [value])
 
     def grow(self, size: int) -> None:
         self.size += size
-        check_size(self.size)
-
-    def check_cancelled(self) -> None:
-        if self._cancelled is not None and time.monotonic() - self._began > _QUICK and self._cancelled():
-            raise unusable("the call ended while it was being read")
+        if self.size > self.most:
+            raise NotOnePieceError
 
     def is_misread(self, kind: type) -> bool:
         """A file is an iterator, but a tool that returns one means the object. pandas' NaT is a datetime."""
@@ -96,124 +90,56 @@ class Measure:
             return issubclass(kind, io.IOBase) or not self._reads_iterators
         return kind.__name__ == "NaTType"
 
-    def _add(self, items: list[Any], depth: int) -> None:
+    def _add_column(self, items: list[Any]) -> None:
         kinds = set(map(type, items))
-        for kind in kinds:
-            if kind not in _SIZELESS:
-                alike = items if len(kinds) == 1 else [item for item in items if type(item) is kind]
-                self._add_alike(kind, alike, depth)
+        for kind in kinds - _SIZELESS:
+            self._add_alike(kind, items if len(kinds) == 1 else [x for x in items if type(x) is kind])
 
-    def _add_alike(self, kind: type, items: list[Any], depth: int) -> None:
+    def _add_alike(self, kind: type, items: list[Any]) -> None:
         if issubclass(kind, str):
             self.grow(sum(map(len, items)))
         elif issubclass(kind, int):
             if max(map(int.bit_length, items)) > 64:
                 self.grow(sum(map(size_of_int, items)))
-        elif issubclass(kind, (dict, *SEQUENCES)):
-            if depth < _SHALLOW:
-                self._add_contents(kind, items, depth)
-            else:
-                self._add_shared(kind, items, depth)
+        elif id(items[0]) in self._split:
+            raise NotOnePieceError
+        elif issubclass(kind, dict):
+            self.grow(ITEM_SIZE * (count := sum(map(len, items))))
+            self._add_dicts(items if kind is dict else list(map(dict, items)), count)
+        elif issubclass(kind, SEQUENCES):
+            self.grow(ITEM_SIZE * sum(map(len, items)))
+            self._add_column(functools.reduce(operator.iadd, items, []))
         elif issubclass(kind, BINARY):
-            self._bytes_seen += 1
-            self.is_awkward = True
+            self.has_bytes = self.is_awkward = True
             self.grow(sum(memoryview(item).nbytes for item in items))
         elif self.is_misread(kind):
             self.is_awkward = True
         elif issubclass(kind, Iterator):
-            for iterator in items:
-                self._add_shared(kind, [iterator], depth)
+            raise NotOnePieceError
         elif fields_of(items[0]) is not None:
-            self._add_shared(kind, items, depth)
-        self.has_images |= kind is Image
+            self._add_alike(dict, list(map(fields_of, items)))
+        elif kind is Image:
+            self.has_images = True
 
-    def _add_shared(self, kind: type, items: list[Any], depth: int) -> None:
-        """Look into each object once, however many places hold it. pydantic is left to judge a cycle."""
-        ids = set(map(id, items))
-        if 1 < len(items) == len(ids) and self._sizes.keys().isdisjoint(ids):
-            self._add_contents(kind, items, depth)
-            return
-        for item in items:
-            if known := self._sizes.get(id(item)):
-                self.grow(known[1])
-            else:
-                self._sizes[id(item)], before = (item, 0), self.size
-                self._add_contents(kind, [item], depth)
-                self._sizes[id(item)] = item, self.size - before
-
-    def _add_contents(self, kind: type, holders: list[Any], depth: int) -> None:
-        if issubclass(kind, dict):
-            self._add_dicts(holders if kind is dict else list(map(dict, holders)), depth)
-        elif issubclass(kind, SEQUENCES):
-            self.grow(ITEM_SIZE * sum(map(len, holders)))
-            self._add(functools.reduce(operator.iadd, holders, []), depth + 1)
-        elif issubclass(kind, Iterator):
-            self._drain(holders[0], depth)
-        else:
-            before = self._bytes_seen
-            self._add_dicts(list(map(fields_of, holders)), depth)
-            if self._bytes_seen > before:
-                self.types_with_bytes.add(kind)
-
-    def _add_dicts(self, dicts: list[Any], depth: int) -> None:
-        count, width = sum(map(len, dicts)), len(dicts[0])
-        self.grow(ITEM_SIZE * count)
+    def _add_dicts(self, dicts: list[Any], count: int) -> None:
         # The quickest way to all the values. It gives just those only if every key is a string.
-        items = gc.get_referents(*dicts)
+        items, width = gc.get_referents(*dicts), len(dicts[0])
         if len(items) != count:
             keys = list(chain.from_iterable(dicts))
-            self.is_awkward |= set(map(type, keys)) not in ({int}, {str})
-            items = [*keys, *chain.from_iterable(map(dict.values, dicts))]
+            self.is_awkward |= keys_may_merge(set(map(type, keys)))
+            self._add_column([*keys, *chain.from_iterable(map(dict.values, dicts))])
         elif width < len(dicts) and count == width * len(dicts):
-            self.grow(len("".join(dicts[0])) * len(dicts))
+            self.grow(sum(map(len, dicts[0])) * len(dicts))
             for column in range(width):
-                self._add(items[column::width], depth + 1)
-            return
+                self._add_column(items[column::width])
         else:
             self.grow(sum(map(len, chain.from_iterable(dicts))))
-        self._add(items, depth + 1)
+            self._add_column(items)
 
-    def _drain(self, iterator: Iterator[object], depth: int) -> None:
-        items = self.lists[id(iterator)] = []
-        measured, due = 0, 1
-        for item in iterator:
-            self.check_cancelled()
-            items.append(item)
-            if len(items) > _MAX_ITERATED:
-                raise unusable(f"it holds an iterator of over {_MAX_ITERATED:,} items")
-            if len(items) == due:
-                iterators = len(self.lists)
-                self._add_contents(list, [items[measured:]], depth)
-                # The groups of `itertools.groupby` must each be read before the next is asked for.
-                measured, due = due, due + (1 if len(self.lists) > iterators else min(due, _MAX_UNMEASURED))
-        self._add_contents(list, [items[measured:]], depth)
 
-    def _with_lists(self, value: Any) -> Any:
-        """Only what holds an iterator is copied."""
-        if type(value) in (str, int, float, NoneType):
-            return value
-        if id(value) in self.lists:
-            items = self.lists[id(value)]
-            return list(map(self._with_lists, items)) if len(self.lists) > 1 else items
-        if isinstance(value, SEQUENCES):
-            items = list(map(self._with_lists, value))
-            if all(new is old for new, old in zip(items, value, strict=True)):
-                return value
-            return getattr(value, "_make", tuple)(items) if isinstance(value, tuple) else items
-        parts = value if isinstance(value, dict) else fields_of(value) or {}
-        changed = {key: new for key, old in parts.items() if (new := self._with_lists(old)) is not old}
-        if not changed:
-            return value
-        if isinstance(value, dict):
-            return {**value, **changed}
-        if getattr(value, "__pydantic_root_model__", False):  # a copy would copy its iterator
-            return value.model_construct(changed["root"])
-        if hasattr(value, "model_copy"):
-            return value.model_copy(update=changed)
-        value = copy.copy(value)
-        for name, new in changed.items():
-            object.__setattr__(value, name, new)
-        return value
+def keys_may_merge(kinds: set[type]) -> bool:
+    """Whether two keys of these types could be written alike, as `1` and `"1"` are."""
+    return kinds not in ({int}, {str})
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:

@@ -11,6 +11,7 @@ _OMISSION = re.compile(rb"\n\[\.\.\. ([\d,]{1,26}) bytes omitted \.\.\.\]\n")
 _OMISSION_BYTES = 64
 _OMISSION_LINES = 2
 _OUTPUT_KEPT = 1024 * 1024
+_MOST_SEARCHED = 8 * _OUTPUT_KEPT
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def clip(text: str | bytes, max_bytes: int, max_lines: int) -> str:
     start, end = len(head.encode()), len(data) - len(tail.encode())
     omitted = end - start
     # Output that was cut once already stands for more than its length.
-    if earlier := _OMISSION.search(data, start, end):
+    if earlier := _OMISSION.search(data, start, min(end, _MOST_SEARCHED)):
         omitted += int(b"0" + earlier[1].replace(b",", b"")) - len(earlier[0])
     return head + _omission(omitted) + tail
 
