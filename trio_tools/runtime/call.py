@@ -1,7 +1,7 @@
 """A call in flight: its place in the tree of calls, and how a cancellation reaches it."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -176,6 +176,11 @@ class LiveCall:
     def count_lingering(self, change: int) -> None:
         for call in self.lineage():
             call.lingering += change
+
+    def left_running(self, things: Iterable[str]) -> None:
+        for what in things:
+            self.count_lingering(+1)
+            self.draft.warnings.append(f"Still running: {what}")
 
     def update_clock_and_slot(self) -> None:
         """After a pause or a nested call has begun or ended. A call that only waits holds no slot."""

@@ -223,8 +223,7 @@ class Context(Injected, Generic[Deps]):
     @_from_any_thread
     def left_running(self, what: str) -> None:
         """Own up to something that could not be stopped. It sets `Result.still_running`."""
-        self._call.count_lingering(+1)
-        self.warn(f"Still running: {what}")
+        self._call.left_running([what])
 
     def lingers_at(self, where: Callable[[], str]) -> None:
         """For code that runs outside Trio: if the call lingers, `where()` names the line that it is at."""

@@ -281,11 +281,11 @@ def _let_go(call: LiveCall, stage: Stage) -> None:
 
 async def _see_out(call: LiveCall, stage: Stage) -> None:
     """Wait for the thread of a stage that lingers, and then tell how its tool ended."""
-    runtime = call.session.runtime
+    runtime, thread = call.session.runtime, stage.thread
     await call.done.wait()
     async with move_on_when(runtime.closing.wait):  # closing waits for no thread
-        if stage.thread is not None:
-            ending, stage.thread = await stage.thread.wait(), None
+        if thread is not None:
+            ending, stage.thread = await thread.wait(), None
             try:
                 stage.value, stage.returned = as_data(ending.unwrap()), True
             except BaseException as error:
@@ -299,6 +299,7 @@ async def _see_out(call: LiveCall, stage: Stage) -> None:
         return
     late = LiveCall(call.session, call.number, call.id, call.name, call.tool, timeout=call.timeout)
     late.began, late.started = call.began, call.started
+    late.left_running(thread.left_running if thread else ())
     try:
         async with move_on_when(runtime.closing.wait):
             late.result = await review(late, report_late(late, stage))
@@ -394,4 +395,5 @@ async def _invoke(tool: Tool, call: LiveCall, stage: Stage) -> Data:
                 return coroutine
         finally:
             call.started, stage.thread = thread.started, thread if thread.running else None
+            call.left_running(thread.left_running)
     return await (on_a_loop(context) if tool.runner is None else tool.runner(context, on_a_loop))

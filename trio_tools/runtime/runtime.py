@@ -142,7 +142,8 @@ async def _wait_for_lingering(
     state: RuntimeState, _: object, error: BaseException | None, __: object
 ) -> None:
     """Trio cannot abandon a task, so only the end of the process gets past one that will not stop."""
-    stages = [stage for stage in state.lingering if not stage.unwound.is_set()]
+    if not (stages := [stage for stage in state.lingering if not stage.unwound.is_set()]):
+        return
     ids = defaultdict(list)
     for stage in stages:
         ids[state.lingering[stage].name, stage.where()].append(state.lingering[stage].id)
@@ -150,8 +151,6 @@ async def _wait_for_lingering(
         f"{name} ({first}{f' and {len(others)} more' if others else ''}), which has not stopped: {where}"
         for (name, where), (first, *others) in ids.items()
     )
-    if not stages:
-        return
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not in_main_thread or signal.getsignal(SIGINT) is signal.SIG_IGN:
         log.warning("closing waits for %s", holders)
