@@ -19,9 +19,9 @@ HANG = "echo $$ > starting; mv starting pid; exec sleep 600"
 
 
 @asynccontextmanager
-async def session_of(*tools, **options):
+async def session_of(*tools, grace=10, **options):
     async with (
-        aio.open_runtime(tools, timeouts=Timeouts(grace=10), **options) as runtime,
+        aio.open_runtime(tools, timeouts=Timeouts(grace=grace), **options) as runtime,
         runtime.open_session() as session,
     ):
         yield session

@@ -262,7 +262,7 @@ async def test_functions_inside_our_toolsets_run_on_the_loop():
 
 @sandboxed
 @on_each_loop
-async def test_a_cancelled_tools_process_is_ended_and_its_thread_reported(tmp_path):
+async def test_a_cancelled_tools_process_is_ended_and_its_thread_named(tmp_path):
     sleeper, release = Sleeper(tmp_path), threading.Event()
 
     async def build() -> None:
@@ -270,14 +270,14 @@ async def test_a_cancelled_tools_process_is_ended_and_its_thread_reported(tmp_pa
         process = await asyncio.create_subprocess_shell(HANG, cwd=tmp_path)
         await asyncio.gather(thread, process.wait())
 
-    async with session_of(build) as session:
+    async with session_of(build, grace=2) as session:
         task = asyncio.create_task(session.call("build"))
         await sleeper.started()
         await asyncio.sleep(0.1)
         session.interrupt()
         result = await task
         release.set()
-    assert result.warnings == ("Still running: Event.wait, in a thread",)
+    assert (result.still_running, "Event.wait, in a thread" in result.text) == (True, True)
     assert sleeper.is_gone()
 
 
@@ -475,3 +475,46 @@ def test_ctrl_c_closes_the_runtime_in_good_order(tmp_path):
         errors = host.communicate(timeout=60)[1]
     assert errors.endswith("KeyboardInterrupt\n")
     assert sleeper.is_gone()
+
+
+IMMORTAL = """
+import asyncio, contextlib, sys
+from trio_tools import Timeouts, aio
+
+async def immortal() -> None:
+    # Not from this task, which Python 3.10's Ctrl-C would end.
+    asyncio.get_running_loop().call_soon(sys.stderr.write, "running\\n")
+    while True:
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(60)
+
+async def main():
+    async with aio.open_runtime([immortal], timeouts=Timeouts(grace=0.1)) as runtime:
+        await (await runtime.start_session()).call("immortal", id="c1")
+
+__import__(sys.argv[1]).run(main())
+"""
+
+
+@sandboxed
+@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
+def test_a_second_ctrl_c_gets_past_a_tool_that_will_not_stop(library):
+    with subprocess.Popen(
+        [sys.executable, "-c", IMMORTAL, library], stderr=subprocess.PIPE, text=True
+    ) as host:
+        try:
+            for cue in ("running", "closing waits for immortal (c1)"):
+                assert any(cue in line for line in host.stderr)
+                host.send_signal(signal.SIGINT)
+            assert host.wait(60) in (130, -signal.SIGINT)
+            assert sys.version_info < (3, 11) or "without immortal (c1)" in host.stderr.read()
+        finally:
+            host.kill()
+
+
+@on_each_loop
+async def test_the_hosts_ctrl_c_handler_is_put_back():
+    handler = signal.getsignal(signal.SIGINT)
+    async with session_of(echo):
+        assert signal.getsignal(signal.SIGINT) is handler
+    assert signal.getsignal(signal.SIGINT) is handler

@@ -375,24 +375,6 @@ async def test_a_shared_clients_task_is_spared(connects):
     assert client.reader.cancelled()
 
 
-async def test_a_thread_that_goes_on_is_reported():
-    ready, release = threading.Event(), threading.Event()
-
-    def write():
-        ready.set()
-        release.wait(60)
-
-    async def save() -> None:
-        await asyncio.to_thread(write)
-
-    async with session_of(save) as session:
-        result = await interrupted(session, "save", ready)
-        release.set()
-        assert result.still_running
-        assert "write, in a thread" in result.text
-        assert not (await session.call("save")).still_running
-
-
 @posix
 async def test_a_cancelled_calls_processes_are_ended(tmp_path):
     ready, children = threading.Event(), []

@@ -79,7 +79,6 @@ class Bridge:
         *,
         name: str,
         unstarted: Callable[[], AbstractContextManager[object]] = nullcontext,
-        before_cancel: Callable[[], object] = lambda: None,
         patience: float = math.inf,
         on_overdue: Callable[[Callable[[], str]], object] | None = None,
     ) -> T:
@@ -106,10 +105,6 @@ class Bridge:
                 task = self.loop.create_task(coroutine, name=name)
                 task.add_done_callback(lambda _: self.post_to_trio(done.set))
 
-        def cancel() -> None:
-            before_cancel()
-            task.cancel()
-
         coroutine = run()
         self.loop.call_soon_threadsafe(start)
         try:
@@ -119,7 +114,7 @@ class Bridge:
                 coroutine.close()
                 with unstarted():
                     raise
-            self.post_to_asyncio(cancel)
+            self.post_to_asyncio(lambda: task.cancel())
             with trio.move_on_after(patience, shield=True):
                 await done.wait()
             if not done.is_set():

@@ -4,98 +4,157 @@ import asyncio
 import concurrent.futures
 import functools
 import inspect
+import site
 import sys
+import sysconfig
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
 _POLL = 0.002
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+
+Job: TypeAlias = concurrent.futures.Future[None]
 
 current_call: ContextVar["Leftovers | None"] = ContextVar("trio_tools asyncio call", default=None)
 
 
 class Leftovers:
-    """The tasks, executor jobs and child processes that one call of `fn` has started."""
+    """The tasks, timers, executor jobs and child processes that one call of `fn` has started.
+
+    What `fn` itself has started is the call's own. What other code has started may serve other calls too, as
+    the reader of a client that connects at first use does, so that is spared and reported.
+    """
 
     def __init__(self, fn: Callable[..., object]) -> None:
-        self.open = True
+        self.open = False
+        self.may_have_eager_tasks = False
         self._fn = fn
         self._own: set[asyncio.Task[Any]] = set()
         self._shielded: set[asyncio.Task[Any]] = set()  # those of `_own` that are left to end
-        self._spared: dict[asyncio.Future[Any] | concurrent.futures.Future[None], str] = {}
+        self._spared: dict[asyncio.Task[Any] | Job, str] = {}
+        self._own_jobs: set[Job] = set()  # those of `_spared`, since no thread can be cancelled
+        self.timers: dict[asyncio.Handle, str | None] = {}  # by what each is called, unless it is own
+        self._prune_at = 0
         self._processes: list[asyncio.SubprocessTransport] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._own or self._spared or self._processes)
+    def close_if_empty(self) -> None:
+        self.open = any((self._own, self._spared, self.timers, self._processes, self.may_have_eager_tasks))
 
-    def add_task(self, task: "asyncio.Task[Any]", coroutine: object, frame: FrameType) -> None:
-        """Sort a task by the code that asked for it, the first outside asyncio from `frame` up."""
-        shielded = False
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith("asyncio."):
-            shielded |= frame.f_code is asyncio.shield.__code__
-            frame = frame.f_back
-        if shielded or _is_within(frame.f_code, self._code):
-            self._own.add(task)
-            task.add_done_callback(self._own.discard)
-            task.add_done_callback(self._shielded.discard)
-            if shielded:
+    def add_task(self, task: "asyncio.Task[Any]", frame: FrameType) -> None:
+        """Sort a task by the code that asked for it."""
+        frame, shielded = _caller(frame)
+        if task in self._own:  # `create_task` comes by twice
+            return
+        if shielded or self._owns(frame):
+            self._adopt(task)
+        else:
+            self._spare(task, f"the task {_name(task.get_coro())}, started by {frame.f_code.co_name}")
+
+    def _adopt(self, task: "asyncio.Task[Any]") -> None:
+        def add_done_callback(*args: Any, **options: Any) -> None:
+            if sys._getframe(1).f_code is asyncio.shield.__code__:  # which leaves no other public trace
                 self._shielded.add(task)
-        else:  # it may serve other calls too, as the reader of a client that connects at first use does
-            self.spare(task, f"the task {_name(coroutine)}, started by {frame.f_code.co_name}")
+            type(task).add_done_callback(task, *args, **options)
 
-    def spare(self, work: "asyncio.Future[Any] | concurrent.futures.Future[None]", what: str) -> None:
+        def forget(_: object) -> None:
+            self._own.remove(task)
+            self._shielded.discard(task)
+            del task.add_done_callback
+
+        self._own.add(task)
+        self._spared.pop(task, None)  # the first time, a task factory may have hidden its maker
+        task.add_done_callback(forget)
+        task.add_done_callback = add_done_callback  # type: ignore[method-assign]
+
+    def add_timer(self, timer: asyncio.Handle, callback: object, frame: FrameType) -> None:
+        what = f"the timer for {_name(callback)}, set by {frame.f_code.co_name}"
+        self.timers[timer] = None if self._owns(frame) else what
+        if len(self.timers) > self._prune_at:  # nothing tells of a cancellation
+            self.timers = {each: what for each, what in self.timers.items() if not each.cancelled()}
+            self._prune_at = 2 * len(self.timers)
+
+    def add_job(self, job: Job, future: "asyncio.Future[Any]", func: object, frame: FrameType) -> None:
+        """A job is also the call's own once the wait for its `future` has been given up."""
+
+        def give_up(_: object) -> None:
+            if not (job.cancel() or job.done()):
+                self._own_jobs.add(job)
+
+        self._spare(job, f"{_name(func)}, in a thread")
+        job.add_done_callback(self._own_jobs.discard)
+        future.add_done_callback(give_up)
+        if self._owns(_caller(frame)[0]):
+            self._own_jobs.add(job)
+
+    def _spare(self, work: "asyncio.Task[Any] | Job", what: str) -> None:
         self._spared[work] = what
-        work.add_done_callback(self._spared.pop)
+        work.add_done_callback(lambda _: self._spared.pop(work, None))
 
     def add_process(self, process: asyncio.SubprocessTransport) -> None:
         self._processes = [*self._live_processes(), process]
 
+    def is_users(self, namespace: dict[str, Any]) -> bool:
+        """Whether these are the globals of a module that is in the tool's package, or is not installed."""
+        if _package(namespace) == _package(getattr(self._function, "__globals__", {})):
+            return True
+        return not str(namespace.get("__file__")).startswith(_LIBRARIES)
+
     def pids(self) -> list[int]:
         return [process.get_pid() for process in self._live_processes()]
 
-    def note_shields(self) -> None:
-        """Find the tasks that were made first and shielded later. A cancellation would wipe out the trace."""
-        for task in self._own:
-            callbacks = getattr(task, "_callbacks", None) or ()
-            if any(_name(callback).startswith("shield.<locals>.") for callback, _ in callbacks):
-                self._shielded.add(task)
+    def own_jobs(self) -> dict[Job, str]:
+        return {job: what for job in self._own_jobs.copy() if (what := self._spared.get(job))}
 
     def awaited(self) -> list[object]:
         """The coroutines that `end` waits for."""
         return [task.get_coro() for task in self._own.copy()]
 
     async def end(self, patience: float) -> list[str]:
-        """End the call's own tasks, and name the rest if it is not over within `patience`."""
+        """End the call's own tasks and timers, and name what is spared if that outlasts `patience`."""
+        loop = asyncio.get_running_loop()
+        await self._end_own(patience)
+        if sys.version_info >= (3, 12) and self.may_have_eager_tasks:
+            for task in asyncio.all_tasks() - self._spared.keys():
+                if task.get_context().get(current_call) is self:
+                    self._spare(task, f"the task {_name(task.get_coro())}")
+        give_up_at = loop.time() + patience
+        while self._running() and loop.time() < give_up_at:  # no event tells of every kind
+            await asyncio.sleep(_POLL)
+            await self._end_own(patience)  # what is spared may have started more
+        self.open = False
+        running = Counter(self._running()) - Counter(self.own_jobs().values())
+        return [what if count == 1 else f"{what} ({count})" for what, count in running.items()]
+
+    async def _end_own(self, patience: float) -> None:
         while self._own:
-            self.note_shields()
             for task in self._own - self._shielded:
                 task.cancel()
             self._shielded |= self._own  # once each, or their clean-up would be cut short
             await asyncio.wait(self._own.copy(), timeout=patience or _POLL)
-        self.open = False
-        loop = asyncio.get_running_loop()
-        give_up_at = loop.time() + patience
-        while self._running() and loop.time() < give_up_at:  # noqa: ASYNC110  (no event tells of all three)
-            await asyncio.sleep(_POLL)
-        return [
-            what if count == 1 else f"{what} ({count})" for what, count in Counter(self._running()).items()
-        ]
+        for timer, what in self.timers.items():  # last, since a shielded task may be waiting for one
+            if what is None:
+                timer.cancel()
 
     def _running(self) -> list[str]:
-        return [*self._spared.copy().values(), *(f"process {pid}" for pid in self.pids())]
+        timers = (what for timer, what in self.timers.items() if what and not timer.cancelled())
+        return [*self._spared.copy().values(), *timers, *(f"process {pid}" for pid in self.pids())]
 
     def _live_processes(self) -> list[asyncio.SubprocessTransport]:
         return [process for process in self._processes if process.get_returncode() is None]
 
+    def _owns(self, frame: FrameType) -> bool:
+        return _is_within(frame.f_code, getattr(self._function, "__code__", None))
+
     @functools.cached_property
-    def _code(self) -> CodeType | None:
+    def _function(self) -> object:
         fn: Any = inspect.unwrap(self._fn)
         while isinstance(fn, functools.partial):
             fn = inspect.unwrap(fn.func)
-        return getattr(fn if inspect.isroutine(fn) else fn.__call__, "__code__", None)
+        return fn if inspect.isroutine(fn) else fn.__call__
 
 
 def _is_within(code: CodeType, outer: object) -> bool:
@@ -104,10 +163,31 @@ def _is_within(code: CodeType, outer: object) -> bool:
     )
 
 
-def _name(work: object) -> str:
+def _package(namespace: dict[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    return frame.f_globals is globals() or _package(frame.f_globals) == "asyncio"
+
+
+def _caller(frame: FrameType) -> tuple[FrameType, bool]:
+    """The first frame outside asyncio from `frame` up, and whether it has called `asyncio.shield`."""
+    shielded = False
+    while frame.f_back and _is_plumbing(frame):
+        shielded |= frame.f_code is asyncio.shield.__code__
+        frame = frame.f_back
+    return frame, shielded
+
+
+def _inner(work: object) -> object:
     while isinstance(work, functools.partial):  # to_thread passes partial(context.run, fn)
         work = work.args[0] if work.args and _name(work.func) == "Context.run" else work.func
-    return getattr(work, "__qualname__", type(work).__name__)
+    return work
+
+
+def _name(work: object) -> str:
+    return getattr(work := _inner(work), "__qualname__", type(work).__name__)
 
 
 _watchers: dict[asyncio.AbstractEventLoop, tuple[set[object], ExitStack]] = {}
@@ -130,17 +210,9 @@ def watch(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
 
 
 def _install(loop: asyncio.AbstractEventLoop) -> ExitStack:
+    """asyncio has no hooks for this, so the methods are shadowed on this one loop object."""
     undo = ExitStack()
-    previous = loop.get_task_factory()
-    factory = functools.partial(_create_task, previous)
-    loop.set_task_factory(factory)
-    undo.callback(lambda: loop.get_task_factory() is factory and loop.set_task_factory(previous))
-    # asyncio has no hook for these, so they are shadowed on this one loop object.
-    for name, wrapper in [
-        ("run_in_executor", _run_in_executor),
-        ("subprocess_exec", _start_process),
-        ("subprocess_shell", _start_process),
-    ]:
+    for name, wrapper in _WRAPPERS.items():
         setattr(loop, name, shadow := functools.partial(wrapper, getattr(loop, name)))
         undo.callback(_unshadow, loop, name, shadow)
     return undo
@@ -156,14 +228,52 @@ def _open_call() -> Leftovers | None:
     return call if call is not None and call.open else None
 
 
-def _create_task(previous: Any, loop: Any, coroutine: Any, **options: Any) -> Any:
-    if previous is None:
-        task = asyncio.Task(coroutine, loop=loop, **options)
-    else:
-        task = previous(loop, coroutine, **options)
+def _create_task(original: Any, /, *args: Any, **options: Any) -> Any:
+    task = original(*args, **options)
     if (call := _open_call()) is not None:
-        call.add_task(task, coroutine, sys._getframe(1))
+        call.add_task(task, sys._getframe(1))
     return task
+
+
+def _call_soon(original: Any, /, callback: Any, *args: Any, context: Context | None = None) -> Any:
+    """A bare `asyncio.Task(...)` shows itself only here, as it asks for its first step."""
+    if current_call.get() is not None and isinstance(
+        task := getattr(callback, "__self__", None), asyncio.Task
+    ):
+        coroutine = task.get_coro()
+        is_new = inspect.iscoroutine(coroutine) and inspect.getcoroutinestate(coroutine) == "CORO_CREATED"
+        if is_new and (call := _open_call()) is not None:
+            call.add_task(task, sys._getframe(1))
+    return original(callback, *args, context=context)
+
+
+def _is_running(original: Callable[[], bool]) -> bool:
+    """A bare `asyncio.Task(..., eager_start=True)` asks only this. Finding it takes a search of all tasks."""
+    if (call := _open_call()) is not None and call.is_users(sys._getframe(1).f_globals):
+        call.may_have_eager_tasks = True
+    return original()
+
+
+def _set_timer(original: Any, /, *args: Any, **options: Any) -> Any:
+    """A timer that a library sets for itself, as for a keep-alive, is none of the call's work."""
+    call = _open_call()
+    if call is None or _is_plumbing(frame := sys._getframe(1)):
+        return original(*args, **options)
+    time, callback, *rest = (
+        *args,
+        *(options.pop(key) for key in ("delay", "when", "callback") if key in options),
+    )
+    namespace = getattr(_inner(callback), "__globals__", frame.f_globals)
+    if not (call.is_users(frame.f_globals) or call.is_users(namespace)):
+        return original(time, callback, *rest, **options)
+
+    def fire() -> None:
+        call.timers.pop(timer, None)
+        callback(*rest)
+
+    timer = original(time, fire, **options)
+    call.add_timer(timer, callback, frame)
+    return timer
 
 
 def _run_in_executor(original: Any, executor: Any, func: Callable[..., object], *args: object) -> Any:
@@ -171,7 +281,7 @@ def _run_in_executor(original: Any, executor: Any, func: Callable[..., object], 
     if call is None or not isinstance(executor, concurrent.futures.ThreadPoolExecutor | None):
         return original(executor, func, *args)
     # asyncio's future is done as soon as it is cancelled. This one is done when the thread is.
-    job = concurrent.futures.Future[None]()
+    job = Job()
 
     def run() -> object:
         if not job.set_running_or_notify_cancel():
@@ -182,8 +292,7 @@ def _run_in_executor(original: Any, executor: Any, func: Callable[..., object], 
             job.set_result(None)
 
     future = original(executor, run)
-    future.add_done_callback(lambda _: job.cancel())
-    call.spare(job, f"{_name(func)}, in a thread")
+    call.add_job(job, future, func, sys._getframe(1))
     return future
 
 
@@ -192,3 +301,15 @@ async def _start_process(original: Callable[..., Awaitable[Any]], /, *args: Any,
     if (call := _open_call()) is not None:
         call.add_process(transport)
     return transport, protocol
+
+
+_WRAPPERS: dict[str, Callable[..., object]] = {
+    "create_task": _create_task,
+    "call_soon": _call_soon,
+    "is_running": _is_running,
+    "call_later": _set_timer,
+    "call_at": _set_timer,
+    "run_in_executor": _run_in_executor,
+    "subprocess_exec": _start_process,
+    "subprocess_shell": _start_process,
+}

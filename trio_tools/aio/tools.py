@@ -8,14 +8,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, TypeVar, overload
 
 import trio
+from trio_util import move_on_when
 from typing_extensions import ParamSpec
 
-from ..results import Result
+from ..results import Result, ToolError
 from ..runtime import Context, RunningCall
 from ..threads import end_trees
 from ..tools import Tool, ToolList, Toolset, refuse_foreign, tool
 from .bridge import Bridge, acquire_bridge, open_bridge_to_asyncio
-from .leftovers import Leftovers, current_call
+from .leftovers import Job, Leftovers, current_call
 from .sessions import Session, open_turns, running_call
 
 P = ParamSpec("P")
@@ -34,8 +35,9 @@ def on_asyncio(source: Any, /) -> Any:
     All that is marked so in one Trio run shares one loop, in a thread. A toolset is entered and exited there,
     so its clients live on the loop that uses them. A sync tool still runs in a thread of its own.
 
-    A call is cancelled with `CancelledError`. Tasks that the function itself has started are cancelled when
-    it ends, and `asyncio.shield`s are waited for. Other work that goes on is named in the result.
+    A call is cancelled with `CancelledError`. Tasks and timers that the function itself has started are
+    cancelled when it ends, and `asyncio.shield`s are waited for. So are its threads. Other work that goes on
+    is named in the result.
     """
     if isinstance(source, AbstractAsyncContextManager) and not isinstance(source, Tool):
         refuse_foreign(source)
@@ -71,10 +73,14 @@ async def _supervise(ctx: Context[Any], fn: Callable[..., object], run: Callable
     """Await `run(ctx)`, which calls `fn`, on the loop. Then see to what it has left there."""
     leftovers = Leftovers(fn)
 
-    def begin() -> Awaitable[T]:
+    async def on_loop() -> T:
+        leftovers.open = True
         current_call.set(leftovers)
         open_turns.set(())  # the caller's turn does not enclose the tool
-        return run(_AsyncioContext(ctx, bridge))
+        try:
+            return await run(_AsyncioContext(ctx, bridge))
+        finally:
+            bridge.loop.call_soon(leftovers.close_if_empty)  # after the tool's own `call_soon`s
 
     def on_overdue(where: Callable[[], str]) -> None:
         ctx.note(f"It was slow to stop, at {where()}.")
@@ -82,38 +88,65 @@ async def _supervise(ctx: Context[Any], fn: Callable[..., object], run: Callable
 
     bridge = acquire_bridge()  # a call that lingers keeps the loop, even after its runtime has let go
     try:
-        await ctx.runtime_resource(Bridge, open_bridge_to_asyncio)
+        closing = await ctx.runtime_resource(Bridge, _keep_bridge)
         with ctx.busy():
             return await bridge.to_asyncio(
-                begin,
+                on_loop,
                 name=f"{getattr(ctx.tool, 'name', 'a hook')} ({ctx.call_id})",
                 unstarted=lambda: ctx.waiting_for("the asyncio loop"),
-                before_cancel=leftovers.note_shields,
                 patience=0.75 * ctx.grace,
                 on_overdue=on_overdue,
             )
     finally:
-        if leftovers:
+        if leftovers.open:
             # In the call's nursery, so that what will not end lingers, as a Trio task would.
             cancelled = trio.current_effective_deadline() <= trio.current_time()
-            ctx.nursery.start_soon(_see_out, ctx, bridge, leftovers, cancelled, name="asyncio tasks")
+            ctx.nursery.start_soon(_see_out, ctx, bridge, leftovers, cancelled, closing, name="asyncio tasks")
         else:
-            leftovers.open = False
             await bridge.release()
 
 
-async def _see_out(ctx: Context[Any], bridge: Bridge, leftovers: Leftovers, cancelled: bool) -> None:
+@asynccontextmanager
+async def _keep_bridge() -> AsyncIterator[trio.Event]:
+    """A runtime's resource. The event is set as that runtime closes."""
+    async with open_bridge_to_asyncio():
+        try:
+            yield (closing := trio.Event())
+        finally:
+            closing.set()
+
+
+async def _see_out(
+    ctx: Context[Any], bridge: Bridge, leftovers: Leftovers, cancelled: bool, closing: trio.Event
+) -> None:
+    def where() -> str:
+        places = {*map(bridge.where, leftovers.awaited()), *leftovers.own_jobs().values()}
+        return "; ".join(sorted(places)) or "its loop"
+
     patience = min(ctx.grace / 4, 0.25)
     end = functools.partial(leftovers.end, patience)
-    ctx.lingers_at(lambda: "; ".join(sorted(set(map(bridge.where, leftovers.awaited())))) or "its loop")
+    ctx.lingers_at(where)
     with trio.CancelScope(shield=True), ctx.busy():
         try:
             if cancelled and (pids := leftovers.pids()):
                 await trio.to_thread.run_sync(end_trees, pids, patience, limiter=trio.CapacityLimiter(1))
             for what in await bridge.to_asyncio(end, name=f"end of call {ctx.call_id}"):
                 ctx.left_running(what)
+            if jobs := leftovers.own_jobs():
+                ctx.note(f"It was slow to stop, at {where()}.")
+                async with move_on_when(closing.wait):  # closing waits for no thread
+                    for job in jobs:
+                        await _wait_for_job(job, bridge)
+                if leftovers.own_jobs():
+                    raise ToolError(f"The runtime closed without waiting for {where()}.")
         finally:
             await bridge.release()
+
+
+async def _wait_for_job(job: Job, bridge: Bridge) -> None:
+    done = trio.Event()
+    job.add_done_callback(lambda _: bridge.post_to_trio(done.set))
+    await done.wait()
 
 
 @asynccontextmanager
