@@ -8,7 +8,8 @@ from contextlib import closing
 import pytest
 import trio
 
-from tests.journal.helpers import contents, journalled, stored_calls
+from tests.journal.helpers import add, contents, journalled, stored_calls
+from trio_tools import open_runtime
 from trio_tools.journal import Journal, JournalError, read_journal
 
 
@@ -99,6 +100,13 @@ async def test_an_altered_table_is_refused(path, change):
     await fill(path)
     run_sql(path, change)
     await assert_refused_untouched(path, "is damaged.*missing or was altered")
+
+
+async def test_an_id_that_cannot_be_stored_refuses_its_session_alone(path):
+    async with open_runtime([add], journal=Journal(path)) as runtime, runtime.open_session() as session:
+        with pytest.raises(ValueError, match="valid Unicode"):
+            await runtime.start_session("report-\udcff")
+        assert (await session.call("add", {"a": 1, "b": 1})).value == 2
 
 
 @pytest.mark.parametrize("body", ["{oops", "[]", "", "{},{}"])

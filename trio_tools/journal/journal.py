@@ -86,6 +86,8 @@ class Journal:
         another process's lock it waits a second at most, and not if cancelled; the rest then happens later.
         """
         writer = self._running()
+        if id.encode(errors="replace").decode() != id:  # its release would fail every session's commit
+            raise ValueError(f"a journalled session's id must be valid Unicode, not {id!a}")
         if id in self._open:
             raise SessionInUseError(f"session {id!r} is open in this process")
         self._open.add(id)
