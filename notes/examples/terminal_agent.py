@@ -98,9 +98,8 @@ class Screen:
                 await trio.sleep(0.1)
 
     async def approve(self, call, ctx):
-        if (
-            call.name != "shell" and call.arguments.get("input") is None
-        ):  # input to a job can run anything too
+        # Input to a job can run anything too.
+        if call.name != "shell" and call.arguments.get("input") is None:
             return
         with ctx.paused():  # a person's thinking time is not the command's
             async with self.asking:

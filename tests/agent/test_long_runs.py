@@ -132,6 +132,14 @@ async def test_a_prompt_that_cannot_fit_fails_alone_and_is_never_cut(format):
         assert (await run_agent(session, model, "Never mind.")).unwrap() == "Two."
 
 
+async def test_nor_is_the_last_prompt_of_a_callers_history_cut_when_the_run_goes_on(format):
+    model, history = within(20_000, ["Done."], format), [{"role": "user", "content": "word " * 20_000}]
+    async with open_test_session() as session:
+        assert (await run_agent(session, model, messages=history)).status == "failed"
+        again = await run_agent(session, model)
+    assert (again.status, again.messages) == ("failed", history)
+
+
 async def test_any_long_conversation_goes_on_with_its_latest_prompt_whole(format):
     for seed in range(3):
         rng = random.Random(seed)

@@ -157,7 +157,7 @@ async def test_a_cut_call_is_not_kept_whole(format):
     assert "x" * 300 not in json.dumps(requests[1])
 
 
-@pytest.mark.parametrize("nothing", ["", " ", "null", '""'])
+@pytest.mark.parametrize("nothing", ["", " ", "null", '""', '"null"'])
 async def test_a_call_whose_arguments_never_came_does_not_run_with_defaults(format, nothing):
     async def ping() -> str:
         return "pong"
@@ -196,6 +196,18 @@ async def test_a_placeholder_for_arguments_is_no_call_of_its_own():
     stream = [streams.chat_chunk({"tool_calls": [{"function": piece}]}) for piece in pieces]
     result, _ = await converse(openai_chat, [*stream, streams.chat_chunk({}, "stop")], Say("Done."))
     assert [each.error.kind for each in result.results] == ["invalid_input"]
+
+
+async def test_chat_arguments_that_come_as_an_object_are_kept_whole():
+    async def find(id: str, limit: int | None = 5) -> list:
+        return [id, limit]
+
+    pieces = {"name": "find", "arguments": ""}, {"arguments": {"id": "", "limit": None}}
+    stream = [streams.chat_chunk({"tool_calls": [{"function": piece}]}) for piece in pieces]
+    result, _ = await converse(
+        openai_chat, [*stream, streams.chat_chunk({}, "stop")], Say("Ok."), tools=[find]
+    )
+    assert ran(result) == [["", None]]
 
 
 def use(id, path):

@@ -87,7 +87,8 @@ class Conversation:
         if history is not None:
             # A caller's own history may be another conversation, which must not get this one's container.
             await self.replace(history, state={})
-            self.prompt = last_prompt(history)
+        if not has_prompt and (history is not None or not self.prompt):
+            self.prompt = last_prompt(await self.history())
 
     async def edit(self, messages: Iterable[Any]) -> None:
         await self.replace(await self._checked(messages), self.model_state)
@@ -159,11 +160,11 @@ class Conversation:
         _replay(record, self._messages)
         self._stored_format = record.get("format", self._stored_format)
         self.model_state = record.get("state", self.model_state)
-        if record.get("kind") in ("reply", "history"):
+        if (kind := record.get("kind")) in ("reply", "history"):
             self.last_usage = Usage(**record.get("usage", {}))
-        if record.get("kind") == "prompt":
+        if kind == "prompt":
             self.prompt = record["messages"][0]["content"]
-        if record.get("kind") not in ("reply", "results"):
+        if kind not in ("reply", "results"):
             self._start_repair()  # the user's words can close what the provider's own tools left open
 
 

@@ -206,9 +206,7 @@ async def _run(agent: Agent, child: Session, prompt: str, ctx: Context[Any]) -> 
 
 def _reply(agent: Agent, result: AgentResult) -> Reply:
     if result.ok:
-        return Reply(
-            result.text, text=result.text or f"{agent.name} finished with no answer.", show_output=False
-        )
+        return Reply(result.text, show_output=False)
     status = Status(result.status) if result.status in ("timeout", "interrupted") else Status.FAILED
     return Reply(
         status=status, error=ErrorInfo(result.status, f"Agent {agent.name} did not finish. {result.error}")

@@ -152,7 +152,7 @@ def _add_reply(pairing: Pairing, message: Message) -> None:
     for use in uses:
         streamed = use.pop("partial_json", None)
         use["name"] = common.safe_name(use.get("name"))
-        use["input"] = common.arguments_object(use.get("input") or streamed)
+        use["input"] = dict(common.arguments_object(use.get("input") or streamed))
     if blocks:
         pairing.add([_with_blocks(message, blocks)], uses)
     for block in blocks_of(message):
@@ -216,7 +216,7 @@ def _drop_unpaired_server_blocks(history: list[Message], started: set[str | None
     started |= {block.get("id") for block in blocks if block.get("type") in _SERVER_CALLS}
     answered = {block.get("tool_use_id") for block in blocks if _is_server_result(block)}
     turn_is_over = False
-    for message in reversed(history if started or answered else []):
+    for message in reversed(history):
         if message.get("role") != "assistant":
             turn_is_over |= any(_is_whole(b) and b["type"] != "tool_result" for b in blocks_of(message))
         elif isinstance(message.get("content"), list):

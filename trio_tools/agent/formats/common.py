@@ -110,7 +110,8 @@ def parse_arguments(text: str) -> Any:
         parsed = pydantic_core.from_json(text.strip() or "null", allow_inf_nan=False)
     except ValueError:
         return {_BROKEN_ARGUMENTS: text}
-    return _Unsent() if parsed in (None, "") else parsed
+    encoded_twice = isinstance(parsed, str) and isinstance(parse_arguments(parsed), _Unsent)
+    return _Unsent() if parsed is None or encoded_twice else parsed
 
 
 def arguments_object(arguments: Any) -> Message:
@@ -137,9 +138,7 @@ def arguments_text(arguments: Any) -> str:
     return arguments if is_text and not _is_wrapped(parsed) else json.dumps(parsed)
 
 
-def is_whole_object(arguments: Any) -> bool:
-    if not isinstance(arguments, str):
-        return isinstance(arguments, dict)
+def is_whole_object(arguments: str) -> bool:
     return arguments.rstrip().endswith("}") and not _is_wrapped(parse_arguments(arguments))
 
 

@@ -47,7 +47,7 @@ def reply_messages(reply: Any) -> list[Message]:
     end = "refused" if message.get("refusal") else ending(reason)
     for index, call in enumerate(tool_calls):
         call["id"] = call.get("id") or f"call_{index}"
-        if end != "end" and call["type"] == "function" and common.is_spoiled(end, call is tool_calls[-1]):
+        if call["type"] == "function" and common.is_spoiled(end, call is tool_calls[-1]):
             function = call["function"]
             function["arguments"] = common.arguments_text(common.cut_off(function["arguments"], end, reason))
     return [message]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from ..formats import Message, common, openai_chat, openai_responses
@@ -75,6 +76,9 @@ class _ChatCollector:
             self._reason = str(choice["finish_reason"])
         delta: Message = choice.get("delta") or {}
         for piece in delta.pop("tool_calls", None) or ():
+            function = piece["function"] = piece.get("function") or {}
+            if not isinstance(function.get("arguments"), str | None):  # some servers send the object itself
+                function["arguments"] = json.dumps(function["arguments"])
             merge(self._call_for(piece), piece)
         thinking = delta.get("reasoning_content") or delta.get("reasoning")
         if isinstance(parts := delta.get("content"), list):  # some servers send reasoning as parts
@@ -92,7 +96,7 @@ class _ChatCollector:
         call = self._call_at.get(index)
         if call is None or _starts_another(call, piece):
             # A piece that opens new arguments may have been given its name a piece earlier.
-            name = finish((call or {}).get("function", {}).get("name"))
+            name = call and finish(call["function"].get("name"))
             if name and not piece["function"].get("name"):
                 piece["function"]["name"] = name
             call = self._call_at[index] = {}
@@ -118,14 +122,14 @@ class _ChatCollector:
 
 def _starts_another(call: Message, piece: Message) -> bool:
     """Some servers give every call the same index, or none. Some give no id either."""
-    old, new = call.get("function", {}), piece.get("function") or {}
+    old, new = call["function"], piece["function"]
     if call.get("id"):
         return bool(new.get("name") and piece.get("id") and piece["id"] != call["id"])
     if new.get("name") and finish(old.get("name"), "name") not in (None, "", new["name"]):
         return True
     if not str(new.get("arguments")).lstrip().startswith("{"):
         return False
-    arguments = finish(old.get("arguments"), "arguments")
+    arguments = finish(old.get("arguments", ""), "arguments")
     # A `{}` may only hold the place of the arguments that follow it.
     return common.is_whole_object(arguments) and (arguments != "{}" or bool(new.get("name")))
 
