@@ -8,7 +8,7 @@ from typing import Any
 import trio
 
 from ..scopes import frozen_time, leaves
-from .data import Data, as_data
+from .data import Data, as_data, paced_data
 from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError
 from .result import Result, compose_text, describe_calls
 from .text import OutputBuffer, Section, TextLimit, fit
@@ -109,7 +109,7 @@ class Draft:
 async def _refreshed(data: Data) -> Data:
     """A hook may have changed the value in place."""
     if not data.stand_ins:
-        return as_data(data.value)
+        return await paced_data(data.value)
     with frozen_time():  # a `repr` may be slow
         return await trio.to_thread.run_sync(as_data, data.value, abandon_on_cancel=True)
 

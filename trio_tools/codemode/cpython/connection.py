@@ -38,7 +38,7 @@ class Connection:
         self._poller.register(self._output, select.POLLIN)
         self._polling = wire.Polling()
         self._frames = FrameReader()
-        self._unsent: memoryview | None = None
+        self._unsent: list[bytes | memoryview] = []
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.write: Callable[[str], None] | None = None
         """Where the worker's prints go."""
@@ -55,9 +55,10 @@ class Connection:
         if self._output < 0:
             raise trio.ClosedResourceError
 
-    def post(self, kind: bytes, payload: bytes) -> None:
-        """Send what fits now; `receive` sends the rest. If the worker is gone, `receive` says so."""
-        self._send(wire.HEADER.pack(kind, len(payload)) + payload)
+    def post(self, kind: bytes, payload: bytes, *more: bytes) -> None:
+        """Send what fits now; `receive` sends the rest, and `more`. If the worker is gone, it says so."""
+        self._unsent = [*more]
+        self._send(wire.HEADER.pack(kind, sum(map(len, more), len(payload))) + payload)
 
     def _send(self, data: bytes | memoryview) -> None:
         try:
@@ -66,13 +67,14 @@ class Connection:
             sent = 0
         except ConnectionError:
             sent = len(data)
-        self._unsent = memoryview(data)[sent:] if sent < len(data) else None
+        if sent < len(data):
+            self._unsent.insert(0, memoryview(data)[sent:])
 
     async def receive(self) -> tuple[bytes, bytearray]:
         """Return the next frame, having passed on all that was printed before it; or raise `EOFError`."""
-        while self._unsent is not None:
+        while self._unsent:
             await trio.lowlevel.wait_writable(self._channel)
-            self._send(self._unsent)
+            self._send(self._unsent.pop(0))
         ready = self._poller.poll(0)
         if not ready and not trio.lowlevel.current_statistics().tasks_runnable:
             ready = self._polling.poll(lambda: self._poller.poll(0)) or []

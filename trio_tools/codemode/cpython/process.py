@@ -23,6 +23,7 @@ from .library import Library
 from .orders import Orders
 from .worker import wire
 
+_LARGE = 2**16
 _REAP_SECONDS = 10
 
 
@@ -86,8 +87,14 @@ class WorkerProcess:
         return await self._next_step()
 
     async def resume(self, responses: Sequence[Response], now: float) -> Step:
-        listed = b",".join([_encode_response(response) for response in responses])
-        self.connection.post(wire.RESUME, b"[%a,%b,[%b]]" % (now, self._frozen, listed))
+        if responses and len((last := responses[-1]).json) > _LARGE and last.failure is None:
+            # Only the last can be huge, and each copy of it would cost a millisecond a megabyte.
+            others = b"".join([_encode_response(response) + b"," for response in responses[:-1]])
+            start = b"[%a,%b,[%b[%d,null," % (now, self._frozen, others, last.id)
+            self.connection.post(wire.RESUME, start, last.json, b"]]]")
+        else:
+            listed = b",".join([_encode_response(response) for response in responses])
+            self.connection.post(wire.RESUME, b"[%a,%b,[%b]]" % (now, self._frozen, listed))
         return await self._next_step()
 
     async def locate(self) -> int | None:
