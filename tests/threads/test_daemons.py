@@ -9,13 +9,48 @@ import psutil
 import pytest
 import trio
 
-from tests.processes.watching import ROOT, linux_only
+from tests.processes.watching import ROOT, is_alive, linux_only
 from tests.threads.test_waits import cancelled
+from trio_tools import Context, Timeouts
+from trio_tools.testing import open_test_session
 
 pytestmark = linux_only
 
 # It forks twice, leaves its session, and keeps no stream and no variable.
 DAEMON = "env -i setsid -f sh -c 'sleep 60 >/dev/null & echo $!' </dev/null 2>/dev/null"
+
+
+@pytest.fixture
+def start_daemon():
+    daemons = []
+
+    def start():
+        daemons.append(psutil.Process(int(subprocess.check_output(DAEMON, shell=True))))
+        return daemons[-1].pid
+
+    yield start
+    for daemon in daemons:
+        assert is_alive(daemon.pid)
+        daemon.kill()
+
+
+async def test_the_result_names_the_calls_daemon_and_no_earlier_one(start_daemon):
+    pids = []
+
+    def serve() -> int:
+        return start_daemon()
+
+    def build(ctx: Context):
+        pids.append(start_daemon())
+        ctx.session.interrupt()
+        subprocess.run(["sleep", "60"])
+
+    async with open_test_session(serve, build, timeouts=Timeouts(grace=3)) as session:
+        earlier = await session.call("serve")
+        result = await session.call("build")
+    assert earlier.ok and not earlier.still_running
+    assert (result.status, result.still_running) == ("interrupted", True)
+    assert f"`sleep` (pid {pids[0]})" in result.text and f"pid {earlier.value}" not in result.text
 
 
 async def test_a_daemon_of_a_process_that_was_already_running_is_not_named():
