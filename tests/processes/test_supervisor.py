@@ -112,25 +112,19 @@ async def test_the_tree_ends_when_a_helper_is_killed_and_the_next_one_runs(sh, t
             assert await tree.wait() == 2
 
 
-async def test_a_keeper_that_died_idle_is_replaced(sh):
+@pytest.mark.parametrize("helper", ["keeper", "server"])
+async def test_an_idle_keeper_is_replaced_when_a_helper_has_died(sh, helper):
     async with assert_no_leaks(), open_launcher() as launcher:
         async with sh("echo $PPID", launcher=launcher) as tree:
             keeper = int(await read_until(tree.stdout, b"\n"))
             await tree.wait()
         server = psutil.Process(keeper).parent()
-        os.kill(keeper, signal.SIGKILL)
-        await until(lambda: not psutil.pid_exists(keeper) and server.status() == psutil.STATUS_SLEEPING)
-        async with sh("exit 2", launcher=launcher) as tree:
-            assert await tree.wait() == 2
-
-
-async def test_idle_keepers_are_dropped_with_a_dead_server(sh):
-    async with assert_no_leaks(), open_launcher() as launcher:
-        async with sh("echo $PPID", launcher=launcher) as tree:
-            keeper = int(await read_until(tree.stdout, b"\n"))
-            await tree.wait()
-        psutil.Process(keeper).parent().kill()
-        await until(lambda: not is_alive(keeper))
+        if helper == "keeper":
+            os.kill(keeper, signal.SIGKILL)
+            await until(lambda: not psutil.pid_exists(keeper) and server.status() == psutil.STATUS_SLEEPING)
+        else:
+            server.kill()
+            await until(lambda: not is_alive(keeper))
         async with sh("exit 2", launcher=launcher) as tree:
             assert await tree.wait() == 2
 

@@ -19,6 +19,7 @@ from tests.shell.test_commands import run
 from tests.shell.test_jobs import manage, start
 from trio_tools import Shell, open_runtime
 from trio_tools.processes import landlock
+from trio_tools.processes.supervisor import limits
 from trio_tools.shell import confinement
 from trio_tools.testing import assert_no_leaks, open_test_session
 
@@ -317,3 +318,14 @@ async def test_a_refusal_is_recognised_on_a_german_host(open_confined, tmp_path)
             pytest.skip("needs German messages")
     async with open_confined(env=env) as session:
         assert "writable=[...]" in (await run(session, "touch ../outside/new")).text
+
+
+@needs_landlock
+async def test_a_hard_limit_that_confinement_cannot_raise_again_stops_no_command(open_confined, monkeypatch):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    mask, present = limits.read()
+    monkeypatch.setattr(limits, "read", lambda: (mask, present))
+    async with open_confined() as session:
+        for limit in [(500, 500), (soft, hard)]:
+            present[resource.RLIMIT_NOFILE] = limit
+            assert (await run(session, "ulimit -n")).output == "500\n"

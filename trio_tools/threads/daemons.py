@@ -8,6 +8,7 @@ Limits belong to the whole process, so the mark cannot tell which thread started
 name it, not to signal it.
 """
 
+import functools
 import os
 import sys
 import time
@@ -29,7 +30,7 @@ def set_mark() -> int | None:
     """Mark the processes that this one starts from now on, and their descendants."""
     if sys.platform == "linux":
         mark = os.getpid() << _TIME_BITS | time.monotonic_ns() // 1_000_000
-        if resource.getrlimit(_RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY:
+        with suppress(ValueError, OSError):  # Somebody has set a hard limit.
             resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
             return mark
     return None
@@ -37,19 +38,24 @@ def set_mark() -> int | None:
 
 def daemons_since(mark: int) -> list[str]:
     """Name the orphans whose line of descent left this process since `set_mark` returned `mark`."""
-    host, named = psutil.Process(), []
-    reapers = {1}  # An orphan falls to the main thread of one of these.
-    with suppress(psutil.Error):
-        reapers.update(ancestor.pid for ancestor in host.parents())
-    orphans = {pid for reaper in reapers for pid in children_of(reaper, reaper)} - {host.pid} - ending
-    marks = range(mark, (host.pid + 1) << _TIME_BITS)
+    host, named = os.getpid(), []
+    orphans = {pid for reaper in _reapers(host) for pid in children_of(reaper, reaper)} - {host} - ending
+    marks = range(mark, (host + 1) << _TIME_BITS)
     for process in processes(pid for pid in orphans if _mark_of(pid) in marks):
         with suppress(psutil.Error, OSError):
-            if is_alive(process) and not (host.pid == 1 and _is_plain_child(process)):
+            if is_alive(process) and not (host == 1 and _is_plain_child(process)):
                 named.append(
                     f"process `{process.name()}` (pid {process.pid}), which this call may have started"
                 )
     return named
+
+
+@functools.cache
+def _reapers(host: int) -> set[int]:
+    """An orphan falls to the main thread of one of these."""
+    with suppress(psutil.Error):
+        return {1, *(ancestor.pid for ancestor in psutil.Process(host).parents())}
+    return {1}
 
 
 def _is_plain_child(process: psutil.Process) -> bool:
