@@ -1,5 +1,6 @@
 """A value becomes data once, and the text, the journal and a program read that copy."""
 
+import asyncio
 import collections
 import csv
 import dataclasses
@@ -27,9 +28,9 @@ import pytest
 import trio
 
 from tests.journal.helpers import ROOT, journalled, stored_calls
-from trio_tools import Call, CodeMode, Reply, Result, tool
+from trio_tools import Call, CodeMode, Image, Reply, Result, tool
 from trio_tools.codemode.cpython.worker.values import encode
-from trio_tools.results import as_data, render_value, restore_bytes
+from trio_tools.results import TextLimit, as_data, clip, paced_data, pieces, render_value, restore_bytes
 from trio_tools.testing import open_test_session
 
 needs_sandbox = pytest.mark.skipif(sys.platform != "linux", reason="programs need the Linux sandbox")
@@ -280,6 +281,7 @@ def shared(width, depth):
         lambda: shared(2, 100),
         lambda: ["x" * 2**20] * 2**20,
         lambda: range(10**12),
+        lambda: dict.fromkeys(range(2_000_001)),
         lambda: np.broadcast_to(0, (10**6, 10**6)),
         lambda: [np.zeros(10**5)] * 10**5,
     ],
@@ -452,3 +454,72 @@ async def test_large_values_that_come_together_are_read_in_separate_turns_of_the
         results = await session.run([Call(str(n), "fetch", {}) for n in range(8)])
     assert [(each.status, each.elapsed) for each in results] == [("ok", 1)] * 8
     assert len(set(read_in)) == 8
+
+
+def awkward_values():
+    shared_rows = [{"n": n} for n in range(9)]
+    yield from ("é\n\ud800" * 99, ["é\n" * 99], "é".encode() * 99, [b"a" * 200 + b"\xff"], 1 << 900)
+    yield from ({"$bytes": "a" * 200, b"k": "a" * 200, (1, 2): [0] * 9}, {1: "a" * 200, "1": "b" * 200})
+    yield from ([Model(rows=shared_rows), shared_rows, shared_rows], {frozenset: range(20)}.values())
+    yield from (np.zeros((2, 30)), np.zeros((30, 1)), pd.Series(range(40), map(str, range(40))))
+    yield from (pd.DataFrame({"n": range(80)}), pd.DataFrame({"n": range(80)})[::2], pd.Index(range(40)))
+    yield from (make() for make, _ in TABLES)
+    yield [Image(b"", "image/png"), object, "a" * 200, {0.5, None}, datetime.date.min]
+
+
+def test_a_value_reads_the_same_however_it_is_split(monkeypatch):
+    def read(value):
+        data = as_data(value)
+        text = data.text() if data.stand_ins or isinstance(value, str) else json.loads(data.text())
+        return json.loads(data.json), text, data.stand_ins, data.images
+
+    whole = list(map(read, awkward_values()))
+    monkeypatch.setattr(pieces, "_PIECE", 99)
+    assert list(map(read, awkward_values())) == whole
+    test_many_more_random_values_become_their_data()
+    monkeypatch.setattr(pieces, "_STRETCH", -1)
+    assert list(map(read, awkward_values())) == whole
+
+
+def test_a_huge_string_is_cut_like_any_other():
+    text, limit = "é\n" * 3_000_000, TextLimit()
+    data = as_data(text)
+    assert (data.value is text, json.loads(data.json) == text == data.text()) == (True, True)
+    assert data.text(limit) == clip(text, limit.bytes, limit.lines)
+
+
+def test_a_cycle_that_a_models_serializer_leaves_out_is_no_fault():
+    class Node(pydantic.BaseModel):
+        parent: Annotated[Any, pydantic.PlainSerializer(bool)] = None
+        children: list[Any] = []
+
+    root = Node()
+    root.children.append(Node(parent=root))
+    assert as_data(root).json == b'{"parent":false,"children":[{"parent":true,"children":[]}]}'
+
+
+def test_other_tasks_run_while_a_large_value_is_read_and_cannot_shift_its_rows(monkeypatch):
+    monkeypatch.setattr(pieces, "_STRETCH", 0)
+
+    async def drain(rows, sleep):
+        for _ in range(8):
+            await sleep(0)
+            del rows[-1]
+
+    async def convert(rows, left):
+        before = list(rows)
+        assert json.loads((await paced_data(rows)).json) == before
+        left.append(len(rows))
+
+    async def on_trio(rows, left):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(convert, rows, left)
+            nursery.start_soon(drain, rows, trio.sleep)
+
+    async def on_asyncio(rows, left):
+        await asyncio.gather(convert(rows, left), drain(rows, asyncio.sleep))
+
+    left = []
+    trio.run(on_trio, list(range(200_000)), left)
+    asyncio.run(on_asyncio(list(range(200_000)), left))
+    assert left == [200_000 - 8] * 2

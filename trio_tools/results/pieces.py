@@ -102,7 +102,8 @@ class Conversion:
         """A whole value that a model reads as it is, with no quotes."""
         self._chunks.append((b'"', b""))
         for part in _slices(text):
-            yield self._chunks.append((dump(part)[_MEMBERS], part.encode(errors="replace")))
+            self._chunks.append((dump(part)[_MEMBERS], part.encode(errors="replace")))
+            yield
         self._chunks.append((b'"', b""))
 
     def _try_piece(self, value: object, keep: slice) -> bool:
@@ -174,7 +175,8 @@ class Conversion:
             self._grow(len(value))
             self._put(b'"')
             for part in _slices(value):
-                yield self._put(dump(part)[_MEMBERS])
+                self._put(dump(part)[_MEMBERS])
+                yield
             self._put(b'"')
         elif isinstance(value, BINARY):
             yield from self._split_bytes(bytes(value))
@@ -187,11 +189,11 @@ class Conversion:
             return (yield from self._split_iterator(value))
         elif (fields := fields_of(value)) is not None:
             return (yield from self._split_record(value, fields))
-        elif is_tabular(kind) and getattr(value, "shape", ()):
+        elif is_tabular(kind) and len(getattr(value, "shape", ())) > 0:
             yield from self._split_table(value)
         elif isinstance(value, Mapping):
             yield from self._split_dict(dict(value))
-        elif isinstance(value, _COLLECTIONS) and not isinstance(value, UserString):
+        elif isinstance(value, _COLLECTIONS) and not (isinstance(value, UserString) or is_tabular(kind)):
             yield from self._split_sequence(value)
         else:
             self._grow(size_of_int(value) if isinstance(value, int) else 0)
@@ -205,11 +207,13 @@ class Conversion:
             return
         self._chunks.append((b'{"$bytes":"', b'"'))
         for part in _slices(data):
-            yield self._chunks.append((base64.b64encode(part), b""))
+            self._chunks.append((base64.b64encode(part), b""))
+            yield
         start = len(self._chunks)
         try:
             for text in codecs.iterdecode(_slices(data), "utf-8"):
-                yield self._chunks.append((b"", dump(text)[_MEMBERS]))
+                self._chunks.append((b"", dump(text)[_MEMBERS]))
+                yield
         except UnicodeDecodeError:
             self._chunks[start:] = [(b"", describe_binary(data).encode())]
         self._chunks.append((b'"}', b'"'))
@@ -246,12 +250,14 @@ class Conversion:
         keys, items = list(value), list(value.values())
         kinds: set[type] = set()
         for part in _slices(keys, _PIECE // ITEM_SIZE):
-            yield kinds.update(map(type, part))
+            kinds.update(map(type, part))
+            yield
         changes = yield from self._write_members(_taker(zip(keys, items, strict=True)), keyed=True)
         if keys_may_merge(kinds) and self._is_data and not self._only_measures:
             texts: set[str] = set()
             for key in keys:
-                yield texts.add(key_as_text(key, self._plain))
+                texts.add(key_as_text(key, self._plain))
+                yield
             self._is_data = len(texts) == len(keys)
         return {keys[position]: item for position, item in changes.items()}
 
@@ -276,7 +282,8 @@ class Conversion:
         rest = (from_tabular(table, slice(start, start + count)) for start in range(count, length, count))
         if isinstance(first, dict):
             for part in rest:
-                yield first.update(part)
+                first.update(part)
+                yield
             yield from self._split_dict(first)
         else:
             yield from self._write_members(_taker(chain(first, chain.from_iterable(rest))))
@@ -362,7 +369,7 @@ class Conversion:
         if isinstance(value, Mapping):
             return dict(value)
         if isinstance(value, _COLLECTIONS):
-            return list(value)
+            return list(value)  # type: ignore[arg-type]
         if (fields := fields_of(value)) is not None:
             return fields
         return repr(value) if isinstance(value, Image) else self._repr(value)
