@@ -1,16 +1,18 @@
 """Whole calls whose time goes on their arguments: JSON text, against a typed tool and a raw schema."""
 
+import itertools
 import json
 import random
 import statistics
 import time
+import typing
 
 import jsonschema
 import trio
 from typing_extensions import TypedDict
 
 from tests.benchmarks.figures import Figure
-from tests.core.test_arguments import awkward_case, outcome
+from tests.core.test_arguments import LEAF, And, Eq, Or, awkward_case, outcome, twins
 from trio_tools import Tool, tool
 from trio_tools.testing import open_test_session
 
@@ -21,6 +23,15 @@ class Row(TypedDict):
     id: int
     name: str
     score: float
+
+
+SHAPES = {
+    "numbers as strings": (list[int], str),
+    "rows": (list[Row], lambda n: {"id": n, "name": f"row {n}", "score": n / 7}),
+    "tagged models": (list[And | Or | Eq], lambda n: {**LEAF}),
+    "a wide object": (dict[str, int], int),
+    "a set": (set[int], int),
+}
 
 
 @tool
@@ -73,11 +84,25 @@ def longest_holds():
         rng = random.Random(scale)
         cases = [awkward_case(rng, scale) for _ in range(count)]
         worst = max(milliseconds_held(target, json.dumps(sent)) for target, sent in cases)
-        yield Figure(f"Slowest of {count} awkward checks, size x{scale}", worst, "ms", at_most=100 * scale)
-    clean = with_rows(20_000)
-    faulty = [clean.replace('"id": 19999', '"id": "x"'), clean.replace('"a": 1', '"a": "1"')]
-    worst = max(milliseconds_held(target, text) for target in (typed, raw) for text in faulty)
-    yield Figure("Checking 20,000 rows with a slip or an error", worst, "ms", at_most=100)
+        yield Figure(f"Slowest of {count} awkward checks, size x{scale}", worst, "ms", at_most=100)
+    for name, (annotation, item) in SHAPES.items():
+        worst = max(milliseconds_held(*case) for case in near_the_limit(annotation, item))
+        yield Figure(f"Slowest check of {name}, up to the limit", worst, "ms", at_most=100)
+
+
+def near_the_limit(annotation, item):
+    """Both kinds of tool, as text and as a mapping, valid and not, at sizes that grow until it is refused."""
+
+    def take(items: annotation): ...
+
+    for target, encode, last in itertools.product(twins(take), (json.dumps, dict), ([], [[[1]]])):
+        for count in (int(8000 * 1.4**step) for step in itertools.count()):
+            items = [*map(item, range(count)), *last]
+            is_object = typing.get_origin(annotation) is dict
+            sent = encode({"items": {f"k{n}": each for n, each in enumerate(items)} if is_object else items})
+            yield target, sent
+            if isinstance(said := outcome(target, sent), str) and "too much to check" in said:
+                break
 
 
 def measure():

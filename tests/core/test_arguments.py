@@ -353,16 +353,55 @@ def test_ordinary_sets_and_shared_values_are_not():
 def test_limits_of_size_are_named():
     looped = []
     looped.append(looped)
-    lists = "[" + "[]," * 100_000 + "1]"
+    lists = "[" + "[]," * 40_000 + "1]"
     for target in twins(listing):
         for sent, limit in [
-            ('{"anything": [' + "[]," * 10_000_000 + "1]}", "250,000 values"),
-            ({"pair": lists, "page": lists}, "250,000 values"),
-            ({"anything": nest(8, 0, lambda inner: [inner] * 9)}, "1,000,000 values"),
+            ('{"anything": [' + "[]," * 10_000_000 + "1]}", "6,000,000 characters"),
+            ('{"anything": [' + "[]," * 100_000 + "1]}", "100,000 values"),
+            ({"pair": lists, "page": lists}, "too many values"),
+            ({"anything": nest(8, 0, lambda inner: [inner] * 9)}, "too many values"),
             ({"anything": looped}, "200 levels"),
             ('{"text": "\n", "anything": ' + "[" * 300 + "]" * 300 + "}", "200 levels"),
         ]:
             assert limit in outcome(target, sent)
+
+
+class Row(BaseModel):
+    id: int
+    tags: list[str] = []
+
+
+@pytest.mark.parametrize(
+    ("annotation", "item", "most"),
+    [(list[int], 1, 490_000), (list[dict], {"a": 1, "b": 2, "c": 3}, 60_000), (list[Row], {"id": 1}, 20_000)],
+    ids=["numbers", "rows", "models"],
+)
+def test_the_limit_follows_the_work(annotation, item, most):
+    def take(items: annotation): ...
+
+    assert len(outcome(tool(take), {"items": [item] * most})["items"]) == most
+    assert "too many values" in outcome(tool(take), {"items": [item] * (2 * most)})
+
+
+def test_a_slip_is_forgiven_beside_more_rows_than_are_searched_for_slips():
+    def save(items: list[dict[str, int]], limit: int = 5): ...
+
+    for target in twins(save):
+        assert outcome(target, {"items": [{"n": 1}] * 30_000, "limit": None}).get("limit", 5) == 5
+        assert outcome(target, {"items": [{"n": 1}] * 100_000, "limit": None}).startswith("limit: ")
+
+
+def test_an_error_shows_nothing_of_how_work_is_counted():
+    def take(items: list[Row] | set[int]): ...
+
+    assert outcome(tool(take), {"items": [{}]}).startswith("items.list.0.id: Field required; items.set.0: ")
+
+
+def test_a_fault_in_a_wide_object_is_named():
+    def take(items: dict[str, int]): ...
+
+    for target in twins(take):
+        assert outcome(target, {"items": {**{str(n): n for n in MANY}, "z": []}}).startswith("items.z: ")
 
 
 def test_punctuation_inside_a_string_is_no_value():

@@ -104,7 +104,7 @@ async def test_text_is_unwrapped_only_where_a_container_belongs():
         ({"query": "q", "limt": 1}, "limt: unknown field; did you mean 'limit'?"),
         ({"query": "q", "ctx": 1}, "ctx: unknown field"),
         ({"query": "q", "ids": ["x"]}, "ids.0"),
-        ('{"query": "q", "ids": ' + "[" * 100_000, "recursion limit"),
+        ('{"query": "q", "ids": ' + "[" * 50_000, "recursion limit"),
         (" " * (32 * 2**20 + 1), "longer than"),
     ],
     ids=range(8),

@@ -2,13 +2,16 @@
 
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeAlias
 
 from .dialects import Schema
-from .sizes import MAX_VALUES_IN_TEXT, TooLarge, count_in_text, count_values, parse_json
+from .sizes import MAX_WORK, SHORT_TEXT, Budget, TooLarge, parse_json, weigh, weigh_text
 from .slips import forgive
+
+Checked: TypeAlias = dict[str, Any] | Callable[[], str]
+"""The validated arguments, or a function that says what is wrong with them."""
 
 _MOST_ENCODINGS = 3
 
@@ -26,38 +29,37 @@ class Parameters(ABC):
     converts_scalars: bool
     """Whether the validator itself reads `"7"` as an integer."""
     reads_text: bool
-    """Whether `accept` takes JSON text as well as a dict."""
+    """Whether `check` takes JSON text as well as a dict."""
     outer_names: Mapping[str, str] = MappingProxyType({})
     """What the model calls each validated argument, which may have an alias."""
 
     @abstractmethod
-    def accept(self, raw: dict[str, Any] | str) -> dict[str, Any] | None:
-        """The validated arguments, if they need no forgiveness. `raw` is within the limits of size."""
-
-    @abstractmethod
-    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The validated arguments, or raise `InvalidArguments`."""
+    def check(self, arguments: Any, budget: Budget) -> Checked:
+        """Validate `arguments` as they are. Their size is already charged to `budget`."""
 
     @abstractmethod
     def bind(self, arguments: dict[str, Any], context: object) -> tuple[Sequence[Any], dict[str, Any]]:
         """The positional and keyword arguments of the tool's function."""
 
     def validate(self, raw: object) -> dict[str, Any]:
-        """Validate a mapping, JSON text or nothing, in time proportional to its size, and forgive slips."""
-        collecting = gc.isenabled()
+        """Validate a mapping, JSON text or nothing, within a bounded time, and forgive slips."""
+        budget, collecting = Budget(), gc.isenabled()
         gc.disable()  # collections amid so many new objects would double the time that the loop is held
         try:
             if not isinstance(raw, str):
-                count_values(raw := _as_object(raw))
-            elif not self.reads_text:
-                raw = _as_object(raw)
-            elif len(raw) > MAX_VALUES_IN_TEXT:
-                count_in_text(raw)
-            if (accepted := self.accept(raw)) is not None:
-                return accepted
-            return self.check(
-                forgive(_as_object(raw), self.schema, convert_scalars=not self.converts_scalars)
-            )
+                raw = {**raw} if type(raw) is dict else _as_object(raw)
+                budget.spent = weigh(raw)
+            else:
+                if len(raw) > SHORT_TEXT:
+                    budget.spend(weigh_text(raw))
+                if not self.reads_text:
+                    raw = _as_object(raw)
+            if callable(checked := self.check(raw, budget)) and budget.spent <= MAX_WORK // 2:
+                forgiven = forgive(_as_object(raw), self.schema, budget, not self.converts_scalars)
+                checked = self.check(forgiven, budget)
+            if callable(checked):
+                raise InvalidArguments(checked())
+            return checked
         except TooLarge as error:
             raise InvalidArguments(f"too much to check: {error}") from None
         except RecursionError:
@@ -85,12 +87,14 @@ class Parameters(ABC):
 
 
 def _as_object(raw: object) -> dict[str, Any]:
-    for _ in range(_MOST_ENCODINGS):
+    """Whoever passes a string has weighed it."""
+    for encoding in range(_MOST_ENCODINGS):
         if not isinstance(raw, (str, bytes)):
             break
         try:
-            if len(text := raw if isinstance(raw, str) else raw.decode()) > MAX_VALUES_IN_TEXT:
-                count_in_text(text)
+            text = raw if isinstance(raw, str) else raw.decode()
+            if encoding or text is not raw:
+                weigh_text(text)
             raw = parse_json(text) if text and not text.isspace() else None
         except ValueError as error:
             raise InvalidArguments(f"the arguments are not valid JSON ({error})") from None

@@ -1,4 +1,4 @@
-"""Checking a value against a JSON Schema, in time proportional to the value's size.
+"""Checking a value against a JSON Schema, within a budget.
 
 jsonschema-rs decides what fits. Its own errors list every way in which every alternative fails, which is
 exponential in a recursive union, and each copies the value. So we find out what is wrong by descending from
@@ -9,23 +9,26 @@ import functools
 import json
 import re
 import reprlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeAlias
 
 from .dialects import Schema, flatten, resolve, tags_of, types_of
 from .names import nearest
-from .patterns import TimedPattern, read_pattern, slow_patterns, within_allowance
-from .sizes import TooLarge, count_values
+from .patterns import TimedPattern, read_pattern, slow_patterns
+from .sizes import MAX_WORK, Budget, TooLarge, running, weigh
 
 Path: TypeAlias = tuple[object, ...]
 Problem: TypeAlias = tuple[Sequence[object], str]
 
 _MOST_PROBLEMS = 10
 _LONGEST_PROBLEM = 400
-# Each level of the descent checks all that is below it again, so a large value gets fewer levels.
-_ALWAYS_DESCENDED, _MOST_WORK = 8, 200_000
-_FEW_ITEMS = 8
+# Each level of the descent checks all that is below it again. A large value gets few levels, and more only
+# while they are quick. This decides how exactly a fault is placed, never whether there is one.
+_WORK_OF_DESCENT, _SECONDS_OF_DESCENT = MAX_WORK // 2, 0.02
+_BATCH = 256
+_FEW_ITEMS, _PER_UNIQUE_ITEM = 8, 6
 _LONG_INTEGER = re.compile(r"[\[ ]-?\d{17}")
 _UNEXPLAINED = "something in it does not fit the schema"
 _RULES = {
@@ -82,31 +85,39 @@ class SchemaChecker:
         self._root = schema
         self._compiled: dict[tuple[int, str | None], Callable[[Any], bool]] = {}
 
-    def fits(self, value: object) -> bool:
-        """Whether `value` is valid, if its size is known to be within the limits. May raise `TooLarge`."""
-        for pattern in self._name_patterns:
-            within_allowance(functools.partial(pattern.try_names, value))
-        if self._is_timed:
-            return within_allowance(lambda: self._passes(self._root, value))
-        return self._passes(self._root, value)
-
     def explain(self, value: object) -> str | None:
         """What is wrong with `value`, in a line for a model, or `None` if it is valid."""
+        budget = Budget()
         try:
-            size = count_values(value)
-            if self.fits(value):
-                return None
-            descent = _Descent(self._root, self._passes, max(_ALWAYS_DESCENDED, _MOST_WORK // (size + 1)))
-            problems = descent.problems(self._root, value, (), set())
-            return within_allowance(lambda: summarize(problems)) or _UNEXPLAINED
+            budget.spend(weigh(value))
+            return None if self.fits(value, budget) else self.describe(value, budget)
         except TooLarge as error:
             return f"too much to check: {error}"
+
+    def fits(self, value: object, budget: Budget) -> bool:
+        """Whether `value`, whose size is charged to `budget` already, is valid. May raise `TooLarge`."""
+        if not self._spends:
+            return self._passes(self._root, value)
+        for pattern in self._name_patterns:
+            budget.run(pattern.try_names, value)
+        return budget.run(functools.partial(self._passes, self._root), value)
+
+    def describe(self, value: object, budget: Budget) -> str:
+        """What is wrong with a `value` that does not fit. May raise `TooLarge`."""
+        deepest = _WORK_OF_DESCENT // (budget.spent + 1)
+        problems = _Descent(self._root, self._passes, deepest).problems(self._root, value, (), set())
+        try:
+            return budget.run(summarize, problems) or _UNEXPLAINED
         except RecursionError:
             return _UNEXPLAINED
 
     @functools.cached_property
     def _is_timed(self) -> bool:
         return bool(self._name_patterns or slow_patterns(self._root, "pattern"))
+
+    @functools.cached_property
+    def _spends(self) -> bool:
+        return self._is_timed or "'uniqueItems'" in repr(self._root)
 
     @functools.cached_property
     def _name_patterns(self) -> list[TimedPattern]:
@@ -143,14 +154,29 @@ class _UniqueItems:
     def __init__(self, parent_schema: object, value: bool, schema_path: object) -> None:
         import jsonschema_rs
 
-        self._passes = jsonschema_rs.Draft202012Validator({"uniqueItems": value}).is_valid
+        self._is_asked = value
+        self._passes = jsonschema_rs.Draft202012Validator({"uniqueItems": True}).is_valid
 
     def validate(self, instance: object) -> None:
-        is_long = isinstance(instance, (list, tuple)) and len(instance) > _FEW_ITEMS
-        if is_long and _LONG_INTEGER.search(text := json.dumps(instance, default=repr)):
-            instance = json.loads(text, parse_int=lambda each: int(each) if len(each) < 17 else f"\0{each}")
-        if not self._passes(instance):
+        if not (self._is_asked and isinstance(instance, (list, tuple))):
+            return
+        budget = running.get()
+        if len(instance) <= _FEW_ITEMS:
+            budget.spend(_PER_UNIQUE_ITEM * (1 + len(instance)))
+            is_unique = self._passes(instance)
+        else:
+            if id(instance) not in budget.seen:
+                budget.spend(_PER_UNIQUE_ITEM * len(instance) + weigh(instance) // 2)
+                budget.seen[id(instance)] = instance, self._passes(_with_long_integers_as_text(instance))
+            is_unique = budget.seen[id(instance)][1]
+        if not is_unique:
             raise ValueError("not unique")
+
+
+def _with_long_integers_as_text(value: object) -> object:
+    if not _LONG_INTEGER.search(text := json.dumps(value, default=repr)):
+        return value
+    return json.loads(text, parse_int=lambda each: int(each) if len(each) < 17 else f"\0{each}")
 
 
 class _Descent:
@@ -158,12 +184,13 @@ class _Descent:
 
     def __init__(self, root: Schema, passes: Callable[..., bool], deepest: int) -> None:
         self._root, self._passes, self._deepest = root, passes, deepest
+        self._due = time.thread_time() + _SECONDS_OF_DESCENT
 
     def problems(self, schema: Any, value: Any, path: Path, seen: set[int]) -> Iterator[Problem]:
         """`seen` holds the parts already applied to this value: references may loop, or meet again."""
         if schema is False:
             yield path, "no value is allowed here"
-        elif len(path) > self._deepest:
+        elif len(path) > self._deepest and isinstance(value, (dict, list)) and time.thread_time() > self._due:
             yield path, _UNEXPLAINED
         elif schema is not True and id(schema) not in seen:
             seen.add(id(schema))
@@ -185,11 +212,7 @@ class _Descent:
         if isinstance(value, dict):
             yield from self._field_problems(schema, value, path)
         elif isinstance(value, (list, tuple)):
-            prefix, rest = schema.get("prefixItems", ()), schema.get("items", True)
-            for index, item in enumerate(value):
-                part = prefix[index] if index < len(prefix) else rest
-                if not self._passes(part, item):
-                    yield from self.problems(part, item, (*path, index), set())
+            yield from self._item_problems(schema, value, path)
         for part in self._also(schema, value):
             yield from self.problems(part, value, path, seen)
         for keyword in ("anyOf", "oneOf"):
@@ -199,21 +222,42 @@ class _Descent:
             elif fitting > 1 and keyword == "oneOf":
                 yield path, f"{_brief.repr(value)} fits more than one alternative, and must fit exactly one"
 
+    def _item_problems(self, schema: Schema, value: Sequence[object], path: Path) -> Iterator[Problem]:
+        prefix = schema.get("prefixItems", ())
+        batches = (
+            range(start, min(start + _BATCH, len(value)))
+            for start in (range(len(prefix), len(value), _BATCH) if "items" in schema else ())
+            if len(value) <= _BATCH or not self._passes(schema, value[start : start + _BATCH], "items")
+        )
+        for index in chain(range(min(len(prefix), len(value))), chain.from_iterable(batches)):
+            part = prefix[index] if index < len(prefix) else schema["items"]
+            if not self._passes(part, value[index]):
+                yield from self.problems(part, value[index], (*path, index), set())
+
     def _field_problems(self, schema: Schema, value: dict[Any, Any], path: Path) -> Iterator[Problem]:
         for name in schema.get("required", ()):
             if name not in value:
                 yield path, f"{name!r} is a required property"
-        for name, item in value.items():
-            parts = [schema["properties"][name]] if name in schema.get("properties", ()) else []
-            for pattern, part in schema.get("patternProperties", {}).items():
+        named, patterned = schema.get("properties", {}), schema.get("patternProperties", {})
+        other = schema.get("additionalProperties", True)
+        for name in self._suspect_names(schema, value):
+            parts = [named[name]] if name in named else []
+            for pattern in patterned:
                 if self._passes(_matching(pattern), name):
-                    parts.append(part)
-            if not parts and schema.get("additionalProperties") is False:
+                    parts.append(patterned[pattern])
+            if not parts and other is False:
                 yield (*path, name), unknown_field(name, schema)
                 continue
-            for part in parts or [schema.get("additionalProperties", True)]:
-                if not self._passes(part, item):
-                    yield from self.problems(part, item, (*path, name), set())
+            for part in parts or [other]:
+                if not self._passes(part, value[name]):
+                    yield from self.problems(part, value[name], (*path, name), set())
+
+    def _suspect_names(self, schema: Schema, value: dict[Any, Any]) -> Iterator[Any]:
+        keywords = schema.keys() & {"properties", "patternProperties", "additionalProperties"}
+        fields = iter(value.items())
+        while keywords and (batch := dict(islice(fields, _BATCH))):
+            if len(value) <= _BATCH or not all(self._passes(schema, batch, each) for each in keywords):
+                yield from batch
 
     def _also(self, schema: Schema, value: object) -> Iterator[object]:
         """The other parts that `value` must fit."""

@@ -3,13 +3,10 @@
 import functools
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
-from .sizes import TooLarge
-
-T = TypeVar("T")
+from .sizes import Budget, running
 
 _TOKEN = re.compile(
     r"\[(?:\\.|[^\]\\])*\] | \\[pPu]\{[^}]*\} | \\. | \{\d*,\d+\} | \{\d+,?\} | [{}]", re.X | re.S
@@ -19,7 +16,8 @@ _DOT = re.compile(r"(\[(?:\\.|[^\]\\])*\]|\\.)|\.", re.S)
 _RESPELT = {r"\A": "^", r"\Z": "$", r"\z": "$", "{": r"\{", "}": r"\}"}
 # A lookaround, a backreference, or a long repeat that may start anywhere. All else is quick and linear.
 _MAY_BE_SLOW = re.compile(r"\(\?<?[=!]|\\[1-9k]|\A[^^].*\{(\d*,)?\d{3}", re.S)
-_FREE_SECONDS, _SECONDS_PER_TEXT, _SECONDS_PER_CHARACTER = 0.025, 20e-6, 1e-6
+_MOST_SECONDS = 0.04  # of CPU, for all the matches of one check
+_PER_MATCH, _PER_LOOKUP = 50, 12
 _FIRST_TRIAL = 1024
 
 
@@ -71,26 +69,6 @@ def _objects_in(value: object) -> Iterator[dict[Any, Any]]:
             pending += each
 
 
-class _Allowance:
-    seconds = _FREE_SECONDS
-    refusal: str | None = None
-
-
-_allowance: ContextVar[_Allowance] = ContextVar("allowance")
-
-
-def within_allowance(check: Callable[[], T]) -> T:
-    """Run `check`, whose timed patterns share CPU time in proportion to their texts, or raise `TooLarge`."""
-    token = _allowance.set(allowance := _Allowance())
-    try:
-        outcome = check()
-    finally:
-        _allowance.reset(token)
-    if allowance.refusal:  # jsonschema-rs would take an exception for a mismatch, which `not` turns round
-        raise TooLarge(allowance.refusal)
-    return outcome
-
-
 class TimedPattern:
     """The `pattern` keyword, for jsonschema-rs, which bounds one match's backtracking but not its time."""
 
@@ -101,26 +79,32 @@ class TimedPattern:
         self._matches = jsonschema_rs.Draft202012Validator({"pattern": value}).is_valid
 
     def validate(self, instance: object) -> None:
-        if isinstance(instance, str) and not self._match(instance, _allowance.get()):
+        if isinstance(instance, str) and not self._match(instance):
             raise ValueError("no match")
 
     def try_names(self, value: object) -> None:
         """Spend the time of matching each name in `value`, which `patternProperties` does with no timer."""
-        allowance = _allowance.get()
         for name in (name for each in _objects_in(value) for name in each if isinstance(name, str)):
-            self._match(name, allowance)
+            self._match(name)
 
-    def _match(self, text: str, allowance: _Allowance) -> bool:
-        allowance.seconds += _SECONDS_PER_TEXT + _SECONDS_PER_CHARACTER * len(text)
+    def _match(self, text: str) -> bool:
+        """Each text is matched once, though a check that fails goes over it several times."""
+        budget = running.get()
+        if (key := (self._pattern, text)) not in budget.seen:
+            budget.spend(_PER_MATCH)
+            budget.seen[key] = self._timed_match(text, budget)
+        budget.spend(_PER_LOOKUP)
+        return bool(budget.seen[key])
+
+    def _timed_match(self, text: str, budget: Budget) -> bool:
         # A match cannot be interrupted, so a long text is tried in doubling lengths, each up to 4x as slow.
         length = _FIRST_TRIAL
-        while not allowance.refusal:
+        while True:
             start = time.thread_time()
             matched = self._matches(text[:length])
-            allowance.seconds -= (spent := time.thread_time() - start)
-            if allowance.seconds < (0 if length >= len(text) else 4 * spent):
-                allowance.refusal = f"the pattern {self._pattern!r:.200} is too slow on {text[:80]!r}"
-            elif length >= len(text):
+            budget.pattern_seconds += (spent := time.thread_time() - start)
+            if budget.pattern_seconds + (0 if length >= len(text) else 4 * spent) > _MOST_SECONDS:
+                budget.refuse(f"the pattern {self._pattern!r:.200} is too slow on {text[:80]!r}")
+            if length >= len(text):
                 return matched
             length *= 2
-        return False

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from .arguments import InvalidArguments, Parameters
+from .arguments import Checked, Parameters
 from .checker import SchemaChecker
 from .dialects import read_schema, types_of
+from .sizes import Budget
 
 
 class SchemaParameters(Parameters):
@@ -26,13 +27,10 @@ class SchemaParameters(Parameters):
         self._checker = SchemaChecker(self.schema)
         self.wants_context = _takes_context(handler, tool_name)
 
-    def accept(self, raw: Any) -> dict[str, Any] | None:
-        return raw if self._checker.fits(raw) else None
-
-    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        if problems := self._checker.explain(arguments):
-            raise InvalidArguments(problems)
-        return arguments
+    def check(self, arguments: dict[str, Any], budget: Budget) -> Checked:
+        if self._checker.fits(arguments, budget):
+            return arguments
+        return lambda: self._checker.describe(arguments, budget)
 
     def bind(self, arguments: dict[str, Any], context: object) -> tuple[Sequence[Any], dict[str, Any]]:
         return ((arguments, context) if self.wants_context else (arguments,)), {}

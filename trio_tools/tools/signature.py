@@ -13,13 +13,13 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from typing_extensions import NotRequired, TypedDict, get_type_hints
 
 from ..results import Reply
-from .arguments import InvalidArguments, Parameters
-from .bounded import BRANCH, BoundedValidator
+from .arguments import Checked, Parameters
+from .bounded import BoundedValidator, path_of
 from .checker import Problem, summarize, unknown_field
 from .dialects import read_schema
 from .docstrings import split_docstring
 from .introspection import innermost, is_injected, layers, read_signature
-from .sizes import TooLarge
+from .sizes import Budget
 
 _MOST_ERRORS = 2000  # pydantic lists all of its errors or none, at about 2 kB each
 _CANNOT_DESCRIBE = (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation, TypeError)
@@ -73,33 +73,21 @@ class SignatureParameters(Parameters):
         except _CANNOT_DESCRIBE:
             return None
 
-    def accept(self, raw: dict[str, Any] | str) -> dict[str, Any] | None:
+    def check(self, arguments: dict[str, Any] | str, budget: Budget) -> Checked:
         try:
-            return self._validator.validate(raw)
-        except ValueError:
-            return None
+            return self._validator.validate(arguments, budget)
+        except ValueError as error:
+            return functools.partial(self._describe, error.with_traceback(None))
 
-    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        try:
-            return self._validator.validate(arguments)
-        except pydantic.ValidationError as python_error:
-            error = python_error
-        # A strict model takes a date or an enum's value from JSON, but not from the same data in a dict.
-        if self._validator.is_strict:
-            try:
-                return self._validator.validate_as_json(arguments)
-            except pydantic.ValidationError as json_error:
-                error = json_error
-            except (TypeError, ValueError, TooLarge):
-                pass  # they hold more than JSON can
+    def _describe(self, error: ValueError) -> str:
+        if not isinstance(error, pydantic.ValidationError):
+            return f"the arguments are not valid JSON ({error})"
         if (count := error.error_count()) > _MOST_ERRORS:
-            raise InvalidArguments(f"{count:,} values are invalid; send a few of them to see why")
-        raise InvalidArguments(
-            summarize(map(self._explain, error.errors(include_input=False, include_url=False)))
-        )
+            return f"{count:,} values are invalid; send a few of them to see why"
+        return summarize(map(self._explain, error.errors(include_input=False, include_url=False)))
 
     def _explain(self, error: Mapping[str, Any]) -> Problem:
-        path = [step for step in error["loc"] if not str(step).startswith(BRANCH)]
+        path = path_of(error["loc"])
         if error["type"] != "extra_forbidden":
             return path, str(error["msg"])
         return path, unknown_field(path[0], self.schema) if len(path) == 1 else "unknown field"

@@ -5,18 +5,19 @@ A value is changed only where no alternative of the schema takes its type, so wh
 
 import base64
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from contextlib import suppress
 from typing import Any
 
 from pydantic_core import SchemaValidator, core_schema
 
 from .dialects import Schema, flatten, tags_of, types_of
-from .sizes import TooLarge, count_in_text, parse_json
+from .sizes import WIDE, Budget, TooLarge, parse_json, weigh_text
 
 _LEFT_OUT = object()
 _MOST_OPTIONS = 256
-_MOST_UNKNOWN = 1000  # pydantic would make an error of each
+_PER_TEXT = 30
+_MOST_WALKED = 12_000  # values, at up to 2 µs each
 # pydantic's own rules, so that a raw schema takes what a typed tool would.
 _SCALARS = {
     "integer": SchemaValidator(core_schema.int_schema()).validate_python,
@@ -34,17 +35,25 @@ _JSON_TYPES: dict[type, tuple[str, ...]] = {
 }
 
 
-def forgive(arguments: dict[str, Any], schema: Schema, *, convert_scalars: bool) -> dict[str, Any]:
+def forgive(
+    arguments: dict[str, Any], schema: Schema, budget: Budget, convert_scalars: bool
+) -> dict[str, Any]:
     """With the slips put right, in copies. pydantic converts scalars by itself, except for a literal."""
-    forgiven: dict[str, Any] = _Walk(schema, convert_scalars).shape([schema]).forgive(arguments)
+    forgiven: dict[str, Any] = _Walk(schema, budget, convert_scalars).shape([schema]).forgive(arguments)
     return forgiven
 
 
 class _Walk:
-    def __init__(self, root: Schema, convert_scalars: bool) -> None:
-        self.root, self.convert_scalars = root, convert_scalars
-        self.values_parsed = 0
+    def __init__(self, root: Schema, budget: Budget, convert_scalars: bool) -> None:
+        self.root, self.budget, self.convert_scalars = root, budget, convert_scalars
+        self._left = _MOST_WALKED
         self._shapes: dict[tuple[int, ...], _Shape] = {}
+
+    def enters(self, container: Sized) -> bool:
+        """One that is too large to walk is left as it is, so that slips beside it are still forgiven."""
+        if fits := len(container) < self._left:
+            self._left -= len(container) + 1
+        return fits
 
     def shape(self, parts: Iterable[object]) -> "_Shape":
         # Each part once: in a recursive union they would multiply at every level.
@@ -87,7 +96,7 @@ class _Shape:
         return self._scalar(value) if self._converts else value
 
     def _parse(self, text: str) -> object:
-        self._walk.values_parsed = count_in_text(text, self._walk.values_parsed)
+        self._walk.budget.spend(weigh_text(text) + _PER_TEXT)
         try:
             return parse_json(text)
         except ValueError:
@@ -103,9 +112,9 @@ class _Shape:
             if 0 < len(likely) < len(self._objects):
                 return self._walk.shape(likely)._object(value)
         (fields, other), forgiven = self._fields, value
-        if not other._options and len(value) > len(fields) + _MOST_UNKNOWN:
+        if not other._options and len(value) > len(fields) + WIDE:
             raise TooLarge(f"an object has {len(value):,} fields, where the schema has {len(fields)}")
-        for name, item in value.items():
+        for name, item in value.items() if self._walk.enters(value) else ():
             if type(item) in (shape := fields.get(name, other)).settled:
                 continue
             new = _LEFT_OUT if item is None and name in self._optional else shape.forgive(item)
@@ -137,7 +146,8 @@ class _Shape:
         }
 
     def _array(self, value: Any) -> Any:
-        if not self._longest_prefix and self._items[0].settled.issuperset(map(type, value)):
+        is_settled = not self._longest_prefix and self._items[0].settled.issuperset(map(type, value))
+        if is_settled or not self._walk.enters(value):
             return value
         *prefix, rest = self._items
         items = [
