@@ -26,7 +26,7 @@ _MAX_VALUES_IN_TEXT = MAX_WORK // _PER_VALUE_IN_TEXT
 _MAX_LENGTH = MAX_WORK * _CHARACTERS_PER_UNIT
 _CONTAINERS = (dict, list, tuple, set, frozenset)
 _SCALARS = frozenset({str, int, float, bool, type(None)})
-_TOO_MANY = "they hold too many values for one call; send them in parts"
+_TOO_MANY = "too many values for one call, which takes 500,000 numbers and fewer rows; send them in parts"
 
 
 class TooLarge(Exception):
