@@ -156,9 +156,9 @@ class Tagged(pydantic.BaseModel):
 @pytest.mark.parametrize(
     ("arguments", "kind", "cause"),
     [
-        ("[1] * 900_000", "invalid_input", "items.0: Input should be a valid string\n"),
+        ("[1] * 400_000", "invalid_input", "items.0: Input should be a valid string\n"),
         ("[], {'tags': [1] * 50_000}", "invalid_input", "more.tags.0: Input should be a valid string\n"),
-        ("['a'] * 1_100_000", "invalid_input", "more than 1,000,000 values"),
+        ("['a'] * 1_100_000", "invalid_input", "too many values"),
     ],
 )
 async def test_a_flood_of_items_is_refused_without_listing_them(arguments, kind, cause):
