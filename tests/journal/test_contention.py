@@ -2,13 +2,14 @@
 
 import shutil
 import sqlite3
+import threading
 from contextlib import closing, contextmanager
 
 import pytest
 import trio
 
 from tests.journal.helpers import add, journalled, stored_calls
-from trio_tools.journal import Journal, JournalError, file, read_journal
+from trio_tools.journal import Journal, JournalError, file, read_journal, rows
 from trio_tools.runtime import Context, open_runtime
 from trio_tools.scopes import real_time
 
@@ -47,6 +48,26 @@ async def test_a_deadline_falls_under_a_held_lock_and_the_rows_are_stored_later(
             assert (result.status, result.started) == ("timeout", False)
         await until(lambda: messages(path) and stored_calls(path))
         assert stored_calls(path)[0].result.status == "timeout"
+
+
+async def test_other_sessions_commit_while_a_long_one_is_being_read(path, monkeypatch):
+    reading, may_finish = threading.Event(), threading.Event()
+
+    def slowly(bodies):
+        reading.set()
+        assert may_finish.wait(30)
+        return rows.decode_messages(bodies)
+
+    async with journalled(path) as session:
+        session.log.add_message({"n": 1})
+    monkeypatch.setattr("trio_tools.journal.journal.decode_messages", slowly)
+    async with open_runtime([add], journal=Journal(path)) as runtime, trio.open_nursery() as nursery:
+        other = await runtime.start_session()
+        nursery.start_soon(runtime.start_session, "s")
+        await until(reading.is_set)
+        result = await other.call("add", {"a": 1, "b": 2})
+        may_finish.set()
+    assert (result.value, result.warnings) == (3, ())
 
 
 async def test_rows_are_stored_unasked_after_a_lock_that_outlasted_all_patience(path, monkeypatch):

@@ -1,5 +1,6 @@
 """Which files a journal accepts, and what it leaves on disk."""
 
+import json
 import os
 import shutil
 import sqlite3
@@ -107,6 +108,16 @@ async def test_an_id_that_cannot_be_stored_refuses_its_session_alone(path):
         with pytest.raises(ValueError, match="valid Unicode"):
             await runtime.start_session("report-\udcff")
         assert (await session.call("add", {"a": 1, "b": 1})).value == 2
+
+
+@pytest.mark.parametrize(
+    "odd", ["\udcff", 10**400, 0.1 + 0.2, float("inf"), json.loads("[" * 300 + "]" * 300)], ids=type
+)
+async def test_any_message_comes_back_as_it_was_stored(path, odd):
+    async with journalled(path) as session:
+        session.log.add_message({"content": odd})
+    async with journalled(path) as session:
+        assert session.log.messages == [{"content": odd}]
 
 
 @pytest.mark.parametrize("body", ["{oops", "[]", "", "{},{}"])

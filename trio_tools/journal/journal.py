@@ -4,13 +4,16 @@ import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from typing import Any
 
 import trio
 
 from ..results import SessionLog, TextLimit
-from .errors import JournalError, SessionInUseError
+from ..scopes import frozen_time
+from .errors import JournalError, SessionInUseError, decoding
 from .file import locate
 from .log import CallInFlight, JournalLog
+from .rows import decode_messages
 from .view import StoredSession
 from .writer import Writer
 
@@ -96,10 +99,19 @@ class Journal:
                 lambda store: store.claim(id, agent, parent_id, text_limit), after=[id]
             ).wait()
             self._note_child(writer, parent_key, id)
-            with closing(JournalLog(writer, id, claim, self._in_flight)) as log:
+            log = JournalLog(writer, id, claim, await self._decode(claim.messages), self._in_flight)
+            del claim  # or the session would hold its messages twice
+            with closing(log):
                 yield log
         finally:
             await self._release(writer, id)
+
+    async def _decode(self, bodies: list[str]) -> list[dict[str, Any]]:
+        """Not in the writer's thread, where a long session would hold up every other session's commits."""
+        if not bodies:
+            return []
+        with decoding(self.path), frozen_time():
+            return await trio.to_thread.run_sync(decode_messages, bodies, limiter=trio.CapacityLimiter(1))
 
     def _note_child(self, writer: Writer, parent_key: int | None, id: str) -> None:
         call = None if parent_key is None else self._in_flight.get(parent_key)

@@ -81,12 +81,19 @@ class RecoveredResults(Sequence[Result]):
 class JournalLog:
     """The `SessionLog` that a `Journal` gives a session."""
 
-    def __init__(self, writer: Writer, id: str, claim: Claim, in_flight: dict[int, CallInFlight]) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        id: str,
+        claim: Claim,
+        messages: list[dict[str, Any]],
+        in_flight: dict[int, CallInFlight],
+    ) -> None:
         self._writer = writer
         self._id = id
         self._session = claim.key
         self._next_call = claim.next_call
-        self._messages: list[Mapping[str, Any]] = list(claim.messages)
+        self._messages: list[Mapping[str, Any]] = list(messages)
         self._in_flight = in_flight  # Shared by all sessions, since a call's parent may be in another.
         self._closed = False
         self._lingering: dict[int, tuple[int, float, tuple[str, ...]]] = {}  # number, queued, sessions

@@ -2,9 +2,12 @@
 
 import base64
 import json
+import sqlite3
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
+
+import pydantic_core
 
 from ..results import BYTES_MARK, Data, ErrorInfo, Image, Result, Status, TextLimit, clip, peek, restore_bytes
 from .errors import DamageError
@@ -49,6 +52,11 @@ def encode_message(message: Mapping[str, Any]) -> str:
     return body
 
 
+def fetch_messages(db: sqlite3.Connection, session: int) -> list[str]:
+    rows = db.execute("SELECT body FROM messages WHERE session = ? ORDER BY number", (session,))
+    return [body for (body,) in rows]
+
+
 def decode_messages(bodies: list[str]) -> list[dict[str, Any]]:
     """In batches: three times as fast as one by one, and none holds the GIL for long."""
     messages: list[Any] = []
@@ -56,7 +64,11 @@ def decode_messages(bodies: list[str]) -> list[dict[str, Any]]:
     for end, body in enumerate(bodies, 1):
         size += len(body)
         if size > _BATCH_SIZE or end == len(bodies):
-            messages += json.loads(f"[{','.join(bodies[start:end])}]")
+            batch = f"[{','.join(bodies[start:end])}]"
+            try:
+                messages += pydantic_core.from_json(batch)
+            except ValueError:  # it is the faster, but refuses lone surrogates and deep nesting
+                messages += json.loads(batch)
             start, size = end, 0
     if len(messages) != len(bodies) or not all(type(message) is dict for message in messages):
         raise DamageError("a message is not a JSON object")

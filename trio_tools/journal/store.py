@@ -16,7 +16,7 @@ from ..results import TextLimit
 from . import holders
 from .errors import JournalError, SessionInUseError
 from .file import LOG_SIZE, checkpoint, open_for_writing, transaction
-from .rows import CallRow, EndingRow, MessageRow
+from .rows import CallRow, EndingRow, MessageRow, fetch_messages
 from .trees import CallTrees, settle
 from .view import JournalView
 
@@ -46,7 +46,7 @@ class Claim:
 
     key: int
     next_call: int
-    messages: list[dict[str, Any]]
+    messages: list[str]
     recovered: CallTrees
 
 
@@ -104,7 +104,7 @@ class Store:
             (next_call,) = self._db.execute(
                 "SELECT coalesce(max(number) + 1, 0) FROM calls WHERE session = ?", (key,)
             ).fetchone()
-            messages = self.view.messages(id)
+            messages = fetch_messages(self._db, key)
             settle(self._db, key)
             recovered = CallTrees(self._db, self.path, key, text_limit, since=len(messages))
             return Claim(key, next_call, messages, recovered)

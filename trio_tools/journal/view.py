@@ -13,7 +13,7 @@ from ..results import TextLimit
 from . import holders
 from .errors import JournalError, blaming, decoding
 from .file import is_blank, locate, reading
-from .rows import decode_messages
+from .rows import decode_messages, fetch_messages
 from .trees import CallTrees, StoredCall
 
 _SESSIONS = """SELECT id, agent, parent_id, created,
@@ -61,9 +61,7 @@ class JournalView:
         """A session's messages, in order."""
         key, _ = self._find(session_id)
         with decoding(self._path):
-            rows = self._db.execute("SELECT body FROM messages WHERE session = ? ORDER BY number", (key,))
-            # Fetch first: parsing between fetches can keep the GIL from the event loop for seconds.
-            return decode_messages([body for (body,) in rows.fetchall()])
+            return decode_messages(fetch_messages(self._db, key))
 
     def calls(self, session_id: str, *, last: int | None = None) -> list[StoredCall]:
         """A session's top-level calls, or its `last` few, each with those beneath it."""
