@@ -1,12 +1,15 @@
 """What a tool takes, and arguments as models really send them."""
 
 import gc
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
-from .dialects import Schema
+from .checker import SchemaChecker
+from .dialects import Schema, read_schema, types_of
 from .sizes import MAX_WORK, SHORT_TEXT, Budget, TooLarge, parse_json, weigh, weigh_text
 from .slips import forgive
 
@@ -26,10 +29,8 @@ class Parameters(ABC):
     schema: Schema
     """In the form that `read_schema` gives."""
     wants_context: bool
-    converts_scalars: bool
-    """Whether the validator itself reads `"7"` as an integer."""
-    reads_text: bool
-    """Whether `check` takes JSON text as well as a dict."""
+    is_typed = False
+    """Whether `check` itself takes JSON text, and reads `"7"` as an integer."""
     outer_names: Mapping[str, str] = MappingProxyType({})
     """What the model calls each validated argument, which may have an alias."""
 
@@ -52,10 +53,10 @@ class Parameters(ABC):
             else:
                 if len(raw) > SHORT_TEXT:
                     budget.spend(weigh_text(raw))
-                if not self.reads_text:
+                if not self.is_typed:
                     raw = _as_object(raw)
             if callable(checked := self.check(raw, budget)) and budget.spent <= MAX_WORK // 2:
-                forgiven = forgive(_as_object(raw), self.schema, budget, not self.converts_scalars)
+                forgiven = forgive(_as_object(raw), self.schema, budget, not self.is_typed)
                 checked = self.check(forgiven, budget)
             if callable(checked):
                 raise InvalidArguments(checked())
@@ -84,6 +85,38 @@ class Parameters(ABC):
         given = {name: value for name, value in _as_object(raw).items() if name not in replaced}
         given.update({outer[name]: value for name, value in changed.items() if name not in kept})
         return given, {name: validated[name] for name in kept}
+
+
+class SchemaParameters(Parameters):
+    """Given as a JSON Schema. The handler takes the arguments as one dict, then optionally the `Context`."""
+
+    def __init__(self, handler: Callable[..., object], schema: Mapping[str, Any], tool_name: str) -> None:
+        try:
+            read = read_schema(schema, strict=True)
+        except ValueError as error:
+            raise ValueError(f"the input schema of {tool_name!r} is invalid: {error}") from None
+        if not isinstance(schema, Mapping) or "object" not in types_of(read):
+            raise ValueError(f"the input schema of {tool_name!r} must describe an object, not {schema!r}")
+        self.schema = {"type": "object", **{key: value for key, value in read.items() if key != "type"}}
+        self._checker = SchemaChecker(self.schema)
+        self.wants_context = _takes_context(handler, tool_name)
+
+    def check(self, arguments: dict[str, Any], budget: Budget) -> Checked:
+        if self._checker.fits(arguments, budget):
+            return arguments
+        return lambda: self._checker.describe(arguments, budget)
+
+    def bind(self, arguments: dict[str, Any], context: object) -> tuple[Sequence[Any], dict[str, Any]]:
+        return ((arguments, context) if self.wants_context else (arguments,)), {}
+
+
+def _takes_context(handler: Callable[..., object], tool_name: str) -> bool:
+    signature = inspect.signature(handler)
+    for arguments in ((None,), (None, None)):
+        with suppress(TypeError):
+            signature.bind(*arguments)
+            return len(arguments) == 2
+    raise TypeError(f"the handler of {tool_name!r} must take (arguments) or (arguments, ctx)")
 
 
 def _as_object(raw: object) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Looking through wrappers, and at annotations that may not all resolve."""
+"""Reading a function: through its wrappers, its annotations, which may not all resolve, and its docstring."""
 
 import builtins
 import functools
@@ -9,7 +9,21 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
+import docstring_parser
+
 _NAMES_CONTEXT = re.compile(r"(?:\w+\.)*Context\b")
+# The parser alone would drop warnings, examples and closing prose, which a model needs to read.
+_PARAMETER_SECTION = re.compile(
+    r"""
+    # Google
+      ^(?:Args|Arguments|Parameters|Params):[ ]*\n (?:[ \t]+.*(?:\n|\Z) | \n)+
+    # NumPy: entries, their indented text and blank lines, up to the next heading or other prose
+    | ^Parameters\n-+\n (?:(?!.+\n-{3}) (?:\*{0,2}\w+(?:,[ ]\w+)*(?:[ ]?:.*)? | [ \t]+.* |)(?:\n|\Z))+
+    # Sphinx
+    | ^[:@](?:param|type)[ ].* (?:\n[ \t]+.*)* \n?
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 class Injected:
@@ -75,3 +89,16 @@ def is_injected(annotation: object) -> bool:
     if type(kind).__name__ == "TypeAliasType":  # typing's or typing_extensions'
         return is_injected(kind.__value__)
     return isinstance(kind, type) and issubclass(kind, Injected)
+
+
+def split_docstring(docstring: str) -> tuple[str, dict[str, str]]:
+    """The tool's description, and each parameter's."""
+    described: dict[str, str] = {}
+
+    def take(section: re.Match[str]) -> str:
+        parameters = docstring_parser.parse(f"\n{section[0]}").params
+        for parameter in parameters:
+            described.update(dict.fromkeys(parameter.arg_name.split(", "), parameter.description or ""))
+        return "" if parameters or section[0][1:].startswith("type") else section[0]
+
+    return _PARAMETER_SECTION.sub(take, docstring).strip(), described

@@ -17,8 +17,7 @@ from .arguments import Checked, Parameters
 from .bounded import BoundedValidator, path_of
 from .checker import Problem, summarize, unknown_field
 from .dialects import read_schema
-from .docstrings import split_docstring
-from .introspection import innermost, is_injected, layers, read_signature
+from .introspection import innermost, is_injected, layers, read_signature, split_docstring
 from .sizes import Budget
 
 _MOST_ERRORS = 2000  # pydantic lists all of its errors or none, at about 2 kB each
@@ -41,7 +40,7 @@ class _LeanSchema(GenerateJsonSchema):
 
 
 class SignatureParameters(Parameters):
-    converts_scalars = reads_text = True
+    is_typed = True
 
     def __init__(self, fn: Callable[..., object], tool_name: str) -> None:
         self.description, described = split_docstring(inspect.getdoc(innermost(fn)) or "")

@@ -11,10 +11,9 @@ from typing import Any, Concatenate, Generic, Literal, TypeAlias, overload
 from typing_extensions import ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from ..settings import check_seconds
-from .arguments import Parameters
+from .arguments import Parameters, SchemaParameters
 from .dialects import read_schema
 from .introspection import layers
-from .raw_schema import SchemaParameters
 from .signature import SignatureParameters
 
 P = ParamSpec("P", default=...)
