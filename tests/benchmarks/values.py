@@ -5,6 +5,7 @@ Each size runs in a process of its own, with a journal, so that its peak memory 
 
 import csv
 import dataclasses
+import gc
 import itertools
 import json
 import resource
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import pandas as pd
 import trio
@@ -46,6 +48,10 @@ VALUES = {
     "a DataFrame": lambda count: pd.DataFrame({"id": range(count), "name": map(str, range(count))}),
     "bytes in rows": lambda count: [{"id": n, "key": b"\xff" * 16} for n in range(count)],
 }
+HUGE = {
+    "a string of 100 MB": lambda: "a line of text\n" * 6_666_666,
+    "a dict of a million keys": lambda: {f"key {n}": n for n in range(1_000_000)},
+}
 REFUSED = {
     "an endless generator": lambda count: (f"row {n}" for n in itertools.count()),
     "sublists shared 9 wide and 8 deep": lambda count: [[[[[[[[0] * 9] * 9] * 9] * 9] * 9] * 9] * 9] * 9,
@@ -75,6 +81,36 @@ def in_a_process(name, count):
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
+class LongestTick(trio.abc.Instrument):
+    seconds = 0.0
+
+    def after_io_wait(self, timeout):
+        self.began = time.thread_time()
+
+    def before_io_wait(self, timeout):
+        self.seconds = max(self.seconds, time.thread_time() - self.began)
+
+
+async def milliseconds_held(value):
+    async def give():
+        return value
+
+    async with open_runtime([give]) as runtime, runtime.open_session() as session:
+        gc.collect()
+        trio.lowlevel.add_instrument(tick := LongestTick())
+        tick.after_io_wait(0)
+        assert (await session.call("give")).ok
+        await trio.lowlevel.checkpoint()
+    return 1000 * tick.seconds
+
+
+def longest_holds():
+    values = {f"200,000 rows as {name}": partial(make, 10 * USUAL) for name, make in VALUES.items()} | HUGE
+    for name, make in values.items():
+        held = trio.run(milliseconds_held, make())
+        yield Figure(f"{name}: longest hold of the loop", held, "ms", at_most=100)
+
+
 def measure():
     for name in VALUES:
         (cpu, memory), (cpu_10, memory_10) = (in_a_process(name, count) for count in (USUAL, 10 * USUAL))
@@ -84,6 +120,7 @@ def measure():
         cpu, memory = in_a_process(name, 0)
         yield Figure(f"refusing {name}: CPU", cpu, "ms")
         yield Figure(f"refusing {name}: memory", memory, "MB")
+    yield from longest_holds()  # last: a child's peak memory starts at this process's
 
 
 if __name__ == "__main__":
