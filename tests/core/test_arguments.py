@@ -356,7 +356,7 @@ def test_limits_of_size_are_named():
     lists = "[" + "[]," * 40_000 + "1]"
     for target in twins(listing):
         for sent, limit in [
-            ('{"anything": [' + "[]," * 10_000_000 + "1]}", "6,000,000 characters"),
+            ('{"anything": [' + "[]," * 10_000_000 + "1]}", "7,000,000 characters"),
             ('{"anything": [' + "[]," * 100_000 + "1]}", "100,000 values"),
             ({"pair": lists, "page": lists}, "too many values"),
             ({"anything": nest(8, 0, lambda inner: [inner] * 9)}, "too many values"),
@@ -381,6 +381,14 @@ def test_the_limit_follows_the_work(annotation, item, most):
 
     assert len(outcome(tool(take), {"items": [item] * most})["items"]) == most
     assert "too many values" in outcome(tool(take), {"items": [item] * (2 * most)})
+
+
+def test_twenty_thousand_rows_fit_as_text():
+    def take(items: list[dict]): ...
+
+    rows = [{"id": n, "name": f"row {n}", "score": n / 7} for n in range(20_000)]
+    for target in twins(take):
+        assert outcome(target, json.dumps({"items": rows})) == {"items": rows}
 
 
 def test_a_slip_is_forgiven_beside_more_rows_than_are_searched_for_slips():

@@ -21,7 +21,7 @@ SHORT_TEXT = 10_000  # not worth weighing
 WIDE = 1000
 """Each field of a wider object costs more: it misses the cache, and pydantic may make an error of it."""
 _PER_ITEM, _PER_CONTAINER, _PER_FIELD, _PER_FIELD_IF_WIDE = 2, 4, 3, 12
-_PER_VALUE_IN_TEXT, _CHARACTERS_PER_UNIT = 10, 6
+_PER_VALUE_IN_TEXT, _CHARACTERS_PER_UNIT = 10, 7
 _MAX_VALUES_IN_TEXT = MAX_WORK // _PER_VALUE_IN_TEXT
 _MAX_LENGTH = MAX_WORK * _CHARACTERS_PER_UNIT
 _CONTAINERS = (dict, list, tuple, set, frozenset)
