@@ -214,6 +214,26 @@ async def test_tools_that_opencode_denies_are_left_out(load, unruly, rules, left
         assert {name for name in ("echo", "pid", "park") if f"my u.{name}" in names(session)} == left
 
 
+@pytest.mark.parametrize("host_asks", [False, True])
+async def test_a_rule_that_asks_allows_nothing_in_silence(load, unruly, host_asks):
+    entry = {"type": "local", "command": [sys.executable, *unruly.arguments()]}
+    settings = {"mcp": {"u": entry}, "tools": {"*": True}, "permission": {"*": "ask", "u_pid": "allow"}}
+    asked = []
+
+    async def approve(call, ctx):
+        if ctx.tool.metadata.get("ask"):
+            asked.append(call.name)
+
+    async with open_checked_session(
+        *load(json.dumps(settings), host_asks=host_asks), before=approve
+    ) as session:
+        assert (await session.call("u.pid")).ok
+        result = await session.call("u.echo")
+    assert (asked, unruly.calls()) == (["u.echo"], ["pid", "echo"] if host_asks else ["pid"])
+    assert (result.status, result.started) == (("ok", True) if host_asks else ("denied", False))
+    assert host_asks or '"ask" for u_echo' in result.text
+
+
 @pytest.mark.parametrize("place", ["${workspaceFolder}/.env", ".env"])
 async def test_an_env_file(unruly, tmp_path, place):
     text = '\ufeffA=1\r\n# keys\r\nexport B="two words" # why\r\nC=pa${ss}\r\nD=overruled\r\n'

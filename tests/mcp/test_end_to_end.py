@@ -69,23 +69,35 @@ async def test_a_program_gets_the_text_beside_the_data_and_is_told_to_parse_json
 
 @needs_sandbox
 @pytest.mark.parametrize("data", [[1, 2], {"_text": "its own"}])
-async def test_text_with_no_place_in_a_programs_value_reaches_the_model_once(unruly, data):
+async def test_a_value_with_no_place_for_the_text_is_wrapped(unruly, data):
     both = {"content": [{"type": "text", "text": "Page 1 of 9."}], "structuredContent": data}
     async with open_checked_session(unruly.server(), CodeMode()) as session:
-        result = await session.call("execute", {"code": f"await tools.u.reply(result={both})\n" * 2})
-    assert result.unwrap() == data
-    assert result.warnings == ("u.reply: Beside its value, the tool said: Page 1 of 9.",)
+        result = await session.call("execute", {"code": f"await tools.u.reply(result={both})"})
+    assert result.unwrap() == {"result": data, "_text": "Page 1 of 9."}
+
+
+@needs_sandbox
+async def test_a_value_keeps_the_shape_of_its_schema_unless_the_program_asks_for_the_whole(unruly):
+    audio = {"type": "audio", "data": "AAAA", "mimeType": "audio/wav"}
+    both = {"content": [{"type": "text", "text": "Page 1 of 9."}, audio], "structuredContent": [1, 2]}
+    async with open_checked_session(unruly.server(), CodeMode()) as session:
+        result = await session.call("execute", {"code": f"await tools.u.listy(result={both})\n" * 2})
+        whole = await session.call("execute", {"code": f"await tools.u.listy(result={both}, _whole=True)"})
+    (warning,) = result.warnings
+    assert (result.unwrap(), "Page 1 of 9." in warning, "_whole=True" in warning) == ([1, 2], True, True)
+    assert whole.value.pop("_text").startswith("Page 1 of 9.")
+    assert (whole.value, whole.warnings) == ({"result": [1, 2], "_blobs": [bytes(3)]}, ())
 
 
 @needs_sandbox
 async def test_text_that_a_hook_redacts_does_not_return_as_a_warning(unruly):
     async def redact(result, ctx):
         redacted = dataclasses.replace(result, text=result.text.replace("secret", "***"))
-        return redacted if result.name == "u.reply" else None
+        return redacted if result.name == "u.listy" else None
 
     both = {"content": [{"type": "text", "text": "a secret"}], "structuredContent": [1]}
     async with open_checked_session(unruly.server(), CodeMode(), after=redact) as session:
-        result = await session.call("execute", {"code": f"await tools.u.reply(result={both})"})
+        result = await session.call("execute", {"code": f"await tools.u.listy(result={both})"})
     assert (result.unwrap(), "secret" in result.text) == ([1], False)
 
 

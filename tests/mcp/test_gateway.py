@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import asynccontextmanager
+from unittest.mock import ANY
 
 import pytest
 import trio
@@ -149,6 +150,9 @@ async def test_what_a_server_says_passes_through(settings, unruly, mode):
         add = tools["s_add"]
         assert (add.title, add.description) == ("Addition", "Add two numbers.")
         assert add.annotations.read_only_hint
+        assert add.output_schema["anyOf"][1]["properties"]["result"]["type"] == "integer"
+        assert list(tools["s_diagonal"].output_schema["$defs"]) == ["Point"]
+        assert len((await client.call_tool("s_diagonal", {"length": 2})).structured_content["result"]) == 2
         assert (await client.call_tool("s_add", {"a": 1, "b": 2})).structured_content == {"result": 3}
         assert (await client.call_tool("s_refuse")).is_error
 
@@ -205,7 +209,7 @@ async def test_cancellation_reaches_the_server_and_a_broken_schema_loses_nothing
             sent = {"content": [{"type": "text", "text": "Created order 812"}], "structuredContent": data}
             result = await client.call_tool("u_typed", {"result": sent})
             assert ("Created order 812" in text_of(result), "succeeded" in text_of(result)) == (True, True)
-            assert (result.is_error, result.structured_content) == (False, data)
+            assert (result.is_error, result.structured_content) == (False, data or {"_text": ANY})
 
 
 async def test_a_server_that_never_starts_does_not_keep_the_others_from_the_client(settings, unruly):

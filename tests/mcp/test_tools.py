@@ -29,6 +29,7 @@ async def test_schemas_annotations_and_results_of_an_sdk_server():
         assert list(tools["s.diagonal"].output_schema["$defs"]) == ["Point"]
 
         assert (await session.call("s.add", {"a": 0, "b": 0})).unwrap() == 0
+        assert (await session.call("s.add", {"a": 1, "b": 0, "_whole": True})).unwrap() == {"result": 1}
         assert (await session.call("s.origin")).unwrap() == {"x": 0, "y": 0}
         assert (await session.call("s.diagonal", {"length": 2})).unwrap()[1] == {"x": 1, "y": 1}
         empty = await session.call("s.diagonal", {"length": 0})
@@ -118,7 +119,9 @@ async def test_a_blob_is_text_or_bytes(unruly):
         for data in ([1], {"_blobs": 1}):
             sent = {"content": [blob(pdf, "application/pdf")], "structuredContent": data}
             result = await session.call("u.reply", {"result": sent})
-            assert (result.value, result.metadata["blobs"]) == (data, [pdf])
+            assert result.value == {"result": data, "_blobs": [pdf]}
+        result = await session.call("u.listy", {"result": {**sent, "structuredContent": [1]}})
+        assert (result.value, result.metadata["blobs"]) == ([1], [pdf])
 
 
 async def test_a_result_that_breaks_its_schema_is_kept_with_a_warning(unruly):
@@ -240,7 +243,8 @@ async def test_a_changed_tool_list_is_picked_up_and_a_replacement_brings_its_own
         assert (await session.call("u.sprout")).ok
 
         await session.call("u.crash")
-        await session.call("u.echo")
+        assert "was started anew" in (await session.call("u.echo")).text
+        assert (await session.call("u.echo")).warnings == ()
         assert ("u.pid" in names(session), "u.sprout" in names(session)) == (True, False)
 
 

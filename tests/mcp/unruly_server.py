@@ -79,6 +79,11 @@ def typed(request, **message):
 
 
 @tool
+def listy(request, result):
+    send(id=request["id"], result=result)
+
+
+@tool
 def table(request, length, distinct):
     rows = [{"id": n % distinct} for n in range(length)]
     send(id=request["id"], result={"content": [], "structuredContent": {"rows": rows}})
@@ -185,6 +190,9 @@ def describe(name):
     if name == "table":
         rows = {"type": "array", "uniqueItems": True}
         listed["outputSchema"] = {"type": "object", "properties": {"rows": rows}}
+    if name == "listy":
+        listed["inputSchema"] = {"properties": {"result": {}}, "additionalProperties": False}
+        listed["outputSchema"] = {"type": "array"}
     if name == "typed":
         properties = {"n": {"type": "integer"}, "word": {"type": "string", "pattern": r"^\p{L}+$"}}
         listed["inputSchema"] = listed["outputSchema"] = {"type": "object", "properties": properties}

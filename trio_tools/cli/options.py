@@ -27,10 +27,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="for a ${input:ID} in such a file",
     )
     parser.add_argument("--tool-timeout", type=float, metavar="SECONDS", help="for each call (default 600)")
-    _add_program_options(parser)
-
-
-def _add_program_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for a whole program")
     parser.add_argument(
         "--compute-time", type=float, default=30, metavar="SECONDS", help="for its own computing (default 30)"

@@ -1,6 +1,7 @@
 """`python -m trio_tools serve --mcp FILE --tools module:attribute`."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
@@ -40,7 +41,13 @@ def main(args: argparse.Namespace) -> int:
             raise UsageError(
                 "--timeout is for the programs of --code-mode; for each call, use --tool-timeout"
             )
-        from ..mcp.gateway import serve, take_standard_streams
+        # Collecting among the SDK's many classes would take a third of the time to start and exit.
+        gc.disable()
+        try:
+            from ..mcp.gateway import serve, take_standard_streams
+        finally:
+            gc.freeze()
+            gc.enable()
 
         take_standard_streams()  # importing the user's tools may print, or start something that does
         tools, timeouts = load_options(args, code_mode=args.code_mode)

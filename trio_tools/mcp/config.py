@@ -28,7 +28,7 @@ from pydantic import (
 )
 
 from ..settings import Timeouts
-from .permissions import read_denials
+from .permissions import read_permissions
 from .server import McpServer, MisconfiguredServer, ServerOptions
 
 logger = logging.getLogger("trio_tools.mcp")
@@ -51,7 +51,11 @@ _OPENCODE_REFERENCE = re.compile(r"\{(env|file):([^{}]+)\}")
 
 
 def load_servers(
-    path: str | os.PathLike[str], *, inputs: Mapping[str, str] | None = None, timeout: float | None = None
+    path: str | os.PathLike[str],
+    *,
+    inputs: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    host_asks: bool = False,
 ) -> list[McpServer]:
     """Return the enabled servers of an `mcpServers` file or an `opencode.json`, not yet started.
 
@@ -62,6 +66,8 @@ def load_servers(
     Args:
         inputs: The values of VS Code's `${input:ID}`, by ID.
         timeout: The deadline of each call, in place of any that the file gives.
+        host_asks: A `before` hook of yours asks about each tool that has `metadata["ask"]`, which opencode's
+            "ask" rules set. Otherwise nobody can approve a call of one, so it is denied.
 
     Raises:
         OSError: The file cannot be read.
@@ -71,13 +77,13 @@ def load_servers(
     document = _read(Path(path), number=str)
     try:
         entries, shared_timeout = _find_entries(document)
-        is_denied = read_denials(_opencodes(document))
+        permission = read_permissions(_opencodes(document))
         if os.path.realpath(path) in os.environ.get(_ANCESTRY, "").split(os.pathsep):
             raise ValueError("one of its own servers is loading it, and would do so for ever")
     except ValueError as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
     inputs = {**_default_inputs(document), **(inputs or {})}
-    file = _File(Path(path).absolute(), inputs, shared_timeout, timeout, is_denied)
+    file = _File(Path(path).absolute(), inputs, shared_timeout, timeout, permission, host_asks)
     servers = [file.load(name, entry) for name, entry in entries.items()]
     return [server for server in servers if server is not None]
 
@@ -156,7 +162,8 @@ class _File:
     inputs: Mapping[str, str]
     shared_timeout: _Timeout
     callers_timeout: float | None
-    is_denied: Callable[[str], bool]
+    permission: Callable[[str], str]
+    host_asks: bool
 
     def load(self, name: str, entry: object) -> McpServer | None:
         try:
@@ -167,7 +174,7 @@ class _File:
         except ValueError as error:
             return MisconfiguredServer(name, f"{self.path}: server {name!r}: {_explain(error)}")
         if server is not None:
-            server._settings = replace(server._settings, is_denied=self.is_denied)
+            server._settings = replace(server._settings, permission=self.permission, host_asks=self.host_asks)
         return server
 
     def _build(self, name: str, entry: dict[str, Any]) -> McpServer | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import count
 from typing import Any, NoReturn
 
@@ -22,7 +23,7 @@ MAX_TOOLS = 10_000
 FAREWELL = 2.0  # seconds for a server to exit by itself, or to hear that its HTTP session is over
 _CURT_FAREWELL = 0.25  # the same after a failure
 _RELIST_INTERVAL = 0.1
-_CLIENT_INFO = types.Implementation(name="trio_tools", version="0.1")
+ABOUT = types.Implementation(name="trio_tools", version=version("trio_tools"))
 
 
 def backoff(failures: int) -> float:
@@ -149,7 +150,7 @@ class Connection:
             streams(),
             mode="legacy" if self.transport.handshake_first else "auto",
             message_handler=self._hear,
-            client_info=_CLIENT_INFO,
+            client_info=ABOUT,
             cache=None,
         )
         async with trio.open_nursery() as nursery:

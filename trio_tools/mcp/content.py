@@ -21,6 +21,8 @@ ORIGINALS = object()
 """The key of a dict in `session.state`. A call whose id is in it puts its `Original` there."""
 
 _SCHEMAS = "trio_tools/schemas"
+_WHOLE = "_whole"  # an argument that is ours: it asks for a dict, with room for what came beside the value
+_HOW_TO_READ_IT = f'With {_WHOLE}=True it returns {{"result": value, "_text": ...}}, and any "_blobs".'
 _TEXT_TYPES = ("json", "xml", "yaml", "javascript")
 _LONGEST_ASIDE = 1_000, 20  # bytes, lines
 
@@ -81,7 +83,9 @@ class RemoteTool:
         self.listed = listed
         self.dialect = given_input.get("$schema")
         self.input_schema = {**read_schema(given_input), "type": "object"}
-        output_schema = read_schema(given_output) if isinstance(given_output, dict) else None
+        output_schema = self.output_schema = (
+            read_schema(given_output) if isinstance(given_output, dict) else None
+        )
         self._checker = SchemaChecker(output_schema) if output_schema else None
         self._send = send
         self.value_schema = output_schema
@@ -93,8 +97,21 @@ class RemoteTool:
             ):
                 self._wraps_result = True
                 self.value_schema = {**inner, **({"$defs": rest["$defs"]} if "$defs" in rest else {})}
+        properties = self.input_schema.get("properties", {})
+        self._takes_whole = _WHOLE not in properties
+        # It is listed only where it would be refused, and not for FastMCP's wrapper, whose text is its value.
+        if (
+            self._takes_whole
+            and self.input_schema.get("additionalProperties") is False
+            and self.value_schema
+            and self.value_schema.get("type") != "object"
+            and "x-fastmcp-wrap-result" not in given_output
+        ):
+            self.input_schema["properties"] = {**properties, _WHOLE: {"type": "boolean"}}
 
     async def __call__(self, arguments: dict[str, Any], ctx: Context[Any]) -> Reply:
+        arguments = dict(arguments)
+        whole = self._takes_whole and arguments.pop(_WHOLE, False)
         result = await self._send(self.listed.name, arguments, ctx)
         blocks, data = result.structured_content["blocks"], result.structured_content["data"]
         problem = self._checker.explain(data) if self._checker and not result.is_error else None
@@ -112,28 +129,29 @@ class RemoteTool:
         else:
             is_wrapped = self._wraps_result and isinstance(data, dict) and list(data) == ["result"]
             value = data["result"] if is_wrapped else data
-            if blobs and _has_room(value, "_blobs"):
-                value = {**value, "_blobs": blobs}
-            elif blobs:
-                ctx.metadata["blobs"] = blobs
+            # A model reads only the text and a program only the value, so each gets the other half.
+            beside: dict[str, Any] = {"_blobs": blobs} if blobs else {}
             if text and not _restates(texts, data):
-                # A model reads only the text and a program only the value, so each gets the other half.
-                if ctx.parent_id is not None and _has_room(value, "_text"):
-                    value = {**value, "_text": text}
-                elif ctx.parent_id is not None and not result.is_error:
-                    ctx.warn(f"Beside its value, the tool said: {clip(text, *_LONGEST_ASIDE)}")
+                if whole or ctx.parent_id is not None:
+                    beside["_text"] = text
                 text += f"\n{render_value(data)}"
+            has_room = isinstance(value, dict) and value.keys().isdisjoint(beside)
+            if whole or (beside and not (has_room or self.value_schema)):
+                value = {"result": value, **beside}
+            elif beside and has_room:
+                value = {**value, **beside}
+            elif beside:  # programs are written for the shape that its schema promises
+                if blobs:
+                    ctx.metadata["blobs"] = blobs
+                if "_text" in beside and not result.is_error:
+                    said = clip(beside["_text"], *_LONGEST_ASIDE)
+                    ctx.warn(f"Beside its value, the tool said: {said}\n{_HOW_TO_READ_IT}")
 
         if result.is_error:
             error = ErrorInfo("tool_error", text or "The tool reported an error.")
             value = None if data is None else value
             return Reply(value, text="" if text else None, images=images, status=Status.FAILED, error=error)
         return Reply(value, text=text or None, images=images)
-
-
-def _has_room(value: object, key: str) -> bool:
-    """Any other value must stay as it is: programs are written for the shape that its schema promises."""
-    return isinstance(value, dict) and key not in value
 
 
 def _restates(texts: list[str], data: object) -> bool:

@@ -13,7 +13,6 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
 from itertools import count
 from typing import Any
 
@@ -27,6 +26,7 @@ from ..results import Event, Result
 from ..runtime import Session, open_runtime
 from ..scopes import open_plain_nursery
 from ..tools import Tool, ToolSource, aliases, nearest
+from .connection import ABOUT
 from .content import ORIGINALS, Original, RemoteTool, safe_name
 from .server import McpServer
 from .stdio import encode, parse, read_lines
@@ -139,8 +139,8 @@ class _Gateway:
             session.state[ORIGINALS] = self._originals
         subscriptions = InMemorySubscriptionBus()
         server = Server(
-            "trio_tools",
-            version=version("trio_tools"),
+            ABOUT.name,
+            version=ABOUT.version,
             instructions=instructions or None,
             on_list_tools=self._list_tools,
             on_call_tool=self._call_tool,
@@ -187,8 +187,16 @@ class _Gateway:
             self._by_alias = {alias_of[each.name]: each for each in self._offered}
         return self._by_alias
 
+    def _output_schema(self, tool: Tool) -> Mapping[str, Any] | None:
+        """That of its structured content, which older clients take only as an object."""
+        schema = tool.fn.output_schema if isinstance(tool.fn, RemoteTool) else tool.output_schema
+        has_fields = schema and schema.get("type") == "object" and schema.get("properties")
+        return schema if has_fields and self._relay_originals else None
+
     async def _list_tools(self, ctx: object, params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_describe(*each) for each in self._tools().items()])
+        return types.ListToolsResult(
+            tools=[_describe(alias, tool, self._output_schema(tool)) for alias, tool in self._tools().items()]
+        )
 
     async def _call_tool(
         self, ctx: ServerRequestContext[Any], params: types.CallToolRequestParams
@@ -208,6 +216,8 @@ class _Gateway:
         is_own_tool = self._relay_originals and tool.kind == "tool" and original is None
         relayed = _relay(original, result) if original and (result.ok or original.is_error) else None
         answer = relayed or _answer(result, structured=is_own_tool)
+        if answer.structured_content is None and not answer.is_error and self._output_schema(tool):
+            answer.structured_content = {"_text": result.text}  # or the client would discard the result
         for late in self._session.take_late_results():
             news = f"An earlier call of {late.name} has now ended ({late.status}):\n{late.text}"
             answer.content.append(types.TextContent(text=news))
@@ -233,8 +243,7 @@ class _Gateway:
         )
 
 
-def _describe(alias: str, tool: Tool) -> types.Tool:
-    """With no output schema: a client that had one would refuse a result that breaks it, though it ran."""
+def _describe(alias: str, tool: Tool, output_schema: Mapping[str, Any] | None) -> types.Tool:
     # The TypeScript SDK refuses a whole list of tools for one property whose schema is a boolean.
     properties = {
         name: each if isinstance(each, Mapping) else {} if each else {"not": {}}
@@ -248,8 +257,24 @@ def _describe(alias: str, tool: Tool) -> types.Tool:
         title=tool.metadata.get("title"),
         description=tool.description,
         input_schema=schema,
+        output_schema=_lenient(output_schema) if output_schema else None,
         annotations=tool.metadata.get("annotations") or None,
     )
+
+
+def _lenient(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """It describes a result but refuses none, or a client would discard the result of a tool that ran."""
+
+    def without_patterns(node: dict[str, Any]) -> dict[str, Any]:  # which the client may fail to compile
+        if isinstance(node.get("pattern"), str):
+            del node["pattern"]
+        node.pop("patternProperties", None)
+        return node
+
+    usual = json.loads(json.dumps(schema), object_hook=without_patterns)
+    unusual = {"description": "Rarely: a result that does not fit, or has only text, under `_text`."}
+    definitions = {"$defs": usual.pop("$defs")} if "$defs" in usual else {}
+    return {"type": "object", "anyOf": [unusual, usual], **definitions}
 
 
 def _relay(original: Original, result: Result) -> types.CallToolResult | None:

@@ -1,4 +1,4 @@
-"""The tools that an `opencode.json` switches off, outside its servers' entries."""
+"""The tools that an `opencode.json` switches off or wants approved, outside its servers' entries."""
 
 from __future__ import annotations
 
@@ -8,25 +8,25 @@ from typing import Any
 from ..tools import name_matches
 from .content import safe_name
 
-_Rule = tuple[str, bool]  # a pattern of `server_tool` names, and whether it denies them
+_Rule = tuple[str, str]  # a pattern of `server_tool` names, and "allow", "ask" or "deny"
 
 
-def read_denials(document: dict[str, Any]) -> Callable[[str], bool]:
-    """A test of whether `tools`, `permission` or version 2's `permissions` denies a `server.tool`."""
+def read_permissions(document: dict[str, Any]) -> Callable[[str], str]:
+    """The strictest verdict of `tools`, `permission` and version 2's `permissions` on a `server.tool`."""
     lists = [_read_rules(key, document.get(key)) for key in ("tools", "permission", "permissions")]
 
-    def is_denied(name: str) -> bool:
-        # In each, the last rule that matches wins.
-        verdicts = (
-            [no for pattern, no in rules if name_matches(safe_name(name), pattern)] for rules in lists
+    def permission(name: str) -> str:
+        matches = (
+            [effect for pattern, effect in rules if name_matches(safe_name(name), pattern)] for rules in lists
         )
-        return any(each[-1] for each in verdicts if each)
+        verdicts = {each[-1] for each in matches if each}  # in each list, the last rule that matches wins
+        return "deny" if "deny" in verdicts else "ask" if "ask" in verdicts else "allow"
 
-    return is_denied
+    return permission
 
 
 def _read_rules(key: str, setting: object) -> list[_Rule]:
-    rules: list[tuple[object, object]]
+    rules: list[tuple[object, Any]]
     if isinstance(setting, list):
         stated = [each if isinstance(each, dict) else {} for each in setting]
         # The resource of an MCP call is always "*".
@@ -42,5 +42,5 @@ def _read_rules(key: str, setting: object) -> list[_Rule]:
         effect = effect["*"] if isinstance(effect, dict) else effect
         if not isinstance(pattern, str) or effect not in (True, False, "allow", "ask", "deny"):
             raise ValueError(f"{key}: the rule for {pattern!r} must allow, ask or deny, but says {effect!r}")
-        read.append((pattern, effect in (False, "deny")))
+        read.append((pattern, effect if isinstance(effect, str) else "allow" if effect else "deny"))
     return read

@@ -14,12 +14,12 @@ import mcp
 import trio
 from mcp import MCPError, types
 
-from ..results import ToolError
+from ..results import Denied, ToolError
 from ..runtime import Context
 from ..scopes import open_plain_nursery
 from ..tools import Tool, ToolList, name_matches
 from .connection import FAREWELL, Connection, Patience, backoff, describe
-from .content import RemoteTool, is_for_a_model
+from .content import RemoteTool, is_for_a_model, safe_name
 from .http import is_expiry
 from .transport import Transport
 
@@ -43,12 +43,13 @@ class Settings:
     exclude: Sequence[str]
     timeout: float | None
     stall_after: float | None
-    is_denied: Callable[[str], bool] = lambda name: False  # by a settings file; takes `server.tool`
+    permission: Callable[[str], str] = lambda name: "allow"  # a settings file's, for `server.tool`
+    host_asks: bool = False
 
     def offers(self, tool: str) -> bool:
         included = any(name_matches(tool, pattern) for pattern in self.include)
         excluded = any(name_matches(tool, pattern) for pattern in self.exclude)
-        return included and not excluded and not self.is_denied(f"{self.name}.{tool}")
+        return included and not excluded and self.permission(f"{self.name}.{tool}") != "deny"
 
     def unmatched(self, tools: Sequence[str]) -> list[str]:
         patterns = (pattern for pattern in (*self.include, *self.exclude) if pattern != "*")
@@ -86,6 +87,7 @@ class Supervisor:
         self._failures = 0
         self._retry_at = trio.current_time()
         self._last_failed: Connection | None = None
+        self._last_called: Connection | None = None
         self._first_report = ""  # of the way that failed before the present one was tried
         self._failure = ""
         self._way = 0
@@ -190,18 +192,31 @@ class Supervisor:
             return None
 
     def _make_tool(self, listed: types.Tool) -> Tool:
-        handler = RemoteTool(listed, self._call)
+        name = f"{self._settings.name}.{listed.name}"
+        needs_approval = self._settings.permission(name) == "ask"
+        handler = RemoteTool(
+            listed, self._refuse if needs_approval and not self._settings.host_asks else self._call
+        )
         hints = listed.annotations.model_dump(by_alias=True, exclude_none=True) if listed.annotations else {}
+        metadata = {"server": self._settings.name, "title": listed.title, "annotations": hints}
         return Tool.from_schema(
             handler,
-            name=f"{self._settings.name}.{listed.name}",
+            name=name,
             description=listed.description or listed.title or "",
             input_schema=handler.input_schema,
             output_schema=handler.value_schema,
-            metadata={"server": self._settings.name, "title": listed.title, "annotations": hints},
+            metadata={**metadata, "ask": True} if needs_approval else metadata,
             timeout=self._settings.timeout,
             stall_after=self._settings.stall_after,
         )
+
+    async def _refuse(self, name: str, arguments: dict[str, Any], ctx: Context[Any]) -> types.CallToolResult:
+        rule = safe_name(f"{self._settings.name}.{name}")
+        with ctx.waiting_for("approval"):
+            raise Denied(
+                f'The settings file says "ask" for {rule}, and nobody can be asked here. '
+                'The user can change that rule to "allow", and have their client ask instead.'
+            )
 
     async def _connect_for(self, ctx: Context[Any]) -> Connection:
         with ctx.waiting_for(f"MCP server {self._settings.name!r}, so it was never sent"), ctx.busy():
@@ -219,6 +234,11 @@ class Supervisor:
 
         _check_sendable(arguments)
         connection = self.current if self.current.ready else await self._connect_for(ctx)
+        if self._last_called not in (None, connection):
+            ctx.warn(
+                f"MCP server {self._settings.name!r} was started anew, so any state it held may be gone."
+            )
+        self._last_called = connection
         try:
             with ctx.real_time():
                 return await connection.call(name, arguments, on_progress)
