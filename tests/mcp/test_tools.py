@@ -146,6 +146,12 @@ async def test_many_rows_are_checked_for_repeats(unruly):
     assert (repeated.status, len(repeated.warnings)) == ("ok", 1)
 
 
+async def test_a_result_too_large_to_check_is_not_said_to_break_its_schema(unruly):
+    async with open_checked_session(unruly.server()) as session:
+        result = await session.call("u.table", {"length": 400_000, "distinct": 400_000})
+    assert (len(result.value["rows"]), result.warnings) == (400_000, ())
+
+
 async def test_a_schema_in_any_dialect_works(unruly):
     valid = {"empty": 1, "null": 1, "draft4": 0.5, "nullable": None, "dangling": [1], "misspelt": 1}
     async with open_checked_session(unruly.server("dialects")) as session:

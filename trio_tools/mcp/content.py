@@ -115,7 +115,7 @@ class RemoteTool:
         result = await self._send(self.listed.name, arguments, ctx)
         blocks, data = result.structured_content["blocks"], result.structured_content["data"]
         problem = self._checker.explain(data) if self._checker and not result.is_error else None
-        if problem:
+        if problem and not problem.startswith("too much to check"):
             problem = "it sent no structured content" if data is None else problem
             ctx.warn(f"The tool succeeded, but its result does not fit its output schema: {problem}")
         if ctx.call_id in (originals := ctx.session.state.get(ORIGINALS, ())):
