@@ -1,5 +1,6 @@
 """On Monty a program gives CPython's value, or an error."""
 
+import re
 import sys
 
 import pytest
@@ -37,6 +38,23 @@ CORRECTED = [
     "rf'''é\n\\{1:{next(1 // x\n  for x in [1, 0])}} {f'{all(print(x) for x in range(2))}'}'''",
     "def join(items): return list(items), list(items)\njoin(x for x in 'ab')",
     "import re\nre.compile('a').flags, re.compile('a', re.I).flags",
+    "out = []\nout.extend(x for x in 'aa' if x not in out)\nout",
+    "d = {0: {}}\nd[0].update((x, len(d[0])) for x in 'ab')\nd",
+    "try: any(next(iter([])) for x in [1])\nexcept RuntimeError as error: print(error)",
+    "try: await tools.fail('x')\n"
+    "except Exception as e: print(type(e).__name__, e.__class__.__name__, f'{e!r:>20}')",
+    "try: await tools.fail('x')\nexcept OSError: print(1)\n"
+    "except Exception as e: print(isinstance(e, OSError))",
+    "try: raise TimeoutError('x')\nexcept ToolError: print(1)\nexcept OSError as e: print(repr(e))",
+    "import decimal\ntype(decimal.InvalidOperation('a')).__name__",
+    "hasattr(len, '__call__'), hasattr({}.keys(), '__iter__'), hasattr(str, 'lower'), hasattr(None, 'x')",
+    "for bad in (lambda: format([], '5'), lambda: '{} {:{}} {:5}'.format(None, 1, 2, None)):\n"
+    "    try: bad()\n    except TypeError as error: print(error)",
+    "from datetime import date, datetime\n"
+    "for text in ('20240102', '2024-01-02 03',\n"
+    "  '2024-01-02T0304-0330', '2024-01-02T03:04:05.1234567Z', '17e8'):\n"
+    "    for kind in (date, datetime):\n"
+    "        try: print(repr(kind.fromisoformat(text)))\n        except ValueError as error: print(error)",
     *(f"import re\n[re.findall({pattern!r}, text) for text in {ODD_TEXTS!r}]" for pattern in CLASSES),
 ]
 # What the corrections must leave alone.
@@ -48,6 +66,11 @@ UNCHANGED = [
     "try: import no_such_package\nexcept: print('missing')",
     "out = [1]\nout.extend(x + 1 for x in [1, 2])\nf'{out=} {sum(x for x in out)=}'",
     "zip = hasattr = 1\nzip + hasattr",
+    "def f(x: int, *rest: 'Later') -> list[str]:\n    'Text.'\n    __n: int = x\n    return __n\nf(1)",
+    "list(iter(max('ab', key=lambda c: c == x) for x in 'ab')), next(sum(y for y in x) for x in [[1]])",
+    "class A:\n    def format(self, x): return x\n    def update(self, x): return len(list(x))\n"
+    "A().format(None), A().update(x for x in 'ab'), '{}'.format('{}').format(1), eval('1 + 1')",
+    "try: {}[1]\nexcept KeyError: print('missing')",
 ]
 # The last line of each is at fault.
 REFUSED = {
@@ -59,7 +82,20 @@ REFUSED = {
     "import re\nre.split('(?<=[.!]) *', 'a. b')": "can match nothing",
     "import re\nre.findall(r'\\w', 'é', re.ASCII)": "re.ASCII",
     "import re\nre.findall('(?i)i', '\u0130')": "re.IGNORECASE",
-    "out = []\nout.extend(x for x in 'aa' if x not in out)": "use a loop",
+    "x = 1\n[f() for f in (lambda: n for n in 'ab')]": "list comprehension",
+    "x = 1\n[*iter((n, (n + m for m in 'ab')) for n in 'ab')]": "list comprehension",
+    "'Text.'\nf'{__doc__}'": "__doc__",
+    "n: int = 1\n__annotations__": "__annotations__",
+    "class A:\n    __slots__ = ()": "__slots__",
+    "class A:\n    __bool__ = lambda self: False": "__bool__",
+    "class A:\n    def f(self): return self.__n": "private names",
+    "class A: pass\nhasattr(A(), '__dict__')": "__dict__",
+    "def f(): pass\ngetattr(f, '__name__', '')": "__name__",
+    "x = 1\ntype(zip('a')).__name__": "name of this object's type",
+    "x = 1\neval('[*(x for x in [1])]')": "eval",
+    "import datetime\nf'{datetime.date(2024, 1, 2):<12}'": "use str()",
+    "try: {}[1]\nexcept KeyError as error: print(error.args)": "drop `as`",
+    "try: (1, None) < (1, 2)\nexcept Exception as error: print(error)": "drop `as`",
     "x = 1\nf'{any(x for x in [1])=}'": "`=`",
     "import re\nre.subn": "module 're' has no attribute",
     "class A:\n    def __iadd__(self, other): pass": "__iadd__",
@@ -92,6 +128,7 @@ def test_the_rest_are_refused_with_the_line():
 
 def test_a_program_cannot_take_a_gap_in_monty_for_its_own_error():
     gaps = ["max({1: 2}, key={}.get)", "callable(1)", "import textwrap", "import re; re.sub('a', str, 'a')"]
+    gaps += ["b'a'.decode('latin-1')", "float('\uff11.5')"]
     programs = {gap: f"try:\n    {gap}\nexcept Exception:\n    pass" for gap in gaps}
     programs["bare"] = "try:\n    {}.get\nexcept:\n    pass"
     for result in on_monty(programs).values():
@@ -101,8 +138,6 @@ def test_a_program_cannot_take_a_gap_in_monty_for_its_own_error():
 DIFFERENT = {
     "language: comprehensions",  # the order of a set
     "language: finalizers run on the last reference",
-    "module_level: a docstring",  # these two look at the program itself
-    "module_level: future annotations",
 }
 
 
@@ -115,3 +150,32 @@ def test_the_whole_corpus():
         must_run = calls_tools and not any(each in programs[name] for each in ("return_exceptions", "Event"))
         if must_run or (result.ok and name not in DIFFERENT):
             corpus.assert_same(result, expected[name])
+
+
+def test_everyday_programs():
+    programs = corpus.load(corpus.FOLDER / "everyday")
+    expected, results = corpus.run_on_cpython(programs), on_monty(programs)
+    named_in_the_description = {"programs: errors in a list", "programs: dataclass in main"}
+    refused = [name for name, result in results.items() if not result.ok]
+    assert len(refused) <= 13, refused
+    for name, result in results.items():
+        assert not expected[name]["error"], name
+        if name in refused:
+            assert result.error.line, result.text
+        elif name not in named_in_the_description:
+            corpus.assert_same(result, expected[name])
+
+
+def test_common_errors_are_worded_as_cpython_words_them():
+    """The file has one mistake on each line, of those that every version of CPython words alike."""
+    program = (
+        "import base64, collections, datetime, decimal, functools, json, math, random, re\n"
+        "import statistics, tomllib\n"
+        "from datetime import date, datetime as dt\ndef f(a, b=1): pass\nclass A: pass\n"
+    )
+    for mistake in (corpus.FOLDER / "everyday" / "mistakes").read_text(encoding="utf-8").splitlines():
+        program += f"try: {mistake}\nexcept Exception as error: print(type(error).__name__, error)\n"
+    expected = corpus.run_on_cpython({"": program})[""]
+    expected["output"] = re.sub(r"program.py.*SyntaxWarning.*\n.*\n", "", expected["output"])
+    assert expected["output"].count("\n") > 200
+    corpus.assert_same(on_monty({"": program})[""], expected)

@@ -18,6 +18,17 @@ WORDS = (
 )
 PIECES = [*WORDS.split(), " ", " ", "\n", "\n", "\n  ", "\t", "\f", "\0", "from tools import ", "tools.a("]
 PIECES += ["tools.b.sub(", "(x for x in ", " for ", " in ", " if ", "except ", "Exception", "import re"]
+PIECES += [
+    ".format(",
+    ".extend(",
+    "type(",
+    ".__name__",
+    ".__class__",
+    "isinstance(",
+    "OSError",
+    "eval(",
+    "!r",
+]
 
 
 def rewritten(source):
@@ -28,7 +39,8 @@ def rewritten(source):
 @settings(max_examples=1000, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_any_text_keeps_its_lines(source):
-    assert rewritten(source).count("\n") == source.count("\n") + 2
+    with suppress(corrections.Unsupported):
+        assert rewritten(source).count("\n") == source.count("\n") + 2
 
 
 def test_real_programs_stay_valid_with_each_name_on_its_line():

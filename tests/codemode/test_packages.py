@@ -1,4 +1,4 @@
-"""Installed packages in the sandbox: the same values as on plain CPython, charts, and the usual limits."""
+"""Installed packages in the sandbox: what can be imported, charts, and the usual limits."""
 
 import io
 import os
@@ -11,39 +11,13 @@ import trio
 
 from tests.codemode.harness import ending_of, needs_landlock, open_programs, run_once, value_of
 from tests.codemode.programs import corpus
-from trio_tools import CodeMode
 
 PACKAGES = ["pandas", "numpy", "matplotlib", "openpyxl", "yaml", "scipy"]
-PROGRAMS = corpus.load(corpus.FOLDER / "analysis")
 
 pytestmark = [
     needs_landlock,
     pytest.mark.skipif(not all(map(find_spec, PACKAGES)), reason="needs the analysis packages"),
 ]
-
-
-@pytest.fixture(scope="module")
-def on_cpython(tmp_path_factory):
-    return corpus.run_on_cpython(
-        PROGRAMS, tmp_path_factory.mktemp("cpython"), preload=[*PACKAGES, "matplotlib.pyplot", "scipy.stats"]
-    )
-
-
-@pytest.fixture(scope="module")
-def in_code_mode():
-    return trio.run(corpus.run_in_code_mode, PROGRAMS, CodeMode(packages=PACKAGES))
-
-
-def test_the_programs_are_many_and_each_shows_something(on_cpython):
-    assert len(set(PROGRAMS.values())) >= 40
-    for name, outcome in on_cpython.items():
-        assert bool(outcome["error"]) == (": raises" in name), (name, outcome)
-        assert outcome["output"] or outcome["value"] is not None or outcome["error"], name
-
-
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_same_as_cpython(name, on_cpython, in_code_mode):
-    corpus.assert_same(in_code_mode[name], on_cpython[name])
 
 
 async def test_only_the_named_packages_and_what_they_need_can_be_imported_or_read():

@@ -71,7 +71,7 @@ def _last_statement(statements: list[Statement]) -> tuple[Statement | None, str 
 
 def _hold_return(statement: Statement, inner: list[Edit]) -> list[Edit]:
     words = statement.words
-    if "return" not in words or statement.in_function:
+    if "return" not in words or any(header.function_name for header in statement.headers):
         return inner
     start = words.index("return")
     if value := statement.tokens[start + 1 :]:

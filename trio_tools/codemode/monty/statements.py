@@ -17,20 +17,7 @@ from tokenize import TokenInfo
 OPENING = ("(", "[", "{")
 CLOSING = (")", "]", "}")
 
-_COMPOUND = {
-    "if",
-    "elif",
-    "else",
-    "for",
-    "while",
-    "try",
-    "except",
-    "finally",
-    "with",
-    "def",
-    "class",
-    "async",
-}
+_COMPOUND = re.compile("if|elif|else|for|while|try|except|finally|with|def|class|async")
 _F_STRING = re.compile(r"(?i)(?:fr?|rf)('''|\"\"\"|'|\")")
 _IGNORED = (tokenize.COMMENT, tokenize.NL, tokenize.ENDMARKER)
 
@@ -59,11 +46,12 @@ class Statement:
         return None
 
     @property
-    def in_function(self) -> bool:
+    def headers(self) -> Iterator[Statement]:
+        """Those of the blocks that hold it."""
         header = self.parent
-        while header and not header.function_name:
+        while header:
+            yield header
             header = header.parent
-        return header is not None
 
 
 def lines_of(source: str) -> list[str]:
@@ -90,7 +78,7 @@ def split(lines: list[str]) -> list[Statement]:
                 statements.append(current := Statement(inline_header or blocks[-1]))
             current.tokens.append(token)
             current.outer += [] if depth else [token]
-            if token.string == ":" and not depth and current.tokens[0].string in _COMPOUND:
+            if token.string == ":" and not depth and _COMPOUND.fullmatch(current.tokens[0].string):
                 current, inline_header = None, current
     return statements
 
@@ -159,7 +147,7 @@ def around(tokens: list[TokenInfo], before: str, after: str, inner: list[Edit]) 
 def apply(edits: list[Edit], source: str) -> str:
     line_starts = [0, 0, *itertools.accumulate(len(line) + 1 for line in source.split("\n"))]
     pieces, done = [], 0
-    for start, end, text in sorted(edits, key=lambda edit: edit[0]):
+    for start, end, text in sorted(edits, key=lambda edit: edit[:2]):
         pieces += [source[done : line_starts[start[0]] + start[1]], text]
         done = line_starts[end[0]] + end[1]
     return "".join([*pieces, source[done:]])

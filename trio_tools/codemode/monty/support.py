@@ -13,12 +13,15 @@ from typing import Any
 _MAX_JSON = 15 * 2**20
 _LISTS = ("deque", "range", "dict_keys", "dict_values", "dict_items")
 _AWAITABLES = ("coroutine", "Task")
+_STAND_INS = {"OSError": "ToolError", "TimeoutError": "ToolTimeoutError", "PermissionError": "Denied"}
 _SCALARS = (str, int, float, bool, type(None))
 
 _send: Any = None
 _unstarted: dict[int, tuple[str, int | None]] = {}
 _made = 0
 held: list[Any] = []
+failures: set[int] = set()
+"""The hashes of their messages, which tell failed calls from other errors of the classes that stand in."""
 
 
 class Callee:
@@ -67,8 +70,17 @@ def at(line: int, callee: Any) -> Any:
 
 async def _call(number: int, args: Any, kwargs: Any) -> Any:
     name, line = _unstarted.pop(number)
-    text = await _send(_encode([name, args, kwargs, line], f"An argument of {name}"))
+    try:
+        text = await _send(_encode([name, args, kwargs, line], f"An argument of {name}"))
+    except OSError as error:
+        failures.add(hash(str(error)))
+        raise
     return _restore_bytes(json.loads(text)) if '$bytes"' in text else json.loads(text)
+
+
+def type_name(value: Any) -> str:
+    name = type(value).__name__.rpartition(".")[2]
+    return _STAND_INS.get(name, name) if isinstance(value, OSError) and hash(str(value)) in failures else name
 
 
 async def _settle(value: Any) -> Any:
@@ -164,7 +176,7 @@ def _scalar(value: Any) -> Any:
     if isinstance(value, bytes):
         return {"$bytes": base64.b64encode(value).decode()}
     if isinstance(value, BaseException):
-        return f"{type(value).__name__}: {value}"
+        return f"{type_name(value)}: {value}"
     if type(value).__name__ in _AWAITABLES:
         raise TypeError(f"it holds a {type(value).__name__} instead of its result; `await` it first")
     if type(value).__name__ in ("map", "starmap", "filter"):

@@ -1,8 +1,12 @@
 """Built-ins that act as CPython's do. Monty runs this file, so it keeps to Monty's subset."""
 
+import datetime
+import decimal
 import itertools
 import re
 from typing import Any
+
+from _trio_tools import failures, type_name  # type: ignore[import-not-found]
 
 MEMBERS: dict[str, str] = {}
 """What CPython has, between spaces: under each built-in type, under "name", and under "module"."""
@@ -15,8 +19,30 @@ _LACKS = (
 )
 _LIMITS = (
     r"not (yet )?support(ed)?\b(?! between| item)|^module '\w+' has no attribute|^cannot import name"
-    r"|unexpected keyword argument|\(\) takes (no|exactly)|cannot suspend"
+    r"|unexpected keyword argument|\(\) takes (no|exactly)|cannot suspend|^unknown (encoding|error handler)"
 )
+_OTHER_DIGITS = r"(invalid literal for int|could not convert string).*: '[-+.\d ]*[^\D0-9][.\d ]*'$"
+# Where Monty's text is known not to be CPython's. It keeps any key as a string, so '1' may have been 1.
+_OWN_WORDING = (
+    r"KeyError: (-?[\d.]+|None|True|False|\(.*\)|.popitem.*)$|JSONDecodeError: [a-z]"
+    r"|TypeError: (expected str$|a number is|strptime:|argument must be int|.*('map'|starmap)"
+    r"|.*: '(tuple|bytes)' and|.* '(list|tuple|datetime.datetime)' and '\5')"
+)
+_NEEDS_CORRECTING = r"\b(for|import|except|format|type|loads|strptime|fromisoformat)\b|__|\b[fF]['\"]"
+_OS_ERRORS = {"OSError", "PermissionError", "ToolError", "ToolTimeoutError", "Denied"}
+_BASES = {
+    "ToolError": [],
+    "Denied": ["ToolError"],
+    "ToolTimeoutError": ["ToolError", "TimeoutError", "OSError"],
+}
+_patterns: dict[str, Any] = {}
+
+
+def compiled(pattern: str) -> Any:
+    """Monty keeps no cache, and takes up to a millisecond over a pattern."""
+    if pattern not in _patterns:
+        _patterns[pattern] = re.compile(pattern)
+    return _patterns[pattern]
 
 
 def generate(element: Any, items: Any, *clauses: Any) -> Any:
@@ -49,12 +75,34 @@ def lazy_reversed(sequence: Any) -> Any:
     return map(lambda index: sequence[index], indices)  # noqa: C417
 
 
+def next_in_generator(*arguments: Any) -> Any:
+    """A StopIteration would quietly end the `map` that stands for the generator."""
+    try:
+        return next(*arguments)
+    except StopIteration:
+        raise RuntimeError("generator raised StopIteration") from None
+
+
+def plain_source(source: Any, *namespaces: Any) -> Any:
+    """The arguments of `eval` or `exec`, whose source nothing corrects."""
+    if compiled(_NEEDS_CORRECTING).search(source):
+        raise NotImplementedError("eval and exec are not supported on this source; write it in the program")
+    return source, *namespaces
+
+
 def has_attribute(owner: Any, name: str) -> bool:
     """To Monty, a method of a built-in type is no attribute."""
-    return hasattr(owner, name) or _cpython_has(type(owner).__name__, name)
+    if hasattr(owner, name):
+        return True
+    kind = owner.__name__ if isinstance(owner, type) else type_name(owner)
+    if kind not in MEMBERS and name.startswith("__"):
+        raise NotImplementedError(f"looking for {name} is not supported on this object")
+    return _cpython_has(kind, name)
 
 
 def get_attribute(owner: Any, name: str, *default: Any) -> Any:
+    if name in ("__doc__", "__annotations__"):
+        raise NotImplementedError(f"{name} is not supported")
     return getattr(owner, name) if has_attribute(owner, name) else getattr(owner, name, *default)
 
 
@@ -62,14 +110,81 @@ def _cpython_has(owner: str, name: str) -> bool:
     return f" {name} " in MEMBERS.get(owner.rpartition(".")[2], "")
 
 
-def catchable(classes: Any) -> Any:
-    """What an `except` clause catches just now: nothing, if the error is only a gap in Monty."""
+def well_named(value: Any) -> Any:
+    """In a list, an object whose class has the name that CPython gives to that of `value`."""
+    name = type_name(value)
+    if name in ("map", "starmap", "namedtuple"):  # each stands for several
+        raise NotImplementedError("the name of this object's type is not supported")
+    return [type(name, (), {})()]
+
+
+def show(value: Any) -> str:
+    if isinstance(value, BaseException):
+        return f"{type_name(value)}({repr(value).partition('(')[2]}"
+    return repr(value)
+
+
+def formattable(value: Any, has_directives: bool) -> Any:
+    """`value`, if it takes a format. Monty would pad any object's `str`."""
+    if isinstance(value, (str, int, float, complex, decimal.Decimal)):
+        return value
+    if not isinstance(value, (datetime.date, datetime.time)):
+        raise TypeError(f"unsupported format string passed to {str(type(value))[8:-2]}.__format__")
+    if not has_directives:
+        raise NotImplementedError("padding a date or time is not supported; use str() on it first")
+    return value
+
+
+def checked_format(value: Any, spec: str = "") -> str:
+    return format(formattable(value, "%" in spec) if spec else value, spec)
+
+
+def as_failure(*arguments: Any) -> Any:
+    """The arguments of a `ToolError` that the program makes."""
+    failures.add(hash(arguments[0] if arguments else ""))
+    return arguments
+
+
+def _only_stands_in(error: Any, words: Any) -> bool:
+    """Whether the classes in `words` would take `error` only because an OSError stands for a ToolError."""
+    if not isinstance(error, OSError) or not _OS_ERRORS.intersection(words):
+        return False
+    name = type_name(error)
+    return not {name, *_BASES.get(name, ["OSError"]), "Exception", "BaseException"}.intersection(words)
+
+
+def instance_check(words: Any, value: Any, classes: Any) -> Any:
+    """The arguments of `isinstance`."""
+    return value, () if _only_stands_in(value, words) else classes
+
+
+def _is_gap(error: Any) -> Any:
+    text = str(error)
+    if isinstance(error, ValueError):
+        return not text.isascii() and compiled(_OTHER_DIGITS).match(text)
+    if type(error) is LookupError or isinstance(
+        error, (AttributeError, NameError, ImportError, TypeError, NotImplementedError)
+    ):
+        lacks = [compiled(pattern).match(text) for pattern in _LACKS]
+        return compiled(_LIMITS).search(text) or any(
+            each and _cpython_has(each[1], each[2]) for each in lacks
+        )
+    return False
+
+
+def catchable(classes: Any, words: Any = ()) -> Any:
+    """What the `except` clause of these `words` catches just now: nothing, if Monty made the error up."""
     try:
         raise
-    except (AttributeError, NameError, ImportError, TypeError, NotImplementedError) as error:
-        lacks = [re.match(pattern, str(error)) for pattern in _LACKS]
-        if re.search(_LIMITS, str(error)) or any(each and _cpython_has(each[1], each[2]) for each in lacks):
-            return ()
-    except BaseException:
-        pass
+    except BaseException as caught:
+        error = caught
+    if not isinstance(error, classes) or _only_stands_in(error, words):
+        return ()
+    # Whoever names ImportError has another way to go on.
+    if _is_gap(error) and not (
+        isinstance(error, ImportError) and {"ImportError", "ModuleNotFoundError"}.intersection(words)
+    ):
+        return ()
+    if "as" in words and error.args and compiled(_OWN_WORDING).match(f"{type_name(error)}: {error.args[0]}"):
+        raise NotImplementedError(f"`as` is not supported for {show(error)}; prevent it, or drop `as`")
     return classes

@@ -70,7 +70,7 @@ class Pattern:
     def _for(self, string: str) -> Any:
         """Monty ignores `re.ASCII`, and its `$` does not match before a final newline."""
         if not isinstance(string, str):
-            return self._native
+            raise TypeError(f"expected string or bytes-like object, got {type(string).__name__!r}")
         if self._is_ascii and not string.isascii():
             raise NotImplementedError(
                 "re.ASCII is not supported on other text; write the class out, as [0-9]"

@@ -21,7 +21,7 @@ from pydantic_monty import MemoryFile, MontyError, MontySession, OSAccess, SyncS
 
 from ...scopes import frozen_time, is_virtual
 from ..engine import Program, Raised, Response, Step, WorkerError
-from .corrections import BUILTINS, RE, Unsupported
+from .corrections import BUILTINS, METHODS, RE, Unsupported
 from .endings import STAND_INS, Explainer
 from .execution import Execution, call_the_host
 from .rewriting import BRIDGE, rewrite
@@ -30,8 +30,10 @@ from .system import System
 T = TypeVar("T")
 
 _SUPPORT = {
-    name: resources.files(__name__.rpartition(".")[0]).joinpath(file).read_text(encoding="utf-8")
-    for name, file in {BRIDGE: "support.py", BUILTINS: "support_builtins.py", RE: "support_re.py"}.items()
+    module: resources.files(__package__)
+    .joinpath(f"support{module.removeprefix(BRIDGE)}.py")
+    .read_text("utf-8")
+    for module in (BRIDGE, BUILTINS, METHODS, RE)
 }
 _CORRECTED = {
     "zip": "lazy_zip",
@@ -39,14 +41,19 @@ _CORRECTED = {
     "reversed": "lazy_reversed",
     "hasattr": "has_attribute",
     "getattr": "get_attribute",
+    "repr": "show",
+    "format": "checked_format",
 }
-_TYPES = (str, bytes, int, float, list, tuple, dict, set, frozenset, range, deque, defaultdict, Counter)
-_NAMES = {
-    each.__name__: dir(each) for each in (*_TYPES, date, datetime, timedelta, Decimal, re.Match, re.Pattern)
-}
+_TYPES = (
+    *(str, bytes, int, bool, float, list, tuple, dict, set, frozenset, range, deque, defaultdict, Counter),
+    *(date, datetime, timedelta, Decimal, re.Match, re.Pattern, Exception, ValueError, KeyError, OSError),
+    *map(type, (None, len, lambda: None, {}.keys(), {}.values(), {}.items())),
+)
+_NAMES = {each.__name__: dir(each) for each in _TYPES}
+_NAMES.update({name: [*dir(Exception), "kind", "value"] for name in STAND_INS})
 _NAMES.update(name=dir(builtins), module=sorted(sys.stdlib_module_names))
 _MEMBERS = {owner: f" {' '.join(names)} " for owner, names in _NAMES.items()}
-_NEEDS_BUILTINS = re.compile("|".join([BUILTINS, *_CORRECTED]))
+_NEEDS_BUILTINS = re.compile("|".join([BUILTINS, METHODS, *_CORRECTED]))
 _MAYBE_VARIABLE = re.compile(r"(?<![\w.])[a-z]+(?![\w(])")
 _BUILTIN_NAMES = frozenset(name for name in dir(builtins) if name.islower() and name.isalpha())
 
@@ -125,11 +132,12 @@ class MontyWorker:
         except Unsupported as refusal:
             return Step([], ending=Raised("parse_error", "NotImplementedError", str(refusal), refusal.line))
         # Monty takes a millisecond or two to load each, so only a program that needs one waits for it.
-        if RE in rewritten.source:
-            self._load(RE)
         if _NEEDS_BUILTINS.search(rewritten.source):
             corrected = (f"{name} = {BUILTINS}.{function}" for name, function in _CORRECTED.items())
             self._load(BUILTINS, f"{BUILTINS}.MEMBERS.update({_MEMBERS!r})", *corrected)
+        for module in (METHODS, RE):
+            if module in rewritten.source:
+                self._load(module)
         self._feeds += 1
         self._session.feed_run(
             _globals(program), inputs={f"{BRIDGE}_host": (call_the_host, list(program.tools))}
