@@ -149,9 +149,7 @@ def test_pages_cover_every_match_once():
     [
         ({"namespace": "githb"}, "Did you mean 'github'"),
         ({"limit": 0}, "limit must be"),
-        ({"limit": True}, "limit must be"),
         ({"offset": -1}, "offset must be"),
-        ({"query": ["a"]}, "must be strings"),
     ],
 )
 def test_bad_arguments(arguments, message):

@@ -163,6 +163,7 @@ DIAGNOSTICS = [
     ("from tools import ad", "unknown_tool", 1, "Did you mean tools.add?"),
     ("await tools.math.deep()", "unknown_tool", 1, "is a namespace"),
     ("\nawait tools.add('one', 2)", "invalid_input", 2, "stub"),
+    ("await search_tools(['a'])", "invalid_input", 1, "query"),
     ("\nawait tools.fail()", "tool_failure", 2, "ToolError: "),
     ("await tools.fail(True)", "tool_failure", 1, "Denied: "),
     ("\nawait tools.echo(print)", "unusable_value", 2, "An argument of tools.echo"),

@@ -97,6 +97,7 @@ REFUSED = {
     "try: {}[1]\nexcept KeyError as error: print(error.args)": "drop `as`",
     "try: (1, None) < (1, 2)\nexcept Exception as error: print(error)": "drop `as`",
     "x = 1\nf'{any(x for x in [1])=}'": "`=`",
+    "import re\nre.search(b'a', b'a')": "decode the text",
     "import re\nre.subn": "module 're' has no attribute",
     "class A:\n    def __iadd__(self, other): pass": "__iadd__",
     "getattr({}, 'get', None)": "no attribute 'get'",
@@ -128,7 +129,8 @@ def test_the_rest_are_refused_with_the_line():
 
 def test_a_program_cannot_take_a_gap_in_monty_for_its_own_error():
     gaps = ["max({1: 2}, key={}.get)", "callable(1)", "import textwrap", "import re; re.sub('a', str, 'a')"]
-    gaps += ["b'a'.decode('latin-1')", "float('\uff11.5')"]
+    gaps += ["b'a'.decode('latin-1')", "float('\uff11.5')", "import datetime; datetime.timedelta(hours=1.5)"]
+    gaps += ["import pathlib; pathlib.Path('a').relative_to('')", "import re; re.compile('a').search('a', 1)"]
     programs = {gap: f"try:\n    {gap}\nexcept Exception:\n    pass" for gap in gaps}
     programs["bare"] = "try:\n    {}.get\nexcept:\n    pass"
     for result in on_monty(programs).values():

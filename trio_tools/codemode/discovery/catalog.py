@@ -13,7 +13,7 @@ from .names import to_path
 from .ranking import Ranking
 from .stubs import write_stub
 
-MAX_PAGE = 50
+_MAX_PAGE = 50
 _LONGEST_NAME = 1000  # cleaning a name is slow, and runs on the event loop
 
 
@@ -39,13 +39,12 @@ class Catalog:
         Returns `{"total": ..., "tools": [{"name": ..., "stub": ...}], "next_offset": ...}`, where
         `next_offset` is None on the last page. A page holds at most 50 tools, whatever `limit` asks for.
         """
-        _check_count("limit", limit, least=1)
-        _check_count("offset", offset, least=0)
-        if not isinstance(query, str) or not isinstance(namespace, str | None):
-            raise ToolError("query and namespace must be strings.", kind="invalid_input")
+        for name, value, least in (("limit", limit, 1), ("offset", offset, 0)):
+            if value < least:
+                raise ToolError(f"{name} must be an integer of at least {least}.", kind="invalid_input")
         ranked = self._ranking.rank(query, self._within(namespace) if namespace else range(len(self._order)))
         self._put_first(to_path(query.strip().removeprefix("tools.")[:_LONGEST_NAME]), ranked)
-        end = offset + min(limit, MAX_PAGE)
+        end = offset + min(limit, _MAX_PAGE)
         return {
             "total": len(ranked),
             "tools": [self._entry(self._order[position]) for position in ranked[offset:end]],
@@ -73,8 +72,3 @@ class Catalog:
         guess = nearest(namespace, known)
         advice = f"Did you mean {guess!r}?" if guess else "Search without one."
         raise ToolError(f"There is no namespace {namespace[:200]!r}. {advice}", kind="invalid_input")
-
-
-def _check_count(name: str, value: object, *, least: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise ToolError(f"{name} must be an integer of at least {least}.", kind="invalid_input")

@@ -1,6 +1,6 @@
 """Ranking tools against the words of a query.
 
-There is no inverted index: for 10,000 tools it would take longer to build than a hundred searches take,
+There is no inverted index: building one would hold the event loop for longer than the slowest search does,
 and most sessions never search. Each tool is one normalized string, which a term scans at the speed of C.
 """
 

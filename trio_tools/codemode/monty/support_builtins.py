@@ -19,9 +19,15 @@ _LACKS = (
 )
 _LIMITS = (
     r"not (yet )?support(ed)?\b(?! between| item)|^module '\w+' has no attribute|^cannot import name"
-    r"|unexpected keyword argument|\(\) takes (no|exactly)|cannot suspend|^unknown (encoding|error handler)"
+    r"|unexpected keyword argument|\(\) takes (no|exactly)|cannot suspend"
 )
-_OTHER_DIGITS = r"(invalid literal for int|could not convert string).*: '[-+.\d ]*[^\D0-9][.\d ]*'$"
+# Monty gives these for some work that CPython does, such as `timedelta(hours=1.5)`, or reading wide digits.
+_DOUBTFUL = (
+    r"(invalid literal for int|could not convert string).*: '[-+.\d ]*[^\D0-9][.\d ]*'$"
+    r"|'float' object cannot be interpreted|.*'datetime.timedelta' and 'float'|.*'PosixPath' and 'PosixPath'"
+    r"|can't convert type 'decimal|Python int too large|pow\(\) 2nd|Object of type (?!Decimal)[A-Z]"
+    r"|Error compiling regex|no such group|(search|match|fullmatch|findall|finditer)\(\) takes|unknown encoding"
+)
 # Where Monty's text is known not to be CPython's. It keeps any key as a string, so '1' may have been 1.
 _OWN_WORDING = (
     r"KeyError: (-?[\d.]+|None|True|False|\(.*\)|.popitem.*)$|JSONDecodeError: [a-z]"
@@ -160,16 +166,11 @@ def instance_check(words: Any, value: Any, classes: Any) -> Any:
 
 def _is_gap(error: Any) -> Any:
     text = str(error)
-    if isinstance(error, ValueError):
-        return not text.isascii() and compiled(_OTHER_DIGITS).match(text)
-    if type(error) is LookupError or isinstance(
-        error, (AttributeError, NameError, ImportError, TypeError, NotImplementedError)
-    ):
+    if isinstance(error, (AttributeError, NameError, ImportError, TypeError, NotImplementedError)):
         lacks = [compiled(pattern).match(text) for pattern in _LACKS]
-        return compiled(_LIMITS).search(text) or any(
-            each and _cpython_has(each[1], each[2]) for each in lacks
-        )
-    return False
+        if compiled(_LIMITS).search(text) or any(each and _cpython_has(each[1], each[2]) for each in lacks):
+            return True
+    return not isinstance(error, OSError) and compiled(_DOUBTFUL).match(text)
 
 
 def catchable(classes: Any, words: Any = ()) -> Any:

@@ -156,6 +156,8 @@ def _decided(part: str, character: str) -> str:
 
 
 def compile(pattern: Any, flags: int = 0) -> Any:
+    if isinstance(pattern, bytes):
+        raise NotImplementedError("a pattern of bytes is not supported; decode the text first")
     if isinstance(pattern, Pattern):
         if flags:
             raise ValueError("cannot process flags argument with a compiled pattern")

@@ -10,9 +10,10 @@ import sys
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from importlib import resources
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -46,12 +47,24 @@ _CORRECTED = {
 }
 _TYPES = (
     *(str, bytes, int, bool, float, list, tuple, dict, set, frozenset, range, deque, defaultdict, Counter),
-    *(date, datetime, timedelta, Decimal, re.Match, re.Pattern, Exception, ValueError, KeyError, OSError),
+    *(
+        date,
+        datetime,
+        time,
+        timedelta,
+        Decimal,
+        re.Match,
+        re.Pattern,
+        Exception,
+        ValueError,
+        KeyError,
+        OSError,
+    ),
     *map(type, (None, len, lambda: None, {}.keys(), {}.values(), {}.items())),
 )
 _NAMES = {each.__name__: dir(each) for each in _TYPES}
 _NAMES.update({name: [*dir(Exception), "kind", "value"] for name in STAND_INS})
-_NAMES.update(name=dir(builtins), module=sorted(sys.stdlib_module_names))
+_NAMES.update(PosixPath=dir(Path), name=dir(builtins), module=sorted(sys.stdlib_module_names))
 _MEMBERS = {owner: f" {' '.join(names)} " for owner, names in _NAMES.items()}
 _NEEDS_BUILTINS = re.compile("|".join([BUILTINS, METHODS, *_CORRECTED]))
 _MAYBE_VARIABLE = re.compile(r"(?<![\w.])[a-z]+(?![\w(])")
