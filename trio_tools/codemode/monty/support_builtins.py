@@ -26,7 +26,8 @@ _DOUBTFUL = (
     r"(invalid literal for int|could not convert string).*: '[-+.\d ]*[^\D0-9][.\d ]*'$"
     r"|'float' object cannot be interpreted|.*'datetime.timedelta' and 'float'|.*'PosixPath' and 'PosixPath'"
     r"|can't convert type 'decimal|Python int too large|pow\(\) 2nd|Object of type (?!Decimal)[A-Z]"
-    r"|Error compiling regex|no such group|(search|match|fullmatch|findall|finditer)\(\) takes|unknown encoding"
+    r"|Error compiling regex|no such group|(search|match|fullmatch|findall|finditer)\(\) takes"
+    r"|unknown encoding"
 )
 # Where Monty's text is known not to be CPython's. It keeps any key as a string, so '1' may have been 1.
 _OWN_WORDING = (
