@@ -100,7 +100,9 @@ def weigh_text(text: str) -> int:
     if (length := len(text)) > _MAX_LENGTH:
         raise TooLarge(f"JSON text longer than {_MAX_LENGTH:,} characters")
     allowed = (MAX_WORK - length // _CHARACTERS_PER_UNIT) // _PER_VALUE_IN_TEXT
-    if (count := _count_punctuation(text)) > allowed // 4:  # much of it may be inside strings
+    count = _count_punctuation(text)
+    # Much of it may be inside strings. Leaving those out is slow if there are many, so then only at need.
+    if count > allowed or text.count('"') < count:
         if "\\" in text:
             text = text.replace("\\\\", "").replace('\\"', "")
         # A value has at most four quotes, two of them its name's. Past that many, the rest counts whole.
