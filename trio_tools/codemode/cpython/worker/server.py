@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib.util
 import json
 import os
 import select
@@ -20,6 +19,7 @@ from .confine import CHANNEL, Confinement, Files, die_with, memory_in_use
 from .imports import preload
 from .packages import Packages
 from .runner import Runner
+from .values import load_file
 
 _SIGNALS = {wire.PAUSE: signal.SIGSTOP, wire.CONTINUE: signal.SIGCONT, wire.LOCATE: signal.SIGUSR1}
 
@@ -129,22 +129,14 @@ def _prepare_confinement(
     granted = None
     if packages is not None:
         readable = [*settings["read_only"], *packages.readable]
-        granted = Files(_load_file("landlock", settings["landlock"]), readable, settings["max_size"])
+        granted = Files(load_file("landlock", settings["landlock"]), readable, settings["max_size"])
     try:
-        return Confinement(_load_file("pyseccomp", pyseccomp_path), memory, granted)
+        return Confinement(load_file("pyseccomp", pyseccomp_path), memory, granted)
     except (OSError, RuntimeError) as error:
         return (
             f"its seccomp filter could not be built ({error}). It needs the system library libseccomp: "
             "the package libseccomp2 on Debian and Ubuntu, libseccomp elsewhere"
         )
-
-
-def _load_file(name: str, path: str) -> Any:
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _keep_only(channel: int, output: int, last: int) -> None:

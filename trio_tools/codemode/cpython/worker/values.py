@@ -22,17 +22,16 @@ CONVERTERS: list[Callable[[Any], object]] = []
 """Tried first for what is not plain JSON, perhaps twice. One that passes returns `NotImplemented`."""
 
 
-def _load_conversions() -> Any:
-    """The host's own module, by its path: importing it would import the whole library."""
-    path = pathlib.Path(__file__).parents[3] / "results" / "conversions.py"
-    spec = importlib.util.spec_from_file_location("conversions", path)
+def load_file(name: str, path: str | pathlib.Path) -> Any:
+    """A module of the host's, by its path: importing it would import all of its package."""
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-_conversions = _load_conversions()
+_conversions = load_file("conversions", pathlib.Path(__file__).parents[3] / "results" / "conversions.py")
 
 
 class UnusableValueError(TypeError):
@@ -148,9 +147,7 @@ def _mend(value: Any) -> object:
 
 
 def _plain_key(key: object) -> object:
-    plain = key
-    if not isinstance(plain, (*_SCALARS, *_BINARY)):
-        plain = _simplify(plain)
+    plain = key if isinstance(key, (*_SCALARS, *_BINARY)) else _simplify(key)
     if isinstance(plain, bytes):
         plain = plain.decode()
     elif isinstance(plain, (datetime.date, datetime.timedelta)):  # as numpy's own become
