@@ -9,11 +9,11 @@ from typing import Any
 import trio
 
 from ..scopes import never_stalls
-from .measuring import size_of_int
+from .measuring import size_of_int, size_of_record
 from .pieces import Conversion, Steps, finish
 from .reply import Image, Reply, images_in
 from .text import TextLimit, clip
-from .writing import dump
+from .writing import dump, may_spell_bytes
 
 _LARGE = 2**16
 _MOST_IN_A_TICK = 4 * 2**20  # up to about 20 ms of converting, and of journalling
@@ -93,8 +93,10 @@ async def paced_data(returned: object, cancelled: Callable[[], bool] | None = No
 
 def peek(value: object) -> Data:
     """`as_data` for a value that is somebody else's to use, such as arguments: it reads no iterator."""
-    if value is None or type(value) in (str, bool, float):
+    if type(value) is str:
         return Data(value)
+    if data := _ready(value, _LARGE):
+        return data
     conversion = Conversion(None, reads_iterators=False)
     try:
         return finish(_value_steps(value, conversion), conversion)
@@ -108,13 +110,15 @@ def render_value(value: object) -> str:
 
 
 def _ready(value: Any, most: int) -> Data | None:
-    """The data of a value that needs no converting, unless its size is over `most`."""
+    """The data of a scalar or a flat record, as most values are, unless its size is over `most`."""
     kind = type(value)
     if kind is str or kind is int:
         size = len(value) if kind is str else size_of_int(value)
         return Data(value, size) if size <= most else None
     if kind in (NoneType, bool, float):
         return Data(value)
+    if kind is dict and (flat := size_of_record(value)) is not None and flat <= most:
+        return None if may_spell_bytes(json := dump(value)) else Data(value, flat, json)
     return value if kind is Data else None
 
 

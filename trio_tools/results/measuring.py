@@ -39,7 +39,7 @@ def size_of_int(number: int) -> int:
     return number.bit_length() ** 2 // 1024
 
 
-def _size_of_record(record: dict[Any, Any]) -> int | None:
+def size_of_record(record: dict[Any, Any]) -> int | None:
     """The size of a small dict of plain scalars, or `None`. Columns are slow for a single row."""
     if len(record) > _FEW:
         return None
@@ -74,7 +74,7 @@ class Measure:
 
     def add(self, value: object) -> None:
         """Count `value`, or raise `NotOnePieceError` as soon as it is found to be more than a piece."""
-        if type(value) is dict and (size := _size_of_record(value)) is not None:
+        if type(value) is dict and (size := size_of_record(value)) is not None:
             self.grow(size)
         else:
             self._add_alike(type(value), [value])

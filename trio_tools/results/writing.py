@@ -27,14 +27,18 @@ def write(value: object, measure: Measure, convert: Convert) -> tuple[bytes, byt
 
     if not measure.is_awkward:
         written = dump(value, convert_unless_awkward)
-        if not (measure.is_awkward or (b"$" in written and _MARK in written)):  # `$` is far quicker to find
+        if not (measure.is_awkward or may_spell_bytes(written)):
             return written, written
     measure.size = size  # `convert` counts its objects again
     spelled = _Mender(measure, convert, spell=True).write(value)
-    if _MARK not in spelled:
+    if not may_spell_bytes(spelled):
         return spelled, spelled
     measure.size = size
     return spelled, _Mender(measure, convert, spell=False).write(value)
+
+
+def may_spell_bytes(written: bytes) -> bool:
+    return b"$" in written and _MARK in written  # one character is far quicker to find
 
 
 def key_as_text(key: object, convert: Convert) -> str:
