@@ -166,6 +166,8 @@ async def test_a_call_whose_arguments_never_came_does_not_run_with_defaults(form
         return labels
 
     odd = Tool.from_schema(lambda given: given, name="odd", input_schema={"properties": {"$top": {}}})
+    if format is anthropic_messages:
+        nothing = nothing or " "  # nothing at all is how it streams `{}`
     calls = [(name, name, nothing) for name in ("delete", "label", "odd", "pnig", "ping")]
     again = [("c1", "delete", '{"path": null}'), ("c2", "delete", "{}")]
     script = Say(calls=calls), Say(calls=again), Say("Done.")
@@ -189,6 +191,11 @@ async def test_nor_does_it_in_a_loop_of_ones_own(format, reply):
     async with open_test_session(delete) as session:
         results = await session.run([*format.calls(reply, session.tools), *format.calls(reply, [])])
     assert [each.error.kind for each in results] == ["cut_off", "unknown_tool"]
+
+
+async def test_anthropic_streams_nothing_for_a_call_that_wants_every_default():
+    result, _ = await converse(anthropic_messages, Say(calls=[("c1", "delete", "")]), Say("Done."))
+    assert ran(result) == ["deleted everything"]
 
 
 async def test_a_placeholder_for_arguments_is_no_call_of_its_own():

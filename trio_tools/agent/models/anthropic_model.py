@@ -120,10 +120,8 @@ class _MessageCollector:
 
     def _take_block(self, index: int) -> Message:
         block, deltas = self._starts.pop(index), finish(self._deltas.pop(index))
-        if streamed := deltas.pop("partial_json", "").strip():
-            block["input"] = common.arguments_object(streamed)
-        if block["type"] == "tool_use" and not block.get("input") and "{" not in streamed:
-            block["input"] = None  # every call starts with `{}`, which says nothing of its arguments
+        if streamed := deltas.pop("partial_json", ""):  # Anthropic streams nothing for `{}`
+            block["input"] = common.arguments_object(streamed) or ({} if "{" in streamed else None)
         for key, rest in deltas.items():
             block[key] = block[key] + rest if block.get(key) else rest
         return block
