@@ -6,6 +6,7 @@ from .processes import CompletedCommand
 from .results import (
     Denied,
     ErrorInfo,
+    Event,
     Image,
     Reply,
     Result,
@@ -15,21 +16,12 @@ from .results import (
     ToolError,
     ToolTimeoutError,
 )
-from .runtime import (
-    Call,
-    Context,
-    Event,
-    RunningCall,
-    Runtime,
-    Session,
-    Timeouts,
-    Turn,
-    open_runtime,
-)
+from .runtime import Context, Runtime, Session, Turn, open_runtime
 from .scopes import StalledError, StallScope, fail_after_stall, move_on_after_stall
+from .settings import Timeouts
 from .shell import Shell
 from .threads import ThreadCancelled
-from .tools import Tool, ToolList, Toolset, ToolSource, open_tools, tool
+from .tools import Call, RunningCall, Tool, ToolList, Toolset, ToolSource, open_tools, tool
 
 __all__ = [
     "Agent",

@@ -11,9 +11,9 @@ from pathlib import Path
 import trio
 
 from tests.benchmarks.figures import Figure
+from trio_tools import Call, open_runtime
 from trio_tools.agent import run_agent
 from trio_tools.journal import Journal, read_journal
-from trio_tools.runtime import Call, open_runtime
 from trio_tools.testing.scripted import ScriptedModel
 
 ROUNDS = 3

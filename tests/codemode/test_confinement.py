@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from tests.codemode.harness import needs_landlock, open_programs, run_in, run_once, value_of, worker_of
+from trio_tools import open_runtime
 from trio_tools.codemode import CodeMode
-from trio_tools.runtime import open_runtime
 
 ATTEMPT = """
 import ctypes, errno, os, pathlib, resource, signal, socket, subprocess

@@ -5,8 +5,8 @@ import math
 import trio
 
 from tests.codemode.harness import ending_of, open_programs, outcomes, run_once, slow, value_of
+from trio_tools import Timeouts
 from trio_tools.results import Denied
-from trio_tools.runtime import Timeouts
 from trio_tools.tools import tool
 
 MISTAKES = {

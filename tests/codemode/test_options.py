@@ -20,8 +20,8 @@ from tests.codemode.harness import (
     value_of,
     worker_of,
 )
+from trio_tools import Context, Timeouts, open_runtime
 from trio_tools.codemode import CodeMode
-from trio_tools.runtime import Context, Timeouts, open_runtime
 from trio_tools.testing import assert_no_leaks, open_test_session
 from trio_tools.tools import ToolList, tool
 

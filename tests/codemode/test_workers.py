@@ -11,8 +11,8 @@ import pytest
 import trio
 
 from tests.codemode.harness import is_alive, open_programs, run_in, slow, until, value_of, worker_of
+from trio_tools import Call, Context, open_runtime
 from trio_tools.codemode import CodeMode
-from trio_tools.runtime import Call, Context, open_runtime
 from trio_tools.testing import assert_no_leaks, open_test_session
 
 

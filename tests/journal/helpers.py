@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
+from trio_tools import Session, open_runtime
 from trio_tools.journal import Journal, StoredCall, read_journal
-from trio_tools.runtime import Session, open_runtime
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import trio
 
 from tests.journal import workload
+from trio_tools import Call, Context, open_runtime
 from trio_tools.agent import Agent, Subagents, run_agent
 from trio_tools.codemode import CodeMode
 from trio_tools.journal import Journal
-from trio_tools.runtime import Call, Context, open_runtime
 from trio_tools.testing.scripted import ScriptedModel
 from trio_tools.tools import tool
 

@@ -9,8 +9,8 @@ import pytest
 import trio
 
 from tests.journal.helpers import ROOT, contents, host, journalled
+from trio_tools import Context
 from trio_tools.cli import journal as command
-from trio_tools.runtime import Context
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import pytest
 import trio
 
 from tests.journal.helpers import add, journalled, stored_calls
+from trio_tools import Context, open_runtime
 from trio_tools.journal import Journal, JournalError, file, read_journal, rows
-from trio_tools.runtime import Context, open_runtime
 from trio_tools.scopes import real_time
 
 

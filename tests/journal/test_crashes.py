@@ -16,9 +16,9 @@ import trio
 from tests.journal import workload
 from tests.journal.helpers import host, journalled, stored_calls, walk
 from tests.journal.hosts import make_tools
+from trio_tools import Call
 from trio_tools.agent import Agent, Subagents, run_agent
 from trio_tools.journal import SessionInUseError, read_journal
-from trio_tools.runtime import Call
 from trio_tools.testing.scripted import ScriptedModel
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests.journal.helpers import journalled, walk
+from trio_tools import Call
 from trio_tools.agent import Agent, Subagents, run_agent
 from trio_tools.journal import read_journal
 from trio_tools.results import ErrorInfo, Image, Result
-from trio_tools.runtime import Call
 from trio_tools.testing.scripted import ScriptedModel
 
 TASK_ID = "helper-dfce4bc1dffe"

@@ -11,9 +11,9 @@ import pytest
 import trio
 
 from tests.journal.helpers import ROOT, add, journalled, stored_calls
+from trio_tools import open_runtime
 from trio_tools.agent import run_agent
 from trio_tools.journal import Journal, JournalError, SessionInUseError
-from trio_tools.runtime import open_runtime
 from trio_tools.testing.scripted import ScriptedModel
 
 

@@ -6,9 +6,9 @@ import types
 import trio
 
 from tests.journal.helpers import journalled, stored_calls
+from trio_tools import Context
 from trio_tools.journal import read_journal
 from trio_tools.results import TextLimit
-from trio_tools.runtime import Context
 
 
 async def test_the_last_calls_are_read_without_the_rest(tmp_path):

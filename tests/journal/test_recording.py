@@ -11,9 +11,9 @@ import pytest
 import trio
 
 from tests.journal.helpers import add, journalled, stored_calls
+from trio_tools import Call, Context, open_runtime
 from trio_tools.journal import Journal, JournalError, SessionInUseError, read_journal, rows
 from trio_tools.results import Image, Reply, ToolError
-from trio_tools.runtime import Call, Context, open_runtime
 from trio_tools.testing import assert_no_leaks
 
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import trio
 
+from trio_tools import Call, Context, open_runtime
 from trio_tools.agent import Agent, Subagents, run_agent
 from trio_tools.journal import Journal
-from trio_tools.runtime import Call, Context, open_runtime
 from trio_tools.testing.scripted import ScriptedModel
 
 SESSIONS = ("direct", "agent-a", "agent-b")

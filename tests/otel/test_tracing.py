@@ -9,9 +9,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from trio_tools import Call, Context, open_runtime
 from trio_tools.otel import Tracing
 from trio_tools.results import ToolError
-from trio_tools.runtime import Call, Context, open_runtime
 
 
 @pytest.fixture

@@ -9,8 +9,7 @@ from itertools import count
 
 import trio
 
-from ..runtime import Call
-from ..tools import Tool
+from ..tools import Call, Tool
 from .conversation import Conversation, off_loop
 from .formats import Message, common
 from .model import (

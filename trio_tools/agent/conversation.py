@@ -9,9 +9,9 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import trio
 
 from ..results import ErrorInfo, Result, Status
-from ..runtime import Call, Session
+from ..runtime import Session
 from ..scopes import frozen_time
-from ..tools import Tool
+from ..tools import Call, Tool
 from .formats import FORMATS, Format, Message, Seen, check_format, common, repair
 from .model import ModelReply, Usage
 from .shortening import drop_stale_thinking, last_prompt, share_budget

@@ -12,9 +12,9 @@ from typing import Any, Literal
 import trio
 
 from ..results import Result
-from ..runtime import Call, Session
+from ..runtime import Session
 from ..settings import check_count, check_seconds
-from ..tools import Tool, adopt
+from ..tools import Call, Tool, adopt
 from .asking import Asker, notify
 from .conversation import Conversation, Prompt, check_prompt
 from .formats import Message, common

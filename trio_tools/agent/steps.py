@@ -10,7 +10,8 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from ..results import Result, clip
-from ..runtime import Call, Session
+from ..runtime import Session
+from ..tools import Call
 from .conversation import Conversation, Prompt
 from .formats import Message, common
 from .model import Usage

@@ -12,9 +12,9 @@ from typing import Any
 import trio
 
 from ..results import ErrorInfo, Reply, Status, ToolError
-from ..runtime import Call, Context, Session
+from ..runtime import Context, Session
 from ..settings import check_count
-from ..tools import Tool
+from ..tools import Call, Tool
 from .conversation import read_conversation
 from .loop import AgentResult, check_settings, run_agent
 from .model import Model, Usage

@@ -12,9 +12,8 @@ import trio
 
 from .. import runtime
 from ..results import Result, SessionLog, TextLimit
-from ..runtime import Call, RunningCall
 from ..settings import Timeouts
-from ..tools import Tool
+from ..tools import Call, RunningCall, Tool
 from .bridge import Bridge
 
 T = TypeVar("T")

@@ -12,9 +12,9 @@ from trio_util import move_on_when
 from typing_extensions import ParamSpec
 
 from ..results import Result, ToolError
-from ..runtime import Context, RunningCall
+from ..runtime import Context
 from ..threads import end_trees
-from ..tools import Tool, ToolList, Toolset, refuse_foreign, tool
+from ..tools import RunningCall, Tool, ToolList, Toolset, refuse_foreign, tool
 from .bridge import Bridge, acquire_bridge, open_bridge_to_asyncio
 from .leftovers import Job, Leftovers, current_call
 from .sessions import Session, open_turns, running_call

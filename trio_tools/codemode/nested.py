@@ -10,7 +10,8 @@ import pydantic_core
 import trio
 
 from ..results import Image, Result, Status, ToolError
-from ..runtime import Context, RunningCall
+from ..runtime import Context
+from ..tools import RunningCall
 from .callees import FUNCTION_CALLS, SEARCHES, TOOL_CALLS, Callee, Callees
 from .engine import Request, Response, Step, WorkerError
 from .limits import MAX_ARGUMENTS, MAX_EXTENSION_CALLS, MAX_IMAGES, MAX_RESULTS, MAX_SEARCHES

@@ -2,8 +2,7 @@
 
 from opentelemetry import context, trace
 
-from ..results import Result, Status, TextLimit, clip, render_value
-from ..runtime import Event
+from ..results import Event, Result, Status, TextLimit, clip, render_value
 
 _LIMIT = TextLimit()
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import trio
 
 from ..agent import Format, ModelReply, ModelRequest, anthropic_messages, openai_chat, openai_responses
-from ..runtime import Call
+from ..tools import Call
 
 Line: TypeAlias = "str | Call | Sequence[str | Call] | ModelReply | Exception"
 Responder: TypeAlias = "Callable[[ModelRequest], Line | Awaitable[Line]]"

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from ...results import Result
-from ...runtime import Call
-from ...tools import Tool
+from ...tools import Call, Tool
 from . import anthropic_messages, common, openai_chat, openai_responses
 from .common import Message
 from .pairing import Seen

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...results import Image, Result
-from ...runtime import Call
-from ...tools import Tool
+from ...tools import Call, Tool
 from . import common, offering
 from .common import Message
 from .images import as_base64, result_content

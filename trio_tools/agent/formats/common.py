@@ -11,8 +11,7 @@ from typing import Any, Literal
 import pydantic_core
 
 from ...results import ErrorInfo, Result
-from ...runtime import Call
-from ...tools import Tool
+from ...tools import Call, Tool
 
 Message = dict[str, Any]
 Finish = Literal["end", "paused", "truncated", "refused", "broken"]

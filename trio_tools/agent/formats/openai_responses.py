@@ -7,8 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from ...results import Result
-from ...runtime import Call
-from ...tools import Tool
+from ...tools import Call, Tool
 from . import common, offering
 from .common import Message
 from .images import as_url, result_content
