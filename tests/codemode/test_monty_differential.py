@@ -55,6 +55,21 @@ CORRECTED = [
     "  '2024-01-02T0304-0330', '2024-01-02T03:04:05.1234567Z', '17e8'):\n"
     "    for kind in (date, datetime):\n"
     "        try: print(repr(kind.fromisoformat(text)))\n        except ValueError as error: print(error)",
+    "f\"{any(x for x in [1])=} { 'a' = } {1 + 1=:>4} {[1]=!s} \\N{EM DASH}\"",
+    "try: raise ToolError\nexcept ToolError as e: print([e], f'{e=}', '%s' % [e], list(map(str, [(e,)])))",
+    "class C:\n    def __enter__(self): pass\n"
+    "    def __exit__(self, *exc): return not print(exc[0].__name__)\n"
+    "with C(): await tools.fail('x')",
+    "from collections import Counter\nfor use in (\n"
+    "    lambda: sum(print(x) or x for x in [1, None, 2]),\n"
+    "    lambda: max(print(x) or x for x in [1, None, 2]),\n"
+    "    lambda: dict(print(x) or x for x in ['ab', 'c', 'de']),\n"
+    "    lambda: Counter(print(x) or x for x in [[], 2]),\n"
+    "):\n    try: use()\n    except (TypeError, ValueError): print('failed')",
+    "from dataclasses import dataclass\ndef f():\n    @dataclass(frozen=True)\n    class A:\n        x: int\n"
+    "    @dataclass\n    class B:\n        def __repr__(self): return 'b'\n    print([A(1), B()])\nf()",
+    "from datetime import datetime as d\n"
+    "d.strptime('2024131t1', '%Y%m%dT%H').isoformat(), d.fromisoformat('20240102T03405Z').isoformat()",
     *(f"import re\n[re.findall({pattern!r}, text) for text in {ODD_TEXTS!r}]" for pattern in CLASSES),
 ]
 # What the corrections must leave alone.
@@ -71,6 +86,13 @@ UNCHANGED = [
     "class A:\n    def format(self, x): return x\n    def update(self, x): return len(list(x))\n"
     "A().format(None), A().update(x for x in 'ab'), '{}'.format('{}').format(1), eval('1 + 1')",
     "try: {}[1]\nexcept KeyError: print('missing')",
+    "def depth(n): return any(depth(n - 1) for _ in range(min(n, 1)))\ndepth(100)",
+    "import time\nany(time.time() > x for x in [1]), next((x for x in [1] if time.time()), None)",
+    "try: print(max(x for x in [(1, None), (2, 0), (1, 5)]))\nexcept TypeError: pass",
+    "default = 'a'\nisinstance(default, str), str(), str(b'a', 'ascii')",
+    "'%(a)s' % {'a': [1]}, '%s' % {'a': 1}",
+    "g = lambda: g()\ntry: g()\nexcept RecursionError as error: print(type(error).__name__)",
+    "a = 1\n'{a}'.format(**locals()), locals().get('b'), 'a' not in locals()",
 ]
 # The last line of each is at fault.
 REFUSED = {
@@ -96,12 +118,18 @@ REFUSED = {
     "import datetime\nf'{datetime.date(2024, 1, 2):<12}'": "use str()",
     "try: {}[1]\nexcept KeyError as error: print(error.args)": "drop `as`",
     "try: (1, None) < (1, 2)\nexcept Exception as error: print(error)": "drop `as`",
-    "x = 1\nf'{any(x for x in [1])=}'": "`=`",
+    "class A: pass\nprint([A])": "print its __name__",
+    "class A: pass\nf'{A()}'": "no __repr__",
+    "class A:\n    def __exit__(self, kind, error, tb): return f'{tb}'": "traceback",
+    "x = 1\nsorted(locals())": "locals()",
+    "import sys\nsys.platform": "sys.platform",
+    "import re\ntype(re.I).__name__": "re.I",
+    "import os\nprint(os.environ)": "os.environ",
     "import re\nre.search(b'a', b'a')": "decode the text",
     "import re\nre.subn": "module 're' has no attribute",
     "class A:\n    def __iadd__(self, other): pass": "__iadd__",
     "getattr({}, 'get', None)": "no attribute 'get'",
-    "import time\nany(time.time() > x for x in [1])": "call it before",
+    "import time\nfor _ in (time.time() > x for x in [1]): pass": "call it before",
     "any(x for x in [0], 1)": "SyntaxError",
     "import os\nlist(os.walk('.'))": "no files",
     "import pathlib\nlist(pathlib.Path().rglob('*'))": "no files",
@@ -127,10 +155,18 @@ def test_the_rest_are_refused_with_the_line():
         assert result.error.line == source.count("\n") + 1, result.text
 
 
+def test_a_dataclass_does_not_lose_the_fields_that_it_inherits():
+    source = "from dataclasses import dataclass\n@dataclass\nclass A: x: int\n@dataclass\nclass B(A): pass"
+    error = on_monty({"": source})[""].error
+    assert error.line == 4 and "inherits fields" in error.message
+
+
 def test_a_program_cannot_take_a_gap_in_monty_for_its_own_error():
     gaps = ["max({1: 2}, key={}.get)", "callable(1)", "import textwrap", "import re; re.sub('a', str, 'a')"]
     gaps += ["b'a'.decode('latin-1')", "float('\uff11.5')", "import datetime; datetime.timedelta(hours=1.5)"]
     gaps += ["import pathlib; pathlib.Path('a').relative_to('')", "import re; re.compile('a').search('a', 1)"]
+    gaps += ["(f := lambda n: n and list(map(f, [n - 1])))(100)"]
+    gaps += ["map(str.strip, 'a')"]
     programs = {gap: f"try:\n    {gap}\nexcept Exception:\n    pass" for gap in gaps}
     programs["bare"] = "try:\n    {}.get\nexcept:\n    pass"
     for result in on_monty(programs).values():
@@ -157,14 +193,13 @@ def test_the_whole_corpus():
 def test_everyday_programs():
     programs = corpus.load(corpus.FOLDER / "everyday")
     expected, results = corpus.run_on_cpython(programs), on_monty(programs)
-    named_in_the_description = {"programs: errors in a list", "programs: dataclass in main"}
     refused = [name for name, result in results.items() if not result.ok]
     assert len(refused) <= 13, refused
     for name, result in results.items():
         assert not expected[name]["error"], name
         if name in refused:
             assert result.error.line, result.text
-        elif name not in named_in_the_description:
+        else:
             corpus.assert_same(result, expected[name])
 
 

@@ -32,8 +32,8 @@ LANGUAGE_NOTES = (
     "on methods (`@property`), subclasses of exceptions or of built-in types, or ordering by `__lt__`. "
     "Methods are not values: write `key=lambda k: d[k]`, not `key=d.get` or `str.lower`. An exception takes "
     "one string. Classes cannot define `__bool__`, `__len__` or `__getattr__`. `re.sub` takes no function.",
-    "Sets keep insertion order, and `__del__` never runs. Classes print without their module, a `ToolError` "
-    "in a list prints as `OSError`, and rare errors are worded differently.",
+    "Sets keep insertion order, `__del__` never runs, `hash` gives other numbers, and rare errors and "
+    "`repr`s are worded differently.",
     f"Missing built-ins: {MISSING_BUILTINS}. Also missing: {MISSING_MEMBERS}.",
     f"The only modules, some of them partial: {MODULES}. Local time is UTC.",
     f"`asyncio` has only: {ASYNCIO}. Tasks cannot be cancelled, and `gather` has no `return_exceptions`: "

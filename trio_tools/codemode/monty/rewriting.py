@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from ..engine import Program, Remark
-from .corrections import RE, correct
+from .corrections import RE, Source, correct
 from .statements import Edit, Statement, apply, around, lines_of, split
 
 BRIDGE = "_trio_tools"
@@ -40,9 +40,11 @@ def rewrite(program: Program) -> Rewritten:
     statements = split(lines := lines_of(program.source))
     callees = {*program.functions, *(f"tools.{path}" for path in (*program.tools, *program.functions))}
     last, assigned = _last_statement(statements)
+    can_catch = any("except" in each.words or each.function_name == "__exit__" for each in statements)
+    whole = Source(lines, {statement.defined_name for statement in statements}, can_catch)
     edits: list[Edit] = []
     for statement in statements:
-        inner = [*_mark_calls(statement, callees), *correct(statement, lines)]
+        inner = [*_mark_calls(statement, callees), *correct(statement, whole)]
         if replacement := _replace_import(statement, program.tools):
             edits.append(replacement)
         elif statement is last:

@@ -25,7 +25,7 @@ Edit = tuple[tuple[int, int], tuple[int, int], str]
 """Where the old text starts and ends, and the new text."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Statement:
     """A simple statement, or the header of a block."""
 
@@ -33,6 +33,7 @@ class Statement:
     tokens: list[TokenInfo] = field(default_factory=list)
     outer: list[TokenInfo] = field(default_factory=list)
     """The tokens outside any brackets."""
+    body: list[Statement] = field(default_factory=list)
 
     @property
     def words(self) -> list[str]:
@@ -44,6 +45,14 @@ class Statement:
             case ["def", name, _] | ["async", "def", name]:
                 return name
         return None
+
+    @property
+    def defined_name(self) -> str | None:
+        """That of its function or class."""
+        match [token.string for token in self.tokens[:2]]:
+            case ["class", name]:
+                return name
+        return self.function_name
 
     @property
     def headers(self) -> Iterator[Statement]:
@@ -76,6 +85,8 @@ def split(lines: list[str]) -> list[Statement]:
         else:
             if current is None:
                 statements.append(current := Statement(inline_header or blocks[-1]))
+                if current.parent:
+                    current.parent.body.append(current)
             current.tokens.append(token)
             current.outer += [] if depth else [token]
             if token.string == ":" and not depth and _COMPOUND.fullmatch(current.tokens[0].string):
@@ -107,7 +118,7 @@ def fields(token: TokenInfo, lines: list[str]) -> Iterator[list[TokenInfo]]:
     """
     if not (opening := _F_STRING.match(token.string)):
         return
-    special = re.compile(rf"\{{\{{|\\[^{{]|\{{|{opening[1]}")
+    special = re.compile(rf"\{{\{{|\\N\{{|\\[^{{]|\{{|{opening[1]}")
     row, column = token.start[0], token.start[1] + opening.end()
     while row <= len(lines):
         if not (found := special.search(lines[row - 1], column)):

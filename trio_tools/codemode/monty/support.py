@@ -13,7 +13,7 @@ from typing import Any
 _MAX_JSON = 15 * 2**20
 _LISTS = ("deque", "range", "dict_keys", "dict_values", "dict_items")
 _AWAITABLES = ("coroutine", "Task")
-_STAND_INS = {"OSError": "ToolError", "TimeoutError": "ToolTimeoutError", "PermissionError": "Denied"}
+STAND_INS = {"OSError": "ToolError", "TimeoutError": "ToolTimeoutError", "PermissionError": "Denied"}
 _SCALARS = (str, int, float, bool, type(None))
 
 _send: Any = None
@@ -21,7 +21,9 @@ _unstarted: dict[int, tuple[str, int | None]] = {}
 _made = 0
 held: list[Any] = []
 failures: set[int] = set()
-"""The hashes of their messages, which tell failed calls from other errors of the classes that stand in."""
+"""Their messages' `repr`, hashed. It tells failed calls from other errors of the classes that stand in."""
+stood_in: set[str] = set()
+"""The classes that have stood in for one."""
 
 
 class Callee:
@@ -73,14 +75,19 @@ async def _call(number: int, args: Any, kwargs: Any) -> Any:
     try:
         text = await _send(_encode([name, args, kwargs, line], f"An argument of {name}"))
     except OSError as error:
-        failures.add(hash(str(error)))
+        remember(type(error).__name__, str(error))
         raise
     return _restore_bytes(json.loads(text)) if '$bytes"' in text else json.loads(text)
 
 
+def remember(stand_in: str, message: str) -> None:
+    failures.add(hash(repr(message)))
+    stood_in.add(stand_in)
+
+
 def type_name(value: Any) -> str:
     name = type(value).__name__.rpartition(".")[2]
-    return _STAND_INS.get(name, name) if isinstance(value, OSError) and hash(str(value)) in failures else name
+    return STAND_INS[name] if name in STAND_INS and hash(repr(str(value))) in failures else name
 
 
 async def _settle(value: Any) -> Any:

@@ -6,7 +6,7 @@ import itertools
 import re
 from typing import Any
 
-from _trio_tools import failures, type_name  # type: ignore[import-not-found]
+from _trio_tools import STAND_INS, failures, remember, stood_in, type_name  # type: ignore[import-not-found]
 
 MEMBERS: dict[str, str] = {}
 """What CPython has, between spaces: under each built-in type, under "name", and under "module"."""
@@ -32,7 +32,7 @@ _DOUBTFUL = (
 # Where Monty's text is known not to be CPython's. It keeps any key as a string, so '1' may have been 1.
 _OWN_WORDING = (
     r"KeyError: (-?[\d.]+|None|True|False|\(.*\)|.popitem.*)$|JSONDecodeError: [a-z]"
-    r"|TypeError: (expected str$|a number is|strptime:|argument must be int|.*('map'|starmap)"
+    r"|TypeError: (expected str$|.* after \*\* |a number is|strptime:|argument must be int|.*('map'|starmap)"
     r"|.*: '(tuple|bytes)' and|.* '(list|tuple|datetime.datetime)' and '\5')"
 )
 _NEEDS_CORRECTING = r"\b(for|import|except|format|type|loads|strptime|fromisoformat)\b|__|\b[fF]['\"]"
@@ -42,7 +42,30 @@ _BASES = {
     "Denied": ["ToolError"],
     "ToolTimeoutError": ["ToolError", "TimeoutError", "OSError"],
 }
+_STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+# Strings are matched too, so that what they hold is passed over.
+_IN_REPR = rf"(<class '[\w.]+'>|<[\w.]+ object at 0x|\b(?:OS|Timeout|Permission)Error\({_STRING}?|{_STRING})"
+_MODULES = {
+    "Counter": "collections",
+    "Pattern": "re",
+    "PosixPath": "pathlib",
+    "JSONDecodeError": "json.decoder",
+}
+_MODULES.update(ToolError="tools", ToolTimeoutError="tools", Denied="tools")
+_STAND_FOR_SEVERAL = ("map", "starmap", "namedtuple", "list_iterator")
+_PLAIN_AS_TEXT = (str, int, float, BaseException)
+_READERS: Any = {
+    "sum": sum,
+    "min": min,
+    "max": max,
+    "dict": dict,
+    "set": set,
+    "frozenset": set,
+    "Counter": set,
+}
 _patterns: dict[str, Any] = {}
+_own: set[Any] = set()
+"""The classes, and the hashes of the messages, of the errors that programs have made."""
 
 
 def compiled(pattern: str) -> Any:
@@ -63,6 +86,36 @@ def _rows(row: Any, items: Any, bind: Any, *clauses: Any) -> Any:
     if not clauses:
         return rows
     return itertools.chain.from_iterable(map(lambda each: _rows(each, clauses[0](*each), *clauses[1:]), rows))  # noqa: C417
+
+
+def read_for(reader: str, element: Any, items: Any, *clauses: Any) -> Any:
+    """The items that the built-in `reader` would take from a generator expression.
+
+    Inside `generate`, Monty cannot call the host, and can recurse only a few levels.
+    """
+    taken: list[Any] = []
+
+    def is_last(row: Any) -> bool:
+        item = element(*row)
+        taken.append(item)
+        if reader not in _READERS:
+            return reader == "next" or bool(item) == (reader == "any")
+        try:
+            _READERS[reader]([taken[0], item])
+        except Exception:
+            _READERS[reader](taken)  # to fail here, as it would on CPython
+        return False
+
+    _read(is_last, (), items, *clauses)
+    return iter(taken)
+
+
+def _read(is_last: Any, row: Any, items: Any, bind: Any, *clauses: Any) -> bool:
+    for item in items:
+        for each in bind(item, *row):
+            if _read(is_last, each, clauses[0](*each), *clauses[1:]) if clauses else is_last(each):
+                return True
+    return False
 
 
 def lazy_zip(*iterables: Any, strict: bool = False) -> Any:
@@ -118,17 +171,94 @@ def _cpython_has(owner: str, name: str) -> bool:
 
 
 def well_named(value: Any) -> Any:
-    """In a list, an object whose class has the name that CPython gives to that of `value`."""
-    name = type_name(value)
-    if name in ("map", "starmap", "namedtuple"):  # each stands for several
+    """An object whose class has the name that CPython gives to that of `value`."""
+    return _named(type_name(value))()
+
+
+def type_argument(value: Any) -> Any:
+    return [well_named(value)]
+
+
+def well_named_class(owner: Any) -> Any:
+    name = _class_name(owner.__name__) if isinstance(owner, type) else None
+    return _named(name) if name and name != owner.__name__ else owner
+
+
+def _named(name: str) -> Any:
+    if name in _STAND_FOR_SEVERAL:
         raise NotImplementedError("the name of this object's type is not supported")
-    return [type(name, (), {})()]
+    return type(name, (), {})
+
+
+def _class_name(name: str) -> str:
+    name = name.rpartition(".")[2]
+    if name in _STAND_FOR_SEVERAL or (name in STAND_INS and (name in stood_in) == (name in _own)):
+        raise NotImplementedError("the name of this object's type is not supported here")
+    return STAND_INS[name] if name in stood_in else name
 
 
 def show(value: Any) -> str:
-    if isinstance(value, BaseException):
-        return f"{type_name(value)}({repr(value).partition('(')[2]}"
-    return repr(value)
+    return repr(value) if isinstance(value, str) else _reword(repr(value))
+
+
+def text_of(value: Any) -> str:
+    return str(value) if isinstance(value, _PLAIN_AS_TEXT) else _reword(str(value))
+
+
+def corrected_str(callee: Any) -> Any:
+    return _str if callee is str else callee
+
+
+def _str(*arguments: Any, **options: Any) -> Any:
+    return text_of(arguments[0]) if len(arguments) == 1 and not options else str(*arguments, **options)
+
+
+def corrected_print(*values: Any, **options: Any) -> None:
+    print(*[text_of(value) for value in values], **options)
+
+
+def _reword(text: str) -> str:
+    """Give the classes in a `repr` their names on CPython."""
+    if "<class '" not in text and " object at 0x" not in text and not (failures and "Error(" in text):
+        return text
+    parts = compiled(_IN_REPR).split(text)
+    for index in range(1, len(parts), 2):
+        part = parts[index]
+        name, _, message = part.partition("(")
+        if part.startswith("<class "):
+            parts[index] = f"<class '{_full_name(part[8:-2])}'>"
+        elif part.startswith("<"):
+            raise NotImplementedError(
+                "printing an object with no __repr__ is not supported; print what it holds"
+            )
+        elif name in STAND_INS and hash(message or "''") in failures:
+            parts[index] = f"{STAND_INS[name]}({message}"
+    return "".join(parts)
+
+
+def _full_name(given: str) -> str:
+    name = _class_name(given)
+    if name in _MODULES:
+        return f"{_MODULES[name]}.{name}"
+    if "." not in given and name not in MEMBERS and not _cpython_has("name", name):
+        raise NotImplementedError("printing this class is not supported; print its __name__")
+    return given
+
+
+def corrected_dataclass(prefix: str, decorator: Any) -> Any:
+    """Monty drops inherited fields, and its `repr` lacks the `prefix` of a local class's name."""
+
+    def decorate(cls: Any) -> Any:
+        if hasattr(cls, "__dataclass_fields__"):
+            raise NotImplementedError("a dataclass that inherits fields is not supported; repeat them")
+        own = getattr(cls, "__repr__", None)
+        cls = decorator(cls)
+        made: Any = getattr(cls, "__repr__", None)
+        if prefix and made is not own:
+            cls.__repr__ = lambda self: prefix + made(self)
+        return cls
+
+    return decorate
 
 
 def formattable(value: Any, has_directives: bool) -> Any:
@@ -143,12 +273,17 @@ def formattable(value: Any, has_directives: bool) -> Any:
 
 
 def checked_format(value: Any, spec: str = "") -> str:
-    return format(formattable(value, "%" in spec) if spec else value, spec)
+    return format(formattable(value, "%" in spec) if spec else text_of(value), spec)
 
 
-def as_failure(*arguments: Any) -> Any:
-    """The arguments of a `ToolError` that the program makes."""
-    failures.add(hash(arguments[0] if arguments else ""))
+def own_error(name: str, *arguments: Any) -> Any:
+    """The arguments of an error that the program makes, which is no gap in Monty whatever it says."""
+    message = str(arguments[0]) if arguments else ""
+    _own.add(hash(message))
+    for stand_in, real in STAND_INS.items():
+        if name == real:
+            remember(stand_in, message)
+    _own.add(name)
     return arguments
 
 
@@ -181,6 +316,10 @@ def catchable(classes: Any, words: Any = ()) -> Any:
     except BaseException as caught:
         error = caught
     if not isinstance(error, classes) or _only_stands_in(error, words):
+        return ()
+    if error.args and hash(error.args[0]) in _own:
+        return classes
+    if isinstance(error, RecursionError) and "RecursionError" not in words:  # Monty's limit can be lower
         return ()
     # Whoever names ImportError has another way to go on.
     if _is_gap(error) and not (

@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from _trio_tools_builtins import compiled, formattable  # type: ignore[import-not-found]
+from _trio_tools_builtins import compiled, formattable, show, text_of  # type: ignore[import-not-found]
 
 _JSON_TOKENS = (
     r'(?:[ \t\r\n\[\]{}:,]|"(?:[^"\\]|\\.)*"|true|false|null|NaN|-?Infinity'
@@ -15,16 +15,56 @@ _JSON_TOKENS = (
 _FIELD = r"\{\{|\{(\w*)([^{}!:]*)(!.)?(?::((?:[^{}]|\{\w*\})*))?\}"
 _ISO = (
     r"([0-9]{4})(-?)([0-9]{2})\2([0-9]{2})"
-    r"(?:.(\d\d)(?:(:?)(\d\d)(?:\6(\d\d)(?:[.,](\d{1,6})\d*)?)?)? ?(?:(Z)|([-+]\d\d)(?::?(\d\d))?)?)?"
+    r"(?:.(\d\d)(?:(:?)(\d\d)(?:\6(\d\d)(?:[.,](\d{1,6})\d*)?)?)?"
+    r"(?:[^-+Z]?(?:(Z)|([-+]\d\d)(?::?(\d\d))?))?)?"
 )
-_RARE_ISO = r"\d{4}-?W\d|.{11,}[-+]\d\d:\d\d:\d\d"
-_SHAPES = {"%Y": r"\d{4}", "%y": r"\d\d", "%d": r" ?\d+", "%m": r"\d+", "%H": r"\d+", "%%": "%"}
+_RARE_ISO = r"\d{4}-?W\d|.{11,}[-+]\d\d:\d\d:\d\d|\d[-\d]{7,9}\D(\d{8}|(\d\d:){3}\d)"
+_SHAPES = {
+    "%Y": r"\d{4}",
+    "%y": r"\d\d",
+    "%m": "1[0-2]|0?[1-9]",
+    "%d": r"3[01]|[12]\d|[0 ]?[1-9]",
+    "%j": r"36[0-6]|3[0-5]\d|[12]\d\d|0?[1-9]\d|0?0?[1-9]",
+    "%H": r"2[0-3]|[01]?\d",
+    "%I": "1[0-2]|0?[1-9]",
+    "%M": r"[0-5]?\d",
+    "%S": r"6[01]|[0-5]?\d",
+    "%f": "[0-9]{1,6}",
+    "%p": "am|pm",
+    "%z": r"[-+]\d\d:?[0-5]\d(?::?[0-5]\d)?|(?-i:Z)",
+    "%Z": "utc|gmt",
+    "%b": "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec",
+    "%B": "january|february|march|april|may|june|july|august|september|october|november|december",
+    "%a": "mon|tue|wed|thu|fri|sat|sun",
+    "%A": "(?:mon|tues|wednes|thurs|fri|satur|sun)day",
+}
+_formats: dict[str, Any] = {}
 
 
 def corrected(owner: Any) -> Any:
     """What a method that needs correcting is called on, in place of `owner`."""
     is_known = owner is datetime.date or owner is datetime.datetime or hasattr(owner, "JSONDecodeError")
     return _Corrected(owner) if is_known or isinstance(owner, (str, list, dict, set)) else owner
+
+
+class _Shown:
+    def __init__(self, value: Any) -> None:
+        self.__shown__ = value
+
+    def __repr__(self) -> str:
+        return show(self.__shown__)  # type: ignore[no-any-return]
+
+    def __str__(self) -> str:
+        return text_of(self.__shown__)  # type: ignore[no-any-return]
+
+
+def _shown(value: Any) -> Any:
+    """What to give a template in place of `value`."""
+    try:
+        differs = isinstance(value, (list, tuple, dict, set, type, OSError)) and show(value) != repr(value)
+    except NotImplementedError:  # the template may not use it
+        differs = True
+    return _Shown(value) if differs else value
 
 
 class _Corrected:
@@ -51,7 +91,12 @@ class _Corrected:
                 formattable(given.get(key, ""), "%" in spec or spec.startswith("{"))
             for _ in range((spec or "").count("{}")):
                 next(unnumbered)
-        return template.format(*values, **named)
+        return template.format(*map(_shown, values), **{key: _shown(each) for key, each in named.items()})
+
+    def __mod__(self, values: Any) -> Any:
+        if type(values) is dict and "%(" in self.owner:
+            return self.owner % {key: _shown(each) for key, each in values.items()}
+        return self.owner % (tuple(map(_shown, values)) if isinstance(values, tuple) else _shown(values))
 
     def loads(self, *arguments: Any, **options: Any) -> Any:
         """Monty words an error as CPython does if the first bad character can start no token."""
@@ -63,6 +108,8 @@ class _Corrected:
                 raise json.JSONDecodeError(
                     f"Invalid control character at:{message.partition('string:')[2]}"
                 ) from None  # type: ignore[call-arg]
+            if message.startswith("Unterminated") and compiled(r"\\u\w{0,4}$").search(str(text)):
+                raise json.JSONDecodeError("unfinished escape") from None  # type: ignore[call-arg]
             if not isinstance(text, str) or not message.startswith(
                 ("Expecting", "expected", "invalid number")
             ):
@@ -71,10 +118,16 @@ class _Corrected:
         return json.loads(text[: min(tokens.end(), int(message.rpartition(" ")[2][:-1]))] + "?")
 
     def strptime(self, text: Any, format: Any) -> Any:
-        """Monty takes a year of any length, and spaces where the format has none."""
-        if isinstance(text, str) and not compiled(_shape_of(format)).match(text):
+        """Monty divides the text otherwise than CPython does, so it gets the fields ready divided."""
+        shape, directives = _shape_of(format)
+        if not isinstance(text, str) or not shape:
+            return self.owner.strptime(text, format)
+        found = shape.match(text)
+        if not found:
             raise ValueError(f"time data {text!r} does not match format {format!r}")
-        return self.owner.strptime(text, format)
+        if found.end() < len(text):
+            raise ValueError(f"unconverted data remains: {text[found.end() :]}")
+        return self.owner.strptime("|".join(found.groups()), directives)
 
     def fromisoformat(self, text: Any) -> Any:
         """Monty reads only some of the forms, and takes a number for a timestamp."""
@@ -82,7 +135,7 @@ class _Corrected:
             return self.owner.fromisoformat(text)
         found = compiled(_ISO).fullmatch(text)
         if not found and compiled(_RARE_ISO).match(text):
-            raise NotImplementedError("week dates and offsets with seconds are not supported")
+            raise NotImplementedError("week dates and other rare ISO forms are not supported")
         if not found or (found[5] and self.owner is datetime.date):
             raise ValueError(f"Invalid isoformat string: {text!r}")
         day = [int(found[index]) for index in (1, 3, 4)]
@@ -96,10 +149,15 @@ class _Corrected:
         return self.owner(*day, *time, tzinfo=zone)
 
 
-def _shape_of(format: str) -> str:
-    shape = "(?i)"
-    for part in compiled(r"%.|\s+|.").findall(format):
-        shape += (
-            _SHAPES.get(part, r"\S.*?") if part[0] == "%" else r"\s+" if part.isspace() else re.escape(part)
-        )
-    return shape
+def _shape_of(format: str) -> Any:
+    """A pattern with a group for each directive, unless one is rare, and a format for those groups."""
+    if format not in _formats:
+        shape, directives = "(?i)", []
+        for part in compiled(r"%.|\s+|.").findall(format):
+            if part[0] == "%" and part != "%%":
+                directives.append(part)
+                shape += f"({_SHAPES.get(part)})"
+            else:
+                shape += r"\s+" if part.isspace() else re.escape(part[0])
+        _formats[format] = set(directives).issubset(_SHAPES) and re.compile(shape), "|".join(directives)
+    return _formats[format]

@@ -43,6 +43,7 @@ _CORRECTED = {
     "hasattr": "has_attribute",
     "getattr": "get_attribute",
     "repr": "show",
+    "print": "corrected_print",
     "format": "checked_format",
 }
 _TYPES = (
