@@ -1,15 +1,19 @@
 """What an asyncio tool leaves on its loop: the one that the runtime owns, or a host's."""
 
 import asyncio
+import concurrent.futures
+import functools
+import signal
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from subprocess import PIPE
 
 import pytest
 import trio
 
-from trio_tools import Timeouts, aio, open_runtime, tool
+from tests.aio.hosting import on_each_loop, session_of
+from trio_tools import Context, Timeouts, aio, open_runtime, tool
 from trio_tools.aio import on_asyncio
 
 needs_eager_tasks = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs eager tasks")
@@ -41,23 +45,119 @@ async def until(condition, sleep):
         await sleep(0.01)
 
 
-def test_its_own_timers_and_bare_tasks_end_with_the_call(run):
+def test_its_own_bare_task_ends_with_the_call(run):
     kept, fired = [], []
 
     async def leave() -> None:
-        loop = asyncio.get_running_loop()
-        loop.call_later(0.001, fired.append, "in time")
+        asyncio.get_running_loop().call_later(0.001, fired.append, "in time")
         await asyncio.sleep(0.01)
-        kept.append(loop.call_later(60, fired.append, "late"))
-        kept.append(loop.call_at(when=loop.time() + 60, callback=fired.clear))
         kept.append(asyncio.Task(asyncio.sleep(60)))
 
     async def scenario(session, sleep):
         result = await session.call("leave")
         assert (result.status, result.still_running, fired) == ("ok", False, ["in time"])
-        assert [each.cancelled() for each in kept] == [True] * 3
+        assert kept[0].cancelled()
 
     run(scenario, leave)
+
+
+def test_its_own_timer_is_reported_and_still_fires(run):
+    quota = asyncio.Semaphore(1)
+
+    async def limited() -> None:
+        await quota.acquire()
+        loop = asyncio.get_running_loop()
+        loop.call_later(0.5, quota.release)
+        loop.call_at(when=loop.time() + 60, callback=print)
+
+    async def scenario(session, sleep):
+        for _ in range(2):
+            result = await session.call("limited", timeout=30)
+            assert (result.status, "Still running: the timer for print" in result.text) == ("ok", True)
+
+    run(scenario, limited)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs task groups")
+def test_a_task_that_it_hands_to_the_hosts_group_is_spared():
+    async def main():
+        release = asyncio.Event()
+
+        async def submit() -> None:
+            jobs.append(group.create_task(release.wait()))
+
+        async with session_of(submit) as session, asyncio.TaskGroup() as group:
+            result = await session.call("submit")
+            release.set()
+        assert result.still_running and jobs[0].result()
+
+    jobs = []
+    asyncio.run(main())
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="needs a pool of interpreters")
+def test_a_pool_of_interpreters_works(run):
+    async def compute() -> int:
+        with concurrent.futures.InterpreterPoolExecutor(1) as pool:
+            return await asyncio.get_running_loop().run_in_executor(pool, abs, -1)
+
+    async def scenario(session, sleep):
+        assert (await session.call("compute")).value == 1
+
+    run(scenario, compute)
+
+
+def test_a_timer_of_a_library_in_another_environment_is_not_reported(run):
+    library = {"__name__": "client", "__file__": "/base/lib/site-packages/client.py"}
+    exec("def keep_alive(loop): loop.call_later(60, keep_alive, loop)", library)
+
+    async def fetch() -> None:
+        library["keep_alive"](asyncio.get_running_loop())
+
+    async def scenario(session, sleep):
+        assert not (await session.call("fetch")).still_running
+
+    run(scenario, fetch)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.parametrize("keeps_a_task", [False, True])
+def test_a_cancelled_call_spares_only_the_process_of_a_client_that_serves_it(run, keeps_a_task):
+    children, kept = [], []
+
+    async def connect(ctx):
+        children.append(server := await asyncio.create_subprocess_exec("cat", stdin=PIPE, stdout=PIPE))
+        if keeps_a_task:
+            kept.append(asyncio.create_task(server.wait()))
+        asyncio.get_running_loop().call_soon(ctx.session.interrupt)
+        await asyncio.gather(server.stdout.read(), server.wait())
+
+    async def ask(ctx: Context) -> None:
+        children.append(await asyncio.create_subprocess_exec("sleep", "60"))
+        await connect(ctx)
+
+    async def close() -> list[int]:
+        children[1].stdin.close()
+        return [await child.wait() for child in children]
+
+    async def scenario(session, sleep):
+        result = await session.call("ask")
+        assert (await session.call("close")).value == [
+            -signal.SIGTERM,
+            0 if keeps_a_task else -signal.SIGTERM,
+        ]
+        assert (f"process {children[1].pid}" in result.text) == keeps_a_task
+
+    run(scenario, ask, close)
+
+
+@on_each_loop
+async def test_the_hosts_loop_is_left_as_it_was():
+    loop = asyncio.get_running_loop()
+    loop.call_later = hosts = functools.partial(loop.call_later)
+    async with session_of():
+        pass
+    assert (loop.call_later, "call_soon" in vars(loop)) == (hosts, False)
 
 
 def test_a_task_of_the_hosts_that_it_wakes_is_left_alone(run):
@@ -186,7 +286,7 @@ def test_closing_waits_for_no_thread(run):
     async def scenario(session, sleep):
         assert (await session.call("forgets")).still_running
 
-    with ThreadPoolExecutor() as pool:
+    with concurrent.futures.ThreadPoolExecutor() as pool:
         run(scenario, forgets, grace=0.1, on_event=events.append)
         release.set()
     assert (events[-1].result.status, "without waiting" in events[-1].result.text) == ("failed", True)

@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import functools
 import inspect
-import site
+import math
 import sys
 import sysconfig
 from collections import Counter
@@ -15,7 +15,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
 _POLL = 0.002
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 Job: TypeAlias = concurrent.futures.Future[None]
 
@@ -26,7 +26,8 @@ class Leftovers:
     """The tasks, timers, executor jobs and child processes that one call of `fn` has started.
 
     What `fn` itself has started is the call's own. What other code has started may serve other calls too, as
-    the reader of a client that connects at first use does, so that is spared and reported.
+    the reader of a client that connects at first use does, so that is spared and reported. So is every timer,
+    which has no `finally` to run if it were cancelled, and may be all that releases a semaphore.
     """
 
     def __init__(self, fn: Callable[..., object]) -> None:
@@ -37,9 +38,9 @@ class Leftovers:
         self._shielded: set[asyncio.Task[Any]] = set()  # those of `_own` that are left to end
         self._spared: dict[asyncio.Task[Any] | Job, str] = {}
         self._own_jobs: set[Job] = set()  # those of `_spared`, since no thread can be cancelled
-        self.timers: dict[asyncio.Handle, str | None] = {}  # by what each is called, unless it is own
+        self.timers: dict[asyncio.Handle, str] = {}
         self._prune_at = 0
-        self._processes: list[asyncio.SubprocessTransport] = []
+        self._processes: dict[asyncio.SubprocessTransport, bool] = {}  # whether each is own
 
     def close_if_empty(self) -> None:
         self.open = any((self._own, self._spared, self.timers, self._processes, self.may_have_eager_tasks))
@@ -71,8 +72,7 @@ class Leftovers:
         task.add_done_callback = add_done_callback  # type: ignore[method-assign]
 
     def add_timer(self, timer: asyncio.Handle, callback: object, frame: FrameType) -> None:
-        what = f"the timer for {_name(callback)}, set by {frame.f_code.co_name}"
-        self.timers[timer] = None if self._owns(frame) else what
+        self.timers[timer] = f"the timer for {_name(callback)}, set by {frame.f_code.co_name}"
         if len(self.timers) > self._prune_at:  # nothing tells of a cancellation
             self.timers = {each: what for each, what in self.timers.items() if not each.cancelled()}
             self._prune_at = 2 * len(self.timers)
@@ -94,17 +94,20 @@ class Leftovers:
         self._spared[work] = what
         work.add_done_callback(lambda _: self._spared.pop(work, None))
 
-    def add_process(self, process: asyncio.SubprocessTransport) -> None:
-        self._processes = [*self._live_processes(), process]
+    def add_process(self, process: asyncio.SubprocessTransport, frame: FrameType) -> None:
+        self._processes = {**self._live_processes(), process: self._owns(_caller(frame)[0])}
 
     def is_users(self, namespace: dict[str, Any]) -> bool:
         """Whether these are the globals of a module that is in the tool's package, or is not installed."""
         if _package(namespace) == _package(getattr(self._function, "__globals__", {})):
             return True
-        return not str(namespace.get("__file__")).startswith(_LIBRARIES)
+        file = str(namespace.get("__file__"))
+        return not (file.startswith(_STANDARD_LIBRARY) or "site-packages" in file or "dist-packages" in file)
 
-    def pids(self) -> list[int]:
-        return [process.get_pid() for process in self._live_processes()]
+    def own_pids(self) -> list[int]:
+        """Other code's processes count too, unless it has kept a task, which may be serving one of them."""
+        has_client = any(isinstance(work, asyncio.Task) for work in self._spared.copy())
+        return [each.get_pid() for each, is_own in self._live_processes().items() if is_own or not has_client]
 
     def own_jobs(self) -> dict[Job, str]:
         return {job: what for job in self._own_jobs.copy() if (what := self._spared.get(job))}
@@ -114,7 +117,7 @@ class Leftovers:
         return [task.get_coro() for task in self._own.copy()]
 
     async def end(self, patience: float) -> list[str]:
-        """End the call's own tasks and timers, and name what is spared if that outlasts `patience`."""
+        """End the call's own tasks, and name what is spared if that outlasts `patience`."""
         loop = asyncio.get_running_loop()
         await self._end_own(patience)
         if sys.version_info >= (3, 12) and self.may_have_eager_tasks:
@@ -122,7 +125,7 @@ class Leftovers:
                 if task.get_context().get(current_call) is self:
                     self._spare(task, f"the task {_name(task.get_coro())}")
         give_up_at = loop.time() + patience
-        while self._running() and loop.time() < give_up_at:  # no event tells of every kind
+        while self._running(due_by=give_up_at) and loop.time() < give_up_at:  # no event tells of every kind
             await asyncio.sleep(_POLL)
             await self._end_own(patience)  # what is spared may have started more
         self.open = False
@@ -135,16 +138,18 @@ class Leftovers:
                 task.cancel()
             self._shielded |= self._own  # once each, or their clean-up would be cut short
             await asyncio.wait(self._own.copy(), timeout=patience or _POLL)
-        for timer, what in self.timers.items():  # last, since a shielded task may be waiting for one
-            if what is None:
-                timer.cancel()
 
-    def _running(self) -> list[str]:
-        timers = (what for timer, what in self.timers.items() if what and not timer.cancelled())
-        return [*self._spared.copy().values(), *timers, *(f"process {pid}" for pid in self.pids())]
+    def _running(self, due_by: float = math.inf) -> list[str]:
+        timers = (
+            what
+            for timer, what in self.timers.items()
+            if not timer.cancelled() and getattr(timer, "when", lambda: 0)() <= due_by  # uvloop's may lack it
+        )
+        processes = (f"process {each.get_pid()}" for each in self._live_processes())
+        return [*self._spared.copy().values(), *timers, *processes]
 
-    def _live_processes(self) -> list[asyncio.SubprocessTransport]:
-        return [process for process in self._processes if process.get_returncode() is None]
+    def _live_processes(self) -> dict[asyncio.SubprocessTransport, bool]:
+        return {each: is_own for each, is_own in self._processes.items() if each.get_returncode() is None}
 
     def _owns(self, frame: FrameType) -> bool:
         return _is_within(frame.f_code, getattr(self._function, "__code__", None))
@@ -172,9 +177,12 @@ def _is_plumbing(frame: FrameType) -> bool:
 
 
 def _caller(frame: FrameType) -> tuple[FrameType, bool]:
-    """The first frame outside asyncio from `frame` up, and whether it has called `asyncio.shield`."""
+    """The first frame outside asyncio from `frame` up, and whether it has called `asyncio.shield`.
+
+    A task group counts as outside: it sees to its own tasks, and may be the host's.
+    """
     shielded = False
-    while frame.f_back and _is_plumbing(frame):
+    while frame.f_back and _is_plumbing(frame) and frame.f_globals["__name__"] != "asyncio.taskgroups":
         shielded |= frame.f_code is asyncio.shield.__code__
         frame = frame.f_back
     return frame, shielded
@@ -220,7 +228,9 @@ def _install(loop: asyncio.AbstractEventLoop) -> ExitStack:
 
 def _unshadow(loop: object, name: str, shadow: "functools.partial[Any]") -> None:
     if getattr(loop, name) is shadow:  # or else somebody has wrapped ours, and it stays
-        setattr(loop, name, shadow.args[0])
+        delattr(loop, name)
+        if getattr(loop, name) != shadow.args[0]:  # the host had shadowed it too
+            setattr(loop, name, shadow.args[0])
 
 
 def _open_call() -> Leftovers | None:
@@ -278,7 +288,8 @@ def _set_timer(original: Any, /, *args: Any, **options: Any) -> Any:
 
 def _run_in_executor(original: Any, executor: Any, func: Callable[..., object], *args: object) -> Any:
     call = _open_call()
-    if call is None or not isinstance(executor, concurrent.futures.ThreadPoolExecutor | None):
+    has_threads = isinstance(executor, concurrent.futures.ThreadPoolExecutor | None)
+    if call is None or not has_threads or type(executor).__name__ == "InterpreterPoolExecutor":  # it pickles
         return original(executor, func, *args)
     # asyncio's future is done as soon as it is cancelled. This one is done when the thread is.
     job = Job()
@@ -299,7 +310,7 @@ def _run_in_executor(original: Any, executor: Any, func: Callable[..., object], 
 async def _start_process(original: Callable[..., Awaitable[Any]], /, *args: Any, **options: Any) -> Any:
     transport, protocol = await original(*args, **options)
     if (call := _open_call()) is not None:
-        call.add_process(transport)
+        call.add_process(transport, sys._getframe(1))
     return transport, protocol
 
 

@@ -35,9 +35,9 @@ def on_asyncio(source: Any, /) -> Any:
     All that is marked so in one Trio run shares one loop, in a thread. A toolset is entered and exited there,
     so its clients live on the loop that uses them. A sync tool still runs in a thread of its own.
 
-    A call is cancelled with `CancelledError`. Tasks and timers that the function itself has started are
-    cancelled when it ends, and `asyncio.shield`s are waited for. So are its threads. Other work that goes on
-    is named in the result.
+    A call is cancelled with `CancelledError`. Tasks that the function itself has started are cancelled when
+    it ends, and `asyncio.shield`s are waited for. So are its threads. Other work that goes on is named in the
+    result.
     """
     if isinstance(source, AbstractAsyncContextManager) and not isinstance(source, Tool):
         refuse_foreign(source)
@@ -128,7 +128,7 @@ async def _see_out(
     ctx.lingers_at(where)
     with trio.CancelScope(shield=True), ctx.busy():
         try:
-            if cancelled and (pids := leftovers.pids()):
+            if cancelled and (pids := leftovers.own_pids()):
                 await trio.to_thread.run_sync(end_trees, pids, patience, limiter=trio.CapacityLimiter(1))
             for what in await bridge.to_asyncio(end, name=f"end of call {ctx.call_id}"):
                 ctx.left_running(what)
