@@ -93,3 +93,37 @@ async def test_a_call_that_is_not_cancelled_gets_its_childs_code():
 
     async with open_test_session(codes) as session:
         assert (await session.call("codes")).value == [1, 130, -9]
+
+
+# Either tool would spend 200 s in waits for the loop, which is blocked or, in a fork, gone.
+WITHOUT_A_LOOP = """
+import multiprocessing, subprocess, threading, trio
+from trio_tools import Timeouts, open_runtime
+
+def fail(code):
+    for _ in range(100):
+        subprocess.run(f"exit {code}", shell=True)
+
+def blocks() -> None:
+    done = threading.Event()
+    trio.from_thread.run_sync(trio.lowlevel.current_trio_token).run_sync_soon(done.wait)
+    fail(1)
+    done.set()
+
+def forks() -> None:
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply(fail, [130])
+
+async def main():
+    async with open_runtime([blocks, forks], timeouts=Timeouts(grace=10)) as runtime:
+        async with runtime.open_session() as session:
+            assert (await session.call("blocks")).ok and (await session.call("forks")).ok
+
+trio.run(main)
+"""
+
+
+async def test_a_failure_waits_for_no_loop_without_a_terminal_or_in_a_fork():
+    with trio.fail_after(60):
+        async with open_process_tree([sys.executable, "-c", WITHOUT_A_LOOP], cwd=ROOT) as tree:
+            assert await tree.wait() == 0

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -11,7 +12,7 @@ import trio
 
 from tests.processes.watching import ROOT, is_alive, linux_only
 from tests.threads.test_waits import cancelled
-from trio_tools import Context, Timeouts
+from trio_tools import Call, Context, Timeouts
 from trio_tools.testing import open_test_session
 
 pytestmark = linux_only
@@ -51,6 +52,24 @@ async def test_the_result_names_the_calls_daemon_and_no_earlier_one(start_daemon
     assert earlier.ok and not earlier.still_running
     assert (result.status, result.still_running) == ("interrupted", True)
     assert f"`sleep` (pid {pids[0]})" in result.text and f"pid {earlier.value}" not in result.text
+
+
+async def test_another_calls_daemon_is_not_blamed_on_a_call_that_ran_no_command(start_daemon):
+    napping = threading.Event()
+
+    def nap():
+        napping.set()
+        while True:
+            time.sleep(0.01)
+
+    def serve(ctx: Context):
+        napping.wait(60)
+        start_daemon()
+        ctx.session.interrupt()
+
+    async with open_test_session(nap, serve, timeouts=Timeouts(grace=3)) as session:
+        result, _ = await session.run([Call("c1", "nap"), Call("c2", "serve")])
+    assert (result.status, result.still_running) == ("interrupted", False)
 
 
 async def test_a_daemon_of_a_process_that_was_already_running_is_not_named():

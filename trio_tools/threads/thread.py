@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -17,7 +18,7 @@ import trio
 from ..scopes import leaves, real_time, user_line
 from .children import children_of, end_trees, present_children
 from .daemons import daemons_since, set_mark
-from .exits import listen
+from .exits import OF_CTRL_C, listen, may_be_ctrl_c, waiters_since
 from .sleeps import cut_short
 from .trap import ThreadCancelled, Trap, can_trap
 from .waits import Wait, current_wait, find_target
@@ -32,7 +33,6 @@ _LONGEST_SHARE, _LONGEST_PAUSE = 2.0, 0.25
 _SHARED = ("logging.", "importlib.", "httpcore._sync.http2.", "httpcore2._sync.http2.")
 _EVENT_LOOPS = ("asyncio.", "trio.")
 
-_OF_CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)  # how a child ends, and how a shell reports that
 _TURNS = 16  # of the loop; several times what a signal takes to become a cancellation
 
 
@@ -119,7 +119,7 @@ class ToolThread(Generic[T]):
             if not self._claim.acquire(blocking=False):
                 return
             self._trap, self._native_id = Trap(), threading.get_native_id()
-            self._inherited = present_children()  # Trio reuses its threads
+            self._began, self._inherited = time.monotonic(), present_children()  # Trio reuses its threads
             self._base = sys._getframe()
             listen(None if self._shield else self._on_exit)
             ending: outcome.Outcome[T] = outcome.capture(self._work)
@@ -136,7 +136,7 @@ class ToolThread(Generic[T]):
 
     def _on_exit(self, returncode: int) -> None:
         """In the thread. A child may have failed of the very Ctrl-C that is about to cancel us."""
-        if (returncode <= 0 and returncode not in _OF_CTRL_C) or self._is_unwinding():
+        if not may_be_ctrl_c(returncode) or self._is_unwinding():
             return
         if any(_module(frame).startswith(_SHARED + _EVENT_LOOPS) for frame in self._stack()):
             return
@@ -147,7 +147,7 @@ class ToolThread(Generic[T]):
                 self._token.run_sync_soon(partial(turn, left - 1) if left else news.set)
 
         # Where Ctrl-C is likely we wait longer, since another thread may have to pass it on to the loop.
-        if returncode not in _OF_CTRL_C:
+        if returncode not in OF_CTRL_C:
             turn(_TURNS)
         if not self._cancelled:
             news.wait(self._share(_TO_FINISH))
@@ -196,7 +196,9 @@ class ToolThread(Generic[T]):
         finally:
             if self._outcome is None:
                 self._busy.acquire()
-        if self._mark is not None:
+        # If only other threads ran commands, any daemon is theirs. If none did, `os.system` may have.
+        waiters = waiters_since(self._began)
+        if self._mark is not None and (not waiters or self._trap.thread in waiters):
             self.left_running = daemons_since(self._mark)
 
     def _try_to_stop(self, wait: Wait) -> None:
