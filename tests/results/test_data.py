@@ -26,6 +26,7 @@ import pandas as pd
 import pydantic
 import pytest
 import trio
+import trio.testing
 
 from tests.journal.helpers import ROOT, journalled, stored_calls
 from trio_tools import Call, CodeMode, Image, Reply, Result, tool
@@ -90,6 +91,8 @@ def random_value(rng, depth):
             (lambda made: types.MappingProxyType({"m": made}), {"m": items}),
             (lambda made: types.SimpleNamespace(rows=made), {"rows": items}),
             (lambda made: collections.OrderedDict(rows=made), {"rows": items}),
+            (lambda made: collections.UserList([made]), [items]),
+            (lambda made: {1: made}.values(), [items]),
             (lambda made: Pair(made, 1), [items, 1]),
             (Page, {"rows": items}),
             (lambda made: Model(rows=made), {"rows": items}),
@@ -112,7 +115,9 @@ def test_many_more_random_values_become_their_data():
     rng = random.Random(12)
     for _ in range(1000):
         make, data = random_value(rng, 4)
-        assert json.loads(as_data(make()).json) == data
+        converted = as_data(make())
+        assert json.loads(converted.json) == data
+        assert json.loads(as_data(converted.value).json) == data  # as it is again after a hook
 
 
 def query(sql):
@@ -152,6 +157,7 @@ TABLES = [
     (lambda: sales().groupby("city").agg({"total": ["sum"]})[:1], [{"city": "a", "total.sum": 3.5}]),
     (lambda: sales().total, [1.5, None, 2.0]),
     (lambda: sales().city.value_counts(), {"a": 2, "b": 1}),
+    (lambda: pd.Series([1, 2], ["a", "a"]), [{"index": "a", "value": n} for n in (1, 2)]),
     (lambda: pd.Series([5, 5, 7]).value_counts(), {"5": 2, "7": 1}),
     (lambda: [sales().columns, sales().city.unique()], [["city", "year", "total"], ["a", "b"]]),
     (lambda: [pd.NaT, pd.NA, pd.Timestamp("2024-01-02")], [None, None, "2024-01-02T00:00:00"]),
@@ -281,12 +287,13 @@ def shared(width, depth):
         lambda: shared(2, 100),
         lambda: ["x" * 2**20] * 2**20,
         lambda: range(10**12),
+        lambda: pd.DataFrame({"a": [iter([1])]}),
         lambda: dict.fromkeys(range(2_000_001)),
         lambda: np.broadcast_to(0, (10**6, 10**6)),
         lambda: [np.zeros(10**5)] * 10**5,
     ],
 )
-async def test_a_value_past_the_limit_is_refused(make):
+async def test_a_value_that_cannot_be_kept_whole_is_refused(make):
     async with open_test_session(tool(lambda: make(), name="give")) as session:
         result = await session.call("give")
     assert (result.status, result.error.kind, result.started) == ("failed", "invalid_output", True)
@@ -456,6 +463,11 @@ async def test_large_values_that_come_together_are_read_in_separate_turns_of_the
     assert len(set(read_in)) == 8
 
 
+class MultiDict(dict):
+    def values(self):
+        return [each[0] for each in super().values()]
+
+
 def awkward_values():
     shared_rows = [{"n": n} for n in range(9)]
     yield from ("é\n\ud800" * 99, ["é\n" * 99], "é".encode() * 99, [b"a" * 200 + b"\xff"], 1 << 900)
@@ -463,6 +475,8 @@ def awkward_values():
     yield from ([Model(rows=shared_rows), shared_rows, shared_rows], {frozenset: range(20)}.values())
     yield from (np.zeros((2, 30)), np.zeros((30, 1)), pd.Series(range(40), map(str, range(40))))
     yield from (pd.DataFrame({"n": range(80)}), pd.DataFrame({"n": range(80)})[::2], pd.Index(range(40)))
+    yield from (MultiDict(a=[1] * 9), np.ones((2, 9)).view(np.matrix), np.dtype((float, (9,))), range(9))
+    yield from (pd.Series(range(9), [*"abcdefgh", "a"]), pd.Series(range(9), [*"aabcdefgh"]), np.zeros(0))
     yield from (make() for make, _ in TABLES)
     yield [Image(b"", "image/png"), object, "a" * 200, {0.5, None}, datetime.date.min]
 
@@ -498,18 +512,18 @@ def test_a_cycle_that_a_models_serializer_leaves_out_is_no_fault():
     assert as_data(root).json == b'{"parent":false,"children":[{"parent":true,"children":[]}]}'
 
 
-def test_other_tasks_run_while_a_large_value_is_read_and_cannot_shift_its_rows(monkeypatch):
+def test_other_tasks_run_while_a_large_value_is_read_and_cannot_tear_it(monkeypatch):
     monkeypatch.setattr(pieces, "_STRETCH", 0)
 
     async def drain(rows, sleep):
         for _ in range(8):
             await sleep(0)
-            del rows[-1]
+            rows[0][0] += rows[-1].pop()
 
     async def convert(rows, left):
-        before = list(rows)
-        assert json.loads((await paced_data(rows)).json) == before
-        left.append(len(rows))
+        total = sum(map(sum, rows))
+        assert sum(map(sum, json.loads((await paced_data(Reply(rows))).json))) == total
+        left.append(len(rows[-1]))
 
     async def on_trio(rows, left):
         async with trio.open_nursery() as nursery:
@@ -520,6 +534,39 @@ def test_other_tasks_run_while_a_large_value_is_read_and_cannot_shift_its_rows(m
         await asyncio.gather(convert(rows, left), drain(rows, asyncio.sleep))
 
     left = []
-    trio.run(on_trio, list(range(200_000)), left)
-    asyncio.run(on_asyncio(list(range(200_000)), left))
-    assert left == [200_000 - 8] * 2
+    trio.run(on_trio, [[1] * 10 for _ in range(20_000)], left)
+    asyncio.run(on_asyncio([[1] * 10 for _ in range(20_000)], left))
+    assert left == [2, 2]
+
+
+async def test_a_small_value_does_not_wait_behind_large_ones():
+    await paced_data("x" * 5_000_000)
+    with trio.testing.assert_no_checkpoints():
+        assert (await paced_data({"rows": [datetime.date.min]})).json == b'{"rows":["0001-01-01"]}'
+
+
+@pytest.mark.parametrize("interrupts", [False, True])
+async def test_a_value_being_read_takes_no_virtual_time_and_can_be_interrupted(
+    autojump_clock, monkeypatch, interrupts
+):
+    monkeypatch.setattr(pieces, "_STRETCH", 0)
+    reading = trio.Event()
+
+    def rows():
+        reading.set()
+        yield from range(300)
+
+    async def give():
+        await trio.sleep(1)
+        return rows()
+
+    async def interrupt():
+        await reading.wait()
+        if interrupts:
+            session.interrupt()
+
+    async with open_test_session(tool(give, timeout=1.001)) as session, trio.open_nursery() as nursery:
+        nursery.start_soon(interrupt)
+        result = await session.call("give")
+    assert (result.status, result.value) == (("interrupted", None) if interrupts else ("ok", [*range(300)]))
+    assert result.elapsed == 1

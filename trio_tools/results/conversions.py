@@ -59,8 +59,12 @@ def is_tabular(kind: Any) -> bool:
     return issubclass(kind, tuple(bases)) or kind.__name__ in _MISSING
 
 
-def from_tabular(value: Any, rows: slice = slice(None)) -> Any:
-    """A value of sqlite3, numpy or pandas, or some of its rows, as Python's own lists, dicts and scalars."""
+def from_tabular(value: Any, rows: slice = slice(None), keyed: bool = True) -> Any:
+    """A value of sqlite3, numpy or pandas, or some of its rows, as Python's own lists, dicts and scalars.
+
+    A Series with labels is a dict, unless they repeat. Whoever reads one in parts must find that out, and
+    then start again without `keyed`.
+    """
     kind = type(value)  # a frame answers for its columns' names too
     if kind.__name__ in _MISSING:
         return None
@@ -69,7 +73,7 @@ def from_tabular(value: Any, rows: slice = slice(None)) -> Any:
     if hasattr(kind, "columns"):
         return _frame_rows(value.iloc[rows], _is_positions(value.index))
     if hasattr(kind, "isna"):
-        return _series(value, rows) if hasattr(kind, "index") else _cells(value[rows])
+        return _series(value, rows, keyed) if hasattr(kind, "index") else _cells(value[rows])
     if hasattr(kind, "dtype"):
         return _array(value[rows] if value.ndim else value)
     return str(value)
@@ -87,11 +91,15 @@ def _frame_rows(frame: Any, without_index: bool) -> list[dict[str, object]]:
     return [dict(zip(keys, row, strict=True)) for row in rows]
 
 
-def _series(series: Any, rows: slice) -> object:
-    index, part = series.index, series.iloc[rows]
-    if index.nlevels > 1 or not index.is_unique:
-        return _frame_rows(part.to_frame("value" if part.name is None else part.name), without_index=False)
-    return _cells(part) if _is_positions(index) else dict(zip(_cells(part.index), _cells(part), strict=True))
+def _series(series: Any, rows: slice, keyed: bool) -> object:
+    part = series.iloc[rows]
+    if _is_positions(series.index):
+        return _cells(part)
+    if keyed and part.index.nlevels == 1:
+        by_label = dict(zip(_cells(part.index), _cells(part), strict=True))
+        if len(by_label) == len(part) or len(part) < len(series):
+            return by_label
+    return _frame_rows(part.to_frame("value" if part.name is None else part.name), without_index=False)
 
 
 def _is_positions(index: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 from ..scopes import never_stalls
-from .measuring import size_of_int, size_of_record
+from .measuring import Measure, NotOnePieceError, size_of_int, size_of_record
 from .pieces import Conversion, Steps, finish
 from .reply import Image, Reply, images_in
 from .text import TextLimit, clip
@@ -74,10 +74,20 @@ async def paced_data(returned: object, cancelled: Callable[[], bool] | None = No
     """`as_data` on an event loop. It waits, and can be cancelled, only where large values need the time."""
     if data := _ready(returned, _LARGE):
         return data
+    data, paused = await _in_stretches(returned, cancelled)
+    if not paused or isinstance(data.value, (str, bytes)):
+        return data
+    # Another task may have changed it during a pause, and left us with half of each state.
+    again, _ = await _in_stretches(data.value, cancelled)
+    return data if again.json == data.json else as_data(data.reply or data.value, cancelled)
+
+
+async def _in_stretches(returned: object, cancelled: Callable[[], bool] | None) -> tuple[Data, bool]:
+    """The data, and whether other tasks ran while it was being made."""
     conversion = Conversion(cancelled, reads_iterators=True)
-    steps, tick = _steps(returned, conversion), _current_tick()
+    steps, tick, paused = _steps(returned, conversion), _current_tick(), False
     while True:
-        if tick.size > _MOST_IN_A_TICK:
+        if tick.size > _MOST_IN_A_TICK and (paused or not _is_small(returned)):
             await tick.wait_for_room()
         conversion.begin_stretch()
         try:
@@ -87,8 +97,19 @@ async def paced_data(returned: object, cancelled: Callable[[], bool] | None = No
         except StopIteration as stop:
             if stop.value.size > _LARGE:
                 tick.add(stop.value.size)
-            return stop.value  # type: ignore[no-any-return]
+            return stop.value, paused
         tick.add(_MOST_IN_A_TICK + 1)
+        paused = True
+
+
+def _is_small(value: object) -> bool:
+    measure = Measure((), reads_iterators=True)
+    measure.most = _LARGE
+    try:
+        measure.add(value)
+    except (NotOnePieceError, RecursionError):
+        return False
+    return not measure.unopened
 
 
 def peek(value: object) -> Data:

@@ -8,7 +8,7 @@ import functools
 import gc
 import io
 import operator
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Container, Iterator
 from itertools import chain
 from types import NoneType, SimpleNamespace
@@ -71,6 +71,8 @@ class Measure:
     def __init__(self, split: Container[int], reads_iterators: bool) -> None:
         self._split = split  # the ids of objects that are known not to be one piece
         self._reads_iterators = reads_iterators
+        self.unopened: set[type] = set()
+        """The kinds of table and collection found. What they hold is counted only as they are written."""
 
     def add(self, value: object) -> None:
         """Count `value`, or raise `NotOnePieceError` as soon as it is found to be more than a piece."""
@@ -120,6 +122,8 @@ class Measure:
             self._add_alike(dict, list(map(fields_of, items)))
         elif kind is Image:
             self.has_images = True
+        elif hasattr(kind, "__len__"):
+            self.unopened.add(kind)
 
     def _add_dicts(self, dicts: list[Any], count: int) -> None:
         # The quickest way to all the values. It gives just those only if every key is a string.
@@ -140,6 +144,12 @@ class Measure:
 def keys_may_merge(kinds: set[type]) -> bool:
     """Whether two keys of these types could be written alike, as `1` and `"1"` are."""
     return kinds not in ({int}, {str})
+
+
+def entries_of(value: dict[Any, Any]) -> tuple[list[Any], list[Any]]:
+    """The keys and values that pydantic writes. A subclass may show fewer: a multi-dict, only the first."""
+    kind: Any = OrderedDict if isinstance(value, OrderedDict) else dict
+    return list(kind.keys(value)), list(kind.values(value))
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:

@@ -25,6 +25,7 @@ from .measuring import (
     Measure,
     NotOnePieceError,
     check_size,
+    entries_of,
     fields_of,
     keys_may_merge,
     size_of_int,
@@ -109,8 +110,11 @@ class Conversion:
     def _try_piece(self, value: object, keep: slice) -> bool:
         measure, before = self.measure, self.measure.size
         measure.most = before + _PIECE
+        measure.unopened.clear()
         try:
             measure.add(value)
+            if self._only_measures and not all(map(is_tabular, measure.unopened)):
+                raise NotOnePieceError  # it may hold an iterator, which only a split puts back
             self._write(value, keep)
         except (NotOnePieceError, RecursionError):
             measure.size = before
@@ -182,19 +186,21 @@ class Conversion:
             yield from self._split_bytes(bytes(value))
         elif isinstance(value, dict):
             if changes := (yield from self._split_dict(value)):
-                return {**value, **changes}
+                return dict(zip(*entries_of(value), strict=True)) | changes
         elif isinstance(value, SEQUENCES):
             return (yield from self._split_sequence(value))
         elif isinstance(value, Iterator) and not self.measure.is_misread(kind):
             return (yield from self._split_iterator(value))
         elif (fields := fields_of(value)) is not None:
             return (yield from self._split_record(value, fields))
-        elif is_tabular(kind) and len(getattr(value, "shape", ())) > 0:
-            yield from self._split_table(value)
+        elif is_tabular(kind) and hasattr(kind, "__array__") and value.shape:
+            if (yield from self._split_table(value)):
+                raise unusable("it holds a table that holds an iterator")
         elif isinstance(value, Mapping):
-            yield from self._split_dict(dict(value))
+            if changes := (yield from self._split_dict(entries := dict(value))):
+                return entries | changes
         elif isinstance(value, _COLLECTIONS) and not (isinstance(value, UserString) or is_tabular(kind)):
-            yield from self._split_sequence(value)
+            return (yield from self._split_sequence(value))
         else:
             self._grow(size_of_int(value) if isinstance(value, int) else 0)
             self._write_indivisible(value, _WHOLE)
@@ -220,7 +226,8 @@ class Conversion:
 
     def _split_sequence(self, value: Any) -> Steps[object]:
         check_size(ITEM_SIZE * len(value))
-        items = list(value)  # other code may change the original between two steps
+        # Other code may change the original between two steps. Two kinds would be slow to list.
+        items: Any = value[:] if isinstance(value, (range, array.array)) else list(value)
         if not (changes := (yield from self._write_members(_taker(iter(items))))):
             return value
         _apply(changes, items)
@@ -247,7 +254,7 @@ class Conversion:
         """Gives only the entries that change."""
         if len(value) > _MAX_KEYS:
             raise unusable(f"it holds a dict of over {_MAX_KEYS:,} keys")
-        keys, items = list(value), list(value.values())
+        keys, items = entries_of(value)
         kinds: set[type] = set()
         for part in _slices(keys, _PIECE // ITEM_SIZE):
             kinds.update(map(type, part))
@@ -269,24 +276,26 @@ class Conversion:
             self._write_indivisible(read, _WHOLE)
         return read
 
-    def _split_table(self, table: Any) -> Steps[None]:
-        check_size(ITEM_SIZE * (cells := _cells_in(table)))
+    def _split_table(self, table: Any) -> Steps[bool]:
+        """Gives whether a cell holds an iterator, whose items could not be put back."""
+        check_size(size := _least_size(table))
         length = table.shape[0]
-        count = _PIECE // ITEM_SIZE // 2 * length // cells
+        count = _PIECE // 2 * length // size
         if hasattr(type(table), "columns"):
             count = max(count, _FEWEST_ROWS)
         elif not count:  # each row of this array must be split too
-            yield from self._split_sequence(table)
-            return
-        first = from_tabular(table, slice(count))
-        rest = (from_tabular(table, slice(start, start + count)) for start in range(count, length, count))
-        if isinstance(first, dict):
-            for part in rest:
-                first.update(part)
+            table = getattr(table, "A", table)  # a matrix's rows are matrices
+            return (yield from self._split_sequence(table)) is not table
+        rows = [slice(start, start + count) for start in range(0, length or 1, count)]
+        if isinstance(first := from_tabular(table, rows[0]), dict):
+            for part in rows[1:]:
+                first.update(from_tabular(table, part))
                 yield
-            yield from self._split_dict(first)
-        else:
-            yield from self._write_members(_taker(chain(first, chain.from_iterable(rest))))
+            if len(first) == length:
+                return bool((yield from self._split_dict(first)))
+            first = from_tabular(table, rows[0], keyed=False)
+        rest = (from_tabular(table, part, keyed=False) for part in rows[1:])
+        return bool((yield from self._write_members(_taker(chain(first, chain.from_iterable(rest))))))
 
     def _write_members(
         self, take: Callable[[int], list[Any]], keyed: bool = False
@@ -341,7 +350,7 @@ class Conversion:
         """What stands for `value`. Its own code, such as its `repr`, runs once for a batch."""
         try:
             if id(value) not in self._converted:
-                self._make_room(ITEM_SIZE * _cells_in(value))
+                self._make_room(_least_size(value))
                 self._converted[id(value)] = value, self._plain(value)
             plain = self._converted[id(value)][1]
             if not self._is_indivisible:
@@ -393,11 +402,11 @@ def finish(steps: Steps[T], conversion: Conversion) -> T:
             return stop.value  # type: ignore[no-any-return]
 
 
-def _cells_in(value: Any) -> int:
+def _least_size(value: Any) -> int:
     kind: Any = type(value)
     if is_tabular(kind):
-        return math.prod(length or 1 for length in getattr(value, "shape", ()))
-    return len(value) if isinstance(value, (Mapping, *_COLLECTIONS)) else 0
+        return ITEM_SIZE * math.prod(length or 1 for length in getattr(value, "shape", ()))
+    return ITEM_SIZE * len(value) if isinstance(value, (Mapping, *_COLLECTIONS)) else 0
 
 
 def _slices(whole: Any, length: int = _PIECE) -> Iterator[Any]:

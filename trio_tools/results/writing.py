@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import pydantic_core
 
 from .conversions import BYTES_MARK, escape_key, spell_bytes
-from .measuring import BINARY, SEQUENCES, Measure, fields_of
+from .measuring import BINARY, SEQUENCES, Measure, entries_of, fields_of
 
 Convert: TypeAlias = Callable[[Any], object]
 """Gives what stands for an object that pydantic does not know, and adds that to the measure."""
@@ -65,11 +65,12 @@ class _Mender:
         if isinstance(value, SEQUENCES):
             return list(map(self._mend, value))
         if isinstance(value, dict):
-            keys = [key_as_text(key, self._convert) for key in value]
+            keys, items = entries_of(value)
+            keys = [key_as_text(key, self._convert) for key in keys]
             if len(set(keys)) < len(keys):
                 raise ValueError("two keys would merge")
-            items = map(self._mend, value.values())
-            return dict(zip(map(escape_key, keys) if self._spell else keys, items, strict=True))
+            names = map(escape_key, keys) if self._spell else keys
+            return dict(zip(names, map(self._mend, items), strict=True))
         if (fields := fields_of(value)) is None:
             return self._convert(value) if self._measure.is_misread(type(value)) else value
         return self._mend(self._by_its_serializer(value) if writes_itself(value) else fields)
