@@ -12,7 +12,7 @@ import trio
 from typing_extensions import TypedDict
 
 from tests.benchmarks.figures import Figure
-from tests.core.test_arguments import LEAF, And, Eq, Or, awkward_case, outcome, twins
+from tests.core.test_arguments import LEAF, And, Eq, Or, Page, awkward_case, outcome, twins
 from trio_tools import Tool, tool
 from trio_tools.testing import open_test_session
 
@@ -28,6 +28,7 @@ class Row(TypedDict):
 SHAPES = {
     "numbers as strings": (list[int], str),
     "rows": (list[Row], lambda n: {"id": n, "name": f"row {n}", "score": n / 7}),
+    "rows with slips": (list[Page], lambda n: {"size": None, "after": "a"}),
     "tagged models": (list[And | Or | Eq], lambda n: {**LEAF}),
     "a wide object": (dict[str, int], int),
     "a set": (set[int], int),

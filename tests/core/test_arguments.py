@@ -399,6 +399,26 @@ def test_a_slip_is_forgiven_beside_more_rows_than_are_searched_for_slips():
         assert outcome(target, {"items": [{"n": 1}] * 100_000, "limit": None}).startswith("limit: ")
 
 
+def test_slips_are_forgiven_in_many_rows_and_beside_a_large_file():
+    def save(items: list[Page], text: str = "", limit: int = 5): ...
+
+    rows, text = [{"size": None, "after": "a"}, {"size": "7", "after": "b"}] * 5000, 'f("a", b)\n' * 300_000
+    for target, encode in itertools.product(twins(save), (dict, json.dumps)):
+        items = outcome(target, encode({"items": rows}))["items"]
+        assert [dict(each).get("size", 20) for each in items] == [20, 7] * 5000
+        assert outcome(target, encode({"items": [], "text": text, "limit": None}))["text"] == text
+        assert outcome(target, json.dumps(json.dumps({"items": [], "text": text})))["text"] == text
+        assert outcome(target, '{"items": [], "text": "' + "a\n" * 2_000_000 + '"}')["text"][-2:] == "a\n"
+
+
+def test_a_wide_union_counts_as_work():
+    target = taking("t", {"items": {"oneOf": [{"const": f"c{n}", "title": "A"} for n in range(400)]}})
+    assert outcome(target, {"items": ["c399"] * 5000}) == {"items": ["c399"] * 5000}
+    assert outcome(target, {"items": ["c0", "x"]}).startswith("items.1: 'x' is not 'c0'")
+    assert "so many alternatives" in outcome(target, {"items": ["c399"] * 50_000})
+    assert "x-work" not in repr(target.input_schema)
+
+
 def test_an_error_shows_nothing_of_how_work_is_counted():
     def take(items: list[Row] | set[int]): ...
 

@@ -116,7 +116,7 @@ def test_unwrapping_a_recursive_union_visits_each_level_once():
 
     deep = functools.reduce(lambda inner, _: {"of": inner}, range(60), "leaf")
     schema = tool(query).input_schema
-    assert forgive({"where": json.dumps(deep)}, schema, Budget(), convert_scalars=False) == {"where": deep}
+    assert forgive({"where": json.dumps(deep)}, schema, Budget(), 0, convert_scalars=False) == {"where": deep}
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ Checked: TypeAlias = dict[str, Any] | Callable[[], str]
 """The validated arguments, or a function that says what is wrong with them."""
 
 _MOST_ENCODINGS = 3
+_MORE_FOR_SLIPS = MAX_WORK * 2 // 5
 
 
 class InvalidArguments(ValueError):
@@ -55,9 +56,9 @@ class Parameters(ABC):
                     budget.spend(weigh_text(raw))
                 if not self.is_typed:
                     raw = _as_object(raw)
-            if callable(checked := self.check(raw, budget)) and budget.spent <= MAX_WORK // 2:
-                forgiven = forgive(_as_object(raw), self.schema, budget, not self.is_typed)
-                checked = self.check(forgiven, budget)
+            size = budget.spent
+            if callable(checked := self.check(raw, budget)):
+                checked = self._check_again(raw, checked, budget, budget.spent - size)
             if callable(checked):
                 raise InvalidArguments(checked())
             return checked
@@ -68,6 +69,14 @@ class Parameters(ABC):
         finally:
             if collecting:
                 gc.enable()
+
+    def _check_again(self, raw: object, failed: Checked, budget: Budget, work: int) -> Checked:
+        """With slips forgiven, if the budget has room for the `work` that the `failed` check took."""
+        arguments = _as_object(raw)
+        if (spent := max(0, budget.spent - _MORE_FOR_SLIPS) + weigh(arguments)) + work > MAX_WORK:
+            return failed
+        budget.spent = spent
+        return self.check(forgive(arguments, self.schema, budget, work, not self.is_typed), budget)
 
     def revise(
         self, raw: object, validated: dict[str, Any], changed: object

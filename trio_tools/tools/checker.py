@@ -5,6 +5,7 @@ exponential in a recursive union, and each copies the value. So we find out what
 the root, into the likeliest alternative only.
 """
 
+import copy
 import functools
 import json
 import re
@@ -16,7 +17,7 @@ from typing import Any, TypeAlias
 
 from .dialects import Schema, flatten, resolve, tags_of, types_of
 from .names import nearest
-from .patterns import TimedPattern, read_pattern, slow_patterns
+from .patterns import TimedPattern, objects_in, read_pattern, slow_patterns
 from .sizes import MAX_WORK, Budget, TooLarge, running, weigh
 
 Path: TypeAlias = tuple[object, ...]
@@ -29,6 +30,8 @@ _LONGEST_PROBLEM = 400
 _WORK_OF_DESCENT, _SECONDS_OF_DESCENT = MAX_WORK // 2, 0.02
 _BATCH = 256
 _FEW_ITEMS, _PER_UNIQUE_ITEM = 8, 6
+_FEW_ALTERNATIVES, _ALTERNATIVES_PER_UNIT, _PER_CALLBACK = 16, 4, 8
+_WORK = "x-work"
 _LONG_INTEGER = re.compile(r"[\[ ]-?\d{17}")
 _UNEXPLAINED = "something in it does not fit the schema"
 _RULES = {
@@ -82,8 +85,8 @@ class SchemaChecker:
     """Checks values against a schema that `read_schema` gave. It is compiled at the first check."""
 
     def __init__(self, schema: Schema) -> None:
-        self._root = schema
-        self._compiled: dict[tuple[int, str | None], Callable[[Any], bool]] = {}
+        self._schema = schema
+        self._compiled: dict[tuple[int, str | None, str | None], Callable[[Any], bool]] = {}
 
     def explain(self, value: object) -> str | None:
         """What is wrong with `value`, in a line for a model, or `None` if it is valid."""
@@ -112,12 +115,22 @@ class SchemaChecker:
             return _UNEXPLAINED
 
     @functools.cached_property
+    def _root(self) -> Schema:
+        """The schema, with each wide union marked by the work of trying it on one value."""
+        if not any(map(_work_of_union, objects_in(self._schema))):
+            return self._schema
+        root = copy.deepcopy(self._schema)
+        for union in filter(_work_of_union, objects_in(root)):
+            union[_WORK] = _work_of_union(union)
+        return root
+
+    @functools.cached_property
     def _is_timed(self) -> bool:
         return bool(self._name_patterns or slow_patterns(self._root, "pattern"))
 
     @functools.cached_property
     def _spends(self) -> bool:
-        return self._is_timed or "'uniqueItems'" in repr(self._root)
+        return self._is_timed or self._root is not self._schema or "'uniqueItems'" in repr(self._root)
 
     @functools.cached_property
     def _name_patterns(self) -> list[TimedPattern]:
@@ -132,20 +145,41 @@ class SchemaChecker:
             # Its references lead into the root, so it joins the definitions there, and is entered by address.
             root = {**self._root, "$id": "urn:root", "$defs": {**self._root.get("$defs", {}), "$part": part}}
             part = {"$ref": "urn:root#/$defs/$part", "$defs": {"root": root}}
-        keywords: Any = {"uniqueItems": _UniqueItems, **({"pattern": TimedPattern} if self._is_timed else {})}
+        keywords: dict[str, Any] = {"uniqueItems": _UniqueItems}
+        if self._root is not self._schema:
+            keywords[_WORK] = _Work
+        if self._is_timed:
+            keywords["pattern"] = TimedPattern
         return jsonschema_rs.Draft202012Validator(part, offline=True, keywords=keywords).is_valid
 
-    def _passes(self, schema: Schema | bool, value: object, keyword: str | None = None) -> bool:
-        """Whether `value` fits a part of the schema, or one keyword of that part."""
+    def _passes(
+        self, schema: Schema | bool, value: object, keyword: str | None = None, read_as: str | None = None
+    ) -> bool:
+        """Whether `value` fits a part of the schema, or one keyword of it, perhaps `read_as` another."""
         if isinstance(schema, bool):
             return schema
-        if (key := (id(schema), keyword)) not in self._compiled:
-            part = schema if keyword is None else {keyword: schema[keyword]}
+        if (key := (id(schema), keyword, read_as)) not in self._compiled:
+            part = schema if keyword is None else {read_as or keyword: schema[keyword]}
             self._compiled[key] = self._compile(part)
         try:
             return self._compiled[key](value)
         except ValueError:  # a rule applies to something that JSON cannot hold
             return False
+
+
+def _work_of_union(schema: Schema) -> int:
+    count = sum(len(each) for each in map(schema.get, ("anyOf", "oneOf")) if isinstance(each, list))
+    return 0 if count <= _FEW_ALTERNATIVES else _PER_CALLBACK + count // _ALTERNATIVES_PER_UNIT
+
+
+class _Work:
+    """A keyword that only spends its value."""
+
+    def __init__(self, parent_schema: object, value: int, schema_path: object) -> None:
+        self._work = value
+
+    def validate(self, instance: object) -> None:
+        running.get().spend(self._work, "too many values for so many alternatives; send them in parts")
 
 
 class _UniqueItems:
@@ -216,11 +250,12 @@ class _Descent:
         for part in self._also(schema, value):
             yield from self.problems(part, value, path, seen)
         for keyword in ("anyOf", "oneOf"):
-            fitting = sum(self._passes(choice, value) for choice in schema.get(keyword, [True]))
-            if not fitting:
-                yield from self._union_problems(schema[keyword], value, path, seen)
-            elif fitting > 1 and keyword == "oneOf":
+            if keyword not in schema or self._passes(schema, value, keyword):
+                continue
+            if keyword == "oneOf" and self._passes(schema, value, keyword, "anyOf"):
                 yield path, f"{_brief.repr(value)} fits more than one alternative, and must fit exactly one"
+            else:
+                yield from self._union_problems(schema[keyword], value, path, seen)
 
     def _item_problems(self, schema: Schema, value: Sequence[object], path: Path) -> Iterator[Problem]:
         prefix = schema.get("prefixItems", ())

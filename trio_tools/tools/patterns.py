@@ -53,13 +53,13 @@ def _respell(match: re.Match[str]) -> str:
 
 def slow_patterns(schema: object, keyword: str) -> set[str]:
     """The patterns under `pattern` or `patternProperties`, anywhere in `schema`, that need timing."""
-    found = [each[keyword] for each in _objects_in(schema) if keyword in each]
+    found = [each[keyword] for each in objects_in(schema) if keyword in each]
     if keyword == "patternProperties":
         found = [pattern for each in found if isinstance(each, dict) for pattern in each]
     return {each for each in found if isinstance(each, str) and _MAY_BE_SLOW.search(each)}
 
 
-def _objects_in(value: object) -> Iterator[dict[Any, Any]]:
+def objects_in(value: object) -> Iterator[dict[Any, Any]]:
     pending = [value]
     while pending:
         if isinstance(each := pending.pop(), dict):
@@ -84,7 +84,7 @@ class TimedPattern:
 
     def try_names(self, value: object) -> None:
         """Spend the time of matching each name in `value`, which `patternProperties` does with no timer."""
-        for name in (name for each in _objects_in(value) for name in each if isinstance(name, str)):
+        for name in (name for each in objects_in(value) for name in each if isinstance(name, str)):
             self._match(name)
 
     def _match(self, text: str) -> bool:

@@ -100,7 +100,7 @@ def weigh_text(text: str) -> int:
     if (length := len(text)) > _MAX_LENGTH:
         raise TooLarge(f"JSON text longer than {_MAX_LENGTH:,} characters")
     allowed = (MAX_WORK - length // _CHARACTERS_PER_UNIT) // _PER_VALUE_IN_TEXT
-    count = _count_punctuation(text)
+    count = 0 if text.startswith('"') else _count_punctuation(text)  # encoded twice, it is one string
     # Much of it may be inside strings. Leaving those out is slow if there are many, so then only at need.
     if count > allowed or text.count('"') < count:
         if "\\" in text:

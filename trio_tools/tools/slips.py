@@ -5,19 +5,18 @@ A value is changed only where no alternative of the schema takes its type, so wh
 
 import base64
 import functools
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from pydantic_core import SchemaValidator, core_schema
 
 from .dialects import Schema, flatten, tags_of, types_of
-from .sizes import WIDE, Budget, TooLarge, parse_json, weigh_text
+from .sizes import MAX_WORK, WIDE, Budget, TooLarge, parse_json, weigh_text
 
 _LEFT_OUT = object()
 _MOST_OPTIONS = 256
-_PER_TEXT = 30
-_MOST_WALKED = 12_000  # values, at up to 2 µs each
+_PER_TEXT, _PER_CONTAINER, _PER_MEMBER, _PER_SCALAR, _PER_ALTERNATIVE = 30, 14, 3, 16, 12
 # pydantic's own rules, so that a raw schema takes what a typed tool would.
 _SCALARS = {
     "integer": SchemaValidator(core_schema.int_schema()).validate_python,
@@ -36,23 +35,27 @@ _JSON_TYPES: dict[type, tuple[str, ...]] = {
 
 
 def forgive(
-    arguments: dict[str, Any], schema: Schema, budget: Budget, convert_scalars: bool
+    arguments: dict[str, Any], schema: Schema, budget: Budget, reserved: int, convert_scalars: bool
 ) -> dict[str, Any]:
-    """With the slips put right, in copies. pydantic converts scalars by itself, except for a literal."""
-    forgiven: dict[str, Any] = _Walk(schema, budget, convert_scalars).shape([schema]).forgive(arguments)
+    """With the slips put right, in copies, as far as `budget` goes with `reserved` left for a check.
+
+    pydantic converts scalars by itself, except for a literal.
+    """
+    walk = _Walk(schema, budget, MAX_WORK - max(reserved, MAX_WORK // 4), convert_scalars)
+    forgiven: dict[str, Any] = walk.shape([schema]).forgive(arguments)
     return forgiven
 
 
 class _Walk:
-    def __init__(self, root: Schema, budget: Budget, convert_scalars: bool) -> None:
+    def __init__(self, root: Schema, budget: Budget, most: int, convert_scalars: bool) -> None:
         self.root, self.budget, self.convert_scalars = root, budget, convert_scalars
-        self._left = _MOST_WALKED
+        self._most = max(most, budget.spent + WIDE)  # always enough for the parameters themselves
         self._shapes: dict[tuple[int, ...], _Shape] = {}
 
-    def enters(self, container: Sized) -> bool:
-        """One that is too large to walk is left as it is, so that slips beside it are still forgiven."""
-        if fits := len(container) < self._left:
-            self._left -= len(container) + 1
+    def affords(self, work: int) -> bool:
+        """What is too large to walk is left as it is, so that slips beside it are still forgiven."""
+        if fits := self.budget.spent + work < self._most:
+            self.budget.spent += work
         return fits
 
     def shape(self, parts: Iterable[object]) -> "_Shape":
@@ -72,6 +75,8 @@ class _Shape:
         self._types = {name for option in self._options for name in _types(option)}
         self._objects = [option for option in self._options if "object" in _types(option)]
         self._tags = [tags_of(option, walk.root) for option in self._objects] if self._objects[1:] else []
+        self._tag_names = {name for tags in self._tags for name in tags}
+        self._by_tags: dict[object, _Shape] = {}
         self._arrays = [option for option in self._options if "array" in _types(option)]
         self._longest_prefix = max((len(each.get("prefixItems", ())) for each in self._arrays), default=0)
         self._converts = walk.convert_scalars or any(
@@ -93,7 +98,7 @@ class _Shape:
             parsed = self._parse(value)
             if isinstance(parsed, (dict, list)):
                 return self.forgive(parsed)
-        return self._scalar(value) if self._converts else value
+        return self._scalar(value) if self._converts and self._walk.affords(_PER_SCALAR) else value
 
     def _parse(self, text: str) -> object:
         self._walk.budget.spend(weigh_text(text) + _PER_TEXT)
@@ -102,19 +107,30 @@ class _Shape:
         except ValueError:
             return text
 
-    def _object(self, value: dict[Any, Any]) -> dict[Any, Any]:
-        if self._tags:
+    def _narrowed(self, value: dict[Any, Any]) -> "_Shape":
+        """The alternatives whose tags `value` has."""
+        if not self._walk.affords(2 * _PER_CONTAINER):
+            return self
+        tagged = [(name, value[name]) for name in self._tag_names & value.keys()]
+        key = tuple([(name, tag if type(tag) is str else id(tag)) for name, tag in tagged])
+        if key not in self._by_tags and self._walk.affords(_PER_ALTERNATIVE * len(self._tags)):
             likely = [
                 option
                 for option, tags in zip(self._objects, self._tags, strict=True)
                 if all(value.get(name) is None or value[name] in allowed for name, allowed in tags.items())
             ]
-            if 0 < len(likely) < len(self._objects):
-                return self._walk.shape(likely)._object(value)
+            self._by_tags[key] = self._walk.shape(likely) if 0 < len(likely) < len(self._objects) else self
+        return self._by_tags.get(key, self)
+
+    def _object(self, value: dict[Any, Any]) -> dict[Any, Any]:
+        if self._tags and (shape := self._narrowed(value)) is not self:
+            return shape._object(value)
         (fields, other), forgiven = self._fields, value
         if not other._options and len(value) > len(fields) + WIDE:
             raise TooLarge(f"an object has {len(value):,} fields, where the schema has {len(fields)}")
-        for name, item in value.items() if self._walk.enters(value) else ():
+        if not self._walk.affords(_PER_CONTAINER + _PER_MEMBER * len(value)):
+            return value
+        for name, item in value.items():
             if type(item) in (shape := fields.get(name, other)).settled:
                 continue
             new = _LEFT_OUT if item is None and name in self._optional else shape.forgive(item)
@@ -147,7 +163,7 @@ class _Shape:
 
     def _array(self, value: Any) -> Any:
         is_settled = not self._longest_prefix and self._items[0].settled.issuperset(map(type, value))
-        if is_settled or not self._walk.enters(value):
+        if is_settled or not self._walk.affords(_PER_CONTAINER + _PER_MEMBER * len(value)):
             return value
         *prefix, rest = self._items
         items = [
