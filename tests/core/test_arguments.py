@@ -415,8 +415,29 @@ def test_a_wide_union_counts_as_work():
     target = taking("t", {"items": {"oneOf": [{"const": f"c{n}", "title": "A"} for n in range(400)]}})
     assert outcome(target, {"items": ["c399"] * 5000}) == {"items": ["c399"] * 5000}
     assert outcome(target, {"items": ["c0", "x"]}).startswith("items.1: 'x' is not 'c0'")
-    assert "so many alternatives" in outcome(target, {"items": ["c399"] * 50_000})
+    assert "so costly a schema" in outcome(target, {"items": ["c399"] * 50_000})
     assert "x-work" not in repr(target.input_schema)
+
+
+@pytest.mark.parametrize(
+    ("rule", "item"),
+    [
+        ({"enum": [[n] for n in range(200)]}, [199]),
+        ({"allOf": [{"if": {"const": n}, "then": {"type": "integer"}} for n in range(200)]}, 1),
+        ({"multipleOf": 0.01}, 12.34),
+    ],
+)
+def test_so_do_other_costly_rules(rule, item):
+    target = taking("t", {"items": rule})
+    assert outcome(target, {"items": [item] * 4000}) == {"items": [item] * 4000}
+    assert "so costly a schema" in outcome(target, {"items": [item] * 50_000})
+
+
+def test_a_wide_recursive_union_is_still_tried_once_at_each_level():
+    node = {"$ref": "#/$defs/node"}
+    union = {"anyOf": [{"properties": {"of": node, "tag": {"minimum": -n}}} for n in range(30)]}
+    sent = {"items": nest(40, {}, lambda inner: {"of": inner, "tag": -29})}
+    assert outcome(taking("t", node, **{"$defs": {"node": union}}), sent) == sent
 
 
 def test_an_error_shows_nothing_of_how_work_is_counted():

@@ -99,13 +99,13 @@ class Conversion:
             return value, spelled, spelled
         return value, spelled, (yield from _join([chunk for _, chunk in self._chunks]))
 
-    def _write_text(self, text: str) -> Steps[None]:
-        """A whole value that a model reads as it is, with no quotes."""
-        self._chunks.append((b'"', b""))
+    def _write_text(self, text: str, *, is_whole: bool = True) -> Steps[None]:
+        """A model reads a whole value as it is, with no quotes."""
+        self._put(b'"', b"" if is_whole else None)
         for part in _slices(text):
-            self._chunks.append((dump(part)[_MEMBERS], part.encode(errors="replace")))
+            self._put(dump(part)[_MEMBERS], part.encode(errors="replace") if is_whole else None)
             yield
-        self._chunks.append((b'"', b""))
+        self._put(b'"', b"" if is_whole else None)
 
     def _try_piece(self, value: object, keep: slice) -> bool:
         measure, before = self.measure, self.measure.size
@@ -135,17 +135,16 @@ class Conversion:
                     self._failure = None
             self._is_data = False
         else:
-            kept = spelled[keep]
-            self._chunks.append((kept, kept if shown is spelled else shown[keep]))
+            self._put(spelled[keep], None if shown is spelled else shown[keep])
 
     def _write_indivisible(self, value: object, keep: slice) -> None:
         was, self._is_indivisible = self._is_indivisible, True
         self._write(value, keep)
         self._is_indivisible = was
 
-    def _put(self, json: bytes) -> None:
+    def _put(self, json: bytes, shown: bytes | None = None) -> None:
         if not self._only_measures:
-            self._chunks.append((json, json))
+            self._chunks.append((json, json if shown is None else shown))
 
     def _grow(self, size: int) -> None:
         self.measure.size += size
@@ -177,11 +176,7 @@ class Conversion:
         kind: Any = type(value)
         if isinstance(value, str):
             self._grow(len(value))
-            self._put(b'"')
-            for part in _slices(value):
-                self._put(dump(part)[_MEMBERS])
-                yield
-            self._put(b'"')
+            yield from self._write_text(value, is_whole=False)
         elif isinstance(value, BINARY):
             yield from self._split_bytes(bytes(value))
         elif isinstance(value, dict):

@@ -30,7 +30,7 @@ _LONGEST_PROBLEM = 400
 _WORK_OF_DESCENT, _SECONDS_OF_DESCENT = MAX_WORK // 2, 0.02
 _BATCH = 256
 _FEW_ITEMS, _PER_UNIQUE_ITEM = 8, 6
-_FEW_ALTERNATIVES, _ALTERNATIVES_PER_UNIT, _PER_CALLBACK = 16, 4, 8
+_LITTLE_WORK, _ALTERNATIVES_PER_UNIT, _PER_FRACTION, _PER_CALLBACK = 4, 4, 20, 8
 _WORK = "x-work"
 _LONG_INTEGER = re.compile(r"[\[ ]-?\d{17}")
 _UNEXPLAINED = "something in it does not fit the schema"
@@ -116,12 +116,12 @@ class SchemaChecker:
 
     @functools.cached_property
     def _root(self) -> Schema:
-        """The schema, with each wide union marked by the work of trying it on one value."""
-        if not any(map(_work_of_union, objects_in(self._schema))):
+        """The schema, with each costly part, such as a wide union, marked by its work."""
+        if not any(map(_work_of, objects_in(self._schema))):
             return self._schema
         root = copy.deepcopy(self._schema)
-        for union in filter(_work_of_union, objects_in(root)):
-            union[_WORK] = _work_of_union(union)
+        for part in filter(_work_of, objects_in(root)):
+            part[_WORK] = _work_of(part)
         return root
 
     @functools.cached_property
@@ -167,9 +167,13 @@ class SchemaChecker:
             return False
 
 
-def _work_of_union(schema: Schema) -> int:
-    count = sum(len(each) for each in map(schema.get, ("anyOf", "oneOf")) if isinstance(each, list))
-    return 0 if count <= _FEW_ALTERNATIVES else _PER_CALLBACK + count // _ALTERNATIVES_PER_UNIT
+def _work_of(part: Schema) -> int:
+    """For one value, or 0 if that is no more than its size pays for."""
+    lists = {key: each for key, each in part.items() if isinstance(each, list)}
+    work = (len(lists.get("anyOf", ())) + len(lists.get("oneOf", ()))) // _ALTERNATIVES_PER_UNIT
+    work += len(lists.get("allOf", ())) + sum(isinstance(x, dict | list) for x in lists.get("enum", ()))
+    work += _PER_FRACTION if isinstance(part.get("multipleOf"), float) else 0
+    return 0 if work <= _LITTLE_WORK else work + _PER_CALLBACK
 
 
 class _Work:
@@ -179,7 +183,7 @@ class _Work:
         self._work = value
 
     def validate(self, instance: object) -> None:
-        running.get().spend(self._work, "too many values for so many alternatives; send them in parts")
+        running.get().spend(self._work, "too many values for so costly a schema; send them in parts")
 
 
 class _UniqueItems:

@@ -70,7 +70,7 @@ class _Shape:
     """What may stand at one place in the arguments: a value that fits any of `parts`."""
 
     def __init__(self, walk: _Walk, parts: list[object]) -> None:
-        self._walk, self._parts = walk, parts
+        self._walk = walk
         self._options = _options(parts, walk.root)
         self._types = {name for option in self._options for name in _types(option)}
         self._objects = [option for option in self._options if "object" in _types(option)]
