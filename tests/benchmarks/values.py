@@ -50,6 +50,7 @@ VALUES = {
 }
 HUGE = {
     "a string of 100 MB": lambda: "a line of text\n" * 6_666_666,
+    "a Series of a million labels": lambda: pd.Series(0, [f"key {n}" for n in range(1_000_000)]),
     "a dict of a million keys": lambda: {f"key {n}": n for n in range(1_000_000)},
 }
 REFUSED = {

@@ -71,8 +71,8 @@ class Measure:
     def __init__(self, split: Container[int], reads_iterators: bool) -> None:
         self._split = split  # the ids of objects that are known not to be one piece
         self._reads_iterators = reads_iterators
-        self.unopened: set[type] = set()
-        """The kinds of table and collection found. What they hold is counted only as they are written."""
+        self.unopened: list[Any] = []
+        """One table or collection of each kind. What they hold is counted only as they are written."""
 
     def add(self, value: object) -> None:
         """Count `value`, or raise `NotOnePieceError` as soon as it is found to be more than a piece."""
@@ -123,7 +123,7 @@ class Measure:
         elif kind is Image:
             self.has_images = True
         elif hasattr(kind, "__len__"):
-            self.unopened.add(kind)
+            self.unopened.append(items[0])
 
     def _add_dicts(self, dicts: list[Any], count: int) -> None:
         # The quickest way to all the values. It gives just those only if every key is a string.

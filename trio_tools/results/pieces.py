@@ -113,8 +113,11 @@ class Conversion:
         measure.unopened.clear()
         try:
             measure.add(value)
-            if self._only_measures and not all(map(is_tabular, measure.unopened)):
-                raise NotOnePieceError  # it may hold an iterator, which only a split puts back
+            for each in measure.unopened:
+                if not self._only_measures:  # pydantic's first look at a Series would hash all its labels
+                    self._make_room(_least_size(each))
+                elif not is_tabular(each.__class__):
+                    raise NotOnePieceError  # it may hold an iterator, which only a split puts back
             self._write(value, keep)
         except (NotOnePieceError, RecursionError):
             measure.size = before
