@@ -13,6 +13,7 @@ from typing_extensions import TypedDict
 
 from tests.benchmarks.figures import Figure
 from tests.core.test_arguments import LEAF, And, Eq, Or, Page, awkward_case, outcome, twins
+from tests.core.test_random_schemas import random_case
 from trio_tools import Tool, tool
 from trio_tools.testing import open_test_session
 
@@ -86,6 +87,11 @@ def longest_holds():
         cases = [awkward_case(rng, scale) for _ in range(count)]
         worst = max(milliseconds_held(target, json.dumps(sent)) for target, sent in cases)
         yield Figure(f"Slowest of {count} awkward checks, size x{scale}", worst, "ms", at_most=100)
+    for widest in (3000, 30_000):
+        rng = random.Random(widest)
+        cases = (random_case(rng, widest, deepest=90) for _ in range(500))
+        worst = max(milliseconds_held(target, json.dumps(sent)) for target, sent in cases)
+        yield Figure(f"Slowest of 500 random schemas, up to {widest:,} wide", worst, "ms", at_most=100)
     for name, (annotation, item) in SHAPES.items():
         worst = max(milliseconds_held(*case) for case in near_the_limit(annotation, item))
         yield Figure(f"Slowest check of {name}, up to the limit", worst, "ms", at_most=100)

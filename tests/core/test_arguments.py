@@ -433,6 +433,20 @@ def test_so_do_other_costly_rules(rule, item):
     assert "so costly a schema" in outcome(target, {"items": [item] * 50_000})
 
 
+def test_so_do_many_patterns_for_names():
+    target = taking("t", {"patternProperties": {f"^p{n}_": {"type": "integer"} for n in range(100)}})
+    few, many = ({"items": {f"p1_{n}": n for n in range(count)}} for count in (3000, 50_000))
+    assert outcome(target, few) == few
+    assert "so costly a schema" in outcome(target, many)
+
+
+@pytest.mark.parametrize("rule", [{"uniqueItems": True}, {"pattern": "(?=a)"}])
+def test_so_does_a_rule_that_passes_because_it_is_for_another_type(rule):
+    target = taking("t", {"items": {"allOf": [rule] * 4}})
+    assert outcome(target, {"items": MANY}) == {"items": MANY}
+    assert outcome(target, {"items": MANY * 20}).startswith("too much to check")
+
+
 def test_a_wide_recursive_union_is_still_tried_once_at_each_level():
     node = {"$ref": "#/$defs/node"}
     union = {"anyOf": [{"properties": {"of": node, "tag": {"minimum": -n}}} for n in range(30)]}

@@ -12,6 +12,7 @@ import re
 import reprlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
@@ -28,10 +29,13 @@ _LONGEST_PROBLEM = 400
 # Each level of the descent checks all that is below it again. A large value gets few levels, and more only
 # while they are quick. This decides how exactly a fault is placed, never whether there is one.
 _WORK_OF_DESCENT, _SECONDS_OF_DESCENT = MAX_WORK // 2, 0.02
+_MOST_SECONDS_OF_DESCENT = 0.04  # at any level: a large schema has many parts to compile and to try
 _BATCH = 256
 _FEW_ITEMS, _PER_UNIQUE_ITEM = 8, 6
 _LITTLE_WORK, _ALTERNATIVES_PER_UNIT, _PER_FRACTION, _PER_CALLBACK = 4, 4, 20, 8
+_PATTERNS_PER_PASS = 5
 _WORK = "x-work"
+_TOO_COSTLY = "too many values for so costly a schema; send them in parts"
 _LONG_INTEGER = re.compile(r"[\[ ]-?\d{17}")
 _UNEXPLAINED = "something in it does not fit the schema"
 _RULES = {
@@ -99,6 +103,8 @@ class SchemaChecker:
 
     def fits(self, value: object, budget: Budget) -> bool:
         """Whether `value`, whose size is charged to `budget` already, is valid. May raise `TooLarge`."""
+        if self._extra_passes:
+            budget.spend(budget.spent * self._extra_passes, _TOO_COSTLY)
         if not self._spends:
             return self._passes(self._root, value)
         for pattern in self._name_patterns:
@@ -108,11 +114,8 @@ class SchemaChecker:
     def describe(self, value: object, budget: Budget) -> str:
         """What is wrong with a `value` that does not fit. May raise `TooLarge`."""
         deepest = _WORK_OF_DESCENT // (budget.spent + 1)
-        problems = _Descent(self._root, self._passes, deepest).problems(self._root, value, (), set())
-        try:
-            return budget.run(summarize, problems) or _UNEXPLAINED
-        except RecursionError:
-            return _UNEXPLAINED
+        problems = _Descent(self._root, self._passes, deepest).find(value)
+        return budget.run(summarize, problems) or _UNEXPLAINED
 
     @functools.cached_property
     def _root(self) -> Schema:
@@ -123,6 +126,12 @@ class SchemaChecker:
         for part in filter(_work_of, objects_in(root)):
             part[_WORK] = _work_of(part)
         return root
+
+    @functools.cached_property
+    def _extra_passes(self) -> int:
+        """For `patternProperties`, which tries each name on each pattern before any keyword of ours runs."""
+        found = (part.get("patternProperties") for part in objects_in(self._schema))
+        return max((len(each) for each in found if isinstance(each, dict)), default=0) // _PATTERNS_PER_PASS
 
     @functools.cached_property
     def _is_timed(self) -> bool:
@@ -183,7 +192,7 @@ class _Work:
         self._work = value
 
     def validate(self, instance: object) -> None:
-        running.get().spend(self._work, "too many values for so costly a schema; send them in parts")
+        running.get().spend(self._work, _TOO_COSTLY)
 
 
 class _UniqueItems:
@@ -196,9 +205,10 @@ class _UniqueItems:
         self._passes = jsonschema_rs.Draft202012Validator({"uniqueItems": True}).is_valid
 
     def validate(self, instance: object) -> None:
-        if not (self._is_asked and isinstance(instance, (list, tuple))):
-            return
         budget = running.get()
+        if not (self._is_asked and isinstance(instance, (list, tuple))):
+            budget.spend(_PER_CALLBACK)
+            return
         if len(instance) <= _FEW_ITEMS:
             budget.spend(_PER_UNIQUE_ITEM * (1 + len(instance)))
             is_unique = self._passes(instance)
@@ -221,8 +231,18 @@ class _Descent:
     """Finds out why a value is invalid."""
 
     def __init__(self, root: Schema, passes: Callable[..., bool], deepest: int) -> None:
-        self._root, self._passes, self._deepest = root, passes, deepest
-        self._due = time.thread_time() + _SECONDS_OF_DESCENT
+        self._root, self._check, self._deepest = root, passes, deepest
+        self._due = (start := time.thread_time()) + _SECONDS_OF_DESCENT
+        self._end = start + _MOST_SECONDS_OF_DESCENT
+
+    def find(self, value: object) -> Iterator[Problem]:
+        with suppress(RecursionError, TimeoutError):
+            yield from self.problems(self._root, value, (), set())
+
+    def _passes(self, *args: Any) -> bool:
+        if time.thread_time() > self._end:
+            raise TimeoutError
+        return self._check(*args)
 
     def problems(self, schema: Any, value: Any, path: Path, seen: set[int]) -> Iterator[Problem]:
         """`seen` holds the parts already applied to this value: references may loop, or meet again."""

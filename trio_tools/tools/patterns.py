@@ -79,7 +79,9 @@ class TimedPattern:
         self._matches = jsonschema_rs.Draft202012Validator({"pattern": value}).is_valid
 
     def validate(self, instance: object) -> None:
-        if isinstance(instance, str) and not self._match(instance):
+        if not isinstance(instance, str):
+            running.get().spend(_PER_LOOKUP)
+        elif not self._match(instance):
             raise ValueError("no match")
 
     def try_names(self, value: object) -> None:
