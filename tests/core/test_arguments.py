@@ -434,10 +434,14 @@ def test_so_do_other_costly_rules(rule, item):
 
 
 def test_so_do_many_patterns_for_names():
-    target = taking("t", {"patternProperties": {f"^p{n}_": {"type": "integer"} for n in range(100)}})
+    patterns = {"patternProperties": {f"^p{n}_": {"type": "integer"} for n in range(100)}}
+    target = taking("t", patterns)
     few, many = ({"items": {f"p1_{n}": n for n in range(count)}} for count in (3000, 50_000))
     assert outcome(target, few) == few
-    assert "so costly a schema" in outcome(target, many)
+    assert outcome(target, many).startswith("too much to check")
+    rows = {"items": [{"a": 1, "b": 2}] * 40_000}
+    assert outcome(target, rows) == rows  # no pattern meets their names
+    assert "so costly a schema" in outcome(taking("t", {"items": patterns}), rows)
 
 
 @pytest.mark.parametrize("rule", [{"uniqueItems": True}, {"pattern": "(?=a)"}])

@@ -12,7 +12,6 @@ import re
 import reprlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
@@ -29,13 +28,11 @@ _LONGEST_PROBLEM = 400
 # Each level of the descent checks all that is below it again. A large value gets few levels, and more only
 # while they are quick. This decides how exactly a fault is placed, never whether there is one.
 _WORK_OF_DESCENT, _SECONDS_OF_DESCENT = MAX_WORK // 2, 0.02
-_MOST_SECONDS_OF_DESCENT = 0.04  # at any level: a large schema has many parts to compile and to try
+_MOST_SECONDS_OF_DESCENT = 0.05  # at any level: a large schema has many parts to compile and to try
 _BATCH = 256
 _FEW_ITEMS, _PER_UNIQUE_ITEM = 8, 6
 _LITTLE_WORK, _ALTERNATIVES_PER_UNIT, _PER_FRACTION, _PER_CALLBACK = 4, 4, 20, 8
-_PATTERNS_PER_PASS = 5
 _WORK = "x-work"
-_TOO_COSTLY = "too many values for so costly a schema; send them in parts"
 _LONG_INTEGER = re.compile(r"[\[ ]-?\d{17}")
 _UNEXPLAINED = "something in it does not fit the schema"
 _RULES = {
@@ -103,10 +100,10 @@ class SchemaChecker:
 
     def fits(self, value: object, budget: Budget) -> bool:
         """Whether `value`, whose size is charged to `budget` already, is valid. May raise `TooLarge`."""
-        if self._extra_passes:
-            budget.spend(budget.spent * self._extra_passes, _TOO_COSTLY)
         if not self._spends:
             return self._passes(self._root, value)
+        if self._most_patterns > _LITTLE_WORK:  # `_Work` runs after the patterns: too late for a wide object
+            weigh(value, more_if_wide=self._most_patterns)
         for pattern in self._name_patterns:
             budget.run(pattern.try_names, value)
         return budget.run(functools.partial(self._passes, self._root), value)
@@ -128,10 +125,8 @@ class SchemaChecker:
         return root
 
     @functools.cached_property
-    def _extra_passes(self) -> int:
-        """For `patternProperties`, which tries each name on each pattern before any keyword of ours runs."""
-        found = (part.get("patternProperties") for part in objects_in(self._schema))
-        return max((len(each) for each in found if isinstance(each, dict)), default=0) // _PATTERNS_PER_PASS
+    def _most_patterns(self) -> int:
+        return max(map(_count_patterns, objects_in(self._schema)))
 
     @functools.cached_property
     def _is_timed(self) -> bool:
@@ -147,19 +142,27 @@ class SchemaChecker:
         patterns = filter(None, map(read_pattern, slow_patterns(self._root, "patternProperties")))
         return [TimedPattern(None, each, None) for each in patterns]
 
+    @functools.cached_property
+    def _registry(self) -> Any:
+        import jsonschema_rs
+
+        return jsonschema_rs.Registry([("urn:root", self._root)])
+
     def _compile(self, part: Schema) -> Callable[[Any], bool]:
         import jsonschema_rs  # here, since it adds a quarter to the time that `import trio_tools` takes
 
-        if part is not self._root and "'$ref'" in repr(part):
-            # Its references lead into the root, so it joins the definitions there, and is entered by address.
-            root = {**self._root, "$id": "urn:root", "$defs": {**self._root.get("$defs", {}), "$part": part}}
-            part = {"$ref": "urn:root#/$defs/$part", "$defs": {"root": root}}
+        registry = None
+        if part is not self._root and "'$ref'" in repr(part):  # its references lead into the root
+            part = json.loads(json.dumps(part).replace('"$ref": "#', '"$ref": "urn:root#'))
+            registry = self._registry
         keywords: dict[str, Any] = {"uniqueItems": _UniqueItems}
         if self._root is not self._schema:
             keywords[_WORK] = _Work
         if self._is_timed:
             keywords["pattern"] = TimedPattern
-        return jsonschema_rs.Draft202012Validator(part, offline=True, keywords=keywords).is_valid
+        return jsonschema_rs.Draft202012Validator(
+            part, offline=True, keywords=keywords, registry=registry
+        ).is_valid
 
     def _passes(
         self, schema: Schema | bool, value: object, keyword: str | None = None, read_as: str | None = None
@@ -181,18 +184,25 @@ def _work_of(part: Schema) -> int:
     lists = {key: each for key, each in part.items() if isinstance(each, list)}
     work = (len(lists.get("anyOf", ())) + len(lists.get("oneOf", ()))) // _ALTERNATIVES_PER_UNIT
     work += len(lists.get("allOf", ())) + sum(isinstance(x, dict | list) for x in lists.get("enum", ()))
+    work += _count_patterns(part)
     work += _PER_FRACTION if isinstance(part.get("multipleOf"), float) else 0
     return 0 if work <= _LITTLE_WORK else work + _PER_CALLBACK
 
 
-class _Work:
-    """A keyword that only spends its value."""
+def _count_patterns(part: Schema) -> int:
+    patterns = part.get("patternProperties")
+    return len(patterns) if isinstance(patterns, dict) else 0
 
-    def __init__(self, parent_schema: object, value: int, schema_path: object) -> None:
-        self._work = value
+
+class _Work:
+    """A keyword that only spends: its value, and a unit for each pattern that each name is tried on."""
+
+    def __init__(self, parent_schema: Schema, value: int, schema_path: object) -> None:
+        self._work, self._per_field = value, _count_patterns(parent_schema)
 
     def validate(self, instance: object) -> None:
-        running.get().spend(self._work, _TOO_COSTLY)
+        work = self._work + (self._per_field * len(instance) if isinstance(instance, dict) else 0)
+        running.get().spend(work, "too many values for so costly a schema; send them in parts")
 
 
 class _UniqueItems:
@@ -234,10 +244,13 @@ class _Descent:
         self._root, self._check, self._deepest = root, passes, deepest
         self._due = (start := time.thread_time()) + _SECONDS_OF_DESCENT
         self._end = start + _MOST_SECONDS_OF_DESCENT
+        self._reached: Path = ()
 
     def find(self, value: object) -> Iterator[Problem]:
-        with suppress(RecursionError, TimeoutError):
+        try:
             yield from self.problems(self._root, value, (), set())
+        except (RecursionError, TimeoutError):
+            yield self._reached, _UNEXPLAINED
 
     def _passes(self, *args: Any) -> bool:
         if time.thread_time() > self._end:
@@ -252,7 +265,7 @@ class _Descent:
             yield path, _UNEXPLAINED
         elif schema is not True and id(schema) not in seen:
             seen.add(id(schema))
-            found = False
+            found, self._reached = False, path
             for problem in self._own_problems(schema, value, path, seen):
                 found = True
                 yield problem

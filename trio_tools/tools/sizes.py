@@ -69,7 +69,7 @@ class Budget:
 running: ContextVar[Budget] = ContextVar("budget")
 
 
-def weigh(value: Any) -> int:
+def weigh(value: Any, more_if_wide: int = 0) -> int:
     """The work of checking what `value` holds, at any depth. What it holds twice counts twice."""
     if type(value) is dict and len(value) <= WIDE and _SCALARS.issuperset(map(type, value.values())):
         return _PER_FIELD * len(value)  # the usual arguments, five times as fast
@@ -79,7 +79,7 @@ def weigh(value: Any) -> int:
         for kind in kinds - _SCALARS:
             if issubclass(kind, _CONTAINERS):
                 containers += (alike := level if len(kinds) == 1 else [x for x in level if type(x) is kind])
-                if (work := work + _weigh_alike(alike)) > MAX_WORK:
+                if (work := work + _weigh_alike(alike, _PER_FIELD_IF_WIDE + more_if_wide)) > MAX_WORK:
                     raise TooLarge(_TOO_MANY)
         if not containers:
             return work
@@ -87,12 +87,12 @@ def weigh(value: Any) -> int:
     raise TooLarge(f"more than {MAX_DEPTH} levels of nesting")
 
 
-def _weigh_alike(containers: list[Any]) -> int:
+def _weigh_alike(containers: list[Any], per_wide_field: int) -> int:
     count = sum(map(len, containers))
     if not isinstance(containers[0], dict):
         return _PER_CONTAINER * len(containers) + _PER_ITEM * count
     in_wide = sum(filter(WIDE.__lt__, map(len, containers))) if count > WIDE else 0
-    return _PER_CONTAINER * len(containers) + _PER_FIELD * (count - in_wide) + _PER_FIELD_IF_WIDE * in_wide
+    return _PER_CONTAINER * len(containers) + _PER_FIELD * (count - in_wide) + per_wide_field * in_wide
 
 
 def weigh_text(text: str) -> int:
