@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import csv
 import dataclasses
 import datetime
@@ -135,7 +136,35 @@ SALES = [
     {"city": "b", "year": 1, "total": None},
     {"city": "a", "year": 2, "total": 2.0},
 ]
+
+
+def after_a_title(groups):
+    yield {"title": "Sales"}
+    yield from ({"rows": rows} for rows in groups)
+
+
+def from_one_cursor():
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        cursor = db.cursor()
+        yield from (cursor.execute("select ?1 where ?1", (n,)) for n in (1, 0, 2))
+
+
+def refilled():
+    batch = []
+    for n in range(4):
+        batch[:] = [n]
+        yield batch
+
+
+TITLE = {"title": "Sales"}
 LAZY = [
+    (
+        lambda: after_a_title(g for _, g in itertools.groupby("aab")),
+        [TITLE, {"rows": ["a", "a"]}, {"rows": ["b"]}],
+    ),
+    (lambda: after_a_title(from_one_cursor()), [TITLE, {"rows": [[1]]}, {"rows": []}, {"rows": [[2]]}]),
+    (lambda: refilled(), [[0], [1], [2], [3]]),
+    (lambda: [twice := iter("a"), iter("b"), twice], [["a"], ["b"], ["a"]]),
     (lambda: {"rows": csv.DictReader(["a,b", "1,2"])}, {"rows": [{"a": "1", "b": "2"}]}),
     (lambda: Reply(Page(n for n in range(3))), {"rows": [0, 1, 2]}),
     (lambda: [0, 0, 0, 0, iter("ab")], [0, 0, 0, 0, ["a", "b"]]),

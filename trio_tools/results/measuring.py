@@ -9,11 +9,12 @@ import gc
 import io
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sized
 from itertools import chain
 from types import NoneType, SimpleNamespace
 from typing import Any
 
+from .conversions import is_tabular
 from .reply import Image, ToolError
 
 MAX_SIZE = 256 * 2**20
@@ -22,7 +23,7 @@ ITEM_SIZE = 32
 BINARY = (bytes, bytearray, memoryview)
 SEQUENCES = (list, tuple, set, frozenset, deque)
 _SIZELESS = frozenset({float, bool, NoneType})
-_FEW = 32
+_FEW, _MOST_AT_ONCE = 32, 2000
 
 
 def unusable(reason: str) -> ToolError:
@@ -139,6 +140,27 @@ class Measure:
         else:
             self.grow(sum(map(len, chain.from_iterable(dicts))))
             self._add_column(items)
+
+
+def may_hold_iterator(value: object) -> bool:
+    """Also true of what is too large to look through at once."""
+    pending: list[Any] = [value]
+    for item in pending:
+        if _is_leaf(item.__class__):
+            continue
+        if not isinstance(item, (dict, *SEQUENCES)):
+            item = fields_of(item)
+        if item is None or len(pending) + len(item) > _MOST_AT_ONCE:
+            return True
+        pending += gc.get_referents(item)
+    return False
+
+
+@functools.lru_cache(1024)
+def _is_leaf(kind: Any) -> bool:
+    if issubclass(kind, (str, *BINARY)) or is_tabular(kind):
+        return True
+    return not (issubclass(kind, (Iterator, Sized, SimpleNamespace)) or _field_names(kind) is not None)
 
 
 def keys_may_merge(kinds: set[type]) -> bool:

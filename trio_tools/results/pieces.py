@@ -28,6 +28,7 @@ from .measuring import (
     entries_of,
     fields_of,
     keys_may_merge,
+    may_hold_iterator,
     size_of_int,
     unusable,
 )
@@ -52,6 +53,7 @@ class _Split(NamedTuple):
     value: object
     size: int
     chunks: slice | None
+    batch: object
 
 
 class Conversion:
@@ -62,6 +64,8 @@ class Conversion:
     _is_data = True
     _only_measures = _is_indivisible = _has_iterators = False
     _failure: Exception | None = None
+    _batch: object = None
+    """Marks an iterator's present batch. Each is read afresh: it may hold an old cursor with new rows."""
 
     def __init__(self, cancelled: Callable[[], bool] | None, reads_iterators: bool) -> None:
         self._cancelled = cancelled
@@ -157,13 +161,14 @@ class Conversion:
 
     def _split_once(self, value: object) -> Steps[object]:
         """Look into each object once, however many places hold it."""
-        if id(value) not in self._splits:
+        known = self._splits.get(id(value))
+        if id(value) not in self._splits or (known and known.batch is not self._batch):
             self._splits[id(value)], size, start = None, self.measure.size, len(self._chunks)
             read = yield from self._split(value)
             chunks = None if self._only_measures else slice(start, len(self._chunks))
-            self._splits[id(value)] = _Split(value, read, self.measure.size - size, chunks)
+            self._splits[id(value)] = _Split(value, read, self.measure.size - size, chunks, self._batch)
             return read
-        if (known := self._splits[id(value)]) is None:
+        if known is None:
             self._is_data &= self._only_measures  # a model's serializer may leave the cycle out
             return value
         if self._only_measures:
@@ -231,21 +236,23 @@ class Conversion:
         _apply(changes, items)
         return getattr(value, "_make", tuple)(items) if isinstance(value, tuple) else items
 
-    def _split_iterator(self, iterator: Iterator[object]) -> Steps[object]:
+    def _split_iterator(self, iterator: Iterator[Any]) -> Steps[object]:
         self._has_iterators = True
-        source, items = chain(iterator), list[object]()
+        source, items, outer = chain(iterator), list[object](), self._batch
 
         def take(count: int) -> list[object]:
-            start = len(items)
+            start, self._batch = len(items), object()
             for item in islice(source, count):
-                items.append(item)
-                if time.monotonic() > self.due:
+                items.append(item.copy() if type(item) in (dict, list) else item)  # it may be refilled
+                # A group of `itertools.groupby`, or a cursor, must be read before the next is asked for.
+                if may_hold_iterator(item) or time.monotonic() > self.due:
                     break
             if len(items) > _MAX_ITERATED:
                 raise unusable(f"it holds an iterator of over {_MAX_ITERATED:,} items")
             return items[start:]
 
         _apply((yield from self._write_members(take)), items)
+        self._batch = outer
         return items
 
     def _split_dict(self, value: dict[Any, Any]) -> Steps[dict[Any, object]]:
@@ -320,8 +327,8 @@ class Conversion:
                 position += len(part)
                 self._put(b",")
             self._converted.clear()
-            # The groups of `itertools.groupby` must each be read before the next is asked for.
             fitting = len(batch) * _PIECE // 2 // (self.measure.size - size)
+            # After an item that held an iterator, the next would most likely need a split too.
             count = 1 if len(changes) > changed else max(1, min(8 * len(batch), fitting))
         if position and not self._only_measures:
             self._chunks.pop()
