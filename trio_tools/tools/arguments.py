@@ -76,7 +76,8 @@ class Parameters(ABC):
         if (spent := max(0, budget.spent - _MORE_FOR_SLIPS) + weigh(arguments)) + work > MAX_WORK:
             return failed
         budget.spent = spent
-        return self.check(forgive(arguments, self.schema, budget, work, not self.is_typed), budget)
+        forgiven = forgive(arguments, self.schema, budget, work, not self.is_typed)
+        return failed if forgiven is arguments and not self.is_typed else self.check(forgiven, budget)
 
     def revise(
         self, raw: object, validated: dict[str, Any], changed: object

@@ -5,6 +5,7 @@ A value is changed only where no alternative of the schema takes its type, so wh
 
 import base64
 import functools
+import operator
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -171,6 +172,8 @@ class _Shape:
             for shape, x in zip(prefix, value, strict=False)
         ]
         items += [rest.forgive(x) if type(x) not in rest.settled else x for x in value[len(prefix) :]]
+        if all(map(operator.is_, items, value)):
+            return value
         return tuple(items) if isinstance(value, tuple) else items
 
     @functools.cached_property
