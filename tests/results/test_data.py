@@ -156,6 +156,20 @@ def refilled():
         yield batch
 
 
+def with_errors():
+    def rows():
+        yield 1
+        errors.append("row 2")
+
+    return {"errors": (errors := []), "rows": rows()}
+
+
+def picked():
+    teams = [{"members": iter("ab")}]
+    return {"all": teams, "picked": filter(None, teams * 2)}
+
+
+TEAM = {"members": ["a", "b"]}
 TITLE = {"title": "Sales"}
 LAZY = [
     (
@@ -163,6 +177,8 @@ LAZY = [
         [TITLE, {"rows": ["a", "a"]}, {"rows": ["b"]}],
     ),
     (lambda: after_a_title(from_one_cursor()), [TITLE, {"rows": [[1]]}, {"rows": []}, {"rows": [[2]]}]),
+    (with_errors, {"errors": ["row 2"], "rows": [1]}),
+    (picked, {"all": [TEAM], "picked": [TEAM] * 2}),
     (lambda: refilled(), [[0], [1], [2], [3]]),
     (lambda: [twice := iter("a"), iter("b"), twice], [["a"], ["b"], ["a"]]),
     (lambda: {"rows": csv.DictReader(["a,b", "1,2"])}, {"rows": [{"a": "1", "b": "2"}]}),

@@ -62,7 +62,7 @@ class Conversion:
     due = 0.0
     """When the present stretch of work should end."""
     _is_data = True
-    _only_measures = _is_indivisible = _has_iterators = False
+    _only_measures = _is_indivisible = _has_iterators = _may_have_changed = False
     _failure: Exception | None = None
     _batch: object = None
     """Marks an iterator's present batch. Each is read afresh: it may hold an old cursor with new rows."""
@@ -88,13 +88,15 @@ class Conversion:
                 yield from self._write_text(value)
             elif not self._try_piece(value, _WHOLE):
                 value = yield from self._split_once(value)
+            if self._may_have_changed and self._is_data:  # as when a generator fills a list of errors
+                self._start_again()
+                value = yield from self._read(value)
         except RecursionError:
             self._is_data = False
         if not self._is_data:  # it holds itself, say, or two keys that would merge
             if self._has_iterators:
                 raise unusable("it holds both an iterator and something that is not data")
-            self.stand_ins.clear()
-            self._chunks.clear()
+            self._start_again()
             yield from self._write_text(self._repr(value))
         if len(self._chunks) == 1:
             return value, *self._chunks[0]
@@ -102,6 +104,11 @@ class Conversion:
         if all(first is second for first, second in self._chunks):
             return value, spelled, spelled
         return value, spelled, (yield from _join([chunk for _, chunk in self._chunks]))
+
+    def _start_again(self) -> None:
+        self.measure.size, self._batch = 0, object()
+        self.stand_ins.clear()
+        self._chunks.clear()
 
     def _write_text(self, text: str, *, is_whole: bool = True) -> Steps[None]:
         """A model reads a whole value as it is, with no quotes."""
@@ -164,7 +171,7 @@ class Conversion:
         known = self._splits.get(id(value))
         if id(value) not in self._splits or (known and known.batch is not self._batch):
             self._splits[id(value)], size, start = None, self.measure.size, len(self._chunks)
-            read = yield from self._split(value)
+            read = yield from self._split(_met_again(value, known.value) if known else value)
             chunks = None if self._only_measures else slice(start, len(self._chunks))
             self._splits[id(value)] = _Split(value, read, self.measure.size - size, chunks, self._batch)
             return read
@@ -238,6 +245,7 @@ class Conversion:
 
     def _split_iterator(self, iterator: Iterator[Any]) -> Steps[object]:
         self._has_iterators = True
+        self._may_have_changed |= not _is_cursor(iterator)
         source, items, outer = chain(iterator), list[object](), self._batch
 
         def take(count: int) -> list[object]:
@@ -405,6 +413,17 @@ def finish(steps: Steps[T], conversion: Conversion) -> T:
             next(steps)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
+
+
+def _is_cursor(iterator: object) -> bool:
+    return hasattr(iterator, "fetchone")
+
+
+def _met_again(value: object, read: object) -> object:
+    """An iterator stands for what was `read` from it, unless it has been refilled, as a cursor always is."""
+    if read is value or not isinstance(value, Iterator) or _is_cursor(value):
+        return value
+    return chain(first, value) if (first := list(islice(value, 1))) else read
 
 
 def _least_size(value: Any) -> int:
