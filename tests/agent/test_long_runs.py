@@ -66,6 +66,14 @@ async def test_a_repeated_call_is_noticed_and_then_ends_the_run(format, cycle, t
     rules.check(format, result.messages)
 
 
+async def test_so_does_a_repeated_task_though_each_has_a_new_id():
+    scouts = Subagents([Agent("scout", ScriptedModel(lambda request: "Nothing."))])
+    model = ScriptedModel(lambda request: Call("c", "task", {"agent": "scout", "prompt": "Look."}))
+    async with open_test_session(scouts) as session:
+        result = await run_agent(session, model, "Go.")
+    assert (result.status, result.steps) == ("repeating", 10)
+
+
 async def test_polling_whose_result_changes_goes_on():
     states = itertools.cycle(["busy", "idle"])
 
@@ -120,6 +128,37 @@ async def test_an_overflow_is_known_by_its_status_or_inside_a_stream(stream):
         result = await run_agent(session, model, "Go.", retries=0)
     assert result.ok
     assert len(rules.result_texts(result.messages)[0]) <= 4500
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "The maximum context length is 128 tokens. Please reduce the length of the messages or schemas.",
+        "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096.",
+        "Range of input length should be [1, 30720]",
+        "The decoder prompt (length 5000) is longer than the maximum model length of 4096.",
+        "Prompt exceeds max length",
+        "prompt token count of 130000 exceeds the limit of 128000",
+    ],
+)
+async def test_or_by_the_servers_words(words):
+    script = Say(calls=[("c", "read", '{"page": 1, "size": 9000}')]), Refuse(400, words), Say("Done.")
+    async with open_test_session(read) as session, open_model(openai_chat, *script) as (model, _):
+        result = await run_agent(session, model, "Go.")
+    assert result.ok
+    assert len(rules.result_texts(result.messages)[0]) <= 4500
+
+
+async def test_a_message_from_the_hook_does_not_expose_the_prompt_to_cuts(format):
+    async def count_steps(step):
+        step.add(f"Step {step.number}.")
+
+    prompt = "A rule. " * 2250
+    model = within(26_000, [*(reading(page, 7500) for page in range(6)), "Done."], format)
+    async with open_test_session(read) as session:
+        result = await run_agent(session, model, prompt, between_steps=count_steps)
+    assert result.ok
+    assert prompt in (sent := json.dumps(model.requests[-1].messages)) and "Step 6." in sent
 
 
 async def test_a_prompt_that_cannot_fit_fails_alone_and_is_never_cut(format):
@@ -252,6 +291,17 @@ async def test_the_oldest_of_too_many_screenshots_are_left_out():
     assert ["left out" in str(each) for each in rules.result_texts(result.messages)] == [True] * 11 + [
         False
     ] * 10
+
+
+async def test_a_server_that_takes_only_strings_gets_them_once_the_image_is_left_out():
+    refusal = Refuse(400, "messages[3].content must be a string")
+    script = Say(calls=[("c", "screenshot", '{"number": 1}')]), refusal, Say("Done.")
+    async with (
+        open_test_session(screenshot) as session,
+        open_model(openai_chat, *script) as (model, provider),
+    ):
+        assert (await run_agent(session, model, "Go.")).ok
+    assert not any(isinstance(each.get("content"), list) for each in provider.requests[-1]["messages"])
 
 
 async def test_an_image_that_only_the_provider_finds_damaged_is_left_out(format):

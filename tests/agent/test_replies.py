@@ -242,6 +242,20 @@ async def test_an_incomplete_block_never_runs(reason, done):
     assert ran(result) == done
 
 
+async def test_nor_does_a_block_that_never_stopped_before_its_arguments():
+    events = streams.anthropic_stream([use("c1", "a"), use("c2", "")], "tool_use")
+    stream = [event for event in events if event["type"] != "content_block_stop"]
+    result, _ = await converse(anthropic_messages, stream, Say("Done."))
+    assert [each.value or each.error.kind for each in result.results] == ["deleted a", "cut_off"]
+
+
+async def test_nor_does_a_call_in_a_stream_that_starts_again():
+    first = list(streams.anthropic_stream([use("c1", "a"), use("c2", "b")], "tool_use"))[:-2]
+    result, _ = await converse(anthropic_messages, [*first, *streams.anthropic_events(Say("No need."), 1)])
+    assert (result.status, ran(result)) == ("failed", [])
+    assert "started again" in result.error
+
+
 async def test_nothing_before_a_fallback_runs_or_goes_back():
     thinking = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
     search = {"type": "server_tool_use", "id": "srv", "name": "web_search", "input": {}}
@@ -337,6 +351,22 @@ async def test_a_response_with_no_answer_yet_goes_on(item):
     result, requests = await converse(openai_responses, response(item), answer)
     assert result.unwrap() == "42"
     assert requests[1]["input"][1] == item
+
+
+@pytest.mark.parametrize("event", ["added", "done"])
+async def test_a_response_that_loses_a_call_is_no_answer(event):
+    call = {"type": "function_call", "call_id": "c", "name": "delete", "arguments": ""}
+    begun = {"type": f"response.output_item.{event}", "item": call}
+    result, _ = await converse(openai_responses, [begun, *response(message("Deleting it now."))])
+    assert result.status == "failed"
+    assert "lacks a call" in result.error
+
+
+async def test_nor_is_a_chat_choice_that_holds_an_error():
+    last = {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop", "error": {"code": 502}}]}
+    result, _ = await converse(openai_chat, [streams.chat_chunk({"content": "The"}), last])
+    assert result.status == "failed"
+    assert "'error'" in result.error
 
 
 async def test_a_response_that_is_called_completed_may_still_be_cut():

@@ -101,7 +101,7 @@ class Asker:
             if isinstance(error, ImageRefusedError):
                 shorter = without_older_images(history)
             else:
-                shorter = shorten(history, self.conversation.prompt)
+                shorter = shorten(history, self.conversation.prompts)
             return shorter and self.model.format.repair(drop_stale_thinking(history, shorter))
 
         if (shorter := await off_loop(make_shorter, len(history))) is None:

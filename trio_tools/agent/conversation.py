@@ -16,7 +16,7 @@ from .formats import FORMATS, Format, Message, Seen, check_format, common, repai
 from .model import ModelReply, Usage
 from .shortening import drop_stale_thinking, last_prompt, share_budget
 
-Kind = Literal["history", "prompt", "note", "reply", "results", "interruption"]
+Kind = Literal["history", "prompt", "addition", "note", "reply", "results", "interruption"]
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 T = TypeVar("T")
@@ -44,8 +44,8 @@ class Conversation:
     def __init__(self, session: Session, format: Format) -> None:
         self._log = session.log
         self.log_error: Exception | None = None
-        self.prompt: str | list[Message] = ""
-        """The content of the user's latest prompt."""
+        self.prompts: list[str | list[Message]] = []
+        """The content of the user's latest prompt, and of the hook's latest addition to it."""
         self.model_state: Mapping[str, Any] = {}
         self.last_usage = Usage()
         self._format = format
@@ -87,8 +87,8 @@ class Conversation:
         if history is not None:
             # A caller's own history may be another conversation, which must not get this one's container.
             await self.replace(history, state={})
-        if not has_prompt and (history is not None or not self.prompt):
-            self.prompt = last_prompt(await self.history())
+        if not has_prompt and (history is not None or not self.prompts):
+            self.prompts = [last_prompt(await self.history())]
 
     async def edit(self, messages: Iterable[Any]) -> None:
         await self.replace(await self._checked(messages), self.model_state)
@@ -162,8 +162,9 @@ class Conversation:
         self.model_state = record.get("state", self.model_state)
         if (kind := record.get("kind")) in ("reply", "history"):
             self.last_usage = Usage(**record.get("usage", {}))
-        if kind == "prompt":
-            self.prompt = record["messages"][0]["content"]
+        if kind in ("prompt", "addition"):
+            earlier = self.prompts[:1] if kind == "addition" else []
+            self.prompts = [*earlier, record["messages"][0]["content"]]
         if kind not in ("reply", "results"):
             self._start_repair()  # the user's words can close what the provider's own tools left open
 

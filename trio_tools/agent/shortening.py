@@ -26,12 +26,12 @@ Place = tuple[Message, str]
 
 
 class _Kept:
-    """The user's latest prompt, of which an overflow takes nothing."""
+    """The user's latest prompts, of which an overflow takes nothing."""
 
-    def __init__(self, content: str | list[Message]) -> None:
-        self.content = content
-        self.text = common.text_of(content)
-        self.parts = content if isinstance(content, list) else []
+    def __init__(self, *contents: str | list[Message]) -> None:
+        self.contents = contents
+        self.text = "".join(map(common.text_of, contents))
+        self.parts = [part for each in contents if isinstance(each, list) for part in each]
 
     def is_in(self, messages: list[Message]) -> bool:
         said = (holder[key] for holder, key in _user_texts(messages))
@@ -77,9 +77,9 @@ def without_older_images(messages: Sequence[Message]) -> list[Message] | None:
     return history if attachments else None
 
 
-def shorten(messages: Sequence[Message], prompt: str | list[Message]) -> list[Message] | None:
-    """A smaller copy that keeps `prompt` whole, by the gentlest way that saves a fifth, or else the best."""
-    size, kept = _size(messages), _Kept(prompt)
+def shorten(messages: Sequence[Message], prompts: Sequence[str | list[Message]]) -> list[Message] | None:
+    """A smaller copy with `prompts` whole, by the gentlest way that saves a fifth, or else the best."""
+    size, kept = _size(messages), _Kept(*prompts)
     best, best_size = None, 0.99 * size
     for way in (_clip_old_results, _halve_long_texts, _drop_old_steps, _drop_every_step):
         if best is not None and (best_size < 0.8 * size or way is _drop_every_step):
@@ -153,10 +153,10 @@ def _drop_until(end: int, history: list[Message], prompt: _Kept) -> None:
     said = (holder[key] for holder, key in _user_texts(dropped))
     earlier = "\n\n".join(text for text in said if text != _NO_STEPS and text not in prompt.text)
     earlier = _clip(earlier, max(_size(history) // 10, _SHORTEST), "")
-    latest = common.plain(prompt.content) if prompt.is_in(dropped) else ""
+    latest = [common.plain(each) for each in prompt.contents if _Kept(each).is_in(dropped)]
     rules = [message for message in dropped if message.get("role") in ("system", "developer")]
     history[:end] = rules + [
-        {"role": "user", "content": each} for each in (_NO_STEPS, earlier, latest) if each
+        {"role": "user", "content": each} for each in (_NO_STEPS, earlier, *latest) if each
     ]
 
 

@@ -67,7 +67,7 @@ async def call_hook(hook: BetweenSteps, step: Step, conversation: Conversation) 
             raise ValueError("between_steps left no message to send")
         await conversation.edit(step._history)
     for prompt in step._prompts:
-        conversation.add_prompt(prompt)
+        conversation.add_prompt(prompt, "addition")
     return step._stop_reason
 
 
@@ -81,7 +81,7 @@ class Repeats:
     def count(self, calls: Sequence[Call], results: Sequence[Result]) -> tuple[str, int]:
         """Take one step, and return the name and the count of its most repeated call."""
         outcomes = {
-            (call.name, hash(repr(call.arguments))): hash((result.text, result.images))
+            (call.name, hash(repr(call.arguments))): _outcome(result)
             for call, result in zip(calls, results, strict=True)
         }
         if not outcomes.items() <= self._outcomes.items():
@@ -90,6 +90,11 @@ class Repeats:
         self._counts.update(outcomes.keys())
         most = max(outcomes, key=self._counts.__getitem__)
         return common.safe_name(most[0]), self._counts[most]
+
+
+def _outcome(result: Result) -> int:
+    task_id = str(result.metadata.get("task_id", ""))  # new for each sub-agent, and no news
+    return hash((result.text.replace(task_id, "") if task_id else result.text, result.images))
 
 
 def repeat_note(name: str, count: int) -> str | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..formats import Message, anthropic_messages, common
-from ..model import ModelReply, ModelRequest, Usage
+from ..model import BrokenReplyError, ModelReply, ModelRequest, Usage
 from .streaming import Collector, StreamingModel, check_ending, finish, merge
 
 
@@ -79,6 +79,7 @@ class _MessageCollector:
         self._request = request
         self._starts: dict[int, Message] = {}
         self._deltas: dict[int, Message] = {}
+        self._open: set[int] = set()
         self._incomplete: Message | None = None
         self._message: Message = {}
         self._usage: Message = {}
@@ -86,16 +87,21 @@ class _MessageCollector:
 
     def add(self, event: Message) -> None:
         match event["type"]:
+            case "message_start" if self._starts:
+                raise BrokenReplyError("the stream started again")
             case "message_start":
                 self._update(event["message"], event["message"].get("usage"))
             case "content_block_start":
                 self._starts[event["index"]] = event["content_block"]
                 self._deltas[event["index"]] = {}
                 self._incomplete = None  # a fallback model has taken over
+                self._open.add(event["index"])
             case "content_block_delta":
                 self._add_delta(event["index"], event["delta"])
             case "content_block_stop" if event.get("incomplete"):
                 self._incomplete = self._take_block(event["index"])
+            case "content_block_stop":
+                self._open.discard(event["index"])
             case "message_delta":
                 self._update(event["delta"], event.get("usage"))
             case "message_stop":
@@ -122,6 +128,8 @@ class _MessageCollector:
         block, deltas = self._starts.pop(index), finish(self._deltas.pop(index))
         if streamed := deltas.pop("partial_json", ""):  # Anthropic streams nothing for `{}`
             block["input"] = common.arguments_object(streamed) or ({} if "{" in streamed else None)
+        elif index in self._open and block["type"] == "tool_use":
+            block["input"] = block.get("input") or None  # they may have been yet to come
         for key, rest in deltas.items():
             block[key] = block[key] + rest if block.get(key) else rest
         return block

@@ -23,7 +23,7 @@ class OpenAIChatModel(StreamingModel):
 
     def _parameters(self, request: ModelRequest) -> Message:
         system = [{"role": "system", "content": request.system}] if request.system else []
-        messages = [*system, *request.messages]
+        messages = [*system, *map(_as_text_if_possible, request.messages)]
         return {"stream_options": {"include_usage": True}, **self.options, "messages": messages}
 
     def _endpoint(self) -> Any:
@@ -31,6 +31,18 @@ class OpenAIChatModel(StreamingModel):
 
     def _collector(self, request: ModelRequest) -> Collector:
         return _ChatCollector(request)
+
+
+def _as_text_if_possible(message: Message) -> Message:
+    """A server that takes no images may take no list of parts, even once the images are left out."""
+    parts = message.get("content")
+    if (
+        isinstance(parts, list)
+        and message.get("role") == "user"
+        and all(part.keys() == {"type", "text"} for part in parts)
+    ):
+        return {**message, "content": "\n".join(part["text"] for part in parts)}
+    return message
 
 
 class OpenAIResponsesModel(StreamingModel):
@@ -72,8 +84,9 @@ class _ChatCollector:
             self._request.on_usage(self._usage)
         choice: Message = next((c for c in event.get("choices") or () if not c.get("index")), {})
         # A proxy may close every stream with "stop", even after a worse reason.
-        if choice.get("finish_reason") and (not self._reason or openai_chat.ending(self._reason) == "end"):
-            self._reason = str(choice["finish_reason"])
+        reason = "error" if choice.get("error") else choice.get("finish_reason")
+        if reason and (not self._reason or openai_chat.ending(self._reason) == "end"):
+            self._reason = str(reason)
         delta: Message = choice.get("delta") or {}
         for piece in delta.pop("tool_calls", None) or ():
             function = piece["function"] = piece.get("function") or {}
@@ -138,6 +151,7 @@ class _ResponseCollector:
     def __init__(self, request: ModelRequest, token_limit: object) -> None:
         self._request = request
         self._token_limit = token_limit
+        self._begun: list[Message] = []
         self._items: list[Message] = []
         self._response: Message | None = None
         self._error: Message | None = None
@@ -153,6 +167,8 @@ class _ResponseCollector:
                 self._request.on_text(event.get("delta") or "")
             case "response.reasoning_text.delta" | "response.reasoning_summary_text.delta":
                 self._request.on_thinking(event.get("delta") or "")
+            case "response.output_item.added":
+                self._begun.append(event.get("item") or {})
             case "response.output_item.done":
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete" | "response.failed":
@@ -195,9 +211,15 @@ class _ResponseCollector:
             stop = "refused"
         if kind := next((item["type"] for item in items if _is_for_the_host(item)), None):
             raise _not_ours(kind)
+        if stop == "end" and _count_calls(items) < max(map(_count_calls, (self._begun, self._items))):
+            raise BrokenReplyError("the response lacks a call that its stream began")
         if stop == "end" and _is_unfinished(items):
             stop = "paused"
         return ModelReply(self._response, stop, self._usage)
+
+
+def _count_calls(items: list[Message]) -> int:
+    return sum(item.get("type") == "function_call" for item in items)
 
 
 def _is_for_the_host(item: Message) -> bool:

@@ -24,11 +24,12 @@ logger = logging.getLogger("trio_tools.agent")
 
 # Providers and the servers that imitate them share no error codes, so the cause is read from their words.
 _OVERFLOW = re.compile(
-    r"context[ _](length|window|size|limit)|(prompt|input) is too long|maximum prompt length"
-    r"|input token count|input tokens exceed|model token limit|length of the messages|request_too_large",
+    r"context[ _](length|window|size|limit)|(prompt|input) (is )?too long|maximum (prompt|model) length"
+    r"|(input|prompt) token count|input tokens exceed|model token limit|length of the messages"
+    r"|request_too_large|range of input length|prompt exceeds max|tokens \+ `max_new_tokens`",
     re.IGNORECASE,
 )
-_IMAGE = re.compile(r"image|too much media|\bpdf\b", re.IGNORECASE)
+_IMAGE = re.compile(r"image|too much media|\bpdf\b|content must be a string", re.IGNORECASE)
 _SCHEMA = re.compile(r"schema|\.parameters|function_declarations|grammar", re.IGNORECASE)
 _TOO_MANY_TOOLS = re.compile(r"tools\b.{0,100}(too long|maximum (length|number))", re.IGNORECASE)
 _TOOL_AT_FAULT = re.compile(r"\btools[.\[](\d+)|for function \W{1,2}([\w-]+)")
@@ -117,9 +118,14 @@ def _is_refusal(error: Exception) -> bool:
     return getattr(error, "status_code", None) in (400, 413, 422, 500)  # llama.cpp says 500 for some
 
 
+def _blames_a_schema(words: str) -> bool:
+    """A complaint of overflow may mention schemas too."""
+    return bool(_SCHEMA.search(words) and (_TOOL_AT_FAULT.search(words) or not _OVERFLOW.search(words)))
+
+
 def _schemas_at_fault(error: Exception, tools: dict[str, Message]) -> set[str]:
     words = str(error)
-    if not (_is_refusal(error) and _SCHEMA.search(words)):
+    if not (_is_refusal(error) and _blames_a_schema(words)):
         return set()
     if found := _TOOL_AT_FAULT.search(words):
         return {name for index, name in enumerate(tools) if str(index) == found[1] or name == found[2]}
@@ -130,7 +136,7 @@ def _schemas_at_fault(error: Exception, tools: dict[str, Message]) -> set[str]:
 
 
 def _explain_refusal(error: Exception, tools: int) -> ModelError | None:
-    if not _is_refusal(error) or _SCHEMA.search(str(error)):
+    if not _is_refusal(error) or _blames_a_schema(str(error)):
         return None
     if _TOO_MANY_TOOLS.search(str(error)):
         advice = "put them behind CodeMode, or offer fewer with an MCP server's include or a session's allow"
