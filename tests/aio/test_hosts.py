@@ -505,6 +505,7 @@ def test_a_second_ctrl_c_gets_past_a_tool_that_will_not_stop(library):
         try:
             for cue in ("running", "closing waits for immortal (c1)"):
                 assert any(cue in line for line in host.stderr)
+                time.sleep(0.5)  # Python 3.10 raises anywhere, even inside the step that led to the cue
                 host.send_signal(signal.SIGINT)
             assert host.wait(60) in (130, -signal.SIGINT)
             assert sys.version_info < (3, 11) or "without immortal (c1)" in host.stderr.read()

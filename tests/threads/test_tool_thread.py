@@ -1,6 +1,7 @@
 """What `ToolThread` promises the core, on every platform."""
 
 import contextvars
+import sys
 import threading
 import time
 
@@ -8,6 +9,7 @@ import pytest
 import trio
 
 from trio_tools.threads import ThreadCancelled, ToolThread
+from trio_tools.threads.trap import Trap, can_trap
 
 
 def thread_of(work, *, grace=20, shield=False):
@@ -84,3 +86,24 @@ async def test_a_wait_for_a_lock_lingers_at_the_users_line(shield):
     release.set()
     assert (await thread.wait()).unwrap() is True
     assert not thread.running
+
+
+@pytest.mark.skipif(not can_trap(), reason="needs CPython's GIL")
+def test_a_trap_that_was_set_in_two_frames_springs_without_harm():
+    gate, traps, ended = threading.Lock(), [], []
+
+    def work():
+        traps.append(Trap())
+        ended[:] = [
+            gate.acquire(),
+            len(traps),  # a new line, so the next instruction is reported twice
+        ]
+
+    with gate:
+        (thread := threading.Thread(target=work)).start()
+        while not traps or (frame := sys._current_frames()[thread.ident]).f_code is not work.__code__:
+            time.sleep(0.001)
+        with traps[0].lock:
+            assert traps[0].set(frame) and traps[0].set(frame.f_back)
+    thread.join()
+    assert ended == [True, 1]

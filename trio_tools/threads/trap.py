@@ -130,5 +130,6 @@ else:
             del self._frame, self._callback
 
         def __bool__(self) -> bool:
-            self._callback()
+            # After `stop`, a frame that an earlier `start` marked may still report the same instruction.
+            getattr(self, "_callback", bool)()
             return False
