@@ -469,9 +469,11 @@ async def test_a_logs_socket_is_left_alone():
     with theirs, closing(logging.handlers.SocketHandler("unused", None)) as handler:
         handler.sock = ours
         record = logging.makeLogRecord({"msg": "x" * 1_000_000})
-        await left_alone(lambda: handler.handle(record), threading.Thread(target=silent, args=[theirs]).start)
+        reader = threading.Thread(target=silent, args=[theirs])
+        await left_alone(lambda: handler.handle(record), reader.start)
         assert handler.sock is ours
         ours.shutdown(socket.SHUT_WR)
+        reader.join()
 
 
 async def test_a_debuggers_trace_function_is_put_back():
