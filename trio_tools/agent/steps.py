@@ -93,8 +93,8 @@ class Repeats:
 
 
 def _outcome(result: Result) -> int:
-    task_id = str(result.metadata.get("task_id", ""))  # new for each sub-agent, and no news
-    return hash((result.text.replace(task_id, "") if task_id else result.text, result.images))
+    label = f'task_id="{result.metadata.get("task_id")}"'  # new for each sub-agent, and no news
+    return hash((result.text.replace(label, ""), result.images))
 
 
 def repeat_note(name: str, count: int) -> str | None:
