@@ -89,14 +89,15 @@ class Conversion:
             elif not self._try_piece(value, _WHOLE):
                 value = yield from self._split_once(value)
             if self._may_have_changed and self._is_data:  # as when a generator fills a list of errors
-                self._start_again()
+                self.measure.size, self._batch = 0, object()
+                self._discard_output()
                 value = yield from self._read(value)
         except RecursionError:
             self._is_data = False
         if not self._is_data:  # it holds itself, say, or two keys that would merge
             if self._has_iterators:
                 raise unusable("it holds both an iterator and something that is not data")
-            self._start_again()
+            self._discard_output()
             yield from self._write_text(self._repr(value))
         if len(self._chunks) == 1:
             return value, *self._chunks[0]
@@ -105,8 +106,7 @@ class Conversion:
             return value, spelled, spelled
         return value, spelled, (yield from _join([chunk for _, chunk in self._chunks]))
 
-    def _start_again(self) -> None:
-        self.measure.size, self._batch = 0, object()
+    def _discard_output(self) -> None:
         self.stand_ins.clear()
         self._chunks.clear()
 
