@@ -9,12 +9,11 @@ import gc
 import io
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Container, Iterator, Sized
+from collections.abc import Container, Iterator
 from itertools import chain
 from types import NoneType, SimpleNamespace
 from typing import Any
 
-from .conversions import is_tabular
 from .reply import Image, ToolError
 
 MAX_SIZE = 256 * 2**20
@@ -23,7 +22,7 @@ ITEM_SIZE = 32
 BINARY = (bytes, bytearray, memoryview)
 SEQUENCES = (list, tuple, set, frozenset, deque)
 _SIZELESS = frozenset({float, bool, NoneType})
-_FEW, _MOST_AT_ONCE = 32, 2000
+_FEW = 32
 
 
 def unusable(reason: str) -> ToolError:
@@ -142,27 +141,6 @@ class Measure:
             self._add_column(items)
 
 
-def may_hold_iterator(value: object) -> bool:
-    """Also true of what is too large to look through at once."""
-    pending: list[Any] = [value]
-    for item in pending:
-        if _is_leaf(item.__class__):
-            continue
-        if not isinstance(item, (dict, *SEQUENCES)):
-            item = fields_of(item)
-        if item is None or len(pending) + len(item) > _MOST_AT_ONCE:
-            return True
-        pending += gc.get_referents(item)
-    return False
-
-
-@functools.lru_cache(1024)
-def _is_leaf(kind: Any) -> bool:
-    if issubclass(kind, (str, *BINARY)) or is_tabular(kind):
-        return True
-    return not (issubclass(kind, (Iterator, Sized, SimpleNamespace)) or _field_names(kind) is not None)
-
-
 def keys_may_merge(kinds: set[type]) -> bool:
     """Whether two keys of these types could be written alike, as `1` and `"1"` are."""
     return kinds not in ({int}, {str})
@@ -179,14 +157,14 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     kind: Any = type(value)
     if kind is SimpleNamespace:
         return dict(vars(value))
-    if (names := _field_names(kind)) is None:
+    if (names := field_names(kind)) is None:
         return None
     fields = {name: getattr(value, name, None) for name in names}
     return fields | (getattr(value, "__pydantic_extra__", None) or {})
 
 
 @functools.lru_cache(1024)
-def _field_names(kind: Any) -> list[str] | None:
+def field_names(kind: Any) -> list[str] | None:
     if hasattr(kind, "__pydantic_fields__"):
         return [name for name, field in kind.__pydantic_fields__.items() if not field.exclude]
     return [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None

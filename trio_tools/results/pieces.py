@@ -7,7 +7,6 @@ its members, which are then written in batches.
 import array
 import base64
 import codecs
-import copy
 import io
 import math
 import time
@@ -18,6 +17,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from .conversions import from_tabular, is_tabular
+from .iterators import is_cursor, may_hold_iterator, met_again, put_back, with_fields
 from .measuring import (
     BINARY,
     ITEM_SIZE,
@@ -28,7 +28,6 @@ from .measuring import (
     entries_of,
     fields_of,
     keys_may_merge,
-    may_hold_iterator,
     size_of_int,
     unusable,
 )
@@ -171,7 +170,7 @@ class Conversion:
         known = self._splits.get(id(value))
         if id(value) not in self._splits or (known and known.batch is not self._batch):
             self._splits[id(value)], size, start = None, self.measure.size, len(self._chunks)
-            read = yield from self._split(_met_again(value, known.value) if known else value)
+            read = yield from self._split(met_again(value, known.value) if known else value)
             chunks = None if self._only_measures else slice(start, len(self._chunks))
             self._splits[id(value)] = _Split(value, read, self.measure.size - size, chunks, self._batch)
             return read
@@ -240,12 +239,12 @@ class Conversion:
         items: Any = value[:] if isinstance(value, (range, array.array)) else list(value)
         if not (changes := (yield from self._write_members(_taker(iter(items))))):
             return value
-        _apply(changes, items)
+        put_back(changes, items)
         return getattr(value, "_make", tuple)(items) if isinstance(value, tuple) else items
 
     def _split_iterator(self, iterator: Iterator[Any]) -> Steps[object]:
         self._has_iterators = True
-        self._may_have_changed |= not _is_cursor(iterator)
+        self._may_have_changed |= not is_cursor(iterator)
         source, items, outer = chain(iterator), list[object](), self._batch
 
         def take(count: int) -> list[object]:
@@ -259,7 +258,7 @@ class Conversion:
                 raise unusable(f"it holds an iterator of over {_MAX_ITERATED:,} items")
             return items[start:]
 
-        _apply((yield from self._write_members(take)), items)
+        put_back((yield from self._write_members(take)), items)
         self._batch = outer
         return items
 
@@ -284,7 +283,7 @@ class Conversion:
     def _split_record(self, value: Any, fields: dict[str, Any]) -> Steps[object]:
         steps = self._split_dict(fields)
         changes = yield from (self._measure_only(steps) if writes_itself(value) else steps)
-        read = _with_fields(value, changes) if changes else value
+        read = with_fields(value, changes) if changes else value
         if writes_itself(value):
             self._write_indivisible(read, _WHOLE)
         return read
@@ -415,17 +414,6 @@ def finish(steps: Steps[T], conversion: Conversion) -> T:
             return stop.value  # type: ignore[no-any-return]
 
 
-def _is_cursor(iterator: object) -> bool:
-    return hasattr(iterator, "fetchone")
-
-
-def _met_again(value: object, read: object) -> object:
-    """An iterator stands for what was `read` from it, unless it has been refilled, as a cursor always is."""
-    if read is value or not isinstance(value, Iterator) or _is_cursor(value):
-        return value
-    return chain(first, value) if (first := list(islice(value, 1))) else read
-
-
 def _least_size(value: Any) -> int:
     kind: Any = type(value)
     if is_tabular(kind):
@@ -439,22 +427,6 @@ def _slices(whole: Any, length: int = _PIECE) -> Iterator[Any]:
 
 def _taker(source: Iterator[T]) -> Callable[[int], list[T]]:
     return lambda count: list(islice(source, count))
-
-
-def _apply(changes: dict[int, object], items: list[object]) -> None:
-    for position, item in changes.items():
-        items[position] = item
-
-
-def _with_fields(value: Any, changes: dict[str, object]) -> object:
-    if getattr(value, "__pydantic_root_model__", False):  # a copy would copy its iterator
-        return value.model_construct(changes["root"])
-    if hasattr(value, "model_copy"):
-        return value.model_copy(update=changes)
-    value = copy.copy(value)
-    for name, new in changes.items():
-        object.__setattr__(value, name, new)
-    return value
 
 
 def _join(chunks: list[bytes]) -> Steps[bytes]:
