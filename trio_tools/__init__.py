@@ -4,10 +4,12 @@ from .agent import Agent, Subagents, run_agent
 from .codemode import CodeMode
 from .processes import CompletedCommand
 from .results import (
+    AnswerError,
     Denied,
     ErrorInfo,
     Event,
     Image,
+    Question,
     Reply,
     Result,
     Statistics,
@@ -25,6 +27,7 @@ from .tools import Call, RunningCall, Tool, ToolList, Toolset, ToolSource, open_
 
 __all__ = [
     "Agent",
+    "AnswerError",
     "Call",
     "CodeMode",
     "CompletedCommand",
@@ -33,6 +36,7 @@ __all__ = [
     "ErrorInfo",
     "Event",
     "Image",
+    "Question",
     "Reply",
     "Result",
     "RunningCall",

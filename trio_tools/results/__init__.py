@@ -3,13 +3,15 @@
 from .conversions import BYTES_MARK, restore_bytes
 from .data import Data, as_data, paced_data, peek, render_value
 from .draft import Draft, add_warning, explain, failure, withhold
-from .events import CallState, Event, EventKind, Listener, Recorder, SessionLog, Statistics
+from .events import CallState, Event, EventKind, Listener, ParkedCall, Recorder, SessionLog, Statistics
+from .questions import AnswerError, Question
 from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError, ToolTimeoutError
 from .result import Result, compose_text, describe_calls
 from .text import OutputBuffer, Section, TextLimit, clip, fit, printable
 
 __all__ = [
     "BYTES_MARK",
+    "AnswerError",
     "CallState",
     "Data",
     "Denied",
@@ -20,6 +22,8 @@ __all__ = [
     "Image",
     "Listener",
     "OutputBuffer",
+    "ParkedCall",
+    "Question",
     "Recorder",
     "Reply",
     "Result",

@@ -3,14 +3,26 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias
 
 from .draft import Draft
+from .questions import Question
 from .result import Result
 from .text import TextLimit
 
 EventKind: TypeAlias = Literal[
-    "queued", "started", "output", "progress", "note", "paused", "resumed", "finished", "ended"
+    "queued",
+    "started",
+    "output",
+    "progress",
+    "note",
+    "paused",
+    "resumed",
+    "asked",
+    "parked",
+    "finished",
+    "ended",
 ]
 
 
@@ -19,6 +31,7 @@ class Event:
     """One moment in the life of a call, which is `queued` once and `finished` once.
 
     `queued` is emitted in the caller's task; `started` in the tool's own, just before it runs.
+    A call that is `parked` instead is `queued` again when it is resumed, with a new `key`.
     A tool that lingered has `ended` later, with a result that says how. Only a journal is told of a `note`.
     """
 
@@ -42,6 +55,7 @@ class Event:
     completed: float | None = None
     total: float | None = None
     result: Result | None = None
+    question: Question | None = None
 
 
 Listener: TypeAlias = Callable[[Event], object]
@@ -73,6 +87,22 @@ class Statistics:
     """Calls that have their result, and code that is still running."""
 
 
+@dataclass(frozen=True)
+class ParkedCall:
+    """A call that has no result and no task, and can go on."""
+
+    id: str
+    name: str
+    state: Mapping[str, Any]
+    """What `SessionLog.park` was last given for it."""
+    calls: Sequence["Result | ParkedCall"] = ()
+    """Its nested calls, in order, those of its child sessions too."""
+    arguments: Sequence[object] = ()
+    """What each nested call was given."""
+    place: Any = None
+    """Where the journal keeps it."""
+
+
 class SessionLog(Protocol):
     """The stored record of one open session."""
 
@@ -100,6 +130,33 @@ class SessionLog(Protocol):
     async def review_recovered(self, review: Callable[[Result, Draft], Awaitable[Result]]) -> None:
         """Give `review` each result that a crash cut short, and its draft. `recovered` holds the answers."""
 
+    def ask(self, key: int, question: Question) -> None:
+        """Queue a question of the call with this key. It is kept, with its answer, until that has a result."""
+
+    async def read_answer(self, id: str) -> str | None:
+        """The answer as JSON, if there is one. After `expires`, a `None` is final."""
+
+    async def wait_for_answer(self, id: str) -> str:
+        """The answer as JSON, once any process has given it."""
+
+    def park(self, key: int, state: Mapping[str, Any] | None) -> Any:
+        """Queue what a call in flight needs to go on, as JSON data; `None` drops it. Return its `place`.
+
+        A call that has such a state, as do all the unfinished calls below it, outlives its `parked` event,
+        a closing and a crash. Its result drops the state, and interrupts what is unfinished below it.
+        """
+
+    def resume(self, key: int, call: ParkedCall) -> None:
+        """The coming `queued` event with this key is `call` going on: its record, state and questions stay."""
+
+    @property
+    def parked(self) -> Sequence[ParkedCall]:
+        """As of opening: the session's own calls that can go on, in order. They are not in `recovered`."""
+
+    @property
+    def refused(self) -> Sequence[Result]:
+        """Those of `recovered` that this opening found unfinished, with a question in or below them."""
+
 
 class Recorder(AbstractAsyncContextManager[object], Protocol):
     """A journal. The runtime enters it first and exits it last."""
@@ -114,3 +171,13 @@ class Recorder(AbstractAsyncContextManager[object], Protocol):
         text_limit: TextLimit,
     ) -> AbstractAsyncContextManager[SessionLog]:
         """For a child session, `parent_id` is its parent session's id and `parent_key` the opening call's."""
+
+    @property
+    def file(self) -> Path | None:
+        """Its file, if it is one."""
+
+    async def questions(self) -> list[Question]:
+        """Those with no answer that have not expired by `wall_time()`, oldest first."""
+
+    async def answer(self, id: str, value: str) -> None:
+        """Store the JSON `value` durably, or raise `AnswerError`."""

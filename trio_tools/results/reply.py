@@ -18,6 +18,8 @@ class Status(str, enum.Enum):
     STALLED = "stalled"
     INTERRUPTED = "interrupted"
     DENIED = "denied"
+    WAITING = "waiting"
+    """Not an ending: the call is parked until its questions are answered."""
 
     def __str__(self) -> str:
         return self.value

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..scopes import StalledError
 from .data import Data, as_data, render_value
+from .questions import Question
 from .reply import Denied, ErrorInfo, Image, Status, ToolError, ToolTimeoutError
 from .text import Section, TextLimit, clip, fit
 
@@ -64,6 +65,8 @@ class Result:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     exception: BaseException | None = field(default=None, compare=False)
     text_limit: TextLimit = field(default=TextLimit(), repr=False, compare=False)
+    questions: tuple[Question, ...] = ()
+    """What a `waiting` call waits for, in it or below it."""
     if TYPE_CHECKING:
         data: Data = _NOTHING
         """`value` as the text, the journal and programs read it. It follows `value` when that is replaced."""

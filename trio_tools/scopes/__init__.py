@@ -1,6 +1,6 @@
 """Time and cancellation, for any Trio code. This layer knows nothing of tools."""
 
-from .clock import ClockHold, SpinBreaker, frozen_time, is_virtual, real_time, wait_until_idle
+from .clock import ClockHold, SpinBreaker, frozen_time, is_virtual, real_time, wait_until_idle, wall_time
 from .deadline import Deadline
 from .groups import is_keyboard_interrupt, leaves, open_plain_nursery
 from .stall import StalledError, StallScope, fail_after_stall, move_on_after_stall, never_stalls
@@ -25,4 +25,5 @@ __all__ = [
     "user_line",
     "wait_until_idle",
     "walk_tasks",
+    "wall_time",
 ]

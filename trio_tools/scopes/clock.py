@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _LEAST_STEPS = 10
 _STEPS_OF_KNOWN_SPINNER = 100
 _IDLE_WAITERS = trio.lowlevel.RunVar[set[trio.CancelScope] | None]("trio_tools idle waiters", default=None)
+_EPOCH = trio.lowlevel.RunVar[int | None]("trio_tools epoch", default=None)
 # The holds in force, and the clock's own rate and threshold.
 _HELD = trio.lowlevel.RunVar[tuple[set["ClockHold"], set["ClockHold"], float, float]](
     "trio_tools clock holds"
@@ -69,6 +70,16 @@ def frozen_time() -> ClockHold:
 def is_virtual() -> bool:
     """Whether this run's clock is a `MockClock`."""
     return mock_clock() is not None
+
+
+def wall_time() -> float:
+    """The Unix time. Under a `MockClock` it passes as that does, from its first use in the run."""
+    if not is_virtual():
+        return time.time()
+    if (epoch := _EPOCH.get()) is None:
+        epoch = round(time.time() - trio.current_time())  # whole, so that sums of virtual times stay exact
+        _EPOCH.set(epoch)
+    return epoch + trio.current_time()
 
 
 def mock_clock() -> "MockClock | None":

@@ -6,6 +6,7 @@ import inspect
 import types
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Concatenate, Generic, Literal, TypeAlias, overload
 
 from typing_extensions import ParamSpec, Self, TypedDict, TypeVar, Unpack
@@ -72,6 +73,8 @@ class Tool(Generic[P, R]):
         default=None, repr=False
     )
     """Awaits the function somewhere else, as `on_asyncio` does: `runner(ctx, run)` must await `run(ctx)`."""
+    can_write: Callable[[Path], bool] | None = field(default=None, repr=False)
+    """Whether a model could change a file through it. No question is stored in a journal that it could."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.isprintable() and self.name.strip()):
