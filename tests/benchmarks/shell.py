@@ -14,7 +14,8 @@ import trio
 
 from tests.benchmarks.figures import Figure
 from tests.processes.functions import pid
-from tests.processes.watching import CAN_CONFINE, running_in, until
+from tests.support.processes import CAN_CONFINE, running_in
+from tests.support.waiting import until
 from trio_tools import Call, Context, Shell, tool
 from trio_tools.shell.transcript import FILE_LIMIT
 from trio_tools.testing import assert_no_leaks, open_test_session

@@ -9,7 +9,8 @@ import trio
 import trio.lowlevel
 
 from tests.processes import functions
-from tests.processes.watching import ROOT, is_alive, linux_only, running_in, until
+from tests.support.processes import ROOT, is_alive, linux_only, running_in
+from tests.support.waiting import until
 from trio_tools import Call, Timeouts, ToolError, open_runtime, tool
 from trio_tools.testing import assert_no_leaks, open_test_session
 

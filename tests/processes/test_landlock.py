@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.processes.watching import needs_landlock
+from tests.support.processes import needs_landlock
 from trio_tools.processes import landlock
 
 pytestmark = needs_landlock

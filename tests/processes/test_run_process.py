@@ -1,7 +1,8 @@
 import psutil
 import trio
 
-from tests.processes.watching import linux_only, running_in, until
+from tests.support.processes import linux_only, running_in
+from tests.support.waiting import until
 from trio_tools import Context, Timeouts
 from trio_tools.processes import commands
 from trio_tools.testing import assert_no_leaks, open_test_session

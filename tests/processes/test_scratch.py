@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from tests.processes.watching import ROOT
+from tests.support.processes import ROOT
 from trio_tools.processes import open_scratch_folder
 from trio_tools.testing import assert_no_leaks
 

@@ -14,7 +14,8 @@ import psutil
 import pytest
 import trio
 
-from tests.processes.watching import ROOT, is_alive, linux_only, read_until, running_in, until
+from tests.support.processes import ROOT, is_alive, linux_only, running_in
+from tests.support.waiting import read_until, until
 from trio_tools.processes import open_launcher, open_process_tree
 from trio_tools.testing import assert_no_leaks
 

@@ -10,7 +10,8 @@ import pytest
 import trio
 import trio.testing
 
-from tests.processes.watching import is_alive, read_until, running_in, until
+from tests.support.processes import is_alive, running_in
+from tests.support.waiting import read_until, until
 from trio_tools.processes import INHERITED_VARIABLES, open_launcher, open_process_tree, relay_text
 from trio_tools.processes.groups import GroupLauncher
 from trio_tools.testing import assert_no_leaks

@@ -2,7 +2,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.processes.watching import CAN_CONFINE, running_in
+from tests.support.processes import CAN_CONFINE, running_in
 from trio_tools import Shell
 from trio_tools.testing import assert_no_leaks, open_test_session
 

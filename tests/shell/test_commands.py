@@ -5,7 +5,8 @@ import tracemalloc
 import pytest
 import trio
 
-from tests.processes.watching import CAN_CONFINE, is_alive, linux_only, running_in, until
+from tests.support.processes import CAN_CONFINE, is_alive, linux_only, running_in
+from tests.support.waiting import until
 from trio_tools import Call, CodeMode, Denied, Shell, Timeouts
 from trio_tools.testing import open_test_session
 

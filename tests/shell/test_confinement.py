@@ -14,9 +14,10 @@ import psutil
 import pytest
 import trio
 
-from tests.processes.watching import is_alive, needs_landlock, running_in, until
 from tests.shell.test_commands import run
 from tests.shell.test_jobs import manage, start
+from tests.support.processes import is_alive, needs_landlock, running_in
+from tests.support.waiting import until
 from trio_tools import Shell, open_runtime
 from trio_tools.processes import landlock
 from trio_tools.processes.supervisor import limits

@@ -10,12 +10,13 @@ import psutil
 import pytest
 import trio
 
-from tests.processes.watching import ROOT, is_alive, linux_only, running_in, until
+from tests.support.processes import ROOT, is_alive, linux_only, running_in
+from tests.support.waiting import until
 from trio_tools.testing import assert_no_leaks
 
 ON_A_TERMINAL = """
 import fcntl, json, sys, termios, trio
-from tests.processes.watching import CAN_CONFINE
+from tests.support.processes import CAN_CONFINE
 from trio_tools import Shell, open_runtime
 
 async def main():
@@ -55,7 +56,7 @@ async def test_prompts_fail_at_once_even_when_the_host_has_a_terminal(tmp_path):
 TO_BE_KILLED = """
 import sys, trio
 from tests.processes.functions import hang_in_c
-from tests.processes.watching import CAN_CONFINE
+from tests.support.processes import CAN_CONFINE
 from trio_tools import Call, Shell, open_runtime, tool
 
 def stubborn(marker):

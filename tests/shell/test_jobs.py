@@ -3,7 +3,8 @@ import sys
 
 import trio
 
-from tests.processes.watching import CAN_CONFINE, ROOT, linux_only, running_in, until
+from tests.support.processes import CAN_CONFINE, ROOT, linux_only, running_in
+from tests.support.waiting import until
 from trio_tools import Call, Context, Shell, open_runtime
 from trio_tools.journal import Journal
 from trio_tools.testing import assert_no_leaks

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests.processes.watching import linux_only, running_in
 from tests.shell.test_jobs import manage, start
+from tests.support.processes import linux_only, running_in
 
 pytestmark = linux_only
 

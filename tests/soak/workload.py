@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trio
 
-from tests.processes.watching import CAN_CONFINE
+from tests.support.processes import CAN_CONFINE
 from trio_tools import Call, CodeMode, Context, Shell, tool
 from trio_tools.agent import Agent, Subagents
 from trio_tools.aio import on_asyncio
