@@ -260,27 +260,6 @@ async def test_functions_inside_our_toolsets_run_on_the_loop():
     assert result.unwrap() == "A"
 
 
-@sandboxed
-@on_each_loop
-async def test_a_cancelled_tools_process_is_ended_and_its_thread_named(tmp_path):
-    sleeper, release = Sleeper(tmp_path), threading.Event()
-
-    async def build() -> None:
-        thread = asyncio.get_running_loop().run_in_executor(None, release.wait, 60)
-        process = await asyncio.create_subprocess_shell(HANG, cwd=tmp_path)
-        await asyncio.gather(thread, process.wait())
-
-    async with session_of(build, grace=2) as session:
-        task = asyncio.create_task(session.call("build"))
-        await sleeper.started()
-        await asyncio.sleep(0.1)
-        session.interrupt()
-        result = await task
-        release.set()
-    assert (result.still_running, "Event.wait, in a thread" in result.text) == (True, True)
-    assert sleeper.is_gone()
-
-
 @on_each_loop
 async def test_several_runtimes_may_close_in_any_order():
     loop, made = asyncio.get_running_loop(), []

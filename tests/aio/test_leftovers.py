@@ -3,17 +3,15 @@
 import asyncio
 import concurrent.futures
 import functools
-import signal
 import sys
 import threading
 import time
-from subprocess import PIPE
 
 import pytest
 import trio
 
 from tests.aio.hosting import on_each_loop, session_of
-from trio_tools import Context, Timeouts, aio, open_runtime, tool
+from trio_tools import Timeouts, aio, open_runtime, tool
 from trio_tools.aio import on_asyncio
 
 needs_eager_tasks = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs eager tasks")
@@ -118,37 +116,6 @@ def test_a_timer_of_a_library_in_another_environment_is_not_reported(run):
         assert not (await session.call("fetch")).still_running
 
     run(scenario, fetch)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-@pytest.mark.parametrize("keeps_a_task", [False, True])
-def test_a_cancelled_call_spares_only_the_process_of_a_client_that_serves_it(run, keeps_a_task):
-    children, kept = [], []
-
-    async def connect(ctx):
-        children.append(server := await asyncio.create_subprocess_exec("cat", stdin=PIPE, stdout=PIPE))
-        if keeps_a_task:
-            kept.append(asyncio.create_task(server.wait()))
-        asyncio.get_running_loop().call_soon(ctx.session.interrupt)
-        await asyncio.gather(server.stdout.read(), server.wait())
-
-    async def ask(ctx: Context) -> None:
-        children.append(await asyncio.create_subprocess_exec("sleep", "60"))
-        await connect(ctx)
-
-    async def close() -> list[int]:
-        children[1].stdin.close()
-        return [await child.wait() for child in children]
-
-    async def scenario(session, sleep):
-        result = await session.call("ask")
-        assert (await session.call("close")).value == [
-            -signal.SIGTERM,
-            0 if keeps_a_task else -signal.SIGTERM,
-        ]
-        assert (f"process {children[1].pid}" in result.text) == keeps_a_task
-
-    run(scenario, ask, close)
 
 
 @on_each_loop

@@ -10,7 +10,6 @@ import threading
 import time
 from contextlib import asynccontextmanager, suppress
 
-import psutil
 import pytest
 import sniffio
 import trio
@@ -19,8 +18,6 @@ import trio.lowlevel
 from trio_tools import Call, Context, Shell, Timeouts, Tool, ToolError, ToolList, open_runtime, tool
 from trio_tools.aio import on_asyncio
 from trio_tools.testing import assert_no_leaks
-
-posix = pytest.mark.skipif(sys.platform == "win32", reason="uses a POSIX shell")
 
 
 @asynccontextmanager
@@ -373,24 +370,6 @@ async def test_a_shared_clients_task_is_spared(connects):
     assert (first.value, second.value, second.still_running) == ("pong", "pong", False)
     assert first.still_running == ("Client.read" in first.text) == (connects == "at first use")
     assert client.reader.cancelled()
-
-
-@posix
-async def test_a_cancelled_calls_processes_are_ended(tmp_path):
-    ready, children = threading.Event(), []
-
-    async def build() -> None:
-        process = await asyncio.create_subprocess_shell(
-            "sleep 60 & echo $!; wait; touch late", cwd=tmp_path, stdout=asyncio.subprocess.PIPE
-        )
-        children.append(psutil.Process(int(await process.stdout.readline())))
-        ready.set()
-        await process.communicate()
-
-    async with session_of(build) as session:
-        assert not (await interrupted(session, "build", ready)).still_running
-    assert not children[0].is_running() or children[0].status() == psutil.STATUS_ZOMBIE
-    assert not (tmp_path / "late").exists()
 
 
 async def test_a_toolsets_tools_may_change():

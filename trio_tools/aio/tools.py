@@ -13,7 +13,6 @@ from typing_extensions import ParamSpec
 
 from ..results import Result, ToolError
 from ..runtime import Context
-from ..threads import end_trees
 from ..tools import RunningCall, Tool, ToolList, Toolset, refuse_foreign, tool
 from .bridge import Bridge, acquire_bridge, open_bridge_to_asyncio
 from .leftovers import Job, Leftovers, current_call
@@ -100,8 +99,7 @@ async def _supervise(ctx: Context[Any], fn: Callable[..., object], run: Callable
     finally:
         if leftovers.open:
             # In the call's nursery, so that what will not end lingers, as a Trio task would.
-            cancelled = trio.current_effective_deadline() <= trio.current_time()
-            ctx.nursery.start_soon(_see_out, ctx, bridge, leftovers, cancelled, closing, name="asyncio tasks")
+            ctx.nursery.start_soon(_see_out, ctx, bridge, leftovers, closing, name="asyncio tasks")
         else:
             await bridge.release()
 
@@ -116,9 +114,7 @@ async def _keep_bridge() -> AsyncIterator[trio.Event]:
             closing.set()
 
 
-async def _see_out(
-    ctx: Context[Any], bridge: Bridge, leftovers: Leftovers, cancelled: bool, closing: trio.Event
-) -> None:
+async def _see_out(ctx: Context[Any], bridge: Bridge, leftovers: Leftovers, closing: trio.Event) -> None:
     def where() -> str:
         places = {*map(bridge.where, leftovers.awaited()), *leftovers.own_jobs().values()}
         return "; ".join(sorted(places)) or "its loop"
@@ -128,8 +124,6 @@ async def _see_out(
     ctx.lingers_at(where)
     with trio.CancelScope(shield=True), ctx.busy():
         try:
-            if cancelled and (pids := leftovers.own_pids()):
-                await trio.to_thread.run_sync(end_trees, pids, patience, limiter=trio.CapacityLimiter(1))
             for what in await bridge.to_asyncio(end, name=f"end of call {ctx.call_id}"):
                 ctx.left_running(what)
             if jobs := leftovers.own_jobs():
