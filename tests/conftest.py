@@ -2,6 +2,8 @@ import signal
 
 import pytest
 
+pytest_plugins = ["tests.support.postgres"]
+
 
 @pytest.fixture(autouse=True, scope="session")
 def ctrl_c_is_heard():
