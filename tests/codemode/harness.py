@@ -5,15 +5,13 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import psutil
-import pytest
 import trio
 
+from tests.support.processes import is_alive, needs_landlock  # noqa: F401
+from tests.support.waiting import until  # noqa: F401
 from trio_tools.codemode import CodeMode
-from trio_tools.processes import landlock
 from trio_tools.results import ToolError
 from trio_tools.testing import open_test_session
-
-needs_landlock = pytest.mark.skipif(bool(landlock.why_unavailable()), reason=str(landlock.why_unavailable()))
 
 
 async def add(a: int, b: int) -> int:
@@ -67,19 +65,6 @@ def ending_of(result):
 
 def outcomes(result):
     return [(call.name, call.status) for call in result.calls]
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-async def until(condition):
-    with trio.fail_after(30):
-        while not condition():  # noqa: ASYNC110 (other processes set no event)
-            await trio.sleep(0.005)
 
 
 async def worker_of(run):

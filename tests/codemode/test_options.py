@@ -155,7 +155,7 @@ def test_off_linux_the_default_engine_names_the_other(monkeypatch):
     ("change", "reason"),
     [
         (('find_library("seccomp")', 'find_library("no-such-library")'), "libseccomp2"),
-        (("_libseccomp.seccomp_export_bpf(self._filter, file.fileno())", "0"), "kernel would not confine"),
+        (("_libseccomp.seccomp_export_bpf(self._filter, file.fileno())", "0"), "could not be confined"),
     ],
 )
 async def test_no_program_runs_unconfined(change, reason, tmp_path, monkeypatch, caplog):

@@ -191,6 +191,87 @@ async def test_what_a_folder_of_the_hosts_already_holds_does_not_count(tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["a", "big", "small"]
 
 
+async def test_each_conversation_has_a_folder_that_lasts_and_that_no_other_reaches(tmp_path):
+    async def delegate(ctx: Context) -> str:
+        async with ctx.open_session() as child:
+            return value_of(await run_in(child, "open('upload').read()"))
+
+    async def request(session_id, code):
+        async with runtime.open_session(session_id) as session:
+            return await run_in(session, code)
+
+    code_mode = CodeMode(workspace=lambda session: tmp_path / "files" / session.id)
+    async with assert_no_leaks(), open_runtime([delegate, code_mode]) as runtime:
+        assert (await request("ann", "open('made', 'w').write('1')")).metadata["files"] == ["made"]
+        (tmp_path / "files/ann/upload").write_text("2")
+        assert value_of(await request("ann", "open('made').read() + await tools.delegate()")) == "12"
+        assert value_of(await request("bob", "import os\nos.listdir()")) == []
+        for attempt in ("open('../ann/made')", "open('../ann/new', 'w')", "import os; os.listdir('..')"):
+            assert "PermissionError" in (await request("bob", attempt)).error.message
+        for session_id in (".", "..", "ann/", "ann/inner", "../files/ann", str(tmp_path)):
+            assert (await request(session_id, "1")).error.kind == "sandbox_unavailable"
+    assert sorted(os.listdir(tmp_path / "files")) == ["ann", "bob"]
+    assert (tmp_path / "files/ann").stat().st_mode & 0o777 == 0o700
+
+
+async def test_a_named_folder_is_held_to_the_rules_of_any_workspace(tmp_path):
+    open_to_all = await run_once("1", workspace=lambda session: tmp_path / session.id, read_only=[tmp_path])
+    imported = await run_once("1", workspace=lambda session: sys.prefix)
+    assert "every session may read" in open_to_all.error.message
+    assert "the host imports from it" in imported.error.message
+
+
+@pytest.mark.parametrize("by_function", [False, True])
+@pytest.mark.parametrize(
+    "swap", ["rmdir up/work; ln -s ../target/work up/work", "mv up old; ln -s target up"]
+)
+async def test_a_link_in_place_of_a_workspace_leads_programs_nowhere(tmp_path, swap, by_function):
+    target, workspace = tmp_path / "target/work", tmp_path / "up/work"
+    target.mkdir(parents=True)
+    (target / "secret").touch()
+    code_mode = CodeMode(workspace=(lambda session: workspace) if by_function else workspace)
+    program = "import os\nprint(os.listdir())\nopen('new', 'w').close()"
+    async with open_runtime([code_mode]) as runtime, runtime.open_session() as session:
+        assert (await run_in(session, "1")).ok
+        await trio.run_process(swap, shell=True, cwd=tmp_path)
+        same = await run_in(session, program)
+        async with runtime.open_session() as session:
+            later = await run_in(session, program)
+    assert "secret" not in same.text
+    assert same.ok == swap.startswith("mv")
+    assert "symbolic link" in later.error.message
+    assert os.listdir(target) == ["secret"]
+
+
+async def test_a_workspace_that_was_removed_is_made_again(tmp_path):
+    async with open_programs(workspace=tmp_path / "out") as run:
+        await run("1")
+        (tmp_path / "out").rmdir()
+        assert (await run("open('a', 'w').close()")).metadata["files"] == ["a"]
+    assert (tmp_path / "out/a").exists()
+
+
+async def test_a_read_only_file_may_be_replaced_by_a_file_but_not_by_a_link(tmp_path):
+    data = tmp_path / "data"
+    for name in ("data", "newer", "secret"):
+        (tmp_path / name).write_text(name)
+    async with open_programs(read_only=[data]) as run:
+        (tmp_path / "newer").replace(data)
+        assert value_of(await run(f"open('{data}').read()")) == "newer"
+        data.unlink()
+        data.symlink_to("secret")
+        assert "symbolic link" in (await run(f"open('{data}').read()")).error.message
+
+
+async def test_execute_says_which_files_a_model_could_write(tmp_path):
+    inside, outside = tmp_path / "out/deep/a.db", tmp_path / "outer.db"
+    for workspace, writes in [(tmp_path / "out", True), (lambda _: tmp_path / "out", True), (True, False)]:
+        async with open_programs(workspace=workspace) as run:
+            await run("1")
+            (execute,) = run.session.tools
+            assert (execute.can_write(inside), execute.can_write(outside)) == (writes, False)
+
+
 async def test_files_outlast_the_fork_server():
     async with open_programs(workspace=True, keep_state=True) as run:
         await run("open('a', 'w').write('kept')")

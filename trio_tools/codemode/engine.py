@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import pydantic_core
 
 from ..results import BYTES_MARK, restore_bytes
-from .workspace import Access
+from .workspace import Access, Folder
 
 
 def read_json(text: bytes | bytearray) -> Any:
@@ -142,6 +142,10 @@ class WorkerError(Exception):
         self.kind = kind
 
 
+def unavailable(reason: str) -> WorkerError:
+    return WorkerError(f"The sandbox cannot start: {reason}.", kind="sandbox_unavailable")
+
+
 class Worker(Protocol):
     """Runs one program; with `keep_state`, one session's programs in turn, keeping their variables.
 
@@ -177,7 +181,7 @@ class Engine(Protocol):
 
     async def __aexit__(self, *exc_info: Any) -> bool | None: ...
 
-    async def new_worker(self, folder: str | None = None) -> Worker:
+    async def new_worker(self, folder: Folder | None = None) -> Worker:
         """Return a worker that has run no one's program, or raise `WorkerError`.
 
         It gets a folder to work in if, and only if, `Access.has_files`.

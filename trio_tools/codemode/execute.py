@@ -14,11 +14,12 @@ from ..tools import Tool, ToolList, is_pattern, name_matches, nearest
 from . import diagnostics
 from .callees import Callees
 from .discovery import Catalog
-from .engine import Raised, WorkerError
+from .engine import Raised, WorkerError, unavailable
 from .limits import Limits
 from .pool import Pool
 from .run import Run
-from .workspace import Access, Watch, session_folder
+from .watch import Watch
+from .workspace import Access, Folder
 
 _CACHED_SELECTIONS = 8
 _MAX_SOURCE = 2**20
@@ -98,16 +99,22 @@ class Executor:
             _log.error("%s", error)
             return diagnostics.worker_lost(error, self._limits)
 
+    async def _folder(self, ctx: Context) -> Folder | None:
+        try:
+            return await self._access.folder_of(ctx)
+        except (OSError, ValueError) as error:
+            raise unavailable(str(error)) from error
+
     async def _run(self, source: str, ctx: Context) -> Reply:
         pool, callees = self._pool, self._selection.callees(ctx.tools)
         with ctx.waiting_for("a sandbox"):
-            folder = await session_folder(self._access, ctx)
+            folder = await self._folder(ctx)
             state = await ctx.session_resource(pool, pool.open_state) if self._limits.keep_state else None
             worker = await pool.take(folder, state)
         if state is not None and state.lost_because is not None:
             ctx.note(f"The variables of earlier programs were reset before this one: {state.lost_because}.")
             state.lost_because = None
-        watch = None if folder is None else Watch(ctx, folder, is_scratch=self._access.folder is None)
+        watch = None if folder is None else Watch(ctx, folder)
         run, reply = Run(ctx, worker, callees, self._limits, self._access, watch), None
         try:
             reply = await run.execute(source)

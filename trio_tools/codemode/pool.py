@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -11,6 +11,7 @@ import trio
 from ..runtime import Context, Session
 from ..scopes import frozen_time, open_plain_nursery
 from .engine import Engine, Worker, WorkerError
+from .workspace import Access, Folder, top_session
 
 # So one session may take three quarters of the slots, and the next three quarters of the rest.
 _HELD_FOR_EACH_FREE = 3
@@ -41,9 +42,7 @@ class Slots:
     @asynccontextmanager
     async def hold(self, ctx: Context) -> AsyncIterator[None]:
         """Wait for a slot. Raise `WorkerError` if none could ever come free."""
-        owner = ctx.session
-        while owner.parent is not None:
-            owner = owner.parent
+        owner = top_session(ctx.session)
         claim = _Claim(owner, _enclosing.get())
         token = _enclosing.set((*claim.callers, claim))
         queue = self._queues.setdefault(owner, deque())
@@ -126,7 +125,7 @@ class Pool:
         self._in_use = 0
         self._idle: dict[KeptState, tuple[Worker, trio.CancelScope]] = {}  # the longest idle comes first
 
-    async def take(self, folder: str | None, state: KeptState | None = None) -> Worker:
+    async def take(self, folder: Folder | None, state: KeptState | None = None) -> Worker:
         """Return the worker that has `state`, or a fresh one. It must then go to `keep` or `discard`."""
         self._in_use += 1
         try:
@@ -184,10 +183,7 @@ class Pool:
 
 @asynccontextmanager
 async def open_pool(
-    engine: Engine,
-    max_workers: int,
-    idle_timeout: float,
-    trial_folder: AbstractAsyncContextManager[str | None],
+    engine: Engine, max_workers: int, idle_timeout: float, access: Access
 ) -> AsyncIterator[Pool]:
     """Raise `RuntimeError` if no worker can be had, so that the host learns it before a model does."""
     async with AsyncExitStack() as exits:
@@ -195,7 +191,7 @@ async def open_pool(
             await exits.enter_async_context(engine)
             nursery = await exits.enter_async_context(open_plain_nursery())
             pool = Pool(engine, nursery, max_workers, idle_timeout)
-            async with trial_folder as folder:  # closing a scratch folder removes those of dead hosts too
+            async with access.open_folder(None) if access.has_files else nullcontext() as folder:
                 await pool.discard(await pool.take(folder))
         except WorkerError as error:
             raise RuntimeError(str(error)) from error.__cause__

@@ -15,7 +15,8 @@ from .engine import Ending, Program, Remark, Stalled, Step, Worker, WorkerError
 from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
 from .nested import CallLimitError, NestedCalls
 from .real_clock import Stopwatch, move_on_after_really
-from .workspace import Access, Watch
+from .watch import Watch
+from .workspace import Access
 
 T = TypeVar("T")
 

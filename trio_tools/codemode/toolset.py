@@ -20,7 +20,7 @@ from .engine import Engine, EngineOptions
 from .execute import Executor, Selection
 from .limits import LEAST_MEMORY, Limits
 from .pool import open_pool
-from .workspace import LIMITS, Access, StrPath, open_folder, session_folder
+from .workspace import LIMITS, Access, StrPath, WorkspaceOption
 
 _RESERVED_GLOBALS = ("tools", "asyncio", SEARCH, "ToolError", "ToolTimeoutError", "Denied")
 
@@ -54,6 +54,7 @@ class CodeMode:
             depend on. They are imported once, at opening. This implies a scratch folder.
         workspace: `True` gives each session a private scratch folder as its programs' working directory,
             until it closes. A path gives all sessions that folder, which is made if need be, and kept.
+            A function takes a session and names such a folder for it alone; sub-agents share their session's.
         read_only: Other files and folders that programs may read. This implies a scratch folder too.
         engine: `"cpython"` is real Python confined by the Linux kernel. `"monty"` is a subset that runs
             on any system.
@@ -75,7 +76,7 @@ class CodeMode:
         extensions: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]] = (),
         description_tokens: int = 2000,
         packages: Iterable[str] = (),
-        workspace: bool | StrPath = False,
+        workspace: WorkspaceOption = False,
         read_only: Iterable[StrPath] = (),
         engine: Literal["cpython", "monty"] = "cpython",
     ) -> None:
@@ -119,9 +120,10 @@ class CodeMode:
         A scratch folder is made at first use. Programs choose what is in it, so treat that as untrusted.
         A sync tool calls `trio.from_thread.run(code_mode.workspace, ctx)`.
         """
-        if (folder := await session_folder(self._access, ctx)) is None:
+        folder = await self._access.folder_of(ctx)
+        if folder is None:
             raise RuntimeError("this CodeMode has no workspace: pass workspace=True")
-        return Path(folder)
+        return folder.path
 
     async def __aenter__(self) -> ToolList:
         manager = self._open()
@@ -140,9 +142,7 @@ class CodeMode:
         sources = [each for each in self._tools or () if not isinstance(each, str)]
         patterns = None if self._tools is None else [each for each in self._tools if isinstance(each, str)]
         async with (
-            open_pool(
-                self._new_engine(), self._max_workers, self._idle_timeout, open_folder(self._access)
-            ) as pool,
+            open_pool(self._new_engine(), self._max_workers, self._idle_timeout, self._access) as pool,
             open_tools(sources) as given,
         ):
             selection = Selection(
@@ -157,7 +157,7 @@ class CodeMode:
                 sequential=self._limits.keep_state,
                 kind="program",
                 offer=executor.offer,
-            )
+            ).replace(can_write=self._access.can_write)
             yield ToolList.merged([given, ToolList([execute])])
 
 

@@ -1,5 +1,6 @@
 """The host's ends of one worker's channel and output pipe."""
 
+import array
 import codecs
 import contextlib
 import os
@@ -54,6 +55,12 @@ class Connection:
         # Trio does not tell a task that it has already woken of a close.
         if self._output < 0:
             raise trio.ClosedResourceError
+
+    def send_folder(self, fd: int) -> None:
+        """A worker that is to have files confines itself, and greets, only once it has its folder."""
+        with contextlib.suppress(ConnectionError):
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd])
+            self._socket.sendmsg([wire.ENTER], [rights], socket.MSG_NOSIGNAL)
 
     def post(self, kind: bytes, payload: bytes, *more: bytes) -> None:
         """Send what fits now; `receive` sends the rest, and `more`. If the worker is gone, it says so."""

@@ -15,13 +15,13 @@ assert sys.platform == "linux" or not TYPE_CHECKING
 
 from ...processes import landlock, open_scratch_folder
 from ...scopes import frozen_time, is_virtual, open_plain_nursery
-from ..engine import EngineOptions
+from ..engine import EngineOptions, unavailable
 from ..real_clock import move_on_after_really
-from ..workspace import MAX_SIZE, Access
+from ..workspace import MAX_SIZE, Access, Folder
 from . import packages
 from .library import Library
 from .orders import Orders
-from .process import WorkerProcess, unavailable
+from .process import WorkerProcess
 from .worker import wire
 
 _SPARES = 2
@@ -71,7 +71,7 @@ class CPythonEngine:
         self._nursery.cancel_scope.cancel()
         return await self._exits.__aexit__(*exc_info)
 
-    async def new_worker(self, folder: str | None = None) -> WorkerProcess:
+    async def new_worker(self, folder: Folder | None = None) -> WorkerProcess:
         if self._retired and len(self._spares) < _SPARES:
             # Programs are coming too fast for a spare to rehearse.
             self._until_tidying.deadline = math.inf
@@ -84,7 +84,7 @@ class CPythonEngine:
                 raise unavailable(str(error)) from error
             try:
                 if folder is not None:
-                    worker.enter(folder)
+                    worker.connection.send_folder(folder.fd)
                 if await self._greet(worker):
                     return worker
             except BaseException:

@@ -15,7 +15,7 @@ assert sys.platform == "linux" or not TYPE_CHECKING
 # ruff: noqa: E402
 
 from ...scopes import is_virtual
-from ..engine import Program, Response, Step, WorkerError
+from ..engine import Program, Response, Step, WorkerError, unavailable
 from ..real_clock import move_on_after_really
 from .connection import Connection
 from .frames import parse_greeting, parse_need, parse_picture, parse_place, parse_step, protocol_error
@@ -72,10 +72,6 @@ class WorkerProcess:
     @property
     def is_alive(self) -> bool:
         return not self.connection.hung_up
-
-    def enter(self, folder: str) -> None:
-        """A worker that is to have files confines itself, and greets, only once it knows its folder."""
-        self.connection.post(wire.ENTER, os.fsencode(folder))
 
     async def start(self, program: Program, now: float) -> Step:
         if self._has_run:
@@ -154,10 +150,6 @@ class WorkerProcess:
             self._server.kill()
         self.connection.pass_on_output()
         return int(status) if status else None
-
-
-def unavailable(reason: str) -> WorkerError:
-    return WorkerError(f"The sandbox cannot start: {reason}.", kind="sandbox_unavailable")
 
 
 def _encode_response(response: Response) -> bytes:

@@ -63,7 +63,7 @@ class MontyEngine:
         with trio.CancelScope(shield=True):
             await in_thread(lambda: self._pool.__exit__(None, None, None))
 
-    async def new_worker(self, folder: str | None = None) -> MontyWorker:
+    async def new_worker(self, folder: object = None) -> MontyWorker:
         token = trio.lowlevel.current_trio_token()
         for _ in range(_ATTEMPTS):
             try:

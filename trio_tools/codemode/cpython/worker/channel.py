@@ -25,6 +25,12 @@ class Channel:
         while frame:
             frame = frame[os.write(self._descriptor, frame) :]
 
+    def receive_folder(self) -> int:
+        _, descriptors, _, _ = socket.recv_fds(self._socket, len(wire.ENTER), 1)
+        if not descriptors:
+            os._exit(0)
+        return descriptors[0]
+
     def receive_json(self) -> Any:
         return decode(self.receive())
 

@@ -78,13 +78,14 @@ class Confinement:
         self._program = _FilterProgram(len(instructions) // _INSTRUCTION_SIZE, instructions)
         self._memory = memory
 
-    def apply(self, folder: str | None) -> None:
+    def apply(self, read_only: list[str]) -> None:
+        """With files, the working directory becomes the workspace."""
         _lower_limit(resource.RLIMIT_AS, memory_in_use()[0] + self._memory)
         # A limit of 0 does not stop a core dump that is piped to a handler; exactly 1 stops both kinds.
         _lower_limit(resource.RLIMIT_CORE, 1)
         if self._files is not None:
             landlock, readable, max_size = self._files
-            ruleset = landlock.create_ruleset(writable=[folder, os.devnull], readable=readable)
+            ruleset = landlock.create_ruleset(writable=[".", os.devnull], readable=readable + read_only)
             landlock.restrict(ruleset)
             os.close(ruleset)
             _lower_limit(resource.RLIMIT_FSIZE, max_size)

@@ -49,9 +49,18 @@ def do_without(warn: Warn) -> None:
     vars(os)["getcwd"] = lambda: "/"
 
 
-def enter(folder: str) -> None:
+def open_read_only(path: str) -> int:
+    """The path had no link in it when the host was given it, but a confined command may have made one."""
+    fd = os.open(path, os.O_PATH)
+    if os.readlink(f"/proc/self/fd/{fd}") != path:
+        raise OSError(f"read_only names {path}, which now leads through a symbolic link")
+    return fd
+
+
+def enter() -> None:
+    """Make the working directory the program's home."""
     os.open(os.devnull, os.O_RDONLY)  # or the program's first file would become its standard input
-    os.chdir(folder)
+    folder = os.getcwd()
     os.environ.update(HOME=folder, TMPDIR=folder)
     tempfile.tempdir = folder
     sys.path[:] = [folder]

@@ -44,6 +44,7 @@ class Server:
     def __init__(self, pyseccomp: str, memory: int, keep_state: bool, files: Any = None) -> None:
         self._pid = os.getpid()
         self._packages = Packages(**files["packages"]) if files else None
+        self._read_only = files["read_only"] if files else []
         self._confinement = _prepare_confinement(pyseccomp, memory, files, self._packages)
         preload()
         if self._packages is not None:
@@ -110,16 +111,30 @@ class Server:
     def _work(self, channel: Channel, warm_up: bool) -> None:
         if warm_up:
             self._runner.rehearse()  # copies the pages that every program touches, while nobody is waiting
-        folder = None
         if self._packages is not None:
             self._packages.after_fork(rehearse=warm_up)
-            folder = os.fsdecode(channel.receive())
-        refusal = (
-            self._confinement if isinstance(self._confinement, str) else _apply(self._confinement, folder)
-        )
+            folder = channel.receive_folder()
+            os.fchdir(folder)
+            os.close(folder)
+        refusal = self._confine()
         channel.send(wire.READY, json.dumps(refusal or os.getpid()).encode())
         if refusal is None:
             self._runner.serve(channel)
+
+    def _confine(self) -> str | None:
+        """Return why this process could not be confined, if so."""
+        if isinstance(self._confinement, str):
+            return self._confinement
+        try:
+            opened = [files.open_read_only(path) for path in self._read_only]
+            self._confinement.apply([f"/proc/self/fd/{fd}" for fd in opened])
+            for fd in opened:
+                os.close(fd)
+            if self._packages is not None:
+                files.enter()
+        except (OSError, ValueError) as error:
+            return f"it could not be confined ({error})"
+        return None
 
 
 def _prepare_confinement(
@@ -128,8 +143,7 @@ def _prepare_confinement(
     """Return the confinement, or why there can be none."""
     granted = None
     if packages is not None:
-        readable = [*settings["read_only"], *packages.readable]
-        granted = Files(load_file("landlock", settings["landlock"]), readable, settings["max_size"])
+        granted = Files(load_file("landlock", settings["landlock"]), packages.readable, settings["max_size"])
     try:
         return Confinement(load_file("pyseccomp", pyseccomp_path), memory, granted)
     except (OSError, RuntimeError) as error:
@@ -145,13 +159,3 @@ def _keep_only(channel: int, output: int, last: int) -> None:
     os.dup2(channel, CHANNEL)
     os.close(0)
     os.closerange(CHANNEL + 1, max(channel, output, last) + 1)
-
-
-def _apply(confinement: Confinement, folder: str | None) -> str | None:
-    try:
-        confinement.apply(folder)
-        if folder is not None:
-            files.enter(folder)
-    except (OSError, ValueError) as error:
-        return f"the kernel would not confine it ({error})"
-    return None
