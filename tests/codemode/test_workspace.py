@@ -299,8 +299,7 @@ trio.run(main)
 
 
 def crash(how, tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     left = subprocess.check_output(
         [sys.executable, "-c", HOST, how], cwd=Path(__file__).parents[2], text=True
     )
@@ -310,7 +309,7 @@ def crash(how, tmp_path, monkeypatch):
 
 async def test_the_folder_of_a_host_that_crashed_is_removed(tmp_path, monkeypatch):
     crash("alone", tmp_path, monkeypatch)
-    await until(lambda: os.listdir(tmp_path) == [])
+    await until(lambda: os.listdir(tmp_path / "trio-tools") == [])
 
 
 async def test_if_the_fork_server_died_too_the_next_host_removes_it_at_opening(tmp_path, monkeypatch):
@@ -318,7 +317,7 @@ async def test_if_the_fork_server_died_too_the_next_host_removes_it_at_opening(t
     assert left.exists()
     async with CodeMode(workspace=True):
         assert not left.exists()
-    assert os.listdir(tmp_path) == []
+    assert os.listdir(tmp_path / "trio-tools") == []
 
 
 @pytest.mark.parametrize(

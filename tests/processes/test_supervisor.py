@@ -136,6 +136,15 @@ async def test_a_command_that_signals_its_parent_is_still_reported(sh, name):
         assert await tree.wait() == 6
 
 
+async def test_a_command_that_kills_its_parent_at_once_has_started(sh):
+    async with assert_no_leaks(), open_launcher() as launcher:
+        for _ in range(40):
+            async with sh("echo ran; kill -9 $PPID", grace=0.01, launcher=launcher) as tree:
+                assert await tree.wait() == -signal.SIGKILL
+                assert await tree.stdout.receive_some() == b"ran\n"
+            assert tree.pid > 0
+
+
 async def test_cancelling_at_any_moment_of_a_launch_leaves_nothing(sh, tmp_path):
     rng = random.Random(4)
     async with assert_no_leaks(), open_launcher() as launcher:

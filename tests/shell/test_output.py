@@ -141,8 +141,8 @@ async def test_files_stay_within_their_limits_and_say_so(open_shell, monkeypatch
     assert "could not be kept" in third.text
 
 
-async def test_a_command_can_neither_break_nor_redirect_the_files(open_shell, tmp_path):
-    async with open_shell() as session:
+async def test_even_an_unconfined_command_can_neither_break_nor_redirect_the_files(open_shell, tmp_path):
+    async with open_shell({"confine": False}) as session:
         folder = named_file(await run(session, "seq 3000")).parent
         trapped = await run(session, f"ln -s {tmp_path}/victim {folder}/output-2.txt; seq 3000")
         assert "could not be kept" in trapped.text

@@ -105,7 +105,7 @@ async def run_process(
             async with relay_text(writers) as nursery:
                 if stdin is not None:
                     nursery.start_soon(feed, tree.stdin, stdin.encode() if isinstance(stdin, str) else stdin)
-                returncode = await see_out(ctx, tree)
+                returncode = await wait_and_end(ctx, tree)
     if check and returncode != 0:
         raise ToolError(f"{os.fsdecode(command[0])} {describe_exit(returncode)}.", kind="exit_code")
     truncated = max(stdout.size, stderr.size) > max_output // 2 * 2
@@ -113,13 +113,13 @@ async def run_process(
 
 
 async def end_tree(ctx: CallContext, tree: ProcessTree) -> None:
-    """End the tree, and own up to what survives."""
+    """End the tree, and name in the result what survives."""
     await tree.end()
     for process in tree.survivors:
         ctx.left_running(f"process {process}")
 
 
-async def see_out(ctx: CallContext, tree: ProcessTree) -> int:
+async def wait_and_end(ctx: CallContext, tree: ProcessTree) -> int:
     """Wait for the command, end its tree even if cancelled, and tell the model what that had to stop."""
     try:
         returncode = await tree.wait()

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING
 import psutil
 import trio
 
-from .launch import Launch, ProcessInfo, Teardown, group_members
+from .launch import Launch, ProcessInfo, Teardown, group_members, is_alive
 from .supervisor import wire
 
 assert sys.platform != "win32" or not TYPE_CHECKING
 
 _POLL_INTERVAL = 0.01
-_KILL_PATIENCE = 3.0
+_KILL_TIMEOUT = 3.0
 _MARK = "TRIO_TOOLS_TREE"
 
 
@@ -63,10 +63,10 @@ class _GroupTree:
 
     async def end(self) -> Teardown:
         stopped = _name(self._members())
-        for number, patience in ((signal.SIGTERM, self._grace), (signal.SIGKILL, _KILL_PATIENCE)):
+        for number, timeout in ((signal.SIGTERM, self._grace), (signal.SIGKILL, _KILL_TIMEOUT)):
             self._signal(number)
-            with trio.move_on_after(patience):
-                while any(map(_is_alive, self._known)) or self.poll() is None:  # noqa: ASYNC110
+            with trio.move_on_after(timeout):
+                while any(map(is_alive, self._known)) or self.poll() is None:  # noqa: ASYNC110
                     await trio.sleep(_POLL_INTERVAL)
         return Teardown(stopped, _name({*self._members(), *self._marked()}))
 
@@ -75,18 +75,18 @@ class _GroupTree:
         for pid in psutil.pids():
             with suppress(OSError, psutil.Error):
                 process = psutil.Process(pid)
-                if process.environ().get(_MARK) == self._mark and _is_alive(process):
+                if process.environ().get(_MARK) == self._mark and is_alive(process):
                     yield process
 
     def _members(self) -> list[psutil.Process]:
         """The group, and whatever has left it but can still be traced to it."""
         self.poll()
-        for process in list(filter(_is_alive, self._known)):
+        for process in list(filter(is_alive, self._known)):
             with suppress(psutil.Error):
                 self._known.update(process.children(recursive=True))
         if any(map(self._in_group, self._known)):
             self._known |= group_members(self.pid)
-        return list(filter(_is_alive, self._known))
+        return list(filter(is_alive, self._known))
 
     def _in_group(self, process: psutil.Process) -> bool:
         try:
@@ -107,13 +107,6 @@ class _GroupTree:
 
 async def _in_thread(fn: Callable[[], object]) -> None:
     await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1))
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def _name(processes: Iterable[psutil.Process]) -> tuple[ProcessInfo, ...]:

@@ -33,6 +33,14 @@ def describe_exit(returncode: int) -> str:
         return f"was killed by signal {-returncode}"
 
 
+def is_alive(process: psutil.Process) -> bool:
+    """False for a zombie, and for a process whose pid has passed to another."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def group_members(group: int) -> set[psutil.Process]:
     """The processes in a process group."""
     if sys.platform == "win32":

@@ -1,12 +1,13 @@
-"""A private temporary folder that does not outlast a crash for long."""
+"""Private folders that confined commands cannot write, and that do not outlast a crash for long."""
 
 from __future__ import annotations
 
-import glob
 import os
+import platform
 import stat
 import sys
 import tempfile
+import zlib
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 
@@ -14,24 +15,49 @@ import trio
 
 from ..scopes import frozen_time
 
-_PREFIX = "trio-tools-scratch-"
+# A lock on a folder holds on one machine, and several may share a home. So each sweeps only its own.
+_PREFIX = f"trio-tools-scratch-{zlib.crc32(os.fsencode(platform.node())):08x}-"
 _OWN_PREFIX = f"{_PREFIX}{os.urandom(3).hex()}"  # Saves trying the lock of every other session's folder.
+
+
+def scratch_root() -> str:
+    """Where scratch folders are made: `trio-tools` in `$XDG_STATE_HOME`, by default `~/.local/state`.
+
+    Every confined command can write in the temporary directory, so that serves only if this cannot.
+    """
+    state = os.environ.get("XDG_STATE_HOME", "")
+    with suppress(OSError):
+        if not os.path.isabs(state):
+            state = os.path.join(_own_home(), ".local", "state")
+        root = os.path.join(state, "trio-tools")
+        os.makedirs(root, 0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()  # `os.access` does not know if the host itself is confined.
+        return os.path.realpath(root)
+    return os.path.realpath(tempfile.gettempdir())
+
+
+def _own_home() -> str:
+    home = os.path.expanduser("~")
+    if sys.platform != "win32" and os.stat(home).st_uid != os.geteuid():
+        raise PermissionError(f"{home} is another user's")  # As under sudo: make nothing there.
+    return home
 
 
 class ScratchFolder:
     """A new folder that only this user can enter. The host holds a kernel lock on it until `aclose`.
 
     Attributes:
-        path: Where it is.
-        fd: A descriptor for it.
+        path: Where it is, free of links.
+        fd: A descriptor for it, which stays right whatever becomes of the path.
     """
 
     def __init__(self) -> None:
+        root = scratch_root()
         while True:
-            self.path = os.path.realpath(tempfile.mkdtemp(prefix=_OWN_PREFIX))
+            self.path = tempfile.mkdtemp(prefix=_OWN_PREFIX, dir=root)
             # Another host's sweep can come before our lock.
             with suppress(BlockingIOError, FileNotFoundError), ExitStack() as lock:
-                self.fd = lock.enter_context(_opened(self.path, None))
+                self.fd = lock.enter_context(_opened(self.path))
                 _lock(self.fd)
                 os.stat(self.path)
                 self._lock = lock.pop_all()
@@ -40,7 +66,15 @@ class ScratchFolder:
     async def aclose(self) -> None:
         """Remove it, even when cancelled, and also this user's folders whose hosts have died."""
         with self._lock, trio.CancelScope(shield=True), frozen_time():
-            await trio.to_thread.run_sync(_sweep, self.path, limiter=trio.CapacityLimiter(1))
+            await trio.to_thread.run_sync(self._remove, limiter=trio.CapacityLimiter(1))
+
+    def _remove(self) -> None:
+        with suppress(OSError):
+            os.chmod(self.fd, stat.S_IRWXU)
+            _empty(self.fd)
+            os.rmdir(self.path)
+        with suppress(OSError):
+            sweep_scratch_folders(os.path.dirname(self.path))
 
 
 @asynccontextmanager
@@ -48,6 +82,21 @@ async def open_scratch_folder() -> AsyncIterator[str]:
     """The path of a `ScratchFolder` that lasts as long as the block."""
     async with aclosing(ScratchFolder()) as folder:
         yield folder.path
+
+
+def sweep_scratch_folders(root: str) -> None:
+    """Remove this user's scratch folders in `root` whose hosts have died."""
+    if sys.platform == "win32":
+        raise NotImplementedError("this needs a POSIX system")
+    with _opened(root) as parent:
+        for name in os.listdir(parent):
+            if not name.startswith(_PREFIX) or name.startswith(_OWN_PREFIX):
+                continue
+            with suppress(OSError), _opened(name, parent) as folder:
+                if os.fstat(folder).st_uid == os.geteuid():
+                    _lock(folder)
+                    _empty(folder)
+                    os.rmdir(name, dir_fd=parent)
 
 
 def _lock(folder: int) -> None:
@@ -58,31 +107,14 @@ def _lock(folder: int) -> None:
     fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def _sweep(own: str) -> None:
-    if sys.platform == "win32":
-        raise NotImplementedError("this needs a POSIX system")
-    with suppress(OSError):
-        _unlock_folder(own, None)
-    _remove(own)
-    for path in glob.glob(os.path.join(glob.escape(os.path.dirname(own)), f"{_PREFIX}*")):
-        if _OWN_PREFIX in path:
-            continue
-        with suppress(OSError), _opened(path, None) as folder:
-            if os.fstat(folder).st_uid == os.geteuid():
-                _lock(folder)
-                _remove(path)
-
-
-def _remove(path: str) -> None:
-    """Remove a tree of any depth, whatever its modes, by moving each folder in it up to the top."""
-    with suppress(OSError), _opened(path, None) as top:
-        folders = _clear(top, top)
-        while folders:
-            name = folders.pop()
-            with suppress(OSError), _opened(name, top) as folder:
-                folders += _clear(folder, top)
-                os.rmdir(name, dir_fd=top)
-        os.rmdir(path)
+def _empty(top: int) -> None:
+    """Empty a tree of any depth, whatever its modes, by moving each folder in it up to the top."""
+    names = _clear(top, top)
+    while names:
+        name = names.pop()
+        with suppress(OSError), _opened(name, top) as folder:
+            names += _clear(folder, top)
+            os.rmdir(name, dir_fd=top)
 
 
 def _clear(folder: int, top: int) -> list[str]:
@@ -90,24 +122,19 @@ def _clear(folder: int, top: int) -> list[str]:
     moved = []
     for name in os.listdir(folder):
         with suppress(OSError):
-            if _unlock_folder(name, folder):
-                moved.append(os.urandom(8).hex())
-                os.rename(name, moved[-1], src_dir_fd=folder, dst_dir_fd=top)
-            else:
+            mode = os.lstat(name, dir_fd=folder).st_mode
+            if not stat.S_ISDIR(mode):
                 os.unlink(name, dir_fd=folder)
+                continue
+            if mode & stat.S_IRWXU != stat.S_IRWXU:
+                os.chmod(name, stat.S_IRWXU, dir_fd=folder)
+            moved.append(os.urandom(8).hex())
+            os.rename(name, moved[-1], src_dir_fd=folder, dst_dir_fd=top)
     return moved
 
 
-def _unlock_folder(name: str, parent: int | None) -> bool:
-    """Give its owner every right to a folder. False for anything else, such as a link to one."""
-    mode = os.lstat(name, dir_fd=parent).st_mode
-    if stat.S_ISDIR(mode) and ~mode & stat.S_IRWXU:
-        os.chmod(name, stat.S_IRWXU, dir_fd=parent)
-    return stat.S_ISDIR(mode)
-
-
 @contextmanager
-def _opened(name: str, parent: int | None) -> Iterator[int]:
+def _opened(name: str, parent: int | None = None) -> Iterator[int]:
     if sys.platform == "win32":
         raise NotImplementedError("this needs a POSIX system")
     fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..results import as_data
 from . import worker
-from .supervisor import limits
+from .supervisor import kernel, limits
 
 _MAX_WRAPPERS = 16
 _GUARD = 'if __name__ == "__main__":'
@@ -77,6 +77,13 @@ def _check_script(path: str) -> None:
         raise pickle.PicklingError(f"importing {path} would run it again; start it under `{_GUARD}`")
 
 
+def _prepare_worker(inherited: limits.Limits | None) -> None:
+    """Runs in the worker before each call."""
+    limits.apply(inherited)
+    if sys.platform == "linux":
+        kernel.adopt_orphans()  # So that a worker without children has no descendants.
+
+
 def pack_call(
     fn: Callable[..., object],
     args: Sequence[object] | None = None,
@@ -85,7 +92,7 @@ def pack_call(
     """A request to call `fn`; without `args`, only to import it."""
     buffer = io.BytesIO()
     pickler = _RequestPickler(buffer)
-    pickler.dump((fn, args, kwargs, as_data, partial(limits.apply, limits.read())))
+    pickler.dump((fn, args, kwargs, as_data, partial(_prepare_worker, limits.read())))
     files = _source_files(pickler.modules)
     return pickle.dumps((sys.path, sys.argv, os.getcwd(), files, buffer.getvalue()))
 

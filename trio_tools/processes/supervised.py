@@ -186,6 +186,7 @@ class ConfinedLauncher:
 class _SupervisedTree:
     def __init__(self, keeper: _KeeperSocket, launch: Launch, recycle: Callable[[], None]) -> None:
         self.pid = 0
+        self._keeper_pid = 0  # Known from when the command may have run.
         self._recycle = recycle
         self._keeper = keeper
         self._launch = launch
@@ -204,8 +205,11 @@ class _SupervisedTree:
         with suppress(ConnectionError):  # The reason is waiting to be read.
             await self._keeper.send(request, [stream for stream in launch.streams if stream >= 0])
         await self._read_until(lambda: bool(self.pid) or self._over)
-        if not self.pid:
-            raise self._refusal or OSError(errno.ECHILD, "the supervisor died while the command was starting")
+        if self._refusal is not None:
+            raise self._refusal
+        if not self._keeper_pid:
+            raise OSError(errno.ECHILD, "the supervisor died before it could start the command")
+        self.pid = self.pid or self._keeper_pid
 
     def poll(self) -> int | None:
         if self._returncode is None and not self._over and not self._reading:
@@ -255,6 +259,8 @@ class _SupervisedTree:
     def _read(self) -> None:
         for message in self._keeper.receive_nowait():
             match message:
+                case (wire.STARTING, pid):
+                    self._keeper_pid = pid
                 case (wire.STARTED, pid):
                     self.pid = pid
                 case (wire.REFUSED, number, reason, filename):
@@ -274,7 +280,8 @@ class _SupervisedTree:
     def _lose(self) -> None:
         """With both helpers gone nothing is known, so the command counts as a survivor."""
         argv = [os.fsdecode(argument) for argument in self._launch.argv]
-        self._end_without_keeper(ProcessInfo(self.pid, os.path.basename(argv[0]), " ".join(argv)))
+        pid = self.pid or self._keeper_pid
+        self._end_without_keeper(ProcessInfo(pid, os.path.basename(argv[0]), " ".join(argv)))
 
     def _end_without_keeper(self, *survivors: ProcessInfo) -> None:
         self._survivors = survivors

@@ -26,7 +26,7 @@ class ProcessTree:
     """A command and all its descendants. Made by `open_process_tree`.
 
     Attributes:
-        pid: The command's process id.
+        pid: The command's process id; or its helper's, if it killed that before we learned its own.
         leftovers: Once ended, the descendants that were still running and had to be signalled.
         survivors: Once ended, the processes that could not be killed.
     """

@@ -7,7 +7,6 @@ socket to the host. A frame on it is an eight-byte length, then a pickle.
 from __future__ import annotations
 
 import copyreg
-import ctypes
 import importlib.machinery
 import importlib.util
 import io
@@ -24,8 +23,6 @@ from typing import Any
 LENGTH_SIZE = 8
 MAIN_ALIAS = "__mp_main__"  # As in multiprocessing: any name but `__main__` keeps a script's guard shut.
 IMPORTING = "TRIO_TOOLS_WORKER_IMPORTING"
-
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 def frame(body: bytes) -> bytes:
@@ -142,8 +139,8 @@ def _answer(request: bytes) -> tuple[str, bytes, str, bool, bool]:
     """The fields of the host's `_Response`."""
     outcome, threads, stdout = "unloadable", _busy_threads(), sys.stdout
     try:
-        fn, args, kwargs, as_data, take_limits = _unpack(request)
-        take_limits()
+        fn, args, kwargs, as_data, prepare = _unpack(request)
+        prepare()
         outcome, threads, stdout = "raised", _busy_threads(), sys.stdout
         value = None if args is None else as_data(_call(fn, args, kwargs))
         outcome = "unpicklable"
@@ -155,9 +152,6 @@ def _answer(request: bytes) -> tuple[str, bytes, str, bool, bool]:
 
 
 def main() -> None:
-    if sys.platform == "linux":
-        # Orphans then become our children, so `_has_children` answers for every descendant.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     pid = os.getpid()
     with open(os.dup(0), "rb") as requests, open(os.dup(0), "wb") as replies:
         with open(os.devnull) as nothing:

@@ -22,8 +22,8 @@ from ..processes import (
     open_launcher,
     open_process_tree,
     relay_text,
-    see_out,
     signal_grace,
+    wait_and_end,
 )
 from ..results import ErrorInfo, Reply, Status, ToolError
 from ..runtime import Context, Session
@@ -211,7 +211,7 @@ class Shell:
                 async with open_tree() as tree, relay_text({tree.stdout: write}) as nursery:
                     if stdin is not None:
                         nursery.start_soon(feed, tree.stdin, stdin)
-                    returncode = await see_out(ctx, tree)
+                    returncode = await wait_and_end(ctx, tree)
             finally:
                 transcript.close()
                 output = self._take_output(ctx, transcript, cwd)

@@ -13,7 +13,7 @@ import trio
 assert sys.platform == "linux" or not TYPE_CHECKING
 # ruff: noqa: E402
 
-from ...processes import landlock, open_scratch_folder
+from ...processes import landlock, open_scratch_folder, scratch_root
 from ...scopes import frozen_time, is_virtual, open_plain_nursery
 from ..engine import EngineOptions, unavailable
 from ..real_clock import move_on_after_really
@@ -27,12 +27,12 @@ from .worker import wire
 _SPARES = 2
 _START_SECONDS = 60
 _TIDY_DELAY = 0.001
-# What the fork server becomes if the host dies. Closing a scratch folder removes those of dead hosts too.
+# What the fork server becomes if the host dies.
 _SWEEP = """
 import sys
-sys.path[:] = sys.argv[1:]
-import trio, trio_tools.processes
-trio.run(trio_tools.processes.ScratchFolder().aclose)
+sys.path[:] = sys.argv[2:]
+import trio_tools.processes
+trio_tools.processes.sweep_scratch_folders(sys.argv[1])
 """
 _PACKAGE_NOTES = {
     "pandas": "A DataFrame crosses as a list of rows.",
@@ -166,6 +166,6 @@ async def _file_settings(access: Access) -> dict[str, Any]:
         "landlock": landlock.__file__,
         "read_only": access.read_only,
         "max_size": MAX_SIZE,
-        "sweep": [sys.executable, "-c", _SWEEP, *map(os.path.abspath, sys.path)],
+        "sweep": [sys.executable, "-c", _SWEEP, scratch_root(), *map(os.path.abspath, sys.path)],
         "packages": await trio.to_thread.run_sync(packages.locate, access.packages),
     }

@@ -23,7 +23,7 @@ assert sys.platform == "linux"
 GRACE_OVER = signal.SIGRTMIN + 5
 _SERVER_DIED = signal.SIGRTMIN + 6
 ADOPTED = signal.SIGCONT  # It also wakes a keeper that a command has stopped.
-_ADOPTION_PATIENCE = 60
+_ADOPTION_TIMEOUT = 60
 
 
 class Keeper:
@@ -81,7 +81,7 @@ class Keeper:
         os.close(channel)
         signal.pthread_sigmask(signal.SIG_BLOCK, [ADOPTED])
         with socket.socket(fileno=server) as control:
-            control.settimeout(_ADOPTION_PATIENCE)
+            control.settimeout(_ADOPTION_TIMEOUT)
             order = wire.encode(wire.ADOPT, grace, os.getpid())
             socket.send_fds(control, [order], [self._channel.fileno()])
         # Until the server knows of us, it would take our command for part of a dead keeper's tree.
@@ -117,6 +117,7 @@ class Keeper:
         streams = [next(attached) if each == wire.ATTACHED else each for each in streams]
         try:
             limits.apply(inherited)
+            self._send(wire.STARTING, os.getpid())
             command = wire.spawn(argv, cwd, env, streams)
         except OSError as error:
             self._send(wire.REFUSED, error.errno, error.strerror, error.filename)

@@ -5,12 +5,9 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
-import sys
 from collections import namedtuple
 
 from .landlock import call
-
-assert sys.platform == "linux"
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER = 1, 4, 15, 22, 36
 _SECCOMP_MODE_FILTER, _INSTRUCTION_SIZE = 2, 8
@@ -23,6 +20,7 @@ Process = namedtuple("Process", ["pid", "name", "parent", "born", "zombie"])
 
 
 def adopt_orphans(adopt: bool = True) -> None:
+    """Make this process a subreaper: its orphaned descendants become its children. Never for the host."""
     call("prctl", _PR_SET_CHILD_SUBREAPER, adopt, 0, 0, 0)
 
 

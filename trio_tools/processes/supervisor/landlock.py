@@ -16,9 +16,11 @@ import struct
 import sys
 from collections.abc import Iterable
 
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
 _GET_VERSION = _PATH_BENEATH = 1
-_TRUNCATE_VERSION, _SIGNAL_VERSION = 3, 6
+_TRUNCATE_VERSION = 3
 _SCOPE_SIGNAL = 2
 O_PATH = 0o10000000
 _PR_SET_NO_NEW_PRIVS = 38
@@ -45,16 +47,12 @@ def call(function: str, *arguments: object) -> int:
     return result
 
 
-def _version() -> int:
-    return call("syscall", _CREATE_RULESET, None, 0, _GET_VERSION)
-
-
 def why_unavailable() -> str | None:
     """Why this system cannot confine a process, as a clause; `None` if it can."""
     if _libc is None:
         return "Landlock exists only on Linux"
     try:
-        version = _version()
+        version = call("syscall", _CREATE_RULESET, None, 0, _GET_VERSION)
     except OSError as error:
         if error.errno == errno.EOPNOTSUPP:
             return "Landlock is switched off in this kernel (see its `lsm=` parameter)"
@@ -66,7 +64,21 @@ def why_unavailable() -> str | None:
 
 def confines_signals() -> bool:
     """Whether a confined process is also kept from signalling one outside, as it is from Linux 6.12."""
-    return why_unavailable() is None and _version() >= _SIGNAL_VERSION
+    if why_unavailable():
+        return False
+    # Tried, because some kernels with backported features report a version whose scopes they refuse.
+    try:
+        os.close(_new_ruleset(_WRITE, _SCOPE_SIGNAL))
+    except OSError as error:
+        if error.errno in (errno.EINVAL, errno.E2BIG):
+            return False
+        raise
+    return True
+
+
+def _new_ruleset(handled: int, scopes: int) -> int:
+    attributes = struct.pack("QQQ", handled, 0, scopes)
+    return call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
 
 
 def create_ruleset(*, writable: Iterable[str], readable: Iterable[str] | None = None) -> int:
@@ -82,8 +94,7 @@ def create_ruleset(*, writable: Iterable[str], readable: Iterable[str] | None = 
         OSError: A path does not exist, or Landlock is unavailable.
     """
     handled = _WRITE if readable is None else _WRITE | _READ
-    attributes = struct.pack("QQQ", handled, 0, _SCOPE_SIGNAL if confines_signals() else 0)
-    ruleset = call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
+    ruleset = _new_ruleset(handled, _SCOPE_SIGNAL if confines_signals() else 0)
     try:
         for path in writable:
             _allow(ruleset, path, handled & ~_MAKE_DEVICE)

@@ -26,6 +26,7 @@ ATTACHED = 0
 CONFINE = "confine"  # a seccomp filter; attached are a Landlock ruleset and the socket to the server
 
 # To the host.
+STARTING = "starting"  # the keeper's pid; sent first, because a command can kill its keeper at once
 STARTED = "started"  # pid
 REFUSED = "refused"  # errno, message, filename
 EXITED = "exited"  # return code, whether no descendant is left

@@ -29,7 +29,7 @@ def main() -> NoReturn:
     settings, environment, control = json.loads(sys.argv[1]), dict(os.environ), socket.socket(fileno=0)
     Server(**settings).serve(control)
     if (given := settings.get("files")) and _has_died(control):
-        os.execve(sys.executable, given["sweep"], environment | {"TMPDIR": os.path.dirname(given["home"])})
+        os.execve(sys.executable, given["sweep"], environment)
     os._exit(0)
 
 
