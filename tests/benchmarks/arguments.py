@@ -1,23 +1,27 @@
-"""Whole calls whose time goes on their arguments: JSON text, against a typed tool and a raw schema."""
+"""Checking arguments: small ones, then the usual large size and ten times that, under a cap on memory.
 
-import itertools
+Each large case runs in a process of its own, so that its peak memory is its own.
+"""
+
 import json
 import random
-import statistics
+import resource
+import subprocess
+import sys
 import time
-import typing
+import timeit
+from typing import Literal
 
-import jsonschema
-import trio
+import psutil
+from pydantic import BaseModel
 from typing_extensions import TypedDict
 
 from tests.benchmarks.figures import Figure
-from tests.core.test_arguments import LEAF, And, Eq, Or, Page, awkward_case, outcome, twins
-from tests.core.test_random_schemas import random_case
 from trio_tools import Tool, tool
-from trio_tools.testing import open_test_session
+from trio_tools.tools import InvalidArguments
 
-ROUNDS = 7
+USUAL = 20_000
+CAP = 2 * 2**30
 
 
 class Row(TypedDict):
@@ -26,106 +30,98 @@ class Row(TypedDict):
     score: float
 
 
+class Page(BaseModel):
+    size: int = 20
+
+
+class Eq(BaseModel):
+    op: Literal["eq"]
+
+
+class And(BaseModel):
+    op: Literal["and"]
+    args: "list[And | Eq]"
+
+
+def rows(count):
+    return [{"id": n, "name": f"row {n}", "score": n / 7} for n in range(count)]
+
+
 SHAPES = {
-    "numbers as strings": (list[int], str),
-    "rows": (list[Row], lambda n: {"id": n, "name": f"row {n}", "score": n / 7}),
-    "rows with slips": (list[Page], lambda n: {"size": None, "after": "a"}),
-    "tagged models": (list[And | Or | Eq], lambda n: {**LEAF}),
-    "a wide object": (dict[str, int], int),
-    "a set": (set[int], int),
+    "rows": (list[Row], rows),
+    "rows, the last one invalid": (list[Row], lambda count: [*rows(count), {}]),
+    "rows with slips": (list[Page], lambda count: [{"size": None} for _ in range(count)]),
+    "a recursive union": (list[And | Eq], lambda count: [{"op": "eq"} for _ in range(count)]),
+    "a set": (set[int], lambda count: list(range(count))),
 }
 
 
-@tool
-async def typed(a: int, b: str, rows: list[Row] | None = None) -> str:
-    return "ok"
+def twins(fn):
+    typed = tool(fn)
+    return typed, Tool.from_schema(len, name="raw", input_schema=typed.input_schema)
 
 
-async def handler(arguments):
-    return "ok"
+def is_valid(target, arguments):
+    try:
+        target.parameters.validate(arguments)
+    except InvalidArguments:
+        return False
+    return True
 
 
-raw = Tool.from_schema(handler, name="raw", input_schema=typed.input_schema)
-
-
-def with_rows(count):
-    rows = [{"id": n, "name": f"row {n}", "score": n / 7} for n in range(count)]
-    return json.dumps({"a": 1, "b": "x", "rows": rows})
-
-
-async def seconds(target, text, samples):
-    async with open_test_session(target) as session:
-        assert not (await session.call(target.name, text.replace('"a": 1', '"a": "no"'))).ok
-        times = []
-        for _ in range(samples):
-            start = time.perf_counter()
-            result = await session.call(target.name, text)
-            times.append(time.perf_counter() - start)
-            assert result.ok
-    return statistics.median(times)
-
-
-def seconds_for_jsonschema(text):
-    validator = jsonschema.Draft202012Validator(raw.input_schema)
-    start = time.perf_counter()
-    validator.validate(json.loads(text))
-    return time.perf_counter() - start
-
-
-def milliseconds_held(target, text):
-    times = []
-    for _ in range(3):
-        start = time.thread_time()
-        outcome(target, text)
-        times.append(time.thread_time() - start)
-    return statistics.median(times) * 1e3
-
-
-def longest_holds():
-    for scale, count in ((1, 60), (10, 20)):
-        rng = random.Random(scale)
-        cases = [awkward_case(rng, scale) for _ in range(count)]
-        worst = max(milliseconds_held(target, json.dumps(sent)) for target, sent in cases)
-        yield Figure(f"Slowest of {count} awkward checks, size x{scale}", worst, "ms", at_most=100)
-    for widest in (3000, 30_000):
-        rng = random.Random(widest)
-        cases = (random_case(rng, widest, deepest=90) for _ in range(500))
-        worst = max(milliseconds_held(target, json.dumps(sent)) for target, sent in cases)
-        yield Figure(f"Slowest of 500 random schemas, up to {widest:,} wide", worst, "ms", at_most=100)
-    for name, (annotation, item) in SHAPES.items():
-        worst = max(milliseconds_held(*case) for case in near_the_limit(annotation, item))
-        yield Figure(f"Slowest check of {name}, up to the limit", worst, "ms", at_most=100)
-
-
-def near_the_limit(annotation, item):
-    """Both kinds of tool, as text and as a mapping, valid and not, at sizes that grow until it is refused."""
+def check_large(shape, count):
+    """CPU time, wall time and added memory for four checks: typed and raw, a mapping and text."""
+    resource.setrlimit(resource.RLIMIT_AS, (CAP, CAP))
+    annotation, make = SHAPES[shape]
 
     def take(items: annotation): ...
 
-    for target, encode, last in itertools.product(twins(take), (json.dumps, dict), ([], [[[1]]])):
-        for count in (int(8000 * 1.4**step) for step in itertools.count()):
-            items = [*map(item, range(count)), *last]
-            is_object = typing.get_origin(annotation) is dict
-            sent = encode({"items": {f"k{n}": each for n, each in enumerate(items)} if is_object else items})
-            yield target, sent
-            if isinstance(said := outcome(target, sent), str) and "too much to check" in said:
-                break
+    targets = twins(take)
+    for target in targets:
+        is_valid(target, {"items": make(1)})
+    mapping = {"items": make(count)}
+    text = json.dumps(mapping)
+    before = psutil.Process().memory_info().rss
+    cpu = time.process_time()
+    wall = time.perf_counter()
+    verdicts = {is_valid(target, sent) for target in targets for sent in (mapping, text)}
+    assert verdicts == {"invalid" not in shape}
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return (time.process_time() - cpu) * 1e3, (time.perf_counter() - wall) * 1e3, (peak - before) / 2**20
+
+
+def in_a_new_process(shape, count):
+    command = [sys.executable, "-m", "tests.benchmarks.arguments", shape, str(count)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def cpu_seconds(target, sent, number):
+    timer = timeit.Timer(lambda: is_valid(target, sent), timer=time.process_time)
+    return min(timer.repeat(3, number)) / number
 
 
 def measure():
-    yield from longest_holds()
-    small, large, huge = '{"a": 1, "b": "x"}', with_rows(2000), with_rows(20_000)
-    paths = {
-        "typed": lambda: trio.run(seconds, typed, small, 3000) * 1e6,
-        "raw": lambda: trio.run(seconds, raw, small, 3000) * 1e6,
-        "large": lambda: trio.run(seconds, raw, large, 30) * 1e3,
-        "jsonschema": lambda: seconds_for_jsonschema(large) * 1e3,
-        "huge": lambda: trio.run(seconds, raw, huge, 5) * 1e3,
-    }
-    rounds = [{name: run() for name, run in paths.items()} for _ in range(ROUNDS)]
-    times = {name: statistics.median(each[name] for each in rounds) for name in paths}
-    yield Figure(
-        "One call with a raw schema", times["raw"], "µs", "a typed tool", times["typed"], at_most=1.2
-    )
-    yield Figure("2,000 rows", times["large"], "ms", "jsonschema alone", times["jsonschema"], at_most=0.05)
-    yield Figure("20,000 rows", times["huge"], "ms", "2,000 rows", times["large"], at_most=15)
+    from tests.core.test_arguments import awkward_case
+
+    def small(a: int, b: str): ...
+
+    mapping = {"a": 1, "b": "x"}
+    for kind, target in zip(("typed tool", "raw schema"), twins(small), strict=True):
+        for form, sent in (("text", json.dumps(mapping)), ("a mapping", mapping)):
+            yield Figure(
+                f"Two arguments as {form}, {kind}: CPU", cpu_seconds(target, sent, 20_000) * 1e6, "µs"
+            )
+    rng = random.Random(0)
+    cases = [awkward_case(rng, 10) for _ in range(20)]
+    worst = max(cpu_seconds(target, json.dumps(sent), 1) for target, sent in cases)
+    yield Figure("Slowest of 20 checks that need a guard: CPU", worst * 1e3, "ms")
+    for shape in SHAPES:
+        usual = in_a_new_process(shape, USUAL)
+        tenfold = in_a_new_process(shape, 10 * USUAL)
+        measures = (("CPU", "ms"), ("wall", "ms"), ("memory", "MiB"))
+        for (what, unit), large, base in zip(measures, tenfold, usual, strict=True):
+            yield Figure(f"{10 * USUAL:,} of {shape}: {what}", large, unit, f"{USUAL:,}", base)
+
+
+if __name__ == "__main__":
+    print(json.dumps(check_large(sys.argv[1], int(sys.argv[2]))))

@@ -158,7 +158,6 @@ class Tagged(pydantic.BaseModel):
     [
         ("[1] * 400_000", "invalid_input", "items.0: Input should be a valid string\n"),
         ("[], {'tags': [1] * 50_000}", "invalid_input", "more.tags.0: Input should be a valid string\n"),
-        ("['a'] * 1_100_000", "invalid_input", "too many values"),
     ],
 )
 async def test_a_flood_of_items_is_refused_without_listing_them(arguments, kind, cause):

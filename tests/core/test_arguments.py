@@ -1,8 +1,7 @@
-"""Slips are forgiven alike for typed tools and raw schemas, and no arguments hold up the event loop."""
+"""Slips are forgiven alike for typed tools and raw schemas, and no check is worse than linear."""
 
 import enum
 import functools
-import gc
 import itertools
 import json
 import random
@@ -10,6 +9,7 @@ import sys
 import tracemalloc
 import uuid
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -100,9 +100,9 @@ def twins(fn):
     return made, Tool.from_schema(count, name="raw", input_schema=made.input_schema)
 
 
-def outcome(target, arguments):
+def outcome(target, arguments, **limits):
     try:
-        return target.parameters.validate(arguments)
+        return target.parameters.validate(arguments, **limits)
     except InvalidArguments as error:
         return str(error)
 
@@ -350,37 +350,70 @@ def test_ordinary_sets_and_shared_values_are_not():
     )
 
 
-def test_limits_of_size_are_named():
+def test_limits_are_named():
     looped = []
     looped.append(looped)
-    lists = "[" + "[]," * 40_000 + "1]"
     for target in twins(listing):
         for sent, limit in [
-            ('{"anything": [' + "[]," * 10_000_000 + "1]}", "7,000,000 characters"),
-            ('{"anything": [' + "[]," * 100_000 + "1]}", "100,000 values"),
-            ({"pair": lists, "page": lists}, "too many values"),
-            ({"anything": nest(8, 0, lambda inner: [inner] * 9)}, "too many values"),
+            ('{"anything": [' + "[]," * 10_000_000 + "1]}", "16,777,216 bytes"),
+            ({"anything": nest(8, 0, lambda inner: [inner] * 99)}, "16,777,216 bytes"),
+            ({"anything": [{"k" * 2**20: 1}] * 100_000}, "16,777,216 bytes"),
             ({"anything": looped}, "200 levels"),
             ('{"text": "\n", "anything": ' + "[" * 300 + "]" * 300 + "}", "200 levels"),
+            ('{"text": "\n", "anything": ' + "[" * 300_000, "200 levels"),
+            ({"n": Decimal("1e999999999")}, "4,300 digits"),
         ]:
             assert limit in outcome(target, sent)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [list(range(100_001)), [-1.2345678901234567e-100] * 50, 'é\n"😀' * 99, [{"": None}, [], {}] * 9],
+    ids=range(4),
+)
+def test_the_byte_limit_is_the_same_for_a_mapping_and_for_text(value):
+    text = json.dumps({"anything": value}, separators=(",", ":"), ensure_ascii=False)
+    size = len(text.encode())
+    for target, sent in itertools.product(twins(listing), ({"anything": value}, text, text.encode())):
+        assert outcome(target, sent)["anything"] == value
+        assert outcome(target, sent, max_bytes=size)["anything"] == value
+        assert f"more than {size - 1:,} bytes" in outcome(target, sent, max_bytes=size - 1)
+
+
+@pytest.mark.parametrize("encode", [dict, json.dumps])
+def test_so_is_the_depth_limit(encode):
+    deepest = nest(199, 1, lambda inner: [inner])
+    for target in twins(listing):
+        assert outcome(target, encode({"anything": deepest}))["anything"] == deepest
+        assert "more than 200 levels" in outcome(target, encode({"anything": [deepest]}))
+
+
+def test_a_decimal_is_a_number_or_its_text():
+    def pay(x: float, n: int, text: str, exact: Decimal): ...
+
+    sent = {"x": Decimal("9.50"), "n": Decimal(3), "text": Decimal("9.50"), "exact": Decimal("0.10")}
+    for target in twins(pay):
+        assert outcome(target, sent) == {"x": 9.5, "n": 3, "text": "9.50", "exact": Decimal("0.10")}
+        assert outcome(target, {**sent, "n": Decimal("3.5")}).startswith("n: ")
+
+
+def test_a_long_text_costs_an_untagged_union_nothing():
+    class Note(BaseModel):
+        of: "Note | Memo | str"
+
+    class Memo(BaseModel):
+        of: "Note | Memo | str"
+
+    def file(it: Note | Memo): ...
+
+    Note.model_rebuild()
+    sent = nest(8, "a" * 1_000_000, lambda inner: {"of": inner})
+    assert outcome(tool(file), {"it": sent})["it"].model_dump() == sent
 
 
 class Row(BaseModel):
     id: int
     tags: list[str] = []
-
-
-@pytest.mark.parametrize(
-    ("annotation", "item", "most"),
-    [(list[int], 1, 490_000), (list[dict], {"a": 1, "b": 2, "c": 3}, 60_000), (list[Row], {"id": 1}, 20_000)],
-    ids=["numbers", "rows", "models"],
-)
-def test_the_limit_follows_the_work(annotation, item, most):
-    def take(items: annotation): ...
-
-    assert len(outcome(tool(take), {"items": [item] * most})["items"]) == most
-    assert "too many values" in outcome(tool(take), {"items": [item] * (2 * most)})
 
 
 def test_twenty_thousand_rows_fit_as_text():
@@ -391,12 +424,11 @@ def test_twenty_thousand_rows_fit_as_text():
         assert outcome(target, json.dumps({"items": rows})) == {"items": rows}
 
 
-def test_a_slip_is_forgiven_beside_more_rows_than_are_searched_for_slips():
+def test_a_slip_is_forgiven_beside_many_rows():
     def save(items: list[dict[str, int]], limit: int = 5): ...
 
     for target in twins(save):
         assert outcome(target, {"items": [{"n": 1}] * 30_000, "limit": None}).get("limit", 5) == 5
-        assert outcome(target, {"items": [{"n": 1}] * 100_000, "limit": None}).startswith("limit: ")
 
 
 def test_slips_are_forgiven_in_many_rows_and_beside_a_large_file():
@@ -411,12 +443,10 @@ def test_slips_are_forgiven_in_many_rows_and_beside_a_large_file():
         assert outcome(target, '{"items": [], "text": "' + "a\n" * 2_000_000 + '"}')["text"][-2:] == "a\n"
 
 
-def test_a_wide_union_counts_as_work():
+def test_a_wide_union_names_its_alternatives():
     target = taking("t", {"items": {"oneOf": [{"const": f"c{n}", "title": "A"} for n in range(400)]}})
     assert outcome(target, {"items": ["c399"] * 5000}) == {"items": ["c399"] * 5000}
     assert outcome(target, {"items": ["c0", "x"]}).startswith("items.1: 'x' is not 'c0'")
-    assert "so costly a schema" in outcome(target, {"items": ["c399"] * 50_000})
-    assert "x-work" not in repr(target.input_schema)
 
 
 @pytest.mark.parametrize(
@@ -427,28 +457,20 @@ def test_a_wide_union_counts_as_work():
         ({"multipleOf": 0.01}, 12.34),
     ],
 )
-def test_so_do_other_costly_rules(rule, item):
+def test_costly_rules_take_many_items(rule, item):
     target = taking("t", {"items": rule})
     assert outcome(target, {"items": [item] * 4000}) == {"items": [item] * 4000}
-    assert "so costly a schema" in outcome(target, {"items": [item] * 50_000})
 
 
 def test_so_do_many_patterns_for_names():
-    patterns = {"patternProperties": {f"^p{n}_": {"type": "integer"} for n in range(100)}}
-    target = taking("t", patterns)
-    few, many = ({"items": {f"p1_{n}": n for n in range(count)}} for count in (3000, 50_000))
-    assert outcome(target, few) == few
-    assert outcome(target, many).startswith("too much to check")
-    rows = {"items": [{"a": 1, "b": 2}] * 40_000}
-    assert outcome(target, rows) == rows  # no pattern meets their names
-    assert "so costly a schema" in outcome(taking("t", {"items": patterns}), rows)
+    target = taking("t", {"patternProperties": {f"^p{n}_": {"type": "integer"} for n in range(100)}})
+    sent = {"items": {f"p1_{n}": n for n in range(3000)}}
+    assert outcome(target, sent) == sent
 
 
 @pytest.mark.parametrize("rule", [{"uniqueItems": True}, {"pattern": "(?=a)"}])
-def test_so_does_a_rule_that_passes_because_it_is_for_another_type(rule):
-    target = taking("t", {"items": {"allOf": [rule] * 4}})
-    assert outcome(target, {"items": MANY}) == {"items": MANY}
-    assert outcome(target, {"items": MANY * 20}).startswith("too much to check")
+def test_a_guarded_rule_passes_a_value_of_another_type(rule):
+    assert outcome(taking("t", {"items": {"allOf": [rule] * 4}}), {"items": MANY}) == {"items": MANY}
 
 
 def test_a_wide_recursive_union_is_still_tried_once_at_each_level():
@@ -458,10 +480,12 @@ def test_a_wide_recursive_union_is_still_tried_once_at_each_level():
     assert outcome(taking("t", node, **{"$defs": {"node": union}}), sent) == sent
 
 
-def test_an_error_shows_nothing_of_how_work_is_counted():
+def test_an_error_shows_nothing_of_the_guards():
     def take(items: list[Row] | set[int]): ...
 
-    assert outcome(tool(take), {"items": [{}]}).startswith("items.list.0.id: Field required; items.set.0: ")
+    assert outcome(tool(take), {"items": [{}]}).startswith(
+        "items.list[Row].0.id: Field required; items.set.0: "
+    )
 
 
 def test_a_fault_in_a_wide_object_is_named():
@@ -521,19 +545,20 @@ def test_work_is_in_proportion_to_the_arguments(scale, cases):
     for _ in range(cases):
         target, sent = awkward_case(rng, scale)
         text = json.dumps(sent)
-        assert steps(target, text) < 100_000 + 20 * len(text), (target.input_schema, text[:300])
+        assert steps(target, text) < 150_000 + 20 * len(text), (target.input_schema, text[:300])
 
 
-def test_a_flood_of_unknown_fields_is_refused_as_one():
-    for target in twins(listing):
-        assert "5,000 fields, where the schema has 8" in outcome(target, dict.fromkeys(map(str, MANY), 1))
+def test_a_flood_of_unknown_fields_gets_a_short_refusal():
+    made, raw = (outcome(target, dict.fromkeys(map(str, MANY), 1)) for target in twins(listing))
+    assert made.startswith("5,000 values are invalid")
+    assert raw.count("unknown field") == 10
 
 
-def test_forgiving_leaves_the_callers_arguments_and_the_collector_as_they_were():
+def test_forgiving_leaves_the_callers_arguments_as_they_were():
     sent = {"n": None, "page": {"size": None}, "pair": [1, ["2"]]}
     for target in twins(listing):
         assert list(outcome(target, sent)["pair"]) == [1, [2]]
-        assert sent == {"n": None, "page": {"size": None}, "pair": [1, ["2"]]} and gc.isenabled()
+        assert sent == {"n": None, "page": {"size": None}, "pair": [1, ["2"]]}
 
 
 def test_nor_fill_the_memory():

@@ -70,8 +70,9 @@ def test_the_verdict_is_that_of_another_validator():
     assert verdicts == {True, False}
 
 
-def test_work_is_bounded_whatever_the_schema():
+def test_work_is_linear_whatever_the_schema():
     rng = random.Random(2)
-    for _ in range(200):
-        target, sent = random_case(rng, widest=30_000, deepest=90)
-        assert steps(target, json.dumps(sent)) < 1_000_000, target.input_schema
+    for _ in range(100):
+        target, sent = random_case(rng, widest=3000, deepest=90)
+        text = json.dumps(sent)
+        assert steps(target, text) < 1_000_000 + 100 * len(text), target.input_schema

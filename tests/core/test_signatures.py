@@ -15,7 +15,6 @@ from typing_extensions import NotRequired, TypeAliasType, TypedDict, Unpack
 
 from tests.core.mocks import add, call
 from trio_tools import Context, tool
-from trio_tools.tools.sizes import Budget
 from trio_tools.tools.slips import forgive
 
 if TYPE_CHECKING:
@@ -116,7 +115,7 @@ def test_unwrapping_a_recursive_union_visits_each_level_once():
 
     deep = functools.reduce(lambda inner, _: {"of": inner}, range(60), "leaf")
     schema = tool(query).input_schema
-    assert forgive({"where": json.dumps(deep)}, schema, Budget(), 0, convert_scalars=False) == {"where": deep}
+    assert forgive({"where": json.dumps(deep)}, schema, convert_scalars=False) == {"where": deep}
 
 
 @pytest.mark.parametrize(

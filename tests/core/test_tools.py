@@ -104,8 +104,8 @@ async def test_text_is_unwrapped_only_where_a_container_belongs():
         ({"query": "q", "limt": 1}, "limt: unknown field; did you mean 'limit'?"),
         ({"query": "q", "ctx": 1}, "ctx: unknown field"),
         ({"query": "q", "ids": ["x"]}, "ids.0"),
-        ('{"query": "q", "ids": ' + "[" * 50_000, "recursion limit"),
-        (" " * (32 * 2**20 + 1), "longer than"),
+        ('{"query": "q", "ids": ' + "[" * 50_000, "200 levels"),
+        (" " * (32 * 2**20 + 1), "16,777,216 bytes"),
     ],
     ids=range(8),
 )

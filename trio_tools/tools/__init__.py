@@ -6,12 +6,14 @@ from .checker import SchemaChecker
 from .dialects import flatten, read_schema
 from .hosting import Resources, host
 from .introspection import Injected
+from .limits import MAX_BYTES
 from .names import aliases, is_pattern, name_matches, nearest
 from .policy import Hook, Policy
 from .tool import Offer, Tool, ToolOptions, refuse_foreign, tool
 from .toolsets import ToolList, Toolset, Toolsets, ToolSource, adopt, adopter, open_tools
 
 __all__ = [
+    "MAX_BYTES",
     "Arguments",
     "Call",
     "Hook",

@@ -1,23 +1,18 @@
 """What a tool takes, and arguments as models really send them."""
 
-import gc
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any
 
 from .checker import SchemaChecker
 from .dialects import Schema, read_schema, types_of
-from .sizes import MAX_WORK, SHORT_TEXT, Budget, TooLarge, parse_json, weigh, weigh_text
+from .limits import MAX_BYTES, TooLarge, check_size, parse_json, weigh
 from .slips import forgive
 
-Checked: TypeAlias = dict[str, Any] | Callable[[], str]
-"""The validated arguments, or a function that says what is wrong with them."""
-
 _MOST_ENCODINGS = 3
-_MORE_FOR_SLIPS = MAX_WORK * 2 // 5
 
 
 class InvalidArguments(ValueError):
@@ -31,53 +26,36 @@ class Parameters(ABC):
     """In the form that `read_schema` gives."""
     wants_context: bool
     is_typed = False
-    """Whether `check` itself takes JSON text, and reads `"7"` as an integer."""
+    """Whether `check` itself reads `"7"` as an integer."""
     outer_names: Mapping[str, str] = MappingProxyType({})
     """What the model calls each validated argument, which may have an alias."""
 
     @abstractmethod
-    def check(self, arguments: Any, budget: Budget) -> Checked:
-        """Validate `arguments` as they are. Their size is already charged to `budget`."""
+    def accept(self, arguments: Any, size: int) -> dict[str, Any] | None:
+        """Validate a dict or JSON text as it is. `None` if it does not fit."""
+
+    @abstractmethod
+    def check(self, arguments: dict[str, Any], size: int) -> dict[str, Any]:
+        """Like `accept`, but takes the time to say what is wrong, by raising `InvalidArguments`."""
 
     @abstractmethod
     def bind(self, arguments: dict[str, Any], context: object) -> tuple[Sequence[Any], dict[str, Any]]:
         """The positional and keyword arguments of the tool's function."""
 
-    def validate(self, raw: object) -> dict[str, Any]:
-        """Validate a mapping, JSON text or nothing, within a bounded time, and forgive slips."""
-        budget, collecting = Budget(), gc.isenabled()
-        gc.disable()  # collections amid so many new objects would double the time that the loop is held
+    def validate(self, raw: object, max_bytes: int = MAX_BYTES) -> dict[str, Any]:
+        """Validate a mapping, JSON text or nothing, and forgive slips. Raises `InvalidArguments`."""
         try:
-            if not isinstance(raw, str):
-                raw = {**raw} if type(raw) is dict else _as_object(raw)
-                budget.spent = weigh(raw)
-            else:
-                if len(raw) > SHORT_TEXT:
-                    budget.spend(weigh_text(raw))
-                if not self.is_typed:
-                    raw = _as_object(raw)
-            size = budget.spent
-            if callable(checked := self.check(raw, budget)):
-                checked = self._check_again(raw, checked, budget, budget.spent - size)
-            if callable(checked):
-                raise InvalidArguments(checked())
-            return checked
+            if not isinstance(raw, (str, dict, bytes)):
+                raw = _as_object(raw)
+            accepted = self.accept(raw, check_size(raw, max_bytes))
+            if accepted is not None:
+                return accepted
+            forgiven = forgive(_as_object(raw), self.schema, convert_scalars=not self.is_typed)
+            return self.check(forgiven, weigh(forgiven, max_bytes))  # text that was unwrapped adds depth
         except TooLarge as error:
             raise InvalidArguments(f"too much to check: {error}") from None
         except RecursionError:
             raise InvalidArguments("the arguments are nested too deeply") from None
-        finally:
-            if collecting:
-                gc.enable()
-
-    def _check_again(self, raw: object, failed: Checked, budget: Budget, work: int) -> Checked:
-        """With slips forgiven, if the budget has room for the `work` that the `failed` check took."""
-        arguments = _as_object(raw)
-        if (spent := max(0, budget.spent - _MORE_FOR_SLIPS) + weigh(arguments)) + work > MAX_WORK:
-            return failed
-        budget.spent = spent
-        forgiven = forgive(arguments, self.schema, budget, work, not self.is_typed)
-        return failed if forgiven is arguments and not self.is_typed else self.check(forgiven, budget)
 
     def revise(
         self, raw: object, validated: dict[str, Any], changed: object
@@ -86,7 +64,10 @@ class Parameters(ABC):
 
         The latter keep their values, since a validator may not take its own output, nor a default.
         """
-        changed = _as_object(changed)
+        try:
+            changed = _as_object(changed)
+        except TooLarge as error:
+            raise InvalidArguments(str(error)) from None
         kept = {name for name, value in changed.items() if name in validated and validated[name] is value}
         if len(kept) == len(changed) == len(validated):
             return None
@@ -111,10 +92,14 @@ class SchemaParameters(Parameters):
         self._checker = SchemaChecker(self.schema)
         self.wants_context = _takes_context(handler, tool_name)
 
-    def check(self, arguments: dict[str, Any], budget: Budget) -> Checked:
-        if self._checker.fits(arguments, budget):
-            return arguments
-        return lambda: self._checker.describe(arguments, budget)
+    def accept(self, arguments: Any, size: int) -> dict[str, Any] | None:
+        given = _as_object(arguments)
+        return given if self._checker.fits(given, size) else None
+
+    def check(self, arguments: dict[str, Any], size: int) -> dict[str, Any]:
+        if not self._checker.fits(arguments, size):
+            raise InvalidArguments(self._checker.describe(arguments, size))
+        return arguments
 
     def bind(self, arguments: dict[str, Any], context: object) -> tuple[Sequence[Any], dict[str, Any]]:
         return ((arguments, context) if self.wants_context else (arguments,)), {}
@@ -130,15 +115,13 @@ def _takes_context(handler: Callable[..., object], tool_name: str) -> bool:
 
 
 def _as_object(raw: object) -> dict[str, Any]:
-    """Whoever passes a string has weighed it."""
-    for encoding in range(_MOST_ENCODINGS):
+    """A new dict, from a mapping, from nothing, or from JSON text that may be encoded more than once."""
+    for _ in range(_MOST_ENCODINGS):
         if not isinstance(raw, (str, bytes)):
             break
         try:
-            text = raw if isinstance(raw, str) else raw.decode()
-            if encoding or text is not raw:
-                weigh_text(text)
-            raw = parse_json(text) if text and not text.isspace() else None
+            text = raw.decode() if isinstance(raw, bytes) else raw
+            raw = parse_json(text) if text.strip() else None
         except ValueError as error:
             raise InvalidArguments(f"the arguments are not valid JSON ({error})") from None
     if raw is None:

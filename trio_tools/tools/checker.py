@@ -1,38 +1,33 @@
-"""Checking a value against a JSON Schema, within a budget.
+"""Checking a value against a JSON Schema.
 
 jsonschema-rs decides what fits. Its own errors list every way in which every alternative fails, which is
 exponential in a recursive union, and each copies the value. So we find out what is wrong by descending from
 the root, into the likeliest alternative only.
 """
 
-import copy
 import functools
 import json
 import re
 import reprlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, TypeAlias
 
-from .dialects import Schema, flatten, resolve, tags_of, types_of
+from .dialects import Schema, flatten, item_schema, resolve, tags_of, types_of
+from .limits import MAX_BYTES, Budget, TooLarge, check_size
 from .names import nearest
-from .patterns import TimedPattern, objects_in, read_pattern, slow_patterns
-from .sizes import MAX_WORK, Budget, TooLarge, running, weigh
+from .patterns import TimedPattern, read_pattern, slow_patterns
 
 Path: TypeAlias = tuple[object, ...]
 Problem: TypeAlias = tuple[Sequence[object], str]
 
 _MOST_PROBLEMS = 10
 _LONGEST_PROBLEM = 400
-# Each level of the descent checks all that is below it again. A large value gets few levels, and more only
-# while they are quick. This decides how exactly a fault is placed, never whether there is one.
-_WORK_OF_DESCENT, _SECONDS_OF_DESCENT = MAX_WORK // 2, 0.02
-_MOST_SECONDS_OF_DESCENT = 0.05  # at any level: a large schema has many parts to compile and to try
-_BATCH = 256
-_FEW_ITEMS, _PER_UNIQUE_ITEM = 8, 6
-_LITTLE_WORK, _ALTERNATIVES_PER_UNIT, _PER_FRACTION, _PER_CALLBACK = 4, 4, 20, 16
-_WORK = "x-work"
+# Each level of the descent checks all that is below it again, so it is given only so long. That decides
+# how exactly a fault is placed, never whether there is one.
+_SECONDS_OF_DESCENT = 0.5
+_FEW_ITEMS = 8
 _LONG_INTEGER = re.compile(r"[\[ ]-?\d{17}")
 _UNEXPLAINED = "something in it does not fit the schema"
 _RULES = {
@@ -62,17 +57,19 @@ _LAST_RESORTS = {
     "unevaluatedItems": "has an item that the schema does not allow",
 }
 _brief = reprlib.Repr()
-_brief.maxlevel, _brief.maxstring = 2, 80
+_brief.maxlevel = 2
+_brief.maxstring = 80
 
 
 def summarize(problems: Iterable[Problem]) -> str:
     """The first few pairs of a path into a value and what is wrong there, as one line."""
-    lines = dict.fromkeys(
-        f"{'.'.join(map(str, path))}: {problem}" if path else problem
-        for path, problem in islice(problems, _MOST_PROBLEMS)
-    )
-    half = _LONGEST_PROBLEM // 2
-    return "; ".join(x if len(x) <= _LONGEST_PROBLEM else f"{x[:half]}...{x[-half:]}" for x in lines)
+    lines = []
+    for path, problem in islice(problems, _MOST_PROBLEMS):
+        line = f"{'.'.join(map(str, path))}: {problem}" if path else problem
+        if len(line) > _LONGEST_PROBLEM:
+            line = f"{line[: _LONGEST_PROBLEM // 2]}...{line[-_LONGEST_PROBLEM // 2 :]}"
+        lines.append(line)
+    return "; ".join(dict.fromkeys(lines))
 
 
 def unknown_field(name: object, schema: Mapping[str, Any]) -> str:
@@ -86,55 +83,34 @@ class SchemaChecker:
     """Checks values against a schema that `read_schema` gave. It is compiled at the first check."""
 
     def __init__(self, schema: Schema) -> None:
-        self._schema = schema
-        self._compiled: dict[tuple[int, str | None, str | None], Callable[[Any], bool]] = {}
+        self._root = schema
+        self._compiled: dict[tuple[int, str | None], Callable[[Any], bool]] = {}
 
     def explain(self, value: object) -> str | None:
         """What is wrong with `value`, in a line for a model, or `None` if it is valid."""
-        budget = Budget()
         try:
-            budget.spend(weigh(value))
-            return None if self.fits(value, budget) else self.describe(value, budget)
+            size = check_size({"": value}, MAX_BYTES)
+            return None if self.fits(value, size) else self.describe(value, size)
         except TooLarge as error:
             return f"too much to check: {error}"
 
-    def fits(self, value: object, budget: Budget) -> bool:
-        """Whether `value`, whose size is charged to `budget` already, is valid. May raise `TooLarge`."""
-        if not self._spends:
+    def fits(self, value: object, size: int) -> bool:
+        """Whether `value`, of the `size` that `check_size` gave, is valid. May raise `TooLarge`."""
+        if not self._is_timed:
             return self._passes(self._root, value)
-        if self._most_patterns > _LITTLE_WORK:  # `_Work` runs after the patterns: too late for a wide object
-            weigh(value, more_if_wide=self._most_patterns)
-        for pattern in self._name_patterns:
-            budget.run(pattern.try_names, value)
-        return budget.run(functools.partial(self._passes, self._root), value)
+        with Budget(size):
+            for pattern in self._name_patterns:
+                pattern.try_names(value)
+            return self._passes(self._root, value)
 
-    def describe(self, value: object, budget: Budget) -> str:
+    def describe(self, value: object, size: int) -> str:
         """What is wrong with a `value` that does not fit. May raise `TooLarge`."""
-        deepest = _WORK_OF_DESCENT // (budget.spent + 1)
-        problems = _Descent(self._root, self._passes, deepest).find(value)
-        return budget.run(summarize, problems) or _UNEXPLAINED
-
-    @functools.cached_property
-    def _root(self) -> Schema:
-        """The schema, with each costly part, such as a wide union, marked by its work."""
-        if not any(map(_work_of, objects_in(self._schema))):
-            return self._schema
-        root = copy.deepcopy(self._schema)
-        for part in filter(_work_of, objects_in(root)):
-            part[_WORK] = _work_of(part)
-        return root
-
-    @functools.cached_property
-    def _most_patterns(self) -> int:
-        return max(map(_count_patterns, objects_in(self._schema)))
+        with Budget(size):
+            return summarize(_Descent(self._root, self._passes).find(value)) or _UNEXPLAINED
 
     @functools.cached_property
     def _is_timed(self) -> bool:
         return bool(self._name_patterns or slow_patterns(self._root, "pattern"))
-
-    @functools.cached_property
-    def _spends(self) -> bool:
-        return self._is_timed or self._root is not self._schema or "'uniqueItems'" in repr(self._root)
 
     @functools.cached_property
     def _name_patterns(self) -> list[TimedPattern]:
@@ -156,53 +132,24 @@ class SchemaChecker:
             part = json.loads(json.dumps(part).replace('"$ref": "#', '"$ref": "urn:root#'))
             registry = self._registry
         keywords: dict[str, Any] = {"uniqueItems": _UniqueItems}
-        if self._root is not self._schema:
-            keywords[_WORK] = _Work
         if self._is_timed:
             keywords["pattern"] = TimedPattern
-        return jsonschema_rs.Draft202012Validator(
+        validator = jsonschema_rs.Draft202012Validator(
             part, offline=True, keywords=keywords, registry=registry
-        ).is_valid
+        )
+        return validator.is_valid
 
-    def _passes(
-        self, schema: Schema | bool, value: object, keyword: str | None = None, read_as: str | None = None
-    ) -> bool:
-        """Whether `value` fits a part of the schema, or one keyword of it, perhaps `read_as` another."""
+    def _passes(self, schema: Schema | bool, value: object, keyword: str | None = None) -> bool:
+        """Whether `value` fits a part of the schema, or one keyword of it."""
         if isinstance(schema, bool):
             return schema
-        if (key := (id(schema), keyword, read_as)) not in self._compiled:
-            part = schema if keyword is None else {read_as or keyword: schema[keyword]}
-            self._compiled[key] = self._compile(part)
+        key = (id(schema), keyword)
+        if key not in self._compiled:
+            self._compiled[key] = self._compile({keyword: schema[keyword]} if keyword else schema)
         try:
             return self._compiled[key](value)
         except ValueError:  # a rule applies to something that JSON cannot hold
             return False
-
-
-def _work_of(part: Schema) -> int:
-    """For one value, or 0 if that is no more than its size pays for."""
-    lists = {key: each for key, each in part.items() if isinstance(each, list)}
-    work = (len(lists.get("anyOf", ())) + len(lists.get("oneOf", ()))) // _ALTERNATIVES_PER_UNIT
-    work += len(lists.get("allOf", ())) + sum(isinstance(x, dict | list) for x in lists.get("enum", ()))
-    work += _count_patterns(part)
-    work += _PER_FRACTION if isinstance(part.get("multipleOf"), float) else 0
-    return 0 if work <= _LITTLE_WORK else work + _PER_CALLBACK
-
-
-def _count_patterns(part: Schema) -> int:
-    patterns = part.get("patternProperties")
-    return len(patterns) if isinstance(patterns, dict) else 0
-
-
-class _Work:
-    """A keyword that only spends: its value, and a unit for each pattern that each name is tried on."""
-
-    def __init__(self, parent_schema: Schema, value: int, schema_path: object) -> None:
-        self._work, self._per_field = value, _count_patterns(parent_schema)
-
-    def validate(self, instance: object) -> None:
-        work = self._work + (self._per_field * len(instance) if isinstance(instance, dict) else 0)
-        running.get().spend(work, "too many values for so costly a schema; send them in parts")
 
 
 class _UniqueItems:
@@ -212,27 +159,19 @@ class _UniqueItems:
         import jsonschema_rs
 
         self._is_asked = value
-        self._passes = jsonschema_rs.Draft202012Validator({"uniqueItems": True}).is_valid
+        self._is_unique = jsonschema_rs.Draft202012Validator({"uniqueItems": True}).is_valid
 
     def validate(self, instance: object) -> None:
-        budget = running.get()
-        if not (self._is_asked and isinstance(instance, (list, tuple))):
-            budget.spend(_PER_CALLBACK)
-            return
-        if len(instance) <= _FEW_ITEMS:
-            budget.spend(_PER_UNIQUE_ITEM * (1 + len(instance)))
-            is_unique = self._passes(instance)
-        else:
-            if id(instance) not in budget.seen:
-                budget.spend(_PER_UNIQUE_ITEM * len(instance) + weigh(instance) // 2)
-                budget.seen[id(instance)] = instance, self._passes(_with_long_integers_as_text(instance))
-            is_unique = budget.seen[id(instance)][1]
-        if not is_unique:
-            raise ValueError("not unique")
+        if self._is_asked and isinstance(instance, (list, tuple)):
+            if len(instance) > _FEW_ITEMS:
+                instance = _with_long_integers_as_text(instance)
+            if not self._is_unique(instance):
+                raise ValueError("not unique")
 
 
 def _with_long_integers_as_text(value: object) -> object:
-    if not _LONG_INTEGER.search(text := json.dumps(value, default=repr)):
+    text = json.dumps(value, default=repr)
+    if not _LONG_INTEGER.search(text):
         return value
     return json.loads(text, parse_int=lambda each: int(each) if len(each) < 17 else f"\0{each}")
 
@@ -240,10 +179,10 @@ def _with_long_integers_as_text(value: object) -> object:
 class _Descent:
     """Finds out why a value is invalid."""
 
-    def __init__(self, root: Schema, passes: Callable[..., bool], deepest: int) -> None:
-        self._root, self._check, self._deepest = root, passes, deepest
-        self._due = (start := time.thread_time()) + _SECONDS_OF_DESCENT
-        self._end = start + _MOST_SECONDS_OF_DESCENT
+    def __init__(self, root: Schema, passes: Callable[..., bool]) -> None:
+        self._root = root
+        self._passes = passes
+        self._deadline = time.thread_time() + _SECONDS_OF_DESCENT
         self._reached: Path = ()
 
     def find(self, value: object) -> Iterator[Problem]:
@@ -252,32 +191,28 @@ class _Descent:
         except (RecursionError, TimeoutError):
             yield self._reached, _UNEXPLAINED
 
-    def _passes(self, *args: Any) -> bool:
-        if time.thread_time() > self._end:
-            raise TimeoutError
-        return self._check(*args)
-
     def problems(self, schema: Any, value: Any, path: Path, seen: set[int]) -> Iterator[Problem]:
         """`seen` holds the parts already applied to this value: references may loop, or meet again."""
         if schema is False:
             yield path, "no value is allowed here"
-        elif len(path) > self._deepest and isinstance(value, (dict, list)) and time.thread_time() > self._due:
-            yield path, _UNEXPLAINED
-        elif schema is not True and id(schema) not in seen:
-            seen.add(id(schema))
-            found, self._reached = False, path
-            for problem in self._own_problems(schema, value, path, seen):
-                found = True
-                yield problem
-            keyword = next((each for each in _LAST_RESORTS if each in schema), None)
-            if keyword and not found and not self._passes(schema, value):
-                yield path, f"{_brief.repr(value)} {_LAST_RESORTS[keyword].format(schema[keyword])}"
+        if isinstance(schema, bool) or id(schema) in seen:
+            return
+        seen.add(id(schema))
+        self._reached = path
+        if isinstance(value, (dict, list, tuple)) and time.thread_time() > self._deadline:
+            raise TimeoutError
+        found = False
+        for problem in self._own_problems(schema, value, path, seen):
+            found = True
+            yield problem
+        keyword = next((each for each in _LAST_RESORTS if each in schema), None)
+        if keyword and not found and not self._passes(schema, value):
+            yield path, f"{_brief.repr(value)} {_LAST_RESORTS[keyword].format(schema[keyword])}"
 
     def _own_problems(self, schema: Schema, value: Any, path: Path, seen: set[int]) -> Iterator[Problem]:
-        for keyword, rule in _RULES.items():
+        for keyword in _RULES:
             if keyword in schema and not self._passes(schema, value, keyword):
-                why = keyword == "not" and isinstance(schema["not"], dict) and schema["not"].get("$comment")
-                yield path, why or f"{_brief.repr(value)} {rule.format(repr(schema[keyword]))}"
+                yield path, _broken_rule(keyword, schema[keyword], value)
                 if keyword == "type":
                     return
         if isinstance(value, dict):
@@ -289,47 +224,34 @@ class _Descent:
         for keyword in ("anyOf", "oneOf"):
             if keyword not in schema or self._passes(schema, value, keyword):
                 continue
-            if keyword == "oneOf" and self._passes(schema, value, keyword, "anyOf"):
+            if keyword == "oneOf" and any(self._passes(choice, value) for choice in schema[keyword]):
                 yield path, f"{_brief.repr(value)} fits more than one alternative, and must fit exactly one"
             else:
                 yield from self._union_problems(schema[keyword], value, path, seen)
 
     def _item_problems(self, schema: Schema, value: Sequence[object], path: Path) -> Iterator[Problem]:
-        prefix = schema.get("prefixItems", ())
-        batches = (
-            range(start, min(start + _BATCH, len(value)))
-            for start in (range(len(prefix), len(value), _BATCH) if "items" in schema else ())
-            if len(value) <= _BATCH or not self._passes(schema, value[start : start + _BATCH], "items")
-        )
-        for index in chain(range(min(len(prefix), len(value))), chain.from_iterable(batches)):
-            part = prefix[index] if index < len(prefix) else schema["items"]
-            if not self._passes(part, value[index]):
-                yield from self.problems(part, value[index], (*path, index), set())
+        for index, item in enumerate(value):
+            part = item_schema(schema, index)
+            if not self._passes(part, item):
+                yield from self.problems(part, item, (*path, index), set())
 
     def _field_problems(self, schema: Schema, value: dict[Any, Any], path: Path) -> Iterator[Problem]:
         for name in schema.get("required", ()):
             if name not in value:
                 yield path, f"{name!r} is a required property"
-        named, patterned = schema.get("properties", {}), schema.get("patternProperties", {})
+        named = schema.get("properties", {})
         other = schema.get("additionalProperties", True)
-        for name in self._suspect_names(schema, value):
+        for name, item in value.items():
             parts = [named[name]] if name in named else []
-            for pattern in patterned:
+            for pattern, part in schema.get("patternProperties", {}).items():
                 if self._passes(_matching(pattern), name):
-                    parts.append(patterned[pattern])
+                    parts.append(part)
             if not parts and other is False:
                 yield (*path, name), unknown_field(name, schema)
                 continue
             for part in parts or [other]:
-                if not self._passes(part, value[name]):
-                    yield from self.problems(part, value[name], (*path, name), set())
-
-    def _suspect_names(self, schema: Schema, value: dict[Any, Any]) -> Iterator[Any]:
-        keywords = schema.keys() & {"properties", "patternProperties", "additionalProperties"}
-        fields = iter(value.items())
-        while keywords and (batch := dict(islice(fields, _BATCH))):
-            if len(value) <= _BATCH or not all(self._passes(schema, batch, each) for each in keywords):
-                yield from batch
+                if not self._passes(part, item):
+                    yield from self.problems(part, item, (*path, name), set())
 
     def _also(self, schema: Schema, value: object) -> Iterator[object]:
         """The other parts that `value` must fit."""
@@ -350,31 +272,38 @@ class _Descent:
             types = [*dict.fromkeys(name for _, each in outlines for name in types_of(each))]
             yield path, f"{_brief.repr(value)} is not of type {types}"
         elif isinstance(value, dict):
-            wrong = [self._wrong_tags(outline, value) for _, outline in typed]
-            if len(wrong) > 1 and (name := next((n for n in wrong[0] if all(n in w for w in wrong)), None)):
-                tags = [tag for each in wrong for tag in each[name]]
-                yield (*path, name), f"{_brief.repr(value[name])} is not one of {tags}"
-            else:
-                ranks = [
-                    (len(w), _distance(outline, value)) for w, (_, outline) in zip(wrong, typed, strict=True)
-                ]
-                yield from self.problems(typed[ranks.index(min(ranks))][0], value, path, seen)
+            yield from self._likeliest_object_problems(typed, value, path, seen)
         elif isinstance(value, (list, tuple)) or len(typed) == 1:
             yield from self.problems(typed[0][0], value, path, seen)
         else:
-            each = (why for choice, _ in typed for _, why in self.problems(choice, value, path, seen))
-            yield path, ", and ".join(islice(each, _MOST_PROBLEMS))
+            reasons = (why for choice, _ in typed for _, why in self.problems(choice, value, path, seen))
+            yield path, ", and ".join(islice(reasons, _MOST_PROBLEMS))
 
-    def _wrong_tags(self, outline: Schema, value: dict[str, Any]) -> dict[str, list[object]]:
-        tags = tags_of(outline, self._root)
-        return {
-            name: allowed for name, allowed in tags.items() if name in value and value[name] not in allowed
-        }
+    def _likeliest_object_problems(
+        self, choices: list[tuple[Any, Schema]], value: dict[str, Any], path: Path, seen: set[int]
+    ) -> Iterator[Problem]:
+        wrong_tags = []
+        ranks = []
+        for _, outline in choices:
+            tags = tags_of(outline, self._root)
+            wrong = {name: tags[name] for name in tags if name in value and value[name] not in tags[name]}
+            missing = sum(name not in value for name in outline.get("required", ()))
+            known = sum(name in value for name in outline.get("properties", ()))
+            wrong_tags.append(wrong)
+            ranks.append((len(wrong), missing - 2 * known))
+        for name in wrong_tags[0]:
+            if len(choices) > 1 and all(name in wrong for wrong in wrong_tags):
+                allowed = [tag for wrong in wrong_tags for tag in wrong[name]]
+                yield (*path, name), f"{_brief.repr(value[name])} is not one of {allowed}"
+                return
+        likeliest, _ = choices[ranks.index(min(ranks))]
+        yield from self.problems(likeliest, value, path, seen)
 
 
-def _distance(outline: Schema, value: dict[str, Any]) -> int:
-    missing = sum(name not in value for name in outline.get("required", ()))
-    return missing - 2 * sum(name in value for name in outline.get("properties", ()))
+def _broken_rule(keyword: str, rule: Any, value: object) -> str:
+    if keyword == "not" and isinstance(rule, dict) and rule.get("$comment"):
+        return str(rule["$comment"])
+    return f"{_brief.repr(value)} {_RULES[keyword].format(repr(rule))}"
 
 
 # Cached because the checker knows a part by its identity.

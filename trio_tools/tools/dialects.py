@@ -84,7 +84,8 @@ def resolve(reference: str, root: Mapping[str, Any]) -> Any:
 
 class _Reader:
     def __init__(self, root: Any, strict: bool) -> None:
-        self._root, self._strict = root, strict
+        self._root = root
+        self._strict = strict
         dialect = str(root.get("$schema")) if isinstance(root, dict) else ""
         self._reference_hides_siblings = bool(re.search(r"draft-0[3-7]", dialect))
         self._addressed: dict[str, Any] = {_BASE: root}
@@ -106,7 +107,8 @@ class _Reader:
     def _index(self, node: object, base: str) -> None:
         """Note what each `$id` and anchor names, and the address that each `$ref` is relative to."""
         if isinstance(node, dict):
-            if isinstance(own := node.get("$id", node.get("id")), str):
+            own = node.get("$id", node.get("id"))
+            if isinstance(own, str):
                 self._addressed.setdefault(_join(base, own).rstrip("#"), node)
                 base = _join(base, own).partition("#")[0]
             for keyword in node.keys() & {"$anchor", "$dynamicAnchor"}:
@@ -193,7 +195,8 @@ class _Reader:
             name = stem = re.sub(r"[^\w.-]", "_", re.split("[/#]", unquote(reference))[-1], flags=re.A) or "_"
             while name in self._definitions:
                 name = f"{stem}{len(self._definitions)}" if name == stem else f"{name}_"
-            self._names[id(target)], self._definitions[name] = name, True
+            self._names[id(target)] = name
+            self._definitions[name] = True  # until it is read
             self._unread.append((name, target))
         return {"$ref": f"#/$defs/{self._names[id(target)]}"}
 
@@ -234,15 +237,18 @@ def _modernize(node: Schema) -> Schema:
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
             schema[exclusive] = schema.pop(bound)
-    if isinstance(dependencies := schema.pop("dependencies", None), dict):
+    dependencies = schema.pop("dependencies", None)
+    if isinstance(dependencies, dict):
         for name, needs in dependencies.items():
             keyword = "dependentRequired" if isinstance(needs, list) else "dependentSchemas"
-            if isinstance(known := schema.get(keyword, {}), dict):
+            known = schema.get(keyword, {})
+            if isinstance(known, dict):
                 schema[keyword] = {**known, name: needs}
     # Draft 3 marked each required property by itself, and people still write that.
     if isinstance(schema.get("required"), bool):
         del schema["required"]
-    if isinstance(fields := schema.get("properties"), dict) and _is_names(schema.get("required", [])):
+    fields = schema.get("properties")
+    if isinstance(fields, dict) and _is_names(schema.get("required", [])):
         marked = [
             name for name, each in fields.items() if type(each) is dict and each.get("required") is True
         ]
@@ -259,8 +265,9 @@ def _never_narrow(schema: Schema, widened: set[str]) -> None:
         ("contains", ("maxContains",)),
         ("patternProperties", ("additionalProperties",)),
     ):
-        for each in affected if keyword in widened else ():
-            schema.pop(each, None)
+        if keyword in widened:
+            for each in affected:
+                schema.pop(each, None)
     if widened:
         schema.pop("unevaluatedProperties", None)
         schema.pop("unevaluatedItems", None)
@@ -272,8 +279,8 @@ def _or_null(schema: Schema) -> Schema:
     if schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "not", "const"}:
         said = {keyword: schema.pop(keyword) for keyword in _ANNOTATIONS if keyword in schema}
         return {"anyOf": [schema, {"type": "null"}], **said}
-    if "type" in schema and "null" not in (types := types_of(schema)):
-        schema["type"] = [*types, "null"]
+    if "type" in schema and "null" not in types_of(schema):
+        schema["type"] = [*types_of(schema), "null"]
     if None not in schema.get("enum", [None]):
         schema["enum"] = [*schema["enum"], None]
     return schema
@@ -283,6 +290,12 @@ def types_of(schema: Schema) -> list[str]:
     """The names in its `type`, or all of them if it has none."""
     declared = schema.get("type", _TYPES)
     return [declared] if isinstance(declared, str) else list(declared)
+
+
+def item_schema(schema: Schema, index: int) -> Any:
+    """The part of an array's schema that one item must fit."""
+    prefix = schema.get("prefixItems", ())
+    return prefix[index] if index < len(prefix) else schema.get("items", True)
 
 
 def flatten(schema: object, root: Mapping[str, Any]) -> Schema:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .sizes import Budget, running
+from .limits import Budget, current_budget
 
 _TOKEN = re.compile(
     r"\[(?:\\.|[^\]\\])*\] | \\[pPu]\{[^}]*\} | \\. | \{\d*,\d+\} | \{\d+,?\} | [{}]", re.X | re.S
@@ -16,8 +16,8 @@ _DOT = re.compile(r"(\[(?:\\.|[^\]\\])*\]|\\.)|\.", re.S)
 _RESPELT = {r"\A": "^", r"\Z": "$", r"\z": "$", "{": r"\{", "}": r"\}"}
 # A lookaround, a backreference, or a long repeat that may start anywhere. All else is quick and linear.
 _MAY_BE_SLOW = re.compile(r"\(\?<?[=!]|\\[1-9k]|\A[^^].*\{(\d*,)?\d{3}", re.S)
-_MOST_SECONDS = 0.04  # of CPU, for all the matches of one check
-_PER_MATCH, _PER_LOOKUP = 50, 12
+_STEPS_PER_SECOND = 10_000_000
+_QUICK_MATCH = 10e-6  # seconds; so little costs nothing, however many strings there are
 _FIRST_TRIAL = 1024
 
 
@@ -62,7 +62,8 @@ def slow_patterns(schema: object, keyword: str) -> set[str]:
 def objects_in(value: object) -> Iterator[dict[Any, Any]]:
     pending = [value]
     while pending:
-        if isinstance(each := pending.pop(), dict):
+        each = pending.pop()
+        if isinstance(each, dict):
             yield each
             pending += each.values()
         elif isinstance(each, list | tuple):
@@ -79,34 +80,35 @@ class TimedPattern:
         self._matches = jsonschema_rs.Draft202012Validator({"pattern": value}).is_valid
 
     def validate(self, instance: object) -> None:
-        if not isinstance(instance, str):
-            running.get().spend(_PER_LOOKUP)
-        elif not self._match(instance):
+        if isinstance(instance, str) and not self._match(instance):
             raise ValueError("no match")
 
     def try_names(self, value: object) -> None:
         """Spend the time of matching each name in `value`, which `patternProperties` does with no timer."""
-        for name in (name for each in objects_in(value) for name in each if isinstance(name, str)):
-            self._match(name)
+        for fields in objects_in(value):
+            for name in fields:
+                if isinstance(name, str):
+                    self._match(name)
 
     def _match(self, text: str) -> bool:
         """Each text is matched once, though a check that fails goes over it several times."""
-        budget = running.get()
-        if (key := (self._pattern, text)) not in budget.seen:
-            budget.spend(_PER_MATCH)
+        budget = current_budget.get()
+        key = (self._pattern, text)
+        if key not in budget.seen:
             budget.seen[key] = self._timed_match(text, budget)
-        budget.spend(_PER_LOOKUP)
         return bool(budget.seen[key])
 
     def _timed_match(self, text: str, budget: Budget) -> bool:
-        # A match cannot be interrupted, so a long text is tried in doubling lengths, each up to 4x as slow.
+        why = f"the pattern {self._pattern!r:.200} is too slow on {text[:80]!r}"
+        budget.spend(0, why)  # jsonschema-rs goes on after a refusal
+        # A match cannot be interrupted, so a long text is tried in doubling lengths.
         length = _FIRST_TRIAL
         while True:
             start = time.thread_time()
             matched = self._matches(text[:length])
-            budget.pattern_seconds += (spent := time.thread_time() - start)
-            if budget.pattern_seconds + (0 if length >= len(text) else 4 * spent) > _MOST_SECONDS:
-                budget.refuse(f"the pattern {self._pattern!r:.200} is too slow on {text[:80]!r}")
+            seconds = time.thread_time() - start
+            if seconds > _QUICK_MATCH:
+                budget.spend(seconds * _STEPS_PER_SECOND, why)
             if length >= len(text):
                 return matched
             length *= 2

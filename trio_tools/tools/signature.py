@@ -13,12 +13,11 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from typing_extensions import NotRequired, TypedDict, get_type_hints
 
 from ..results import Reply
-from .arguments import Checked, Parameters
-from .bounded import BoundedValidator, path_of
+from .arguments import InvalidArguments, Parameters
 from .checker import Problem, summarize, unknown_field
 from .dialects import read_schema
+from .guarded import GuardedValidator, path_of
 from .introspection import innermost, is_injected, layers, read_signature, split_docstring
-from .sizes import Budget
 
 _MOST_ERRORS = 2000  # pydantic lists all of its errors or none, at about 2 kB each
 _CANNOT_DESCRIBE = (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation, TypeError)
@@ -60,7 +59,7 @@ class SignatureParameters(Parameters):
         del self.schema["title"]
         self._returns = signature.return_annotation
         self._positional = [each.name for each in own if each.kind is each.POSITIONAL_ONLY]
-        self._validator = BoundedValidator(adapter.core_schema)
+        self._validator = GuardedValidator(adapter.core_schema)
         self.wants_context = bool(self._injected)
         self.outer_names = dict(zip(fields, self.schema["properties"], strict=False))
 
@@ -72,17 +71,21 @@ class SignatureParameters(Parameters):
         except _CANNOT_DESCRIBE:
             return None
 
-    def check(self, arguments: dict[str, Any] | str, budget: Budget) -> Checked:
+    def accept(self, arguments: Any, size: int) -> dict[str, Any] | None:
         try:
-            return self._validator.validate(arguments, budget)
-        except ValueError as error:
-            return functools.partial(self._describe, error.with_traceback(None))
+            return self._validator.validate(arguments, size)
+        except ValueError:
+            return None
 
-    def _describe(self, error: ValueError) -> str:
-        if not isinstance(error, pydantic.ValidationError):
-            return f"the arguments are not valid JSON ({error})"
-        if (count := error.error_count()) > _MOST_ERRORS:
-            return f"{count:,} values are invalid; send a few of them to see why"
+    def check(self, arguments: dict[str, Any], size: int) -> dict[str, Any]:
+        try:
+            return self._validator.validate(arguments, size)
+        except pydantic.ValidationError as error:
+            raise InvalidArguments(self._describe(error)) from None
+
+    def _describe(self, error: pydantic.ValidationError) -> str:
+        if error.error_count() > _MOST_ERRORS:
+            return f"{error.error_count():,} values are invalid; send a few of them to see why"
         return summarize(map(self._explain, error.errors(include_input=False, include_url=False)))
 
     def _explain(self, error: Mapping[str, Any]) -> Problem:
@@ -103,7 +106,8 @@ def _fields(
     parameters: Sequence[inspect.Parameter], described: Mapping[str, str]
 ) -> tuple[dict[str, object], object]:
     """The type of each named argument, and of any others: `None` if there may be none."""
-    fields, rest = {}, None
+    fields = {}
+    rest = None
     for parameter in parameters:
         kind = Any if parameter.annotation is parameter.empty else parameter.annotation
         if parameter.kind is parameter.VAR_POSITIONAL:
