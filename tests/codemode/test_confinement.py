@@ -14,7 +14,7 @@ from trio_tools import open_runtime
 from trio_tools.codemode import CodeMode
 
 ATTEMPT = """
-import ctypes, errno, os, pathlib, resource, signal, socket, subprocess
+import _thread, ctypes, errno, os, pathlib, queue, resource, signal, socket, subprocess
 libc = ctypes.CDLL(None, use_errno=True)
 def c(function, *args):
     if getattr(libc, function)(*args) == -1:
@@ -25,18 +25,30 @@ def outcome(attempt):
     except OSError as error:
         return errno.errorcode[error.errno]
     return "allowed"
+def outcome_in_thread(attempt):
+    found = queue.SimpleQueue()
+    _thread.start_new_thread(lambda: found.put(outcome(attempt)), ())
+    return found.get(timeout=20)
 """
+WITH_THREADS = {"packages": ["json"]}  # any package will do
+
+# What a program cannot do must not depend on what else it has. With threads, a thread makes the attempts.
+every_way = pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="bare"),
+        pytest.param({"workspace": True}, id="files", marks=needs_landlock),
+        pytest.param(WITH_THREADS, id="thread", marks=needs_landlock),
+    ],
+)
+with_files = pytest.mark.parametrize("options", [{}, WITH_THREADS], ids=["files", "thread"])
 
 
-# What a program cannot do must not depend on whether it has files.
-either_way = pytest.mark.parametrize("workspace", [False, pytest.param(True, marks=needs_landlock)])
-
-
-async def assert_all_refused(attempts, options=None, errors=("EPERM",), **variables):
+async def assert_all_refused(attempts, options, errors=("EPERM",), **variables):
     assignments = "".join(f"{name} = {value!r}\n" for name, value in variables.items())
-    outcomes = value_of(
-        await run_once(f"{ATTEMPT}{assignments}{{a: outcome(a) for a in {attempts!r}}}", **options or {})
-    )
+    outcome = "outcome_in_thread" if "packages" in options else "outcome"
+    program = f"{ATTEMPT}{assignments}{{a: {outcome}(a) for a in {attempts!r}}}"
+    outcomes = value_of(await run_once(program, **options))
     assert {attempt: outcome for attempt, outcome in outcomes.items() if outcome not in errors} == {}
     assert list(outcomes) == attempts
 
@@ -56,7 +68,7 @@ async def test_no_file_can_be_read_written_or_learnt_of(tmp_path):
         ),
     ]
     await assert_all_refused(
-        attempts, secret=str(secret), absent=str(tmp_path / "absent"), folder=str(tmp_path)
+        attempts, {}, secret=str(secret), absent=str(tmp_path / "absent"), folder=str(tmp_path)
     )
     assert (os.listdir(tmp_path), secret.read_text()) == (["secret"], "hidden")
 
@@ -81,21 +93,21 @@ async def test_the_host_supplies_no_file_by_path(tmp_path, monkeypatch):
     assert value_of(await run_once(program)) == [False] * len(requests) + [True]
 
 
-@either_way
-async def test_nothing_can_be_connected_to(workspace):
+@every_way
+async def test_nothing_can_be_connected_to(options):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         attempts = [
             *("socket.socket().connect(address)", "socket.socket(socket.AF_UNIX)", "socket.socketpair()"),
             *("c('socket', 2, 1, 0)", "c('sendto', 3, b'x', 1, 0, None, 0)"),
         ]
-        await assert_all_refused(attempts, {"workspace": workspace}, address=listener.getsockname())
+        await assert_all_refused(attempts, options, address=listener.getsockname())
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
 
 
-@either_way
-async def test_no_process_can_be_started_signalled_or_watched(tmp_path, workspace):
+@every_way
+async def test_no_process_can_be_started_signalled_or_watched(tmp_path, options):
     touch = [sys.executable, "-c", f"open({str(tmp_path / 'marker')!r}, 'w')"]
     attempts = [
         *("os.fork() or os._exit(0)", "c('fork')", "subprocess.run(touch)", "os.execv(touch[0], touch)"),
@@ -110,31 +122,50 @@ async def test_no_process_can_be_started_signalled_or_watched(tmp_path, workspac
         "c('clock_gettime', (~pid << 3) | 2, ctypes.create_string_buffer(16))",
     ]
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:  # noqa: ASYNC220
-        await assert_all_refused(
-            attempts, {"workspace": workspace}, touch=touch, pid=bystander.pid, PIDFD_OPEN=434
-        )
+        await assert_all_refused(attempts, options, touch=touch, pid=bystander.pid, PIDFD_OPEN=434)
         bystander.communicate(b"\n")
     assert (bystander.returncode, os.listdir(tmp_path)) == (0, [])
 
 
-@either_way
-async def test_it_gets_no_shared_memory_which_its_limit_would_not_bound(workspace):
+@every_way
+async def test_it_gets_no_shared_memory_which_its_limit_would_not_bound(options):
     flags = (mmap.MAP_SHARED, mmap.MAP_SHARED | mmap.MAP_PRIVATE)
-    await assert_all_refused(
-        [f"__import__('mmap').mmap(-1, 4096, {each})" for each in flags], {"workspace": workspace}
-    )
+    await assert_all_refused([f"__import__('mmap').mmap(-1, 4096, {each})" for each in flags], options)
     assert value_of(await run_once("import mmap\nlen(mmap.mmap(-1, 4096, mmap.MAP_PRIVATE))")) == 4096
 
 
-async def test_its_own_limits_cannot_be_lifted():
+@every_way
+async def test_its_own_limits_cannot_be_lifted(options):
     lift_memory = "c('setrlimit', resource.RLIMIT_AS, (ctypes.c_long * 2)(-1, -1))"
-    await assert_all_refused(
-        [lift_memory, "c('prctl', 1, 0, 0, 0, 0)", "os.close(3)", "os.dup(3)", "os.pipe()"]
-    )
+    attempts = [lift_memory, "c('prctl', 1, 0, 0, 0, 0)", "os.pipe()"]
+    await assert_all_refused(attempts if options else [*attempts, "os.close(3)", "os.dup(3)"], options)
+
+
+def clone(flags):
+    """If this were allowed, the child would exit at once."""
+    return f"c('clone', libc._exit, ctypes.byref(ctypes.create_string_buffer(2**16), 2**15), {flags}, None)"
+
+
+A_THREAD = 0x10F00  # CLONE_VM, FS, FILES, SIGHAND and THREAD
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"workspace": True}, marks=needs_landlock)])
+async def test_without_packages_there_are_no_threads(options):
+    attempts = [clone(A_THREAD), "c('eventfd', 0, 0)", "c('epoll_create1', 0)", "c('syscall', 435, None, 0)"]
+    await assert_all_refused(attempts, options)
 
 
 @needs_landlock
-async def test_with_a_workspace_nothing_else_can_be_read_or_changed(tmp_path):
+async def test_with_packages_clone_makes_nothing_but_a_plain_thread():
+    process, shares_memory, own_files, new_network = 17, 0x100, A_THREAD ^ 0x400, A_THREAD | 0x40000000
+    attempts = [clone(flags) for flags in (process, shares_memory, own_files, new_network)]
+    await assert_all_refused([*attempts, "c('unshare', 0x400)"], WITH_THREADS)
+    await assert_all_refused(["c('syscall', 435, None, 0)"], WITH_THREADS, ["ENOSYS"])  # clone3
+
+
+@needs_landlock
+@with_files
+async def test_with_a_workspace_nothing_else_can_be_read_or_changed(tmp_path, options):
     work, shelf, outside = (tmp_path / name for name in ("work", "shelf", "outside"))
     for folder in (work, shelf, outside):
         folder.mkdir()
@@ -176,7 +207,7 @@ async def test_with_a_workspace_nothing_else_can_be_read_or_changed(tmp_path):
     ]
     before = facts()
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE, cwd=outside) as bystander:  # noqa: ASYNC220
-        options = {"workspace": work, "read_only": [shelf]}
+        options = {**options, "workspace": work, "read_only": [shelf]}
         places = {"shelf": str(shelf), "outside": str(outside), "pid": bystander.pid}
         await assert_all_refused(attempts, options, ("EPERM", "EACCES", "EXDEV"), **places)
         bystander.communicate(b"\n")

@@ -1,10 +1,12 @@
 """Limits in real seconds, which hold even while a `MockClock` stands still."""
 
+import os
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from time import perf_counter
 
+import psutil
 import trio
 
 from ..scopes import is_virtual, open_plain_nursery
@@ -39,6 +41,21 @@ async def move_on_after_really(seconds: float, *, shield: bool = False) -> Async
             nursery.start_soon(expire)
             yield scope
             nursery.cancel_scope.cancel()
+
+
+async def wait_until_used(pid: int, seconds: float) -> None:
+    """Wait until a process's threads have together used that much more processor time."""
+
+    def used() -> float:
+        times = psutil.Process(pid).cpu_times()
+        return times.user + times.system
+
+    try:
+        limit = used() + seconds
+        while (left := limit - used()) > 0:
+            await sleep_really(max(left / (os.cpu_count() or 1), _LEAST_CHECK_INTERVAL))
+    except psutil.NoSuchProcess:
+        await trio.sleep_forever()
 
 
 class Stopwatch:

@@ -14,7 +14,7 @@ from .callees import Callees
 from .engine import Ending, Program, Remark, Stalled, Step, Worker, WorkerError
 from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
 from .nested import CallLimitError, NestedCalls
-from .real_clock import Stopwatch, move_on_after_really
+from .real_clock import Stopwatch, move_on_after_really, wait_until_used
 from .watch import Watch
 from .workspace import Access
 
@@ -55,6 +55,8 @@ class Run:
             self._ctx.nursery.start_soon(self._limit_files, self._watch)
         if self._virtual and self._limits.compute_time < math.inf:
             self._ctx.nursery.start_soon(self._limit_computing)
+        if self._access.packages and self._limits.compute_time < math.inf:
+            self._ctx.nursery.start_soon(self._limit_threads)
         try:
             with self._scope:
                 self.ending = await self._drive(program)
@@ -116,6 +118,11 @@ class Run:
     async def _limit_computing(self) -> None:
         """In place of a deadline, which would never come while a `MockClock` stands still."""
         await self._computing.wait_until(self._limits.compute_time)
+        self._scope.cancel()
+
+    async def _limit_threads(self) -> None:
+        """A package's threads use several cores at once, and may go on while the program waits."""
+        await wait_until_used(self._worker.pid, self._limits.compute_time)
         self._scope.cancel()
 
     async def _limit_files(self, watch: Watch) -> None:

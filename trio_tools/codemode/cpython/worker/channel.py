@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import sys
+import threading
 from typing import TYPE_CHECKING, Any
 
 from . import wire
@@ -19,11 +20,16 @@ class Channel:
         self._descriptor = descriptor
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
         self._polling = wire.Polling()
+        # Held from a frame to its answer. A package's thread may import a module at any moment.
+        self._turn = threading.RLock()
 
     def send(self, kind: bytes, payload: bytes) -> None:
         frame = wire.HEADER.pack(kind, len(payload)) + payload
+        self._turn.acquire()
         while frame:
             frame = frame[os.write(self._descriptor, frame) :]
+        if kind == wire.PICTURE:  # which gets no answer
+            self._turn.release()
 
     def receive_folder(self) -> int:
         _, descriptors, _, _ = socket.recv_fds(self._socket, len(wire.ENTER), 1)
@@ -45,6 +51,8 @@ class Channel:
             return payload if len(payload) == size else payload + self._exactly(size - len(payload))
         except MemoryError:
             os._exit(wire.OUT_OF_MEMORY)  # the rest of the frame can never be read
+        finally:
+            self._turn.release()
 
     def _first_bytes(self) -> bytes:
         return self._polling.poll(self._receive_nowait) or self._socket.recv(_FIRST_READ)
@@ -75,6 +83,5 @@ class PretendHost(Channel):
         calls = json.loads(payload)[0]
         self._next = [0.0, False, [[id, None, 1] for id, *_ in calls]]
 
-    def _first_bytes(self) -> bytes:
-        payload = json.dumps(self._next).encode()
-        return wire.HEADER.pack(wire.RESUME, len(payload)) + payload
+    def receive(self) -> bytes:
+        return json.dumps(self._next).encode()

@@ -11,6 +11,8 @@ import stat
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .gate import CLONE_THREAD, FLAGS_ARGUMENT, start_gate
+
 assert sys.platform == "linux" or not TYPE_CHECKING
 
 CHANNEL = 3
@@ -22,7 +24,13 @@ _INSTRUCTION_SIZE = 8
 _FUTEX_PRIVATE, _FUTEX_CLOCK_REALTIME = 128, 256
 _FUTEX_WAIT, _FUTEX_WAKE, _FUTEX_WAIT_BITSET = 0, 1, 9
 _PRIVATE_MEMORY = mmap.MAP_ANONYMOUS | mmap.MAP_PRIVATE
-_SYSTEM_CLOCKS = 16  # higher ids name the CPU clocks of other processes
+_WORD, _INT = 2**64 - 1, 2**32 - 1
+_FUTEX_OPERATION = _INT ^ _FUTEX_CLOCK_REALTIME
+_A_SYSTEM_CLOCK = (0, _WORD ^ 15, 0)  # ids past 15 name the CPU clocks of other processes
+# VM, FS, FILES and SIGHAND. A thread with descriptors of its own would get round the limit on open files.
+_CLONE_SHARING = 0x100 | 0x200 | 0x400 | 0x800
+# SYSVSEM, SETTLS, PARENT_SETTID, CHILD_CLEARTID and DETACHED, which C libraries add.
+_CLONE_OPTIONS = 0x40000 | 0x80000 | 0x100000 | 0x200000 | 0x400000
 
 _ALWAYS_ALLOWED = (
     *("brk", "munmap", "mremap", "mprotect"),
@@ -35,19 +43,12 @@ _ALLOWED_WITH_FILES = (
     *("read", "readv", "pread64", "write", "writev", "pwrite64", "lseek", "_llseek", "close", "dup", "flock"),
     *("fsync", "fdatasync", "msync", "truncate", "ftruncate", "truncate64", "ftruncate64"),
     *("stat", "lstat", "fstat", "newfstatat", "statx", "stat64", "lstat64", "fstat64", "fstatat64"),
-    *(
-        "access",
-        "faccessat",
-        "faccessat2",
-        "readlink",
-        "readlinkat",
-        "getdents64",
-        "getcwd",
-        "chdir",
-        "fchdir",
-    ),
+    *("access", "faccessat", "faccessat2", "readlink", "readlinkat"),
+    *("getdents64", "getcwd", "chdir", "fchdir"),
     *("rename", "renameat", "unlink", "unlinkat", "rmdir", "getuid", "geteuid", "getgid", "getegid"),
 )
+# The C library registers each thread with rseq. Polars runs its threads from an event loop.
+_ALLOWED_WITH_THREADS = ("rseq", "eventfd2", "epoll_create1", "epoll_ctl", "epoll_wait", "epoll_pwait")
 # Not those that set an owner or a lease, which would send signals.
 _FILE_CONTROLS = (
     *(fcntl.F_DUPFD, fcntl.F_DUPFD_CLOEXEC, fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL),
@@ -69,14 +70,50 @@ class _FilterProgram(ctypes.Structure):
     _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
 
 
+class _Rules:
+    """A seccomp allow-list."""
+
+    def __init__(self, seccomp: Any) -> None:
+        self._seccomp = seccomp
+        # Refusing with an error, rather than killing, turns `open()` into an exception with a line number.
+        self._filter = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
+
+    def allow(self, name: str, *conditions: tuple[int, int, int]) -> None:
+        """Each condition is the number of an argument, a mask, and what the mask must leave of it."""
+        seccomp = self._seccomp
+        masked = [seccomp.Arg(number, seccomp.MASKED_EQ, mask, value) for number, mask, value in conditions]
+        self._filter.add_rule(seccomp.ALLOW, name, *masked)
+
+    def refuse(self, name: str, error: int) -> None:
+        self._filter.add_rule(self._seccomp.ERRNO(error), name)
+
+    def compile(self) -> _FilterProgram:
+        read_end, write_end = os.pipe()
+        with open(read_end, "rb") as reader:
+            with open(write_end, "wb") as writer:
+                self._filter.export_bpf(writer)
+            instructions = reader.read()
+        return _FilterProgram(len(instructions) // _INSTRUCTION_SIZE, instructions)
+
+
 class Confinement:
     """Compiled once in the fork server, and applied by each worker to itself."""
 
     def __init__(self, seccomp: Any, memory: int, files: Files | None) -> None:
-        instructions = _compile_filter(seccomp, with_files=files is not None)
-        self._files = files
-        self._program = _FilterProgram(len(instructions) // _INSTRUCTION_SIZE, instructions)
+        self._seccomp = seccomp
         self._memory = memory
+        self._files = files
+        self._rules = _Rules(seccomp)
+        _allow_computing(self._rules)
+        if files is not None:
+            _allow_files(self._rules)
+        self._program = self._rules.compile()
+
+    def allow_threads(self) -> None:
+        """Call this after loading the packages: one that starts a thread on import would wait on the gate."""
+        if start_gate(self._seccomp):
+            _allow_threads(self._rules)
+            self._program = self._rules.compile()
 
     def apply(self, read_only: list[str]) -> None:
         """With files, the working directory becomes the workspace."""
@@ -84,6 +121,8 @@ class Confinement:
         # A limit of 0 does not stop a core dump that is piped to a handler; exactly 1 stops both kinds.
         _lower_limit(resource.RLIMIT_CORE, 1)
         if self._files is not None:
+            if len(os.listdir("/proc/self/task")) > 1:
+                raise OSError("a package starts a thread after a fork, and that thread would be left free")
             landlock, readable, max_size = self._files
             ruleset = landlock.create_ruleset(writable=[".", os.devnull], readable=readable + read_only)
             landlock.restrict(ruleset)
@@ -105,57 +144,49 @@ def _set(option: int, first: int, second: int = 0) -> None:
         raise OSError(f"prctl({option}) failed: {os.strerror(ctypes.get_errno())}")
 
 
-def _compile_filter(seccomp: Any, *, with_files: bool) -> bytes:
-    # Refusing with an error, rather than killing, turns `open()` into an exception with a line number.
-    rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
-
-    def allow(name: str, *condition: int) -> None:
-        rules.add_rule(seccomp.ALLOW, name, *([seccomp.Arg(*condition)] if condition else []))
-
+def _allow_computing(rules: _Rules) -> None:
     for name in _ALWAYS_ALLOWED:
-        allow(name)
-    allow("recvfrom", 0, seccomp.EQ, CHANNEL)
+        rules.allow(name)
+    rules.allow("recvfrom", (0, _WORD, CHANNEL))
     for descriptor in (1, 2, CHANNEL):
-        allow("write", 0, seccomp.EQ, descriptor)
+        rules.allow("write", (0, _WORD, descriptor))
     # Shared memory keeps all its pages while one is mapped, so the address space would not bound it.
-    allow("mmap", 3, seccomp.MASKED_EQ, _PRIVATE_MEMORY | mmap.MAP_SHARED, _PRIVATE_MEMORY)
-    allow("madvise", 2, seccomp.EQ, mmap.MADV_DONTNEED)
+    rules.allow("mmap", (3, _PRIVATE_MEMORY | mmap.MAP_SHARED, _PRIVATE_MEMORY))
+    rules.allow("madvise", (2, _WORD, mmap.MADV_DONTNEED))
     for name in ("clock_gettime", "clock_getres"):
-        allow(name, 0, seccomp.LT, _SYSTEM_CLOCKS)
+        rules.allow(name, _A_SYSTEM_CLOCK)
     for operation in (_FUTEX_WAIT, _FUTEX_WAKE, _FUTEX_WAIT_BITSET):
-        allow("futex", 1, seccomp.MASKED_EQ, 0xFFFFFFFF ^ _FUTEX_CLOCK_REALTIME, operation | _FUTEX_PRIVATE)
-    if with_files:
-        _allow_files(seccomp, rules)
-    read_end, write_end = os.pipe()
-    with open(read_end, "rb") as reader:
-        with open(write_end, "wb") as writer:
-            rules.export_bpf(writer)
-        return reader.read()
+        rules.allow("futex", (1, _FUTEX_OPERATION, operation | _FUTEX_PRIVATE))
 
 
-def _allow_files(seccomp: Any, rules: Any) -> None:
-    def allow(name: str, *conditions: tuple[int, int, int]) -> None:
-        """Each condition is the number of an argument, a mask, and what the mask must leave of it."""
-        masked = [seccomp.Arg(number, seccomp.MASKED_EQ, mask, value) for number, mask, value in conditions]
-        rules.add_rule(seccomp.ALLOW, name, *masked)
-
+def _allow_files(rules: _Rules) -> None:
     for name in _ALLOWED_WITH_FILES:
-        allow(name)
+        rules.allow(name)
     for name, flags in (("open", 1), ("openat", 2)):
         # Landlock lets any open through that asks neither to read nor to write: O_PATH, or the fourth mode.
         for access in (os.O_RDONLY, os.O_WRONLY, os.O_RDWR):
-            allow(name, (flags, os.O_PATH | os.O_ACCMODE, access), (flags + 1, _SPECIAL_MODES, 0))
+            rules.allow(name, (flags, os.O_PATH | os.O_ACCMODE, access), (flags + 1, _SPECIAL_MODES, 0))
     for name, mode in (("mkdir", 1), ("mkdirat", 2)):
-        allow(name, (mode, stat.S_IRWXU, stat.S_IRWXU))  # the host must be able to look inside
+        rules.allow(name, (mode, stat.S_IRWXU, stat.S_IRWXU))  # the host must be able to look inside
     for name in ("fcntl", "fcntl64"):
         for command in _FILE_CONTROLS:
-            allow(name, (1, 0xFFFFFFFF, command))
-    allow("nanosleep")  # SQLite sleeps while another process has its file locked
-    allow("clock_nanosleep", (0, 0xFFFFFFFF ^ (_SYSTEM_CLOCKS - 1), 0))
-    allow("umask", (0, stat.S_IRWXU, 0))
-    allow("renameat2", (4, 0xFFFFFFFF, 0))
-    allow("mmap", (3, mmap.MAP_ANONYMOUS, 0))
-    rules.add_rule(seccomp.ERRNO(errno.ENOTTY), "ioctl")  # which callers take as a cue to do without
+            rules.allow(name, (1, _INT, command))
+    rules.allow("nanosleep")  # SQLite sleeps while another process has its file locked
+    rules.allow("clock_nanosleep", _A_SYSTEM_CLOCK)
+    rules.allow("umask", (0, stat.S_IRWXU, 0))
+    rules.allow("renameat2", (4, _INT, 0))
+    rules.allow("mmap", (3, mmap.MAP_ANONYMOUS, 0))
+    rules.refuse("ioctl", errno.ENOTTY)  # which callers take as a cue to do without
+
+
+def _allow_threads(rules: _Rules) -> None:
+    for name in _ALLOWED_WITH_THREADS:
+        rules.allow(name)
+    rules.allow("clone", (FLAGS_ARGUMENT, _WORD ^ _CLONE_OPTIONS, _CLONE_SHARING | CLONE_THREAD))
+    rules.refuse("clone3", errno.ENOSYS)  # a filter cannot read its flags; the C library falls back on clone
+    rules.allow("madvise", (2, _WORD, mmap.MADV_WILLNEED))  # pyarrow fails if it may not read ahead
+    for operation in (_FUTEX_WAIT, _FUTEX_WAIT_BITSET):
+        rules.allow("futex", (1, _FUTEX_OPERATION, operation))  # joining a thread is no private wait
 
 
 def memory_in_use() -> tuple[int, int]:

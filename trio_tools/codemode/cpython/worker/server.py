@@ -48,7 +48,9 @@ class Server:
         self._confinement = _prepare_confinement(pyseccomp, memory, files, self._packages)
         preload()
         if self._packages is not None:
-            self._confinement = self._packages.load(files["home"]) or self._confinement
+            self._confinement = self._packages.load(files["home"], memory) or self._confinement
+            if files["packages"]["names"] and not isinstance(self._confinement, str):
+                self._confinement.allow_threads()
         self._last_descriptor = max(64, *map(int, os.listdir("/proc/self/fd")))  # a package may hold some
         self._runner = Runner(keep_state=keep_state, packages=self._packages)
         self._runner.rehearse()
