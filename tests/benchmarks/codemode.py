@@ -11,9 +11,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from contextlib import contextmanager
 from typing import NamedTuple
-from unittest import mock
 
 import psutil
 import trio
@@ -22,8 +20,6 @@ from pydantic_monty import AsyncMonty
 from tests.benchmarks import floor
 from tests.benchmarks.figures import Figure
 from trio_tools.codemode import CodeMode
-from trio_tools.codemode.cpython.worker import wire
-from trio_tools.processes import fork_server
 from trio_tools.testing import open_test_session
 
 ROUNDS = 5
@@ -145,45 +141,6 @@ def time_floors(samples):
     samples[gathered.name] += [trio.run(floor.time_tasks, add, 1000) for _ in range(gathered.repeats)]
 
 
-async def cpu_with_slow_tools():
-    """Milliseconds of CPU, the host's and the worker's, for 500 calls in turn of a tool that takes 1 ms."""
-
-    async def pause() -> None:
-        await trio.sleep(0.001)
-
-    code = (
-        "import time\nstarted = time.process_time()\n"
-        "for _ in range(500): await tools.pause()\ntime.process_time() - started"
-    )
-    async with open_test_session(pause, CodeMode()) as session:
-        await trio.sleep(0.1)
-        started = time.process_time()
-        in_worker = (await session.call("execute", {"code": code})).unwrap()
-        return 1000 * (in_worker + time.process_time() - started)
-
-
-@contextmanager
-def polling_off():
-    switch = "import worker.wire; worker.wire.Polling.poll = lambda *_: None\n__import__("
-    bootstrap = fork_server._BOOTSTRAP.replace("__import__(", switch)
-    assert switch in bootstrap
-    with (
-        mock.patch.object(wire.Polling, "poll", lambda *_: None),
-        mock.patch.object(fork_server, "_BOOTSTRAP", bootstrap),
-    ):
-        yield
-
-
-def measure_polling():
-    polling, sleeping = [], []
-    for _ in range(ROUNDS):
-        polling.append(trio.run(cpu_with_slow_tools))
-        with polling_off():
-            sleeping.append(trio.run(cpu_with_slow_tools))
-    ours, peer = statistics.median(polling), statistics.median(sleeping)
-    return Figure("CPU for 500 calls of a 1 ms tool", ours, "ms", "never polling", peer, at_most=1.15)
-
-
 def measure_beside_busy_cores():
     """With an endless loop on every core but one."""
     ours, peer, workloads = defaultdict(list), defaultdict(list), [WORKLOADS[0], WORKLOADS[-1]]
@@ -223,7 +180,6 @@ def measure():
         if name in floors:
             yield Figure(f"{name}: the floor", median(floors[name]), "ms", "AsyncMonty", peer)
     yield from measure_beside_busy_cores()
-    yield measure_polling()
     rate, peer_rate = median(ours["rate"]), max(median(plain["rate"]), median(streaming["rate"]))
     yield Figure("fresh programs back to back", rate, "/s", at_least=300)
     yield Figure("the same, beside a peer that reuses its process", rate, "/s", "AsyncMonty", peer_rate)

@@ -1,8 +1,5 @@
 """Time, memory, output and calls; and virtual time."""
 
-import time
-from typing import Annotated
-
 import pydantic
 import pytest
 import trio
@@ -197,23 +194,6 @@ async def test_computing_adds_up_across_calls_for_each_program_alone():
         nursery.start_soon(keep, "busy", busy)
     assert (results["busy"].error.kind, value_of(results["waiting"])) == ("compute_limit", "slept 1.5")
     assert len(results["busy"].calls) <= 26
-
-
-async def test_a_batch_that_is_slow_to_validate_gives_way():
-    order = []
-
-    def slowly(n):
-        time.sleep(0.02)
-        order.append("validated")
-        return n
-
-    async def check(n: Annotated[int, pydantic.AfterValidator(slowly)]) -> int:
-        order.append("ran")
-        return n
-
-    result = await run_once("await asyncio.gather(*map(tools.check, range(5)))", check)
-    assert value_of(result) == [0, 1, 2, 3, 4]
-    assert order.index("ran") < 5
 
 
 async def test_a_tools_long_integer_reaches_the_program_whole():

@@ -199,6 +199,19 @@ async def test_a_kept_worker_gives_way_at_the_cap(autojump_clock):
         assert "needed for another session" in (await run_in(first, "secret")).text
 
 
+async def test_sandboxes_are_counted_while_they_run_or_keep_variables():
+    async def count() -> int:
+        return mode.sandboxes_in_use
+
+    for keep_state in (False, True):
+        mode = CodeMode(keep_state=keep_state)
+        async with open_test_session(count, mode) as session:
+            assert mode.sandboxes_in_use == 0
+            assert value_of(await run_in(session, "await tools.count()")) == 1
+            assert mode.sandboxes_in_use == int(keep_state)
+        assert mode.sandboxes_in_use == 0
+
+
 async def test_a_dead_fork_server_is_replaced():
     async with open_programs(keep_state=True, max_workers=1) as run:
         for _ in range(2):

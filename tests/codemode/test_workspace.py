@@ -1,11 +1,12 @@
 """The folder that programs work in: what lasts, what is reported, and its limits."""
 
 import gzip
+import itertools
 import os
 import sqlite3
 import subprocess
 import sys
-import tempfile
+import time
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -24,8 +25,8 @@ from tests.codemode.harness import (
     value_of,
     worker_of,
 )
-from trio_tools import CodeMode, Context, open_runtime
-from trio_tools.processes import landlock
+from trio_tools import CodeMode, Context, open_runtime, tool
+from trio_tools.processes import landlock, scratch_root
 from trio_tools.testing import assert_no_leaks, open_test_session
 
 pytestmark = needs_landlock
@@ -55,6 +56,19 @@ async def test_files_last_until_the_session_closes_and_are_listed(keep_state):
 async def test_a_program_that_times_out_still_lists_its_files(autojump_clock):
     result = await run_once("open(b'caf\\xe9\\n', 'w')\nawait tools.slow()", workspace=True, timeout=5)
     assert (result.status, result.elapsed, result.metadata["files"]) == ("timeout", 5, ["caf\\xe9\n"])
+
+
+async def test_a_slow_look_at_the_folder_takes_no_virtual_time(autojump_clock, monkeypatch):
+    def listdir(folder):
+        if isinstance(folder, int) and next(looks) == 1:  # the one that begins while the program runs
+            time.sleep(0.8)
+        return real_listdir(folder)
+
+    looks, real_listdir = itertools.count(), os.listdir
+    async with open_programs(workspace=True, compute_time=0.3) as run:
+        monkeypatch.setattr(os, "listdir", listdir)
+        result = await run("while True: pass")
+    assert (result.error.kind, result.elapsed) == ("compute_limit", 0)
 
 
 async def test_files_that_are_left_open_are_whole(tmp_path):
@@ -243,6 +257,17 @@ async def test_a_link_in_place_of_a_workspace_leads_programs_nowhere(tmp_path, s
     assert os.listdir(target) == ["secret"]
 
 
+async def test_a_link_that_a_command_left_fools_no_later_runtime(tmp_path):
+    workspace, target = tmp_path / "project/out", tmp_path / "target"
+    workspace.parent.mkdir()
+    target.mkdir()
+    workspace.symlink_to(target)
+    command = tool(lambda: None, name="bash").replace(can_write=lambda path: workspace.parent in path.parents)
+    assert "symbolic link" in (await run_once("open('a', 'w')", command, workspace=workspace)).error.message
+    assert os.listdir(target) == []
+    assert (await run_once("open('a', 'w').close()", workspace=workspace)).ok  # then the link is the host's
+
+
 async def test_a_workspace_that_was_removed_is_made_again(tmp_path):
     async with open_programs(workspace=tmp_path / "out") as run:
         await run("1")
@@ -328,7 +353,7 @@ async def test_if_the_fork_server_died_too_the_next_host_removes_it_at_opening(t
         ({"workspace": ""}, "empty"),
         ({"workspace": "out", "read_only": ["out/data"]}, "must not change"),
         ({"workspace": sys.prefix}, "must not change"),
-        ({"read_only": [tempfile.gettempdir()]}, "other sessions"),
+        ({"read_only": [scratch_root()]}, "other sessions"),
         ({"workspace": True, "engine": "monty"}, "Monty has no packages or files"),
     ],
 )

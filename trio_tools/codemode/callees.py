@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import trio
-
 from ..results import ToolError
 from ..tools import Tool, nearest, tool
 from .discovery import Catalog, parameter_names
@@ -25,16 +23,15 @@ class Callee:
     counts_as: str
     names: Mapping[str, str]
     """The schema's name for each Python name."""
-    plain_names: frozenset[str]
-    """Those that are the same in both."""
 
     def bind(self, request: Request) -> dict[str, Any]:
         """Return the arguments by the schema's names, or raise `ToolError`."""
-        args, kwargs, names = request.args, request.kwargs, self.names
-        if not args and self.plain_names.issuperset(kwargs):
-            return kwargs
+        args = request.args
+        kwargs = request.kwargs
+        names = self.names
         if not kwargs and _is_argument_dict(args, names, self.tool):
-            args, kwargs = [], args[0]
+            kwargs = args[0]
+            args = []
         if len(args) > len(names):
             raise ToolError(
                 f"{request.name}({', '.join(names)}) takes {len(names)} arguments, but got {len(args)}.",
@@ -42,7 +39,8 @@ class Callee:
             )
         arguments = dict(zip(names.values(), args, strict=False))
         for key, value in kwargs.items():
-            if (name := names.get(key, key)) in arguments:
+            name = names.get(key, key)
+            if name in arguments:
                 raise ToolError(f"{request.name}() got two values for {key!r}.", kind="invalid_input")
             arguments[name] = value
         return arguments
@@ -57,16 +55,15 @@ class Callees:
 
     def find(self, name: str) -> Callee | None:
         """What a program means by `tools.github.search`, or by `search_tools`."""
-        if callee := self._found.get(name):
-            return callee
-        function = self.functions.get(name)
-        if (found := function or self.catalog.paths.get(name.removeprefix("tools."))) is None:
-            return None
-        counts_as = TOOL_CALLS if function is None else SEARCHES if name == SEARCH else FUNCTION_CALLS
-        names = parameter_names(found)
-        plain = frozenset(each for each in names if names[each] == each)
-        callee = self._found[name] = Callee(found, function or found.name, counts_as, names, plain)
-        return callee
+        if name not in self._found:
+            found = self.catalog.paths.get(name.removeprefix("tools."))
+            if name in self.functions:
+                found = self.functions[name]
+                counts_as = SEARCHES if name == SEARCH else FUNCTION_CALLS
+                self._found[name] = Callee(found, found, counts_as, parameter_names(found))
+            elif found is not None:
+                self._found[name] = Callee(found, found.name, TOOL_CALLS, parameter_names(found))
+        return self._found.get(name)
 
     def no_such_tool(self, path: str) -> str:
         path = path[:200]
@@ -95,10 +92,7 @@ def _is_argument_dict(args: list[Any], names: Mapping[str, str], target: Tool) -
 
 
 def _search_tool(catalog: Catalog) -> Tool:
-    one_at_a_time = trio.Lock()  # or a gathered batch would hold the event loop for all its searches
-
     async def search(query: str = "", namespace: str | None = None, limit: int = 10, offset: int = 0) -> Any:
-        async with one_at_a_time:
-            return catalog.search(query, namespace=namespace, limit=limit, offset=offset)
+        return catalog.search(query, namespace=namespace, limit=limit, offset=offset)
 
     return tool(search, name=SEARCH)

@@ -106,7 +106,8 @@ class Executor:
             raise unavailable(str(error)) from error
 
     async def _run(self, source: str, ctx: Context) -> Reply:
-        pool, callees = self._pool, self._selection.callees(ctx.tools)
+        pool = self._pool
+        callees = self._selection.callees(ctx.tools)
         with ctx.waiting_for("a sandbox"):
             folder = await self._folder(ctx)
             state = await ctx.session_resource(pool, pool.open_state) if self._limits.keep_state else None
@@ -115,7 +116,8 @@ class Executor:
             ctx.note(f"The variables of earlier programs were reset before this one: {state.lost_because}.")
             state.lost_because = None
         watch = None if folder is None else Watch(ctx, folder)
-        run, reply = Run(ctx, worker, callees, self._limits, self._access, watch), None
+        run = Run(ctx, worker, callees, self._limits, self._access, watch)
+        reply = None
         try:
             reply = await run.execute(source)
         finally:

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from time import perf_counter
 
 import pydantic_core
 import trio
@@ -16,9 +15,8 @@ from .callees import FUNCTION_CALLS, SEARCHES, TOOL_CALLS, Callee, Callees
 from .engine import Request, Response, Step, WorkerError
 from .limits import MAX_ARGUMENTS, MAX_EXTENSION_CALLS, MAX_IMAGES, MAX_RESULTS, MAX_SEARCHES
 
-_LONGEST_STRETCH = 0.01  # starting a call validates its arguments, on the event loop
-_MOST_AT_ONCE = 8 * 2**20  # bytes of responses in one message, which is put together on the event loop
-_MAX_SUGGESTIONS = 5  # each scans every tool's name, on the event loop
+_MOST_AT_ONCE = 8 * 2**20  # bytes of responses in one step, so that a worker need not hold them all
+_MAX_SUGGESTIONS = 5  # each scans every tool's name
 _MAX_WARNINGS = 5
 _BY_STATUS = {Status.TIMEOUT: "timeout", Status.DENIED: "denied"}
 _KEPT_KINDS = ("unknown_tool", "invalid_input", "invalid_output")
@@ -26,7 +24,8 @@ _KEPT_KINDS = ("unknown_tool", "invalid_input", "invalid_output")
 
 class CallLimitError(Exception):
     def __init__(self, limit: str, line: int | None) -> None:
-        self.limit, self.line = limit, line
+        self.limit = limit
+        self.line = line
 
 
 @dataclass(slots=True)
@@ -43,8 +42,8 @@ class NestedCalls:
         self._left = self._limits.copy()
         self._arguments_size = self._results_size = self._unknown = 0
         self._passed_limit: CallLimitError | None = None
-        self._landing = trio.lowlevel.ParkingLot()
-        self._outcomes: dict[int, Result | Response] = {}
+        self._waiter = trio.lowlevel.ParkingLot()
+        self._responses: dict[int, Response] = {}
         self._warnings: set[str] = set()
         self.in_flight: dict[int, _Flight] = {}
         self.images: deque[Image] = deque(maxlen=MAX_IMAGES)
@@ -56,13 +55,9 @@ class NestedCalls:
             if flight is not None and flight.call is not None:
                 flight.call.cancel()
 
-    async def start(self, step: Step) -> None:
+    def start(self, step: Step) -> None:
         """Start the step's calls; or none of them, if they would pass a limit."""
-        give_way_at = perf_counter() + _LONGEST_STRETCH
         for request, callee in self._admit(step):
-            if perf_counter() > give_way_at:
-                await trio.lowlevel.checkpoint()
-                give_way_at = perf_counter() + _LONGEST_STRETCH
             id = request.id
             if id in self.in_flight:
                 raise WorkerError("The sandbox broke its protocol: it reused the id of a call.")
@@ -72,7 +67,7 @@ class NestedCalls:
                     raise self._unknown_tool(request.name)
                 arguments = callee.bind(request)
             except ToolError as error:
-                self._land(flight, _refusal(id, error.kind, str(error)))
+                self._respond(flight, _refusal(id, error.kind, str(error)))
             else:
                 # Even a lone call gets a task, so that the program is stopped while the call has its grace.
                 flight.call = self._ctx.start(
@@ -81,28 +76,28 @@ class NestedCalls:
 
     async def wait(self, until: float | None) -> None:
         """Wait for any result, or until that time."""
-        if self._outcomes or self._passed_limit:
+        if self._responses or self._passed_limit:
             await trio.lowlevel.checkpoint()
             return
         if until is None and not self.in_flight:
             raise WorkerError("The sandbox broke its protocol: it waited for nothing.")
         if until is None:
-            await self._landing.park()
+            await self._waiter.park()
         else:
             with trio.move_on_at(until):
-                await self._landing.park()
+                await self._waiter.park()
 
     def take_responses(self) -> list[Response]:
         """The responses for the program's next step; or raise `CallLimitError`."""
         if self._passed_limit is not None:
             raise self._passed_limit
-        responses, size = [], 0
-        for id in sorted(self._outcomes):  # Trio's scheduling order is random
-            outcome = self._outcomes.pop(id)
-            responses.append(
-                response := _response_for(id, outcome) if isinstance(outcome, Result) else outcome
-            )
-            if (size := size + len(response.json) + len(response.value)) > _MOST_AT_ONCE:
+        responses = []
+        size = 0
+        for id in sorted(self._responses):  # Trio's scheduling order is random
+            response = self._responses.pop(id)
+            responses.append(response)
+            size += len(response.json) + len(response.value)
+            if size > _MOST_AT_ONCE:
                 break
         return responses
 
@@ -110,13 +105,13 @@ class NestedCalls:
         self._arguments_size += step.size
         if self._arguments_size > MAX_ARGUMENTS:
             raise CallLimitError(f"{MAX_ARGUMENTS // 2**20} MiB of arguments", step.calls[0].line)
-        admitted, left = [], self._left
+        admitted = []
         for request in step.calls:
             callee = self._callees.find(request.name)
             sort = TOOL_CALLS if callee is None else callee.counts_as
-            if not left[sort]:
+            if not self._left[sort]:
                 raise CallLimitError(f"{self._limits[sort]:,} {sort}", request.line)
-            left[sort] -= 1
+            self._left[sort] -= 1
             admitted.append((request, callee))
         return admitted
 
@@ -138,17 +133,17 @@ class NestedCalls:
             self.image_count += len(result.images)
         data = result.data
         self._results_size += data.size + (0 if isinstance(data.value, str) else len(data.json))
-        self._land(flight, result)
+        self._respond(flight, _response_for(flight.request.id, result))
         if self._results_size > MAX_RESULTS and self._passed_limit is None:
             self._passed_limit = CallLimitError(f"{MAX_RESULTS // 2**20} MiB of results", flight.request.line)
             self.cancel(list(self.in_flight))
 
-    def _land(self, flight: _Flight, outcome: Result | Response) -> None:
+    def _respond(self, flight: _Flight, response: Response) -> None:
         flight.call = None
-        if self.in_flight.get(id := flight.request.id) is flight:
-            del self.in_flight[id]
-            self._outcomes[id] = outcome
-        self._landing.unpark()
+        if self.in_flight.get(response.id) is flight:
+            del self.in_flight[response.id]
+            self._responses[response.id] = response
+        self._waiter.unpark()
 
 
 def _response_for(id: int, result: Result) -> Response:

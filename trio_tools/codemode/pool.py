@@ -47,7 +47,10 @@ class Slots:
         token = _enclosing.set((*claim.callers, claim))
         queue = self._queues.setdefault(owner, deque())
         # A program that another is waiting for goes first, since its end frees two slots.
-        (queue.appendleft if claim.callers else queue.append)(claim)
+        if claim.callers:
+            queue.appendleft(claim)
+        else:
+            queue.append(claim)
         try:
             self._share_out()
             if not claim.decided.is_set():
@@ -125,6 +128,10 @@ class Pool:
         self._in_use = 0
         self._idle: dict[KeptState, tuple[Worker, trio.CancelScope]] = {}  # the longest idle comes first
 
+    @property
+    def size(self) -> int:
+        return self._in_use + len(self._idle)
+
     async def take(self, folder: Folder | None, state: KeptState | None = None) -> Worker:
         """Return the worker that has `state`, or a fresh one. It must then go to `keep` or `discard`."""
         self._in_use += 1
@@ -133,7 +140,7 @@ class Pool:
                 if self._idle[state][0].is_alive:
                     return self._wake(state)
                 await self._release(state, "their sandbox was ended from outside")
-            while self._idle and self._in_use + len(self._idle) > self._max_workers:
+            while self._idle and self.size > self._max_workers:
                 await self._release(next(iter(self._idle)), "their sandbox was needed for another session")
             with frozen_time():
                 return await self._engine.new_worker(folder)

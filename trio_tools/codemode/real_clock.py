@@ -69,7 +69,8 @@ class Stopwatch:
         self._since = perf_counter()
 
     def __exit__(self, *exc_info: object) -> None:
-        self._total, self._since = self.seconds, None
+        self._total = self.seconds
+        self._since = None
 
     @property
     def seconds(self) -> float:

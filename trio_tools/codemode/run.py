@@ -53,7 +53,7 @@ class Run:
             program = program._replace(show=self._show)
             await self._watch.begin(self._worker.pid)
             self._ctx.nursery.start_soon(self._limit_files, self._watch)
-        if self._virtual and self._limits.compute_time < math.inf:
+        if self._limits.compute_time < math.inf:
             self._ctx.nursery.start_soon(self._limit_computing)
         if self._access.packages and self._limits.compute_time < math.inf:
             self._ctx.nursery.start_soon(self._limit_threads)
@@ -95,7 +95,7 @@ class Run:
                     self._abandon_calls()
                 return step.ending
             if step.calls:
-                await calls.start(step)
+                calls.start(step)
             await calls.wait(step.wake_at)
             if self._virtual:
                 # Everything due at this instant happens first, so that each run sees the same batches.
@@ -103,17 +103,12 @@ class Run:
             step = await self._compute(self._worker.resume, calls.take_responses())
 
     async def _compute(self, go: Callable[[T, float], Awaitable[Step]], given: T) -> Step:
-        """Let the worker run until its next step, for no more than the computing time that is left."""
-        now = trio.current_time()
+        """Let the worker run until its next step."""
         with self._computing:
-            if self._virtual:
-                with self._ctx.frozen_time():
-                    return await go(given, now)
-            self._scope.deadline = now + self._limits.compute_time - self._computing.seconds
-            step = await go(given, now)
-        if not self._scope.cancel_called:  # asking notices a deadline that passed with no checkpoint
-            self._scope.deadline = math.inf
-        return step
+            if not self._virtual:
+                return await go(given, trio.current_time())
+            with self._ctx.frozen_time():
+                return await go(given, trio.current_time())
 
     async def _limit_computing(self) -> None:
         """In place of a deadline, which would never come while a `MockClock` stands still."""
@@ -129,10 +124,10 @@ class Run:
         await watch.wait_until_exceeded()
         self._scope.cancel()
 
-    async def _locate(self, patience: float = _LOCATE_SECONDS) -> int | None:
+    async def _locate(self, seconds: float = _LOCATE_SECONDS) -> int | None:
         self._calls.cancel(list(self._calls.in_flight))
         with self._ctx.frozen_time():
-            async with move_on_after_really(patience, shield=True):
+            async with move_on_after_really(seconds, shield=True):
                 return await self._worker.locate()
         return None
 

@@ -19,7 +19,7 @@ from .discovery import Catalog, describe
 from .engine import Engine, EngineOptions
 from .execute import Executor, Selection
 from .limits import LEAST_MEMORY, Limits
-from .pool import open_pool
+from .pool import Pool, open_pool
 from .workspace import LIMITS, Access, StrPath, WorkspaceOption
 
 _RESERVED_GLOBALS = ("tools", "asyncio", SEARCH, "ToolError", "ToolTimeoutError", "Denied")
@@ -113,6 +113,12 @@ class CodeMode:
         )
         self._description = self._describe(Catalog(()))
         self._entered: list[tuple[trio.lowlevel.Task, AbstractAsyncContextManager[ToolList]]] = []
+        self._pools: list[Pool] = []
+
+    @property
+    def sandboxes_in_use(self) -> int:
+        """How many run a program or keep a session's variables. Any thread may read it."""
+        return sum(pool.size for pool in self._pools)
 
     async def workspace(self, ctx: Context) -> Path:
         """The folder that programs work in, for the session of the call that `ctx` belongs to.
@@ -158,7 +164,11 @@ class CodeMode:
                 kind="program",
                 offer=executor.offer,
             ).replace(can_write=self._access.can_write)
-            yield ToolList.merged([given, ToolList([execute])])
+            self._pools.append(pool)
+            try:
+                yield ToolList.merged([given, ToolList([execute])])
+            finally:
+                self._pools.remove(pool)
 
 
 def _as_extensions(given: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]) -> dict[str, Tool]:

@@ -12,6 +12,7 @@ from time import perf_counter
 import trio
 
 from ..runtime import Context
+from ..scopes import frozen_time
 from .real_clock import move_on_after_really, sleep_really
 from .workspace import MAX_DEPTH, MAX_FILES, MAX_SIZE, Folder
 
@@ -69,8 +70,7 @@ class Watch:
 
     async def begin(self, pid: int) -> None:
         self._pid = pid
-        with self._ctx.frozen_time():
-            self._before = await self._scan()
+        self._before = await self._scan()
         # Or programs that each overshoot would fill the disk between them. The worker cannot lift the limit.
         overfull = self._folder.is_scratch and self._before.size >= 2 * MAX_SIZE
         if sys.platform == "linux":
@@ -116,7 +116,8 @@ class Watch:
                     now.add_nameless_files(pid)
 
         now = _Contents()
-        await trio.to_thread.run_sync(scan, self._pid, limiter=trio.CapacityLimiter(1))
+        with frozen_time():  # or a `MockClock` would jump over the grace while a last scan ends
+            await trio.to_thread.run_sync(scan, self._pid, limiter=trio.CapacityLimiter(1))
         if (before := self._before) is not None:
             # What a folder of the host's held is not the program's doing. One that only deletes passes.
             base = _Contents() if self._folder.is_scratch else before

@@ -2,15 +2,15 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
-from ..processes import ScratchFolder, landlock
+from ..processes import ScratchFolder, landlock, links_in, scratch_root
 from ..runtime import Context, Session
+from ..tools import Tool
 
 StrPath: TypeAlias = str | os.PathLike[str]
 WorkspaceOption: TypeAlias = bool | StrPath | Callable[[Session], StrPath]
@@ -43,6 +43,8 @@ class Access:
     workspace: str | Callable[[Session], StrPath] | None = None
     """The folder of all sessions, a function that names each one's, or `None` for a scratch folder each."""
     read_only: tuple[str, ...] = ()
+    links: tuple[Path, ...] = ()
+    """The symbolic links that led to `workspace` when it was given."""
     _open_folders: dict[Folder, str] = field(default_factory=dict)
     """The host's folders that sessions have open, and the path at which each was opened."""
 
@@ -62,10 +64,11 @@ class Access:
             _check_holds_no_scratch(path)
         if workspace is None or isinstance(workspace, bool):
             return cls(names, bool(names or paths or workspace), None, paths)
-        if not callable(workspace):
-            workspace = _resolve(workspace)
-            _check_workspace(workspace, paths)
-        return cls(names, True, workspace, paths)
+        if callable(workspace):
+            return cls(names, True, workspace, paths)
+        folder = _resolve(workspace)
+        _check_workspace(folder, paths)
+        return cls(names, True, folder, paths, tuple(links_in(os.path.expanduser(workspace))))
 
     def can_write(self, path: Path) -> bool:
         folders = list(self._open_folders.values())
@@ -77,6 +80,9 @@ class Access:
         """The folder of this call's session. Raises `OSError` or `ValueError` if it cannot be used."""
         if not self.has_files:
             return None
+        for link in self.links:  # a command of an earlier runtime may have left it there
+            if any(_could_redirect(tool, link) for tool in ctx.tools.values()):
+                raise _linked(str(link))
         folder = await ctx.session_resource(self, lambda: self.open_folder(ctx.session))
         if not folder.is_scratch and os.fstat(folder.fd).st_nlink == 0:  # as after `rm -r out; mkdir out`
             again = self._make_and_open(self._open_folders[folder])
@@ -109,10 +115,7 @@ class Access:
             if os.readlink(f"/proc/self/fd/{fd}") == path:  # a link may have come since the first look
                 return fd
             os.close(fd)
-        raise OSError(
-            f"the workspace {path} leads through a symbolic link, which a confined command may have made. "
-            "Remove the link, or name the real folder"
-        )
+        raise _linked(path)
 
     @property
     def files_in_words(self) -> str:
@@ -136,6 +139,18 @@ def top_session(session: Session) -> Session:
     while session.parent is not None:
         session = session.parent
     return session
+
+
+def _could_redirect(tool: Tool, link: Path) -> bool:
+    """Whether a model could have made this link through the tool, to a place that the tool cannot write."""
+    return tool.can_write is not None and tool.can_write(link) and not tool.can_write(link.resolve())
+
+
+def _linked(path: str) -> OSError:
+    return OSError(
+        f"the workspace {path} leads through a symbolic link, which a confined command may have made. "
+        "Remove the link, or name the real folder"
+    )
 
 
 def _resolve(path: StrPath) -> str:
@@ -165,7 +180,7 @@ def _named_folder(name: Callable[[Session], StrPath], session: Session, read_onl
 
 
 def _check_holds_no_scratch(path: str) -> None:
-    if Path(os.path.realpath(tempfile.gettempdir())).is_relative_to(path):
+    if Path(scratch_root()).is_relative_to(path):
         raise ValueError(f"{path} holds other sessions' scratch folders; name a folder inside it")
 
 

@@ -8,6 +8,7 @@ import select
 import socket
 import sys
 from collections.abc import Callable
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 import trio
@@ -19,6 +20,8 @@ assert sys.platform == "linux" or not TYPE_CHECKING
 
 _READ_SIZE = 2**16
 _PIPE_CAPACITY = 2**20
+_SPIN_SECONDS = 200e-6
+_LONGEST_REST = 255
 
 
 class Connection:
@@ -37,9 +40,8 @@ class Connection:
         self._poller = select.poll()
         self._poller.register(self._channel, select.POLLIN)
         self._poller.register(self._output, select.POLLIN)
-        self._polling = wire.Polling()
+        self._rest = self._spins_to_skip = 0
         self._frames = FrameReader()
-        self._unsent: list[bytes | memoryview] = []
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.write: Callable[[str], None] | None = None
         """Where the worker's prints go."""
@@ -62,47 +64,58 @@ class Connection:
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd])
             self._socket.sendmsg([wire.ENTER], [rights], socket.MSG_NOSIGNAL)
 
-    def post(self, kind: bytes, payload: bytes, *more: bytes) -> None:
-        """Send what fits now; `receive` sends the rest, and `more`. If the worker is gone, it says so."""
-        self._unsent = [*more]
-        self._send(wire.HEADER.pack(kind, sum(map(len, more), len(payload))) + payload)
-
-    def _send(self, data: bytes | memoryview) -> None:
-        try:
-            sent = self._socket.send(data, socket.MSG_NOSIGNAL)
-        except BlockingIOError:
-            sent = 0
-        except ConnectionError:
-            sent = len(data)
-        if sent < len(data):
-            self._unsent.insert(0, memoryview(data)[sent:])
+    async def send(self, kind: bytes, payload: bytes) -> None:
+        """If the worker is gone, the next `receive` says so."""
+        unsent = memoryview(wire.HEADER.pack(kind, len(payload)) + payload)
+        while unsent:
+            try:
+                unsent = unsent[self._socket.send(unsent, socket.MSG_NOSIGNAL) :]
+            except BlockingIOError:
+                await trio.lowlevel.wait_writable(self._channel)
+            except ConnectionError:
+                return
 
     async def receive(self) -> tuple[bytes, bytearray]:
         """Return the next frame, having passed on all that was printed before it; or raise `EOFError`."""
-        while self._unsent:
-            await trio.lowlevel.wait_writable(self._channel)
-            self._send(self._unsent.pop(0))
-        ready = self._poller.poll(0)
-        if not ready and not trio.lowlevel.current_statistics().tasks_runnable:
-            ready = self._polling.poll(lambda: self._poller.poll(0)) or []
-        # The kernel looks at the pipe second, so it sees whatever was printed before a frame that it saw.
-        may_have_printed = ready != [(self._channel, select.POLLIN)]
-        while (frame := self._frames.next_frame()) is None:
-            if not ready:
+        frame = self._frames.next_frame()
+        has_news = frame is not None or self._poller.poll(0) or self._spin()
+        while frame is None:
+            if not has_news:
                 await self.wait_for_news()
-            ready = []
+            has_news = False
             try:
                 data = self._socket.recv(_READ_SIZE)
-            except BlockingIOError:
+            except BlockingIOError:  # it has only printed
                 continue
             except ConnectionError:
                 data = b""
             if not data:
                 raise EOFError
             self._frames.feed(data)
-        if may_have_printed and self._poller.poll(0):
+            frame = self._frames.next_frame()
+        if self._poller.poll(0):
             self.pass_on_output()
         return frame
+
+    def _spin(self) -> bool:
+        """Poll for a moment, and return whether news came. A quick worker answers sooner than we would wake.
+
+        With a slow one, or on a busy core, that only burns time. So each miss doubles the rest from it.
+        """
+        if self._spins_to_skip:
+            self._spins_to_skip -= 1
+            return False
+        if trio.lowlevel.current_statistics().tasks_runnable:
+            return False
+        deadline = perf_counter() + _SPIN_SECONDS
+        while perf_counter() < deadline:
+            if self._poller.poll(0):
+                self._rest //= 2
+                return True
+            os.sched_yield()
+        self._spins_to_skip = self._rest
+        self._rest = min(2 * self._rest + 1, _LONGEST_REST)
+        return False
 
     async def pump_output(self) -> None:
         """Pass on prints as they come, until the worker or this connection is closed."""

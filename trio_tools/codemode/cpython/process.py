@@ -23,7 +23,6 @@ from .library import Library
 from .orders import Orders
 from .worker import wire
 
-_LARGE = 2**16
 _REAP_SECONDS = 10
 
 
@@ -79,18 +78,12 @@ class WorkerProcess:
         self._running = self._has_run = True
         self.connection.write, self._show = program.write, program.show
         fields = pydantic_core.to_json([program.source, program.tools, list(program.functions)])
-        self.connection.post(wire.RUN, b"[%a,%b,%b" % (now, self._frozen, fields[1:]))
+        await self.connection.send(wire.RUN, b"[%a,%b,%b" % (now, self._frozen, fields[1:]))
         return await self._next_step()
 
     async def resume(self, responses: Sequence[Response], now: float) -> Step:
-        if responses and len((last := responses[-1]).json) > _LARGE and last.failure is None:
-            # Only the last can be huge, and each copy of it would cost a millisecond a megabyte.
-            others = b"".join([_encode_response(response) + b"," for response in responses[:-1]])
-            start = b"[%a,%b,[%b[%d,null," % (now, self._frozen, others, last.id)
-            self.connection.post(wire.RESUME, start, last.json, b"]]]")
-        else:
-            listed = b",".join([_encode_response(response) for response in responses])
-            self.connection.post(wire.RESUME, b"[%a,%b,[%b]]" % (now, self._frozen, listed))
+        listed = b",".join([_encode_response(response) for response in responses])
+        await self.connection.send(wire.RESUME, b"[%a,%b,[%b]]" % (now, self._frozen, listed))
         return await self._next_step()
 
     async def locate(self) -> int | None:
@@ -121,7 +114,7 @@ class WorkerProcess:
             kind, reply = await connection.receive()
             while kind != wire.STEP:
                 if kind == wire.NEED:
-                    connection.post(wire.FOUND, await self._library.supply(*parse_need(reply)))
+                    await connection.send(wire.FOUND, await self._library.supply(*parse_need(reply)))
                 elif kind == wire.PICTURE and self._show is not None:
                     self._show(parse_picture(reply))
                     await trio.lowlevel.checkpoint()

@@ -75,9 +75,8 @@ class Calls:
 
     def take_news(self) -> bytes:
         """Return the first two fields of a step: as many new calls as fit, and the cancelled ones."""
-        if len(self._unsent) == 1 and not self._cancelled:  # as in any loop of calls
-            return b"[%b],[]" % self._unsent.popitem()[1]
-        batch, size = [], 0
+        batch = []
+        size = 0
         for id, call in list(itertools.islice(self._unsent.items(), wire.MAX_CALLS_IN_STEP)):
             size += len(call)
             if size > wire.MAX_VALUE:

@@ -19,7 +19,6 @@ class Channel:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
-        self._polling = wire.Polling()
         # Held from a frame to its answer. A package's thread may import a module at any moment.
         self._turn = threading.RLock()
 
@@ -55,13 +54,7 @@ class Channel:
             self._turn.release()
 
     def _first_bytes(self) -> bytes:
-        return self._polling.poll(self._receive_nowait) or self._socket.recv(_FIRST_READ)
-
-    def _receive_nowait(self) -> bytes | None:
-        try:
-            return self._socket.recv(_FIRST_READ, socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return None
+        return self._socket.recv(_FIRST_READ)
 
     def _exactly(self, size: int) -> bytes:
         data = b""

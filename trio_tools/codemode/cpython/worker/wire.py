@@ -1,13 +1,6 @@
 """What the host, the fork server and the workers agree on."""
 
-import os
 import struct
-import sys
-from collections.abc import Callable
-from time import monotonic
-from typing import TypeVar
-
-T = TypeVar("T")
 
 # Host to fork server: a verb and a worker's number, with descriptors attached.
 ORDER = struct.Struct("!cQ")
@@ -35,36 +28,3 @@ MAX_VALUE = MAX_FRAME - 2**20  # leaves room for the rest of a step
 MAX_CALLS_IN_STEP = 1000
 
 OUT_OF_MEMORY = 71  # the exit status of a worker with too little memory left to say so
-
-_QUICK_ROUND = 400e-6
-_LONGEST_REST = 255
-
-
-class Polling:
-    """Polls the channel while that pays: a quick peer answers sooner than a sleeping process wakes.
-
-    It pays only if whole rounds are quick. With slow tools it would burn a core for a small share of their
-    time, and on a busy core each yield gives a time slice away. So each slow round doubles the rest from it.
-    """
-
-    def __init__(self) -> None:
-        self._round_began: float | None = None  # if it polled in that round
-        self._rest = self._rounds_to_skip = 0
-
-    def poll(self, attempt: Callable[[], T | None]) -> T | None:
-        """Call this once a round. Return what `attempt` found, or `None` if the caller should sleep."""
-        now = monotonic()
-        if self._round_began is not None:
-            if now - self._round_began < _QUICK_ROUND:
-                self._rest //= 2
-            else:
-                self._rounds_to_skip, self._rest = self._rest, min(2 * self._rest + 1, _LONGEST_REST)
-        if self._rounds_to_skip:
-            self._round_began = None
-            self._rounds_to_skip -= 1
-            return None
-        self._round_began = now
-        while not (found := attempt()) and monotonic() - now < _QUICK_ROUND:
-            if sys.platform != "win32":  # for type checkers
-                os.sched_yield()
-        return found
