@@ -3,17 +3,14 @@
 import asyncio
 import functools
 import inspect
-import sys
 import threading
-import time
 from contextlib import asynccontextmanager
 
 import psutil
 import pytest
 
+from tests.support.waiting import until
 from trio_tools import Timeouts, aio
-
-sandboxed = pytest.mark.skipif(sys.platform != "linux", reason="needs the sandbox and the shell")
 
 HANG = "echo $$ > starting; mv starting pid; exec sleep 600"
 
@@ -49,7 +46,8 @@ def on_each_loop(test):
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
         for name in ["library", *inspect.signature(test).parameters]
     )
-    return pytest.mark.parametrize("library", ["asyncio", "uvloop"])(wrapper)
+    libraries = ["asyncio", pytest.param("uvloop", marks=pytest.mark.slow)]
+    return pytest.mark.parametrize("library", libraries)(wrapper)
 
 
 class Sleeper:
@@ -59,16 +57,7 @@ class Sleeper:
         self.file = folder / "pid"
 
     async def started(self):
-        give_up_at = time.monotonic() + 60
-        while not self.file.exists():
-            assert time.monotonic() < give_up_at
-            await asyncio.sleep(0.01)
+        await until(self.file.exists)
 
     def is_gone(self):
         return not psutil.pid_exists(int(self.file.read_text()))
-
-    def block_until_gone(self):
-        give_up_at = time.monotonic() + 60
-        while not self.is_gone():
-            assert time.monotonic() < give_up_at
-            time.sleep(0.01)

@@ -6,7 +6,8 @@ import importlib.util
 
 import pytest
 
-from tests.aio.hosting import HANG, Sleeper, on_each_loop, sandboxed, session_of
+from tests.aio.hosting import HANG, Sleeper, on_each_loop, session_of
+from tests.support.processes import linux_only
 from trio_tools import Call, CodeMode, Image, Shell, aio, tool
 
 PNG = b"\x89PNG not really"
@@ -78,7 +79,7 @@ def quiet(monkeypatch):
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
 
 
-@sandboxed
+@linux_only
 @each_framework
 @on_each_loop
 async def test_it_runs_a_program_and_times_out_a_command(drive, tmp_path):
@@ -106,7 +107,7 @@ async def test_it_runs_a_program_and_times_out_a_command(drive, tmp_path):
     assert (results[-1].id, results[-1].status) == ("c2", "timeout")
 
 
-@sandboxed
+@linux_only
 @each_framework
 @pytest.mark.parametrize("how", ["cancel", "interrupt"])
 @on_each_loop

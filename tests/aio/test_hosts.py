@@ -10,13 +10,16 @@ import sys
 import threading
 import time
 from contextlib import asynccontextmanager
+from subprocess import PIPE
 
 import anyio
 import pytest
 import trio
 
 import trio_tools
-from tests.aio.hosting import HANG, Sleeper, on_each_loop, sandboxed, session_of
+from tests.aio.hosting import HANG, Sleeper, on_each_loop, session_of
+from tests.support.processes import linux_only
+from tests.support.waiting import block_until
 from trio_tools import Agent, Call, CodeMode, Context, Denied, Shell, Subagents, aio
 from trio_tools.agent import OpenAIChatModel, read_conversation
 from trio_tools.journal import Journal
@@ -238,18 +241,18 @@ async def test_a_turn_lets_other_cancellations_and_errors_through():
             pass
 
 
-@sandboxed
+@linux_only
 @on_each_loop
 async def test_a_deadline_holds_while_the_hosts_loop_is_blocked(tmp_path):
     sleeper = Sleeper(tmp_path)
     async with session_of(Shell(cwd=tmp_path, confine=False)) as session:
         task = asyncio.create_task(session.call("shell", {"command": HANG}, timeout=3))
         await sleeper.started()
-        sleeper.block_until_gone()
+        block_until(sleeper.is_gone)
         assert (await task).status == "timeout"
 
 
-@sandboxed
+@linux_only
 @on_each_loop
 async def test_functions_inside_our_toolsets_run_on_the_loop():
     async def shout(text: str) -> str:
@@ -268,19 +271,14 @@ async def test_several_runtimes_may_close_in_any_order():
         made.append(coroutine)
         return asyncio.Task(coroutine, loop=loop, **options)
 
-    async def leave() -> None:
-        tasks.append(asyncio.create_task(asyncio.sleep(60)))
-
-    tasks = []
     loop.set_task_factory(factory)
-    first, second = session_of(echo), session_of(leave)
+    first, second = session_of(echo), session_of(echo)
     one, two = await first.__aenter__(), await second.__aenter__()
     assert (await one.call("echo")).ok
     await first.__aexit__(None, None, None)
-    assert (await two.call("leave")).ok
+    assert (await two.call("echo")).ok
     await second.__aexit__(None, None, None)
-    assert tasks[0].cancelled()
-    assert (loop.get_task_factory(), len(made) >= 3) == (factory, True)
+    assert (loop.get_task_factory(), len(made)) == (factory, 2)
 
 
 @on_each_loop
@@ -442,7 +440,7 @@ asyncio.run(main())
 """
 
 
-@sandboxed
+@linux_only
 def test_ctrl_c_closes_the_runtime_in_good_order(tmp_path):
     sleeper = Sleeper(tmp_path)
     start = functools.partial(subprocess.Popen, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
@@ -456,45 +454,45 @@ def test_ctrl_c_closes_the_runtime_in_good_order(tmp_path):
     assert sleeper.is_gone()
 
 
-IMMORTAL = """
-import asyncio, contextlib, sys
-from trio_tools import Timeouts, aio
+CLOSED_LOOP = """
+import asyncio, contextlib, os, sys, threading
+from trio_tools import Shell, aio
 
-async def immortal() -> None:
-    # Not from this task, which Python 3.10's Ctrl-C would end.
-    asyncio.get_running_loop().call_soon(sys.stderr.write, "running\\n")
-    while True:
-        with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.sleep(60)
+@contextlib.asynccontextmanager
+async def toolset():
+    async def hang() -> None:
+        running.set()
+        await asyncio.Event().wait()
 
-async def main():
-    async with aio.open_runtime([immortal], timeouts=Timeouts(grace=0.1)) as runtime:
-        await (await runtime.start_session()).call("immortal", id="c1")
+    yield [hang]
 
-__import__(sys.argv[1]).run(main())
+async def start():
+    runtime = await opening.__aenter__()
+    session = await runtime.start_session()
+    calls = session.call("hang"), session.call("shell", {"command": sys.argv[2]})
+    tasks = [asyncio.create_task(call) for call in calls]
+    await running.wait()
+    while not os.path.exists("pid"):
+        await asyncio.sleep(0.01)
+    return tasks
+
+running = asyncio.Event()
+opening = aio.open_runtime([toolset(), Shell(confine=False)])
+loop = __import__(sys.argv[1]).new_event_loop()
+tasks = loop.run_until_complete(start())
+loop.close()
+for thread in threading.enumerate():
+    if "trio_tools" in thread.name:
+        thread.join(30)
+print([thread.name for thread in threading.enumerate() if "trio_tools" in thread.name], flush=True)
+sys.stdin.read()
 """
 
 
-@sandboxed
-@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
-def test_a_second_ctrl_c_gets_past_a_tool_that_will_not_stop(library):
-    with subprocess.Popen(
-        [sys.executable, "-c", IMMORTAL, library], stderr=subprocess.PIPE, text=True
-    ) as host:
-        try:
-            for cue in ("running", "closing waits for immortal (c1)"):
-                assert any(cue in line for line in host.stderr)
-                time.sleep(0.5)  # Python 3.10 raises anywhere, even inside the step that led to the cue
-                host.send_signal(signal.SIGINT)
-            assert host.wait(60) in (130, -signal.SIGINT)
-            assert sys.version_info < (3, 11) or "without immortal (c1)" in host.stderr.read()
-        finally:
-            host.kill()
-
-
-@on_each_loop
-async def test_the_hosts_ctrl_c_handler_is_put_back():
-    handler = signal.getsignal(signal.SIGINT)
-    async with session_of(echo):
-        assert signal.getsignal(signal.SIGINT) is handler
-    assert signal.getsignal(signal.SIGINT) is handler
+@linux_only
+@pytest.mark.parametrize("library", ["asyncio", pytest.param("uvloop", marks=pytest.mark.slow)])
+def test_closing_the_loop_closes_a_runtime_that_is_still_open(library, tmp_path):
+    command = [sys.executable, "-c", CLOSED_LOOP, library, HANG]
+    with subprocess.Popen(command, cwd=tmp_path, stdin=PIPE, stdout=PIPE, text=True) as host:
+        assert host.stdout.readline() == "[]\n"
+        assert Sleeper(tmp_path).is_gone()

@@ -15,6 +15,7 @@ import sniffio
 import trio
 import trio.lowlevel
 
+from tests.support.waiting import until
 from trio_tools import Call, Context, Shell, Timeouts, Tool, ToolError, ToolList, open_runtime, tool
 from trio_tools.aio import on_asyncio
 from trio_tools.testing import assert_no_leaks
@@ -111,7 +112,7 @@ async def test_the_context_and_context_variables_cross_both_ways():
         async with ctx.open_session(tools=[tool(asyncio_only)]) as child:
             seen += [(await child.call("asyncio_only")).value, child.parent == ctx.session]
         seen.append((await ctx.run_process([sys.executable, "-c", "print(1)"], echo=False)).stdout.strip())
-        with pytest.raises(AttributeError, match="create_task"):
+        with pytest.raises(AttributeError, match="TaskGroup"):
             ctx.nursery  # noqa: B018
         assert told == [asyncio.get_running_loop()]
         return seen
@@ -184,8 +185,8 @@ async def test_a_blocked_loop_delays_no_result():
         blocker = await interrupted(session, "block", ready)
         victim = await session.call("other", timeout=0.1)
         release.set()
-        while not (late := session.take_late_results()):  # noqa: ASYNC110
-            await trio.sleep(0.01)
+        late = []
+        await until(lambda: late.extend(session.take_late_results()) or late)
     assert (blocker.status, blocker.still_running) == ("interrupted", True)
     assert (victim.status, victim.started, victim.still_running, ran) == ("timeout", False, False, [])
     assert "the asyncio loop" in victim.text
@@ -193,9 +194,8 @@ async def test_a_blocked_loop_delays_no_result():
     assert late[0].value == "written"
 
 
-@pytest.mark.parametrize("name", ["stubborn", "leaves_a_task", "shields"])
-async def test_statistics_name_the_users_line(name):
-    ready, release, tasks = threading.Event(), threading.Event(), []
+async def test_statistics_name_the_users_line():
+    ready, release = threading.Event(), threading.Event()
 
     async def stubborn() -> None:
         ready.set()
@@ -203,48 +203,15 @@ async def test_statistics_name_the_users_line(name):
             with suppress(asyncio.CancelledError):
                 await asyncio.sleep(0.05)
 
-    async def leaves_a_task() -> None:
-        tasks.append(asyncio.create_task(stubborn()))
-        await asyncio.sleep(60)
-
-    async def shields() -> None:
-        await asyncio.shield(stubborn())
-
-    tools = map(on_asyncio, [stubborn, leaves_a_task, shields])
     async with (
-        open_runtime(tools, timeouts=Timeouts(grace=0.5)) as runtime,
+        open_runtime([on_asyncio(stubborn)], timeouts=Timeouts(grace=0.1)) as runtime,
         runtime.open_session() as session,
     ):
-        await interrupted(session, name, ready)
+        await interrupted(session, "stubborn", ready)
         lingering = runtime.statistics().lingering
         release.set()
-    assert [bool(re.search(r"test_on_asyncio.py:\d+ in stubborn$", each.where)) for each in lingering] == [
-        True
-    ]
-
-
-@pytest.mark.parametrize("shielder", ["the tool", "another task"])
-async def test_a_task_that_is_made_first_and_then_shielded_is_not_cancelled(shielder):
-    ready, steps = threading.Event(), []
-
-    async def write():
-        ready.set()
-        await asyncio.sleep(0.2)
-        steps.append("written")
-
-    async def shield(task):
-        await asyncio.shield(task)
-
-    async def save() -> None:
-        task = asyncio.create_task(write())  # as asyncio's documentation advises
-        if shielder == "the tool":
-            await shield(task)
-        else:
-            await asyncio.wait([asyncio.create_task(shield(task))])
-
-    async with session_of(save, grace=30) as session:
-        result = await interrupted(session, "save", ready)
-        assert (result.status, result.still_running, steps) == ("interrupted", False, ["written"])
+    [call] = lingering
+    assert re.search(r"test_on_asyncio.py:\d+ in stubborn$", call.where)
 
 
 async def test_a_value_becomes_data_on_the_tools_own_loop():
@@ -279,50 +246,6 @@ async def test_one_that_swallows_its_cancellation_is_named_at_its_line():
         release.set()
     assert result.still_running
     assert re.search(r"test_on_asyncio.py:\d+ in stubborn", result.text)
-
-
-async def test_its_own_tasks_end_with_the_call():
-    steps, kept = [], []
-
-    async def later():
-        try:
-            await asyncio.sleep(60)
-        finally:
-            await asyncio.sleep(0.01)
-            steps.append("cleaned up")
-
-    async def leave() -> str:
-        kept.extend([asyncio.create_task(later()), *[asyncio.ensure_future(later()) for _ in range(2)]])
-        return await asyncio.sleep(0, "left")
-
-    async with session_of(leave) as session:
-        result = await session.call("leave")
-        assert (result.value, result.still_running, steps) == ("left", False, ["cleaned up"] * 3)
-
-
-@pytest.mark.parametrize("slow", [False, True])
-async def test_a_shielded_write_lands_before_the_result_or_is_reported(slow):
-    ready, release, written = threading.Event(), threading.Event(), []
-
-    class Store:
-        async def save(self):
-            await asyncio.shield(self.write())
-
-        async def write(self):
-            ready.set()
-            await asyncio.sleep(0.1)
-            while slow and not release.is_set():  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
-            written.append(1)
-
-    async def save() -> None:
-        await Store().save()
-
-    async with session_of(save, grace=0.1 if slow else 30) as session:
-        result = await interrupted(session, "save", ready)
-        assert (result.still_running, written) == ((True, []) if slow else (False, [1]))
-        release.set()
-    assert written == [1]
 
 
 class Client:
@@ -368,7 +291,7 @@ async def test_a_shared_clients_task_is_spared(connects):
     async with session_of(toolset()) as session:
         first, second = await session.call("ping"), await session.call("ping")
     assert (first.value, second.value, second.still_running) == ("pong", "pong", False)
-    assert first.still_running == ("Client.read" in first.text) == (connects == "at first use")
+    assert (first.still_running, first.text) == (False, "pong")
     assert client.reader.cancelled()
 
 

@@ -8,12 +8,10 @@ import asyncio
 import contextvars
 import logging
 import math
-import queue
 import sys
 import threading
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -24,24 +22,23 @@ from contextlib import (
 )
 from typing import Any, TypeVar
 
-import sniffio
+import outcome
 import trio
 
 from ..scopes import leaves, open_plain_nursery, real_time, user_line
-from .leftovers import current_call, watch
+from .leftovers import current_call
 
 T = TypeVar("T")
 
 _log = logging.getLogger("trio_tools")
 
 # asyncio's clean-up expects to run on after a cancellation. This is how long a toolset or a loop gets for it.
-_CLEAN_UP_SECONDS = 2.0
+CLEAN_UP_SECONDS = 2.0
+_POLL_SECONDS = 0.25
 
-_current: trio.lowlevel.RunVar["Bridge | None"] = trio.lowlevel.RunVar("trio_tools bridge", default=None)
 
-
-class _PatientFuture(asyncio.Future[T]):
-    """Refuses to be cancelled, so the task that awaits it gets its `CancelledError` once it is done."""
+class TrioFuture(asyncio.Future[T]):
+    """The outcome of work in Trio. A task that awaits it is cancelled only once that work has ended."""
 
     on_cancel: Callable[[], object] | None = None
     _message: object = None
@@ -58,13 +55,13 @@ class _PatientFuture(asyncio.Future[T]):
 
 
 class Bridge:
-    """Made in the Trio run. A run has at most one at a time."""
+    """Made in the Trio run, for a loop that runs in `thread`."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
-        self.loop, self._thread = loop, thread
-        self.users = 0
+        self.loop = loop
+        self.thread = thread
         self._token = trio.lowlevel.current_trio_token()
-        _current.set(self)
+        self._waits: set[trio.Event] = set()
 
     # From Trio
 
@@ -79,75 +76,88 @@ class Bridge:
         *,
         name: str,
         unstarted: Callable[[], AbstractContextManager[object]] = nullcontext,
-        patience: float = math.inf,
-        on_overdue: Callable[[Callable[[], str]], object] | None = None,
+        on_cancel: Callable[[], object] = lambda: None,
+        grace: float = math.inf,
     ) -> T:
         """Await `fn()` in a task of the loop. If it returns in spite of a cancellation, so does this.
 
         A cancellation that comes before the loop has taken it up is raised at once, inside `unstarted()`.
-        If it runs on for `patience` seconds after one, it is abandoned, unless there is an `on_overdue`. That
-        is given a function that says where it is.
+        After a later one `on_cancel` is called, and a task that runs on for `grace` seconds is abandoned.
         """
         claim = threading.Lock()  # whoever takes it first decides whether `fn` runs at all
         done = trio.Event()
-        task: asyncio.Task[T | _Exit]
+        task: asyncio.Task[outcome.Outcome[T]]
 
-        async def run() -> T | _Exit:
+        async def run() -> outcome.Outcome[T]:
             try:
-                return await fn()
+                return outcome.Value(await fn())
             except SystemExit as error:  # it would stop the loop
-                return _Exit(error)
+                return outcome.Error(error)
 
         def start() -> None:
             nonlocal task
             if claim.acquire(blocking=False):
                 current_call.set(None)
-                task = self.loop.create_task(coroutine, name=name)
+                task = self.loop.create_task(run(), name=name)
                 task.add_done_callback(lambda _: self.post_to_trio(done.set))
 
-        coroutine = run()
-        self.loop.call_soon_threadsafe(start)
+        self.post_to_asyncio(start)
         try:
-            await done.wait()
+            await self._wait(done)
         except BaseException as error:
             if claim.acquire(blocking=False):
-                coroutine.close()
                 with unstarted():
                     raise
+            on_cancel()
             self.post_to_asyncio(lambda: task.cancel())
-            with trio.move_on_after(patience, shield=True):
-                await done.wait()
+            with trio.move_on_after(grace, shield=True):
+                await self._wait(done)
             if not done.is_set():
-                _log.warning("%s has not stopped: %s", name, self.where(coroutine))
-                if on_overdue is None:
-                    raise
-                on_overdue(lambda: self.where(coroutine))
-                with trio.CancelScope(shield=True):
-                    await done.wait()
+                _log.warning("%s has not stopped: %s", name, self.where(task))
+                raise
             if task.cancelled() or not isinstance(error, trio.Cancelled):
                 raise
         try:
-            value = task.result()
+            ending = task.result()
         except (asyncio.CancelledError, KeyboardInterrupt) as error:  # meant for asyncio, not for this run
             raise RuntimeError(f"{name} was cancelled by other code on its asyncio loop") from error
-        if isinstance(value, _Exit):
-            raise value.error
-        return value
+        return ending.unwrap()
 
-    def where(self, coroutine: Any) -> str:
-        """The user's line at which a task's coroutine runs or waits."""
+    async def _wait(self, done: trio.Event) -> None:
+        """Wait for an event that the loop sets, and fail if the loop is closed."""
+        if not self.loop.is_closed():
+            self._waits.add(done)
+            try:
+                await done.wait()
+            finally:
+                self._waits.remove(done)
+        if self.loop.is_closed():
+            raise RuntimeError("the asyncio loop was closed while the runtime was open")
+
+    async def wait_loop_closed(self) -> None:
+        """Return once the loop is closed, and wake all that waits for it. asyncio has no event for this."""
+        while not self.loop.is_closed():  # noqa: ASYNC110
+            await trio.sleep(_POLL_SECONDS)
+        for done in self._waits:
+            done.set()
+
+    def where(self, task: asyncio.Task[Any]) -> str:
+        """The user's line at which a task runs or waits."""
+        coroutine: Any = task.get_coro()
         if getattr(coroutine, "cr_running", False):
-            return user_line(traceback.walk_stack(sys._current_frames()[self._thread.ident or 0])) or "?"
+            running = sys._current_frames().get(self.thread.ident or 0)
+            return user_line(traceback.walk_stack(running)) or task.get_name()
         stack = []
         while frame := getattr(coroutine, "cr_frame", None):
             stack.append((frame, frame.f_lineno))
             coroutine = coroutine.cr_await
-        return user_line(reversed(stack)) or "?"
+        return user_line(reversed(stack)) or task.get_name()
 
     @asynccontextmanager
     async def enter_on_asyncio(self, manager: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
         """Stay inside `manager`, in one task of the loop, for as long as the block lasts."""
-        leave, left = asyncio.Event(), trio.Event()
+        leave = asyncio.Event()
+        left = trio.Event()
         scope = trio.CancelScope()
 
         async def hold(task_status: trio.TaskStatus[T]) -> None:
@@ -165,7 +175,7 @@ class Bridge:
 
             try:
                 with scope:
-                    await self.to_asyncio(stay, name="an asyncio toolset", patience=_CLEAN_UP_SECONDS)
+                    await self.to_asyncio(stay, name="an asyncio toolset", grace=CLEAN_UP_SECONDS)
             finally:
                 left.set()
 
@@ -180,7 +190,7 @@ class Bridge:
                     try:
                         await left.wait()
                     finally:
-                        scope.relative_deadline = _CLEAN_UP_SECONDS
+                        scope.relative_deadline = CLEAN_UP_SECONDS
                         with trio.CancelScope(shield=True):
                             await left.wait()
 
@@ -193,18 +203,18 @@ class Bridge:
 
     def call_in_trio(self, fn: Callable[[], T]) -> T:
         """Block this thread while Trio's runs `fn()`. Trio never blocks on asyncio, so the wait is short."""
-        if not self.in_trio():
+        if not self._in_trio():
             with suppress(trio.RunFinishedError):
                 return trio.from_thread.run_sync(fn, trio_token=self._token)
         return fn()
 
     def catch_up(self) -> None:
         """Block this thread until the work that was sent to Trio so far has begun."""
-        if not self.in_trio():
+        if not self._in_trio():
             with suppress(trio.RunFinishedError, trio.Cancelled):
                 trio.from_thread.run(trio.lowlevel.checkpoint, trio_token=self._token)
 
-    def in_trio(self) -> bool:
+    def _in_trio(self) -> bool:
         return trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is self._token
 
     def to_trio(
@@ -213,8 +223,9 @@ class Bridge:
         """Await `fn()` in a Trio task. If `nursery` cancels that, the future is cancelled too."""
         if asyncio.get_running_loop() is not self.loop:
             raise RuntimeError("this runtime belongs to another asyncio loop")
-        scope, context = trio.CancelScope(), contextvars.copy_context()
-        future: _PatientFuture[T] = _PatientFuture(loop=self.loop)
+        scope = trio.CancelScope()
+        context = contextvars.copy_context()
+        future: TrioFuture[T] = TrioFuture(loop=self.loop)
         future.on_cancel = lambda: self.post_to_trio(scope.cancel)
 
         async def run() -> None:
@@ -222,7 +233,7 @@ class Bridge:
                 try:
                     self.post_to_asyncio(future.set_result, await fn())
                 except BaseException as error:
-                    if not _is_cancellation(error):
+                    if not all(isinstance(leaf, trio.Cancelled) for leaf in leaves(error)):
                         self.post_to_asyncio(future.set_exception, error)
                         return
                     self.post_to_asyncio(future.set_cancelled)
@@ -249,7 +260,8 @@ class Bridge:
     @asynccontextmanager
     async def enter_on_trio(self, manager: Callable[[], AbstractAsyncContextManager[T]]) -> AsyncIterator[T]:
         """Stay inside `manager()`, in one Trio task, for as long as the block lasts."""
-        settled, leave = asyncio.Event(), trio.Event()
+        settled = asyncio.Event()
+        leave = trio.Event()
         values: list[T] = []
 
         async def hold() -> None:
@@ -269,111 +281,3 @@ class Bridge:
                 held.cancel()
             self.post_to_trio(leave.set)
             await held
-
-    async def release(self) -> None:
-        """Undo one `acquire_bridge`."""
-        self.users -= 1
-
-
-class _Exit:
-    def __init__(self, error: SystemExit) -> None:
-        self.error = error
-
-
-def _is_cancellation(error: BaseException) -> bool:
-    return all(isinstance(leaf, trio.Cancelled) for leaf in leaves(error))
-
-
-class _OwnLoop(Bridge):
-    """For a Trio host: a loop in a thread, which lasts until its last user has released it."""
-
-    def __init__(self) -> None:
-        # Made in another thread: in the main one, Windows' loop would take over Trio's signal wake-ups.
-        with ThreadPoolExecutor(1) as elsewhere:
-            loop = elsewhere.submit(asyncio.new_event_loop).result()
-        super().__init__(loop, threading.Thread(target=self._serve, name="trio_tools asyncio", daemon=True))
-        self._is_released, self._stopped = False, trio.Event()
-        self._thread.start()
-
-    async def release(self) -> None:
-        await super().release()
-        if not self.users:
-            _current.set(None)
-            self.post_to_asyncio(self._stop)
-            with trio.CancelScope(shield=True), real_time(), trio.move_on_after(2 * _CLEAN_UP_SECONDS):
-                await self._stopped.wait()
-                self._thread.join()
-
-    def _stop(self) -> None:
-        self._is_released = True
-        self.loop.stop()
-
-    def _serve(self) -> None:
-        sniffio.thread_local.name = "asyncio"  # a context that was copied from under anyio.run says "trio"
-        try:
-            with watch(self.loop):
-                while not self._is_released:  # one task may exit, or stop the loop; the others go on
-                    with suppress(SystemExit, KeyboardInterrupt):
-                        self.loop.run_forever()
-            tasks = asyncio.all_tasks(self.loop)
-            for task in tasks:
-                task.cancel()
-            if tasks:
-                self.loop.run_until_complete(asyncio.wait(tasks, timeout=_CLEAN_UP_SECONDS))
-            self.loop.run_until_complete(self.loop.shutdown_asyncgens())
-        finally:
-            self.loop.close()
-            self.post_to_trio(self._stopped.set)
-
-
-def acquire_bridge() -> Bridge:
-    """In Trio: this run's bridge, which the caller must release. If it has none, a loop is started."""
-    bridge = _current.get() or _OwnLoop()
-    bridge.users += 1
-    return bridge
-
-
-@asynccontextmanager
-async def open_bridge_to_asyncio() -> AsyncIterator[Bridge]:
-    bridge = acquire_bridge()
-    try:
-        yield bridge
-    finally:
-        await bridge.release()
-
-
-@asynccontextmanager
-async def open_bridge_to_trio() -> AsyncIterator[Bridge]:
-    """For an asyncio host: a Trio run in a thread, which lasts as long as the block."""
-    loop, host_thread = asyncio.get_running_loop(), threading.current_thread()
-    handover = queue.SimpleQueue[Bridge | BaseException]()
-    stop, stopped = trio.Event(), _PatientFuture[None](loop=loop)
-
-    async def main() -> None:
-        handover.put(Bridge(loop, host_thread))
-        await stop.wait()
-
-    def serve() -> None:
-        try:
-            trio.run(main)
-        except BaseException as error:
-            handover.put(error)
-            raise
-        finally:
-            with suppress(RuntimeError):  # the loop is closed
-                loop.call_soon_threadsafe(stopped.set_result, None)
-
-    thread = threading.Thread(target=serve, name="trio_tools runtime", daemon=True)
-    thread.start()
-    if isinstance(bridge := handover.get(), BaseException):
-        raise bridge
-    try:
-        with watch(loop):
-            yield bridge
-    finally:
-        bridge.post_to_trio(stop.set)
-        try:
-            await stopped
-        finally:
-            if stopped.done():
-                thread.join()

@@ -3,14 +3,8 @@
 import contextvars
 import dataclasses
 import functools
-import logging
-import os
-import signal
-import sys
-import threading
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
-from types import FrameType
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 import trio
@@ -21,18 +15,18 @@ from ..agent import AgentResult, Model, ModelRequest, Step
 from ..results import Statistics
 from ..runtime import SessionOptions
 from ..tools import ToolSource, adopter
-from .bridge import Bridge, open_bridge_to_trio
+from .bridge import Bridge
 from .sessions import Session
+from .threads import open_bridge_to_trio
 from .tools import adopt_callbacks, on_asyncio
-
-_log = logging.getLogger("trio_tools")
 
 
 class Runtime:
     """A `trio_tools.Runtime` for asyncio: the value of `open_runtime`."""
 
     def __init__(self, target: runtime.Runtime, bridge: Bridge) -> None:
-        self._target, self._bridge = target, bridge
+        self._target = target
+        self._bridge = bridge
 
     @asynccontextmanager
     async def open_session(
@@ -75,48 +69,8 @@ async def open_runtime(tools: Iterable[ToolSource] = (), **options: Any) -> Asyn
             adopter.set(functools.partial(_adopt, bridge))
             return runtime.open_runtime(tools, **adopt_callbacks(options, bridge))
 
-        with ExitStack() as closing:
-            async with bridge.enter_on_trio(open_on_trio) as target:
-                try:
-                    yield (opened := Runtime(target, bridge))
-                finally:
-                    closing.enter_context(_exit_on_second_ctrl_c(opened))
-
-
-@contextmanager
-def _exit_on_second_ctrl_c(closing: Runtime) -> Iterator[None]:
-    """`asyncio.run` raises at the second Ctrl-C, but then waits for a task that will not stop."""
-    previous, presses, is_closed = signal.getsignal(signal.SIGINT), 0, False
-    # Python's own handler raises at every press, which is enough.
-    is_hosts = callable(previous) and previous is not signal.default_int_handler
-
-    def exit_if_held() -> None:
-        if not is_closed and (calls := closing.statistics().lingering):
-            holders = "; ".join(f"{each.name} ({each.call_id}), at {each.where}" for each in calls)
-            _log.error("exiting on a second Ctrl-C, without %s", holders)
-            with suppress(Exception):
-                sys.stdout.flush()
-            os._exit(128 + signal.SIGINT)
-
-    def on_ctrl_c(number: int, frame: FrameType | None) -> None:
-        nonlocal presses
-        assert callable(previous)
-        if (presses := presses + 1) > 1:
-            exit_if_held()
-        try:
-            previous(number, frame)
-        except KeyboardInterrupt:  # it has seen a press before
-            exit_if_held()
-            raise
-
-    if is_hosts and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGINT, on_ctrl_c)
-    try:
-        yield
-    finally:
-        is_closed = True
-        if signal.getsignal(signal.SIGINT) is on_ctrl_c:
-            signal.signal(signal.SIGINT, previous)
+        async with bridge.enter_on_trio(open_on_trio) as target:
+            yield Runtime(target, bridge)
 
 
 async def run_agent(

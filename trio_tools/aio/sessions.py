@@ -25,7 +25,8 @@ class Remote:
     """Stands in for a plain object of Trio's thread, whose attributes and methods are used over there."""
 
     def __init__(self, target: object, bridge: Bridge) -> None:
-        self._target, self._bridge = target, bridge
+        self._target = target
+        self._bridge = bridge
 
     def __getattr__(self, name: str) -> Any:
         bridge = self._bridge
@@ -47,7 +48,8 @@ class Session:
     """A `trio_tools.Session` for asyncio. Its members mean the same."""
 
     def __init__(self, target: runtime.Session, bridge: Bridge) -> None:
-        self._target, self._bridge = target, bridge
+        self._target = target
+        self._bridge = bridge
         self.id: str = target.id
         self.agent: str | None = target.agent
         self.depth: int = target.depth
@@ -144,10 +146,12 @@ class Turn:
     _target: runtime.Turn
 
     def __init__(self, session: Session) -> None:
-        self._session, self._bridge = session, session._bridge
+        self._session = session
+        self._bridge = session._bridge
         self._nursery: trio.Nursery | None = None
         self._waiting = 0
-        self._must_cancel = self._has_cancelled = False
+        self._must_cancel = False
+        self._has_cancelled = False
 
     @property
     def interrupted(self) -> bool:
@@ -175,7 +179,8 @@ class Turn:
     async def __aenter__(self) -> "Turn":
         task = asyncio.current_task()
         assert task is not None
-        self._task, self._cancellations = task, _cancellations(task)
+        self._task = task
+        self._cancellations = _cancellations(task)
         self._held: AbstractAsyncContextManager[trio.Nursery] = self._bridge.enter_on_trio(self._open)
         self._nursery = await self._held.__aenter__()
         open_turns.set((*open_turns.get(), self))

@@ -1,5 +1,6 @@
 """Asyncio code that the runtime runs: tools, toolsets, hooks and listeners."""
 
+import asyncio
 import functools
 import inspect
 import logging
@@ -8,15 +9,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, TypeVar, overload
 
 import trio
-from trio_util import move_on_when
 from typing_extensions import ParamSpec
 
-from ..results import Result, ToolError
+from ..results import Result
 from ..runtime import Context
 from ..tools import RunningCall, Tool, ToolList, Toolset, refuse_foreign, tool
-from .bridge import Bridge, acquire_bridge, open_bridge_to_asyncio
-from .leftovers import Job, Leftovers, current_call
+from .bridge import Bridge
+from .leftovers import current_call, leftover_tasks
 from .sessions import Session, open_turns, running_call
+from .threads import open_bridge_to_asyncio
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,9 +35,8 @@ def on_asyncio(source: Any, /) -> Any:
     All that is marked so in one Trio run shares one loop, in a thread. A toolset is entered and exited there,
     so its clients live on the loop that uses them. A sync tool still runs in a thread of its own.
 
-    A call is cancelled with `CancelledError`. Tasks that the function itself has started are cancelled when
-    it ends, and `asyncio.shield`s are waited for. So are its threads. Other work that goes on is named in the
-    result.
+    A cancellation reaches the tool's own task as `CancelledError`, and no other task. Start those in an
+    `asyncio.TaskGroup`. The result of a cancelled call names any that it left running.
     """
     if isinstance(source, AbstractAsyncContextManager) and not isinstance(source, Tool):
         refuse_foreign(source)
@@ -49,7 +49,7 @@ def on_asyncio(source: Any, /) -> Any:
             f"tool {made.name!r} cannot run both on the asyncio loop and in another process: "
             "make it a plain def that calls asyncio.run"
         )
-    return made.replace(runner=_run_tool)
+    return made.replace(runner=_run_on_loop)
 
 
 def _is_ours(thing: Any) -> bool:
@@ -63,84 +63,44 @@ def _is_ours(thing: Any) -> bool:
     return str(module).startswith("trio_tools.") and not str(module).startswith("trio_tools.compare.")
 
 
-async def _run_tool(ctx: Context[Any], run: Callable[[Any], Awaitable[T]]) -> T:
-    assert ctx.tool is not None
-    return await _supervise(ctx, ctx.tool.fn, run)
+async def _run_on_loop(ctx: Context[Any], run: Callable[[Any], Awaitable[T]]) -> T:
+    """Await a tool's or a hook's `run(ctx)` in a task of the loop."""
 
+    cancelled = False
 
-async def _supervise(ctx: Context[Any], fn: Callable[..., object], run: Callable[[Any], Awaitable[T]]) -> T:
-    """Await `run(ctx)`, which calls `fn`, on the loop. Then see to what it has left there."""
-    leftovers = Leftovers(fn)
+    def on_cancel() -> None:
+        nonlocal cancelled
+        cancelled = True
 
     async def on_loop() -> T:
-        leftovers.open = True
-        current_call.set(leftovers)
+        task = asyncio.current_task()
+        assert task is not None
+        ctx.lingers_at(lambda: bridge.where(task))
+        current_call.set(object())
         open_turns.set(())  # the caller's turn does not enclose the tool
         try:
             return await run(_AsyncioContext(ctx, bridge))
         finally:
-            bridge.loop.call_soon(leftovers.close_if_empty)  # after the tool's own `call_soon`s
+            if cancelled:
+                await _name_leftovers(ctx, bridge)
 
-    def on_overdue(where: Callable[[], str]) -> None:
-        ctx.note(f"It was slow to stop, at {where()}.")
-        ctx.lingers_at(where)
-
-    bridge = acquire_bridge()  # a call that lingers keeps the loop, even after its runtime has let go
-    try:
-        closing = await ctx.runtime_resource(Bridge, _keep_bridge)
+    # The runtime keeps the loop between calls. A call that lingers keeps it after that.
+    await ctx.runtime_resource(Bridge, open_bridge_to_asyncio)
+    async with open_bridge_to_asyncio() as bridge:
         with ctx.busy():
             return await bridge.to_asyncio(
                 on_loop,
                 name=f"{getattr(ctx.tool, 'name', 'a hook')} ({ctx.call_id})",
                 unstarted=lambda: ctx.waiting_for("the asyncio loop"),
-                patience=0.75 * ctx.grace,
-                on_overdue=on_overdue,
+                on_cancel=on_cancel,
             )
-    finally:
-        if leftovers.open:
-            # In the call's nursery, so that what will not end lingers, as a Trio task would.
-            ctx.nursery.start_soon(_see_out, ctx, bridge, leftovers, closing, name="asyncio tasks")
-        else:
-            await bridge.release()
 
 
-@asynccontextmanager
-async def _keep_bridge() -> AsyncIterator[trio.Event]:
-    """A runtime's resource. The event is set as that runtime closes."""
-    async with open_bridge_to_asyncio():
-        try:
-            yield (closing := trio.Event())
-        finally:
-            closing.set()
-
-
-async def _see_out(ctx: Context[Any], bridge: Bridge, leftovers: Leftovers, closing: trio.Event) -> None:
-    def where() -> str:
-        places = {*map(bridge.where, leftovers.awaited()), *leftovers.own_jobs().values()}
-        return "; ".join(sorted(places)) or "its loop"
-
-    patience = min(ctx.grace / 4, 0.25)
-    end = functools.partial(leftovers.end, patience)
-    ctx.lingers_at(where)
-    with trio.CancelScope(shield=True), ctx.busy():
-        try:
-            for what in await bridge.to_asyncio(end, name=f"end of call {ctx.call_id}"):
-                ctx.left_running(what)
-            if jobs := leftovers.own_jobs():
-                ctx.note(f"It was slow to stop, at {where()}.")
-                async with move_on_when(closing.wait):  # closing waits for no thread
-                    for job in jobs:
-                        await _wait_for_job(job, bridge)
-                if leftovers.own_jobs():
-                    raise ToolError(f"The runtime closed without waiting for {where()}.")
-        finally:
-            await bridge.release()
-
-
-async def _wait_for_job(job: Job, bridge: Bridge) -> None:
-    done = trio.Event()
-    job.add_done_callback(lambda _: bridge.post_to_trio(done.set))
-    await done.wait()
+async def _name_leftovers(ctx: Context[Any], bridge: Bridge) -> None:
+    # Some, such as those of a `gather`, were cancelled too and need a moment to end.
+    tasks = await leftover_tasks(timeout=min(ctx.grace / 4, 0.25))
+    for place in sorted({bridge.where(task) for task in tasks}):
+        ctx.left_running(f"an asyncio task, at {place}")
 
 
 @asynccontextmanager
@@ -193,11 +153,12 @@ class _AsyncioContext:
     """A `Context` for asyncio code. Its sync methods, which any thread may use, are the real one's."""
 
     def __init__(self, target: Context[Any], bridge: Bridge) -> None:
-        self._target, self._bridge = target, bridge
+        self._target = target
+        self._bridge = bridge
 
     def __getattr__(self, name: str) -> Any:
         if name == "nursery":
-            raise AttributeError("asyncio code has no ctx.nursery: use asyncio.create_task")
+            raise AttributeError("asyncio code has no ctx.nursery: use an asyncio.TaskGroup")
         return getattr(self._target, name)
 
     @property
@@ -213,7 +174,8 @@ class _AsyncioContext:
         return await self._bridge.to_trio(lambda: self._target.call(name, arguments, **options))
 
     def start(self, name: str | Tool, arguments: Any = None, **options: Any) -> RunningCall:
-        name, options = self._adopt(name), adopt_callbacks(options, self._bridge)
+        name = self._adopt(name)
+        options = adopt_callbacks(options, self._bridge)
         started = self._bridge.call_in_trio(lambda: self._target.start(name, arguments, **options))
         return running_call(started, self._bridge)
 
@@ -268,7 +230,7 @@ def adopt_callbacks(options: Mapping[str, Any], bridge: Bridge) -> dict[str, Any
 
 def _hook(hook: Callable[[Any, Any], Awaitable[T]]) -> Callable[[Any, Context[Any]], Awaitable[T]]:
     async def on_loop(subject: object, ctx: Context[Any]) -> T:
-        return await _supervise(ctx, hook, functools.partial(hook, subject))
+        return await _run_on_loop(ctx, functools.partial(hook, subject))
 
     return on_loop
 
