@@ -8,9 +8,9 @@ import pytest
 
 from tests.aio.hosting import HANG, Sleeper, on_each_loop, session_of
 from tests.support.processes import linux_only
-from trio_tools import Call, CodeMode, Image, Shell, aio, tool
+from trio_tools import Call, CodeMode, Image, Shell, Tool, ToolError, aio, tool
 
-PNG = b"\x89PNG not really"
+PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1\0\0\0\1 IEND"
 
 
 async def pydantic_ai(session, calls):
@@ -141,6 +141,57 @@ async def test_names_arguments_failures_and_images_cross(drive):
     assert ["valid integer" in refusal for refusal in refusals] == [True] * 3
     assert "screen 1b" in answer
     assert base64.b64encode(PNG).decode() in answer
+
+
+@each_framework
+@on_each_loop
+async def test_a_failure_is_marked_and_an_image_that_providers_refuse_is_left_out(drive):
+    async def query() -> None:
+        raise ToolError("0 rows")
+
+    async def draw() -> Image:
+        return Image(b"<svg/>", "image/svg+xml")
+
+    async with session_of(query, draw) as session:
+        failure, drawing = await drive(session, [Call("c1", "query", {}), Call("c2", "draw", {})])
+    assert "[failed] 0 rows" in failure
+    assert "(image/svg+xml, 6 bytes) was left out" in drawing
+    assert base64.b64encode(b"<svg/>").decode() not in drawing
+
+
+@on_each_loop
+async def test_pydantic_ai_lets_a_free_form_parameter_take_any_object():
+    Agent = pytest.importorskip("pydantic_ai").Agent
+    from aiohttp import web
+    from openai import AsyncOpenAI
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    from trio_tools.aio.pydantic_ai import as_toolset
+
+    async def reply(request):
+        offered.extend((await request.json())["tools"])
+        choice = {"index": 0, "message": {"role": "assistant", "content": "done"}, "finish_reason": "stop"}
+        fields = {"id": "r1", "object": "chat.completion", "created": 1, "model": "gpt-4o"}
+        return web.json_response({**fields, "choices": [choice]})
+
+    async def save(arguments, ctx): ...
+
+    offered = []
+    schema = {"type": "object", "properties": {"row": {"type": "object"}}, "required": ["row"]}
+    runner = web.ServerRunner(web.Server(reply))
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    async with (
+        AsyncOpenAI(base_url=f"http://127.0.0.1:{runner.addresses[0][1]}", api_key="none") as client,
+        session_of(Tool.from_schema(save, name="save", input_schema=schema)) as session,
+    ):
+        model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(openai_client=client))
+        await Agent(model, toolsets=[as_toolset(session)]).run("go")
+    await runner.cleanup()
+    function = offered[0]["function"]
+    assert not function.get("strict")
+    assert function["parameters"]["properties"]["row"].get("additionalProperties", True) is True
 
 
 @each_framework

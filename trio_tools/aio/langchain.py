@@ -5,8 +5,10 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
+from langgraph.errors import GraphBubbleUp
 
-from .offering import OfferedTool, data_url, offered_tools
+from ..agent.formats.images import as_url
+from .offering import content, offered_tools
 from .sessions import Session
 
 __all__ = ["as_tools"]
@@ -18,13 +20,20 @@ _call_id: ContextVar[str | None] = ContextVar("trio_tools langchain call")
 def as_tools(session: Session) -> list[BaseTool]:
     """For `create_agent` or `ToolNode`: the session's tools as they are now. They are async only."""
     return [
-        _SessionTool(name=each.name, description=each.description, args_schema=each.schema, offered=each)
+        _SessionTool(
+            name=each.name,
+            description=each.description,
+            args_schema=each.schema,
+            session=session,
+            real_name=each.tool.name,
+        )
         for each in offered_tools(session)
     ]
 
 
 class _SessionTool(BaseTool):
-    offered: Any
+    session: Session
+    real_name: str
 
     def _run(self, /, *args: Any, **arguments: Any) -> Any:
         raise NotImplementedError(f"{self.name} is async only: use ainvoke or astream")
@@ -34,13 +43,16 @@ class _SessionTool(BaseTool):
         return await super().arun(*args, tool_call_id=tool_call_id, **options)
 
     async def _arun(self, /, *args: Any, **arguments: Any) -> ToolMessage | str:
-        offered: OfferedTool = self.offered
-        result, text = await offered.call(id := _call_id.get(), arguments)
+        id = _call_id.get()
+        result = await self.session.call(self.real_name, arguments, id=id)
+        if isinstance(result.exception, GraphBubbleUp):
+            raise result.exception
+        text, images = content(self.session, result)
         if id is None:
             return text
-        images = [{"type": "image_url", "image_url": {"url": data_url(image)}} for image in result.images]
+        pictures = [{"type": "image_url", "image_url": {"url": as_url(image)}} for image in images]
         return ToolMessage(
-            [{"type": "text", "text": text}, *images] if images else text,
+            [{"type": "text", "text": text}, *pictures] if pictures else text,
             tool_call_id=id,
             name=self.name,
             status="success" if result.ok else "error",

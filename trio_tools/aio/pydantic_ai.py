@@ -1,16 +1,20 @@
 """A session's tools for a pydantic-ai agent. Needs the extra `pydantic-ai`."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic_ai import AbstractToolset, BinaryContent, RunContext, ToolDefinition, ToolsetTool
-from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
 from pydantic_core import SchemaValidator, core_schema
 
-from .offering import OfferedTool, offered_tools
+from .offering import content, offered_tools
 from .sessions import Session
 
-__all__ = ["as_toolset"]
+__all__ = ["as_toolset", "run_context"]
+
+run_context: ContextVar[RunContext[Any]] = ContextVar("trio_tools pydantic-ai run context")
+"""In a tool or a hook, pydantic-ai's context for the call that it has made."""
 
 _ANYTHING = SchemaValidator(core_schema.any_schema())  # the session checks the arguments
 
@@ -23,7 +27,7 @@ def as_toolset(session: Session) -> AbstractToolset[Any]:
 
 @dataclass(kw_only=True)
 class _SessionTool(ToolsetTool[Any]):
-    offered: OfferedTool
+    real_name: str
 
 
 @dataclass
@@ -42,11 +46,12 @@ class _SessionToolset(AbstractToolset[Any]):
                     name=each.name,
                     description=each.description,
                     parameters_json_schema=each.schema,
+                    strict=False,  # or a parameter that takes any object would admit only {}
                     sequential=each.tool.sequential,
                 ),
                 max_retries=ctx.max_retries,
                 args_validator=_ANYTHING,
-                offered=each,
+                real_name=each.tool.name,
             )
             for each in offered_tools(self.session)
         }
@@ -55,8 +60,12 @@ class _SessionToolset(AbstractToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         assert isinstance(tool, _SessionTool)
-        result, text = await tool.offered.call(ctx.tool_call_id, tool_args)
+        run_context.set(ctx)
+        result = await self.session.call(tool.real_name, tool_args, id=ctx.tool_call_id)
+        if isinstance(result.exception, ApprovalRequired | CallDeferred):
+            raise result.exception
+        text, images = content(self.session, result)
         if not result.ok:
             raise ToolFailed(text)
-        images = [BinaryContent(image.data, media_type=image.media_type) for image in result.images]
-        return [text, *images] if images else text
+        pictures = [BinaryContent(image.data, media_type=image.media_type) for image in images]
+        return [text, *pictures] if pictures else text
