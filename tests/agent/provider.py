@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import anthropic
+import httpx2
 import openai
 import trio
 
@@ -128,10 +129,12 @@ async def open_model(format, *script, **options):
     async with trio.open_nursery() as nursery:
         (listener,) = await nursery.start(partial(trio.serve_tcp, provider.serve, 0, host="127.0.0.1"))
         url = f"http://127.0.0.1:{listener.socket.getsockname()[1]}"
+        # The server speaks no TLS, and loading the certificates would take longer than most tests.
+        settings = {"api_key": "test", "http_client": httpx2.AsyncClient(verify=False, trust_env=False)}
         if format is anthropic_messages:
-            client, adapter = anthropic.AsyncAnthropic(base_url=url, api_key="test"), AnthropicModel
+            client, adapter = anthropic.AsyncAnthropic(base_url=url, **settings), AnthropicModel
         else:
-            client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="test")
+            client = openai.AsyncOpenAI(base_url=f"{url}/v1", **settings)
             adapter = OpenAIChatModel if format is openai_chat else OpenAIResponsesModel
         async with client:
             yield adapter(client, "test-model", **options), provider

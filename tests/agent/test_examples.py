@@ -11,7 +11,7 @@ import httpx2
 import pytest
 import trio
 
-from tests.processes.watching import CAN_CONFINE
+from tests.support.processes import CAN_CONFINE
 
 EXAMPLES = Path(__file__).parents[2] / "notes" / "examples"
 

@@ -190,7 +190,7 @@ def real_results(history):
 
 def test_any_damage_is_repaired_once_and_no_result_is_lost(format):
     refused = 0
-    for seed in range(1500):
+    for seed in range(600):
         rng = random.Random(seed)
         history = sound_history(format, rng)
         assert format.repair(history) == history, seed

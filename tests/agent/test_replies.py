@@ -474,7 +474,7 @@ async def test_parameters_that_anthropic_refuses_are_aliased_and_mapped_back():
         ("JSON schema conversion failed", [True, True]),
     ],
 )
-async def test_a_schema_that_is_refused_goes_as_text_from_then_on(format, complaint, as_text):
+async def test_a_schema_that_is_refused_goes_as_text_for_the_rest_of_the_run(format, complaint, as_text):
     tools = delete, raw_tool("odd", word={"type": "string", "pattern": r"^\p{L}+$"})
     calls = Say(calls=[("c1", "odd", '{"word": "é"}'), ("c2", "odd", '{"word": "1"}')])
     result, requests = await converse(format, Refuse(400, complaint), calls, Say("Done."), tools=tools)

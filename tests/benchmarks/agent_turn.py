@@ -1,13 +1,14 @@
-"""A whole run with 1,000 calls in one reply, beside other agent loops. Every model is scripted.
+"""Whole runs beside other agent loops: 200 sessions at once, and one reply with 1,000 calls.
 
-Each side validates JSON arguments, applies a 60 s timeout to each call, and hands the results back
-to its model. Agents and runtimes are built outside the timing; a fresh conversation is inside it.
+Every model is scripted. Each side validates JSON arguments, applies a 60 s timeout to each call, and hands
+the results back to its model. Agents and runtimes are built outside the timing; conversations are inside it.
 """
 
 import asyncio
 import gc
 import os
 import statistics
+import tempfile
 import time
 
 import trio
@@ -15,9 +16,11 @@ import trio
 from tests.benchmarks.figures import Figure
 from trio_tools import Call, open_runtime, tool
 from trio_tools.agent import anthropic_messages, openai_chat, openai_responses, run_agent
+from trio_tools.journal import Journal
 from trio_tools.testing import ScriptedModel
 
-CALLS, ROUNDS, TIMEOUT = 1000, 9, 60.0
+CALLS, ROUNDS, TIMEOUT = 1000, 3, 60.0
+SESSIONS, STEPS, PAGE = 200, 5, "A line of a page, forty characters long\n" * 125
 ran = 0
 
 
@@ -118,12 +121,86 @@ async def openai_agents():
     return await timed(run, CALLS)
 
 
+async def per_call(run_sessions):
+    """CPU and wall microseconds for each call. Every session takes `STEPS` steps of one call, then answers."""
+    await run_sessions(2)
+    gc.collect()
+    cpu, wall = time.process_time(), time.perf_counter()
+    answers = await run_sessions(SESSIONS)
+    spent = time.process_time() - cpu, time.perf_counter() - wall
+    assert answers == [PAGE] * SESSIONS
+    return [seconds * 1e6 / (SESSIONS * STEPS) for seconds in spent]
+
+
+async def our_sessions(with_journal):
+    async def fetch(a: int, b: str) -> str:
+        await trio.sleep(0.005)
+        return PAGE
+
+    async def converse(answers):
+        calls = [Call(f"c{step}", "fetch", arguments(step)) for step in range(STEPS)]
+        model = ScriptedModel([*calls, lambda request: request.messages[-1]["content"]])
+        async with runtime.open_session() as session:
+            answers.append((await run_agent(session, model, "go")).unwrap())
+
+    async def run_sessions(count):
+        answers = []
+        async with trio.open_nursery() as nursery:
+            for _ in range(count):
+                nursery.start_soon(converse, answers)
+        return answers
+
+    with tempfile.TemporaryDirectory() as folder:
+        journal = Journal(f"{folder}/journal.db") if with_journal else None
+        async with open_runtime([tool(fetch, timeout=TIMEOUT)], journal=journal) as runtime:
+            return await per_call(run_sessions)
+
+
+async def pydantic_ai_sessions():
+    os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
+    from pydantic_ai import Agent, Tool
+    from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+    from pydantic_ai.models.function import FunctionModel
+    from pydantic_ai.usage import RequestUsage
+
+    async def fetch(a: int, b: str) -> str:
+        await asyncio.sleep(0.005)
+        return PAGE
+
+    async def respond(messages, info):
+        step = len(messages) // 2
+        part = ToolCallPart("fetch", arguments(step), f"c{step}")
+        if step == STEPS:
+            part = TextPart(messages[-1].parts[0].content)
+        # With no usage given, it would spend its time estimating one.
+        return ModelResponse([part], usage=RequestUsage(input_tokens=1, output_tokens=1))
+
+    async def run_sessions(count):
+        return [each.output for each in await asyncio.gather(*(agent.run("go") for _ in range(count)))]
+
+    agent = Agent(FunctionModel(respond), tools=[Tool(fetch, timeout=TIMEOUT)])
+    return await per_call(run_sessions)
+
+
+def many_sessions():
+    rounds = [
+        (trio.run(our_sessions, False), trio.run(our_sessions, True), asyncio.run(pydantic_ai_sessions()))
+        for _ in range(ROUNDS)
+    ]
+    plain, journalled, peer = (sorted(each)[ROUNDS // 2] for each in zip(*rounds, strict=True))
+    for name, (cpu, wall), goal in (("", plain, 0.1), (", with a journal", journalled, 0.2)):
+        name = f"A call in a loop of {SESSIONS} sessions{name}"
+        yield Figure(f"{name}: CPU", cpu, "µs", "pydantic-ai", peer[0], at_most=goal)
+        yield Figure(f"{name}: wall", wall, "µs", "pydantic-ai", peer[1])
+
+
 def medians(contenders, rounds):
     times = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
     return {name: statistics.median(each[name] for each in times) for name in contenders}
 
 
 def measure():
+    yield from many_sessions()
     formats = {
         f.NAME: lambda f=f: trio.run(ours, f) for f in (anthropic_messages, openai_chat, openai_responses)
     }

@@ -88,6 +88,13 @@ async def test_iterables_are_checked_up_front_and_the_schema_is_json():
     assert not (await call(total, {"numbers": ["x"]})).started
 
 
+def test_a_returned_complex_number_is_told_from_text():
+    def root(of: complex) -> complex: ...
+
+    assert tool(root).output_schema == {"type": "string", "format": "complex"}
+    assert "format" not in tool(root).input_schema["properties"]["of"]
+
+
 class Visit(pydantic.BaseModel, strict=True):
     day: datetime.date
     nights: int

@@ -11,6 +11,8 @@ from .model import (
     ModelError,
     ModelReply,
     ModelRequest,
+    OverloadedError,
+    StaleThinkingError,
     Usage,
 )
 from .models import AnthropicModel, OpenAIChatModel, OpenAIResponsesModel
@@ -34,7 +36,9 @@ __all__ = [
     "ModelRequest",
     "OpenAIChatModel",
     "OpenAIResponsesModel",
+    "OverloadedError",
     "Seen",
+    "StaleThinkingError",
     "Step",
     "Subagents",
     "Usage",

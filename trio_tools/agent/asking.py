@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
+from typing import Any
 
 import trio
 
@@ -19,12 +19,17 @@ from .model import (
     Model,
     ModelReply,
     ModelRequest,
+    OverloadedError,
+    StaleThinkingError,
     Usage,
 )
-from .shortening import drop_stale_thinking, shorten, without_older_images
+from .shortening import drop_stale_thinking, shorten, without_older_images, without_thinking
 
 logger = logging.getLogger("trio_tools.agent")
 
+_OVERLOAD_SECONDS = 60
+_FIRST_DELAY = 0.5
+_LONGEST_DELAY = 16
 _AFTER_EMPTY = {
     "role": "user",
     "content": "[Your reply was empty. Go on with the work, or give your answer.]",
@@ -33,6 +38,28 @@ _AFTER_EMPTY = {
 
 class _EmptyReplyError(BrokenReplyError):
     pass
+
+
+class _Backoff:
+    """An overload is waited out for a time, and any other failure gets a number of retries."""
+
+    def __init__(self, retries: int) -> None:
+        self._retries = retries
+        self._failures = 0
+        self._delay = _FIRST_DELAY
+        self._overload_deadline: float | None = None
+
+    def allows_retry(self, error: BrokenReplyError) -> bool:
+        if isinstance(error, OverloadedError) and self._retries:
+            if self._overload_deadline is None:
+                self._overload_deadline = trio.current_time() + _OVERLOAD_SECONDS
+            return trio.current_time() < self._overload_deadline
+        self._failures += 1
+        return self._failures <= self._retries
+
+    async def wait(self) -> None:
+        await trio.sleep(self._delay)
+        self._delay = min(2 * self._delay, _LONGEST_DELAY)
 
 
 @dataclass
@@ -48,6 +75,9 @@ class Asker:
 
     streamed: list[str] = field(default_factory=list)
     """The text of a reply that has not ended."""
+    last_failure: BrokenReplyError | None = None
+    """Why the reply in hand is being asked for again."""
+    _notes: dict[Any, Any] = field(default_factory=dict)
 
     async def ask(self, tools: tuple[Tool, ...]) -> tuple[ModelReply, str, list[Call]]:
         """Store the model's next reply, and return it with its text and its calls.
@@ -55,7 +85,7 @@ class Asker:
         A changed history is stored only once it has earned a reply, so a failure loses none of it.
         """
         history = original = await self.conversation.history()
-        failures = count()
+        backoff = _Backoff(self.retries)
         while True:
             try:
                 reply = await self._request(history, tools)
@@ -64,13 +94,14 @@ class Asker:
                 if reply.stop == "end" and not (calls or text.strip()):
                     raise _EmptyReplyError("the reply was empty")
             except BrokenReplyError as error:
-                if (attempt := next(failures)) == self.retries:
+                if not backoff.allows_retry(error):
                     raise
+                self.last_failure = error
                 self._void_text(error)
                 if isinstance(error, _EmptyReplyError) and history[-1] != _AFTER_EMPTY:
                     history = [*history, _AFTER_EMPTY]  # the same request would get the same silence
-                await trio.sleep(min(0.5 * 2**attempt, 8))
-            except (ContextOverflowError, ImageRefusedError) as error:
+                await backoff.wait()
+            except (ContextOverflowError, ImageRefusedError, StaleThinkingError) as error:
                 history = await self._shortened(history, error)
                 await trio.lowlevel.checkpoint()
             else:
@@ -78,13 +109,14 @@ class Asker:
                     await self.conversation.replace(history, self.conversation.model_state)
                 self.conversation.add_reply(reply, messages, calls)
                 self.streamed.clear()
+                self.last_failure = None
                 return reply, text, calls
 
     async def _request(self, history: list[Message], tools: tuple[Tool, ...]) -> ModelReply:
         reported = [Usage()]
         state = self.conversation.model_state
         request = ModelRequest(
-            history, tools, self.system, self._text, self._thinking, reported.append, state
+            history, tools, self.system, self._text, self._thinking, reported.append, state, self._notes
         )
         try:
             reply = await self.model.respond(request)
@@ -100,11 +132,16 @@ class Asker:
         def make_shorter() -> list[Message] | None:
             if isinstance(error, ImageRefusedError):
                 shorter = without_older_images(history)
+            elif isinstance(error, StaleThinkingError):
+                shorter = without_thinking(history)
             else:
                 shorter = shorten(history, self.conversation.prompts)
-            return shorter and self.model.format.repair(drop_stale_thinking(history, shorter))
+            if not shorter or shorter == history:
+                return None
+            return self.model.format.repair(drop_stale_thinking(history, shorter))
 
-        if (shorter := await off_loop(make_shorter, len(history))) is None:
+        shorter = await off_loop(make_shorter, len(history))
+        if shorter is None:
             raise error
         logger.warning("Asking again with a shorter history, because %s", error)
         if self.streamed:

@@ -102,7 +102,8 @@ async def run_agent(
         max_repeats: How often one call may give the same result, with nothing new in between, before the
             run ends as "repeating". The model is warned at every third. `None` turns both off.
         request_timeout: Seconds for each reply, retries included.
-        retries: How often to ask again when a reply breaks off or is empty.
+        retries: How often to ask again when a reply breaks off or is empty. Unless it is 0, a provider
+            that is overloaded is also asked again, for about a minute.
         on_text: Takes each piece of text as it streams. Errors in any callback are only logged.
         on_thinking: Takes each piece of the model's thinking.
         on_retry: Told that what has streamed since the last whole reply is void.
@@ -236,7 +237,8 @@ class _Run:
                 self.steps += 1
                 notify(self.on_reply, self.text, calls)
                 return [] if reply.stop == "refused" else calls
-            self._end("timeout", f"The model did not reply within {self.request_timeout:g} s.")
+            cause = f" ({asker.last_failure.summary})" if asker.last_failure else ""
+            self._end("timeout", f"The model did not reply within {self.request_timeout:g} s{cause}.")
         except Exception as error:
             self._fail("The model request failed", error)
         return []

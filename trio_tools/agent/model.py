@@ -29,6 +29,14 @@ class BrokenReplyError(ModelError):
     """A reply began but did not end well. `run_agent` asks again."""
 
 
+class OverloadedError(BrokenReplyError):
+    """The provider cannot serve the request just now. `run_agent` asks again for about a minute."""
+
+
+class StaleThinkingError(ModelError):
+    """The provider refused thinking in the history. `run_agent` drops all thinking and asks again."""
+
+
 class ContextOverflowError(ModelError):
     """The history is too large for the model. `run_agent` shortens it and asks again."""
 
@@ -62,7 +70,7 @@ def _ignore(news: object) -> None:
 
 @dataclass(frozen=True)
 class ModelRequest:
-    """What a model is asked. It must change none of it. The callbacks never raise."""
+    """What a model is asked. It may change only `notes`. The callbacks never raise."""
 
     messages: Sequence[Message]
     """The repaired history, in the model's format."""
@@ -75,6 +83,8 @@ class ModelRequest:
     """To be called with this request's usage so far, which then counts even if the reply never ends."""
     state: Mapping[str, Any] = field(default_factory=dict)
     """The `state` of this conversation's last reply."""
+    notes: dict[Any, Any] = field(default_factory=dict)
+    """For the model to write in. All the requests of one run share it."""
 
 
 @dataclass(frozen=True)

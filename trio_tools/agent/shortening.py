@@ -93,10 +93,16 @@ def shorten(messages: Sequence[Message], prompts: Sequence[str | list[Message]])
 def drop_stale_thinking(old: Sequence[Message], new: list[Message]) -> list[Message]:
     """Anthropic refuses a thinking block once any message before it has changed."""
     same = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), len(new))
-    for message in new[same:]:
-        if isinstance(parts := message.get("content"), list):
-            message["content"] = [part for part in parts if not _is_sealed_thinking(part)]
-    return new
+    return new[:same] + without_thinking(new[same:])
+
+
+def without_thinking(messages: Sequence[Message]) -> list[Message]:
+    history = list(messages)
+    for index, message in enumerate(messages):
+        parts = message.get("content")
+        if isinstance(parts, list):
+            history[index] = {**message, "content": [part for part in parts if not _is_sealed_thinking(part)]}
+    return history
 
 
 def _is_sealed_thinking(part: Message) -> bool:

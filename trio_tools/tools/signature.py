@@ -31,6 +31,16 @@ class _LeanSchema(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        return self._named(super().decimal_schema(schema), "decimal")
+
+    def complex_schema(self, schema: Any) -> dict[str, Any]:
+        return self._named(super().complex_schema(schema), "complex")
+
+    def _named(self, written: dict[str, Any], format: str) -> dict[str, Any]:
+        """A program gets the number itself, so its stub must tell it from text."""
+        return {**written, "format": format} if self.mode == "serialization" else written
+
     def encode_default(self, dft: Any) -> Any:
         try:
             return json.loads(json.dumps(super().encode_default(dft), allow_nan=False))

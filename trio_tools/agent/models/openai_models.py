@@ -7,9 +7,9 @@ from typing import Any
 
 from ..formats import Message, common, openai_chat, openai_responses
 from ..model import BrokenReplyError, ModelError, ModelReply, ModelRequest, Usage
-from .streaming import Collector, StreamingModel, check_ending, fault_in_history, finish, merge
+from .failures import reported_error
+from .streaming import Collector, StreamingModel, check_ending, finish, merge
 
-_PASSING_FAILURES = ("server_error", "rate_limit_exceeded", "vector_store_timeout", None)
 _FOR_THE_HOST = ("custom_tool_call", "computer_call", "local_shell_call", "apply_patch_call")
 
 
@@ -198,10 +198,10 @@ class _ResponseCollector:
 
     def reply(self) -> ModelReply | None:
         if self._error is not None:
-            code, words = self._error.get("code"), self._error.get("message")
-            error_type = BrokenReplyError if code in _PASSING_FAILURES else ModelError
-            error = error_type(f"the response failed with {code!r}", words)
-            raise fault_in_history(f"{code}: {words}") or error
+            code = self._error.get("code")
+            words = str(self._error.get("message"))
+            error_type = BrokenReplyError if code in (None, "vector_store_timeout") else ModelError
+            raise reported_error(words, code) or error_type(f"the response failed with {code!r}", words)
         if self._response is None:
             return None
         reason, items = openai_responses.reason_of(self._response), self._response["output"]
@@ -240,6 +240,16 @@ def _not_ours(kind: str) -> ModelError:
 
 
 def _usage(counts: Message, input: str, output: str) -> Usage:
-    inputs, outputs = counts.get(f"{input}_details") or {}, counts.get(f"{output}_details") or {}
-    parts = inputs.get("cached_tokens"), inputs.get("cache_write_tokens"), outputs.get("reasoning_tokens")
-    return Usage(*(count or 0 for count in (counts.get(input), counts.get(output), *parts)))
+    inputs = counts.get(f"{input}_details") or {}
+    outputs = counts.get(f"{output}_details") or {}
+    read = counts.get(input) or 0
+    written = counts.get(output) or 0
+    # Some servers count reasoning only in the total.
+    unlisted = max((counts.get("total_tokens") or 0) - read - written, 0) if read else 0
+    return Usage(
+        input_tokens=read,
+        output_tokens=written + unlisted,
+        cache_read_tokens=inputs.get("cached_tokens") or 0,
+        cache_write_tokens=inputs.get("cache_write_tokens") or 0,
+        reasoning_tokens=max(outputs.get("reasoning_tokens") or 0, unlisted),
+    )

@@ -10,29 +10,10 @@ from typing import Any, Protocol
 
 from ...scopes import real_time
 from ..formats import Format, Message, common, offering
-from ..model import (
-    BrokenReplyError,
-    ContextOverflowError,
-    ImageRefusedError,
-    ModelError,
-    ModelReply,
-    ModelRequest,
-    Stop,
-)
+from ..model import BrokenReplyError, ModelReply, ModelRequest, Stop
+from . import failures
 
 logger = logging.getLogger("trio_tools.agent")
-
-# Providers and the servers that imitate them share no error codes, so the cause is read from their words.
-_OVERFLOW = re.compile(
-    r"context[ _](length|window|size|limit)|(prompt|input) (is )?too long|maximum (prompt|model) length"
-    r"|(input|prompt) token count|input tokens exceed|model token limit|length of the messages"
-    r"|request_too_large|range of input length|prompt exceeds max|tokens \+ `max_new_tokens`",
-    re.IGNORECASE,
-)
-_IMAGE = re.compile(r"image|too much media|\bpdf\b|content must be a string", re.IGNORECASE)
-_SCHEMA = re.compile(r"schema|\.parameters|function_declarations|grammar", re.IGNORECASE)
-_TOO_MANY_TOOLS = re.compile(r"tools\b.{0,100}(too long|maximum (length|number))", re.IGNORECASE)
-_TOOL_AT_FAULT = re.compile(r"\btools[.\[](\d+)|for function \W{1,2}([\w-]+)")
 
 _SENT_WHOLE = ("id", "type", "role", "format")
 _STREAMED = re.compile(
@@ -60,7 +41,6 @@ class StreamingModel(ABC):
         self.client = client
         self.model = model
         self.options = options
-        self._refused_schemas: set[str] = set()
         self._endpoint()  # the SDK imports it on first use, which would hold up the calls then in flight
 
     def __repr__(self) -> str:
@@ -92,74 +72,36 @@ class StreamingModel(ABC):
 
     async def _open(self, request: ModelRequest) -> Any:
         """Send the request, and again without any tool's schema that gets it refused."""
-        parameters, refused = self._parameters(request), self._refused_schemas.copy()
+        parameters = self._parameters(request)
+        refused: set[str] = request.notes.get(self, set())
         while True:
             definitions = self.format.definitions(request.tools)
             by_name = {each["name"]: each for each in (d.get("function", d) for d in definitions)}
             for name in refused & by_name.keys():
                 offering.move_schema_to_description(by_name[name])
-            if tools := [*definitions, *self.options.get("tools", ())]:
+            tools = [*definitions, *self.options.get("tools", ())]
+            if tools:
                 parameters["tools"] = tools
             try:
                 stream = await self._endpoint().create(model=self.model, stream=True, **parameters)
             except Exception as error:
-                if not (at_fault := _schemas_at_fault(error, by_name) - refused):
-                    if cause := _explain_refusal(error, len(tools)):
+                at_fault = failures.schemas_at_fault(error, by_name) - refused
+                if not at_fault:
+                    if cause := failures.request_error(error, len(tools)):
                         raise cause from error
                     raise
                 logger.warning("%r takes the schema of %s only as text: %s", self, sorted(at_fault), error)
-                refused |= at_fault
+                refused = refused | at_fault
             else:
-                self._refused_schemas |= refused
+                request.notes[self] = refused
                 return stream
-
-
-def _is_refusal(error: Exception) -> bool:
-    return getattr(error, "status_code", None) in (400, 413, 422, 500)  # llama.cpp says 500 for some
-
-
-def _blames_a_schema(words: str) -> bool:
-    """A complaint of overflow may mention schemas too."""
-    return bool(_SCHEMA.search(words) and (_TOOL_AT_FAULT.search(words) or not _OVERFLOW.search(words)))
-
-
-def _schemas_at_fault(error: Exception, tools: dict[str, Message]) -> set[str]:
-    words = str(error)
-    if not (_is_refusal(error) and _blames_a_schema(words)):
-        return set()
-    if found := _TOOL_AT_FAULT.search(words):
-        return {name for index, name in enumerate(tools) if str(index) == found[1] or name == found[2]}
-    # llama.cpp names no tool, but it does say when a pattern is the cause.
-    return {
-        name for name, tool in tools.items() if "pattern" not in words.lower() or "'pattern'" in str(tool)
-    }
-
-
-def _explain_refusal(error: Exception, tools: int) -> ModelError | None:
-    if not _is_refusal(error) or _blames_a_schema(str(error)):
-        return None
-    if _TOO_MANY_TOOLS.search(str(error)):
-        advice = "put them behind CodeMode, or offer fewer with an MCP server's include or a session's allow"
-        return ModelError(f"{tools} tools are more than the provider takes; {advice}", error)
-    if getattr(error, "status_code", None) == 413:
-        return ContextOverflowError("the request is too large", error)
-    return fault_in_history(str(error))
-
-
-def fault_in_history(words: str) -> ModelError | None:
-    """The error for a provider's complaint, if a shorter history may cure it."""
-    if _OVERFLOW.search(words):
-        return ContextOverflowError("the history is too large for the model", words)
-    return (
-        ImageRefusedError("the provider refused an image or a file", words) if _IMAGE.search(words) else None
-    )
 
 
 async def _next_event(stream: Any) -> Any:
     try:
         return await anext(stream, None)
     except Exception as error:
-        raise fault_in_history(str(error)) or BrokenReplyError("the stream broke off", error) from error
+        raise failures.stream_error(error) from error
 
 
 def check_ending(reason: str, ending: common.Finish, has_calls: bool = True) -> Stop:
