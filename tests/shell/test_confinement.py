@@ -8,7 +8,6 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager
 
 import psutil
 import pytest
@@ -16,12 +15,12 @@ import trio
 
 from tests.shell.test_commands import run
 from tests.shell.test_jobs import manage, start
+from tests.shell.test_output import named_file
 from tests.support.processes import is_alive, needs_landlock, running_in
 from tests.support.waiting import until
 from trio_tools import Shell, open_runtime
-from trio_tools.processes import landlock
+from trio_tools.processes import landlock, open_scratch_folder
 from trio_tools.processes.supervisor import limits
-from trio_tools.shell import confinement
 from trio_tools.testing import assert_no_leaks, open_test_session
 
 PYTHON = shlex.quote(sys.executable)
@@ -32,26 +31,6 @@ scoped_signals = pytest.mark.skipif(not landlock.confines_signals(), reason="nee
 
 def needs(*programs):
     return pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"needs {programs}")
-
-
-@pytest.fixture
-def open_confined(tmp_path, monkeypatch):
-    """`tmp_path` stands for the whole machine, so the real temporary directory is not granted."""
-    monkeypatch.setattr(confinement, "TEMPORARY", ("/dev/shm",))
-    for name in ("project", "outside", "home", "tmp"):
-        (tmp_path / name).mkdir()
-    (tmp_path / "outside/file").write_text("precious")
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
-    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-
-    @asynccontextmanager
-    async def open_session(cwd="project", **options):
-        async with assert_no_leaks(), open_test_session(Shell(cwd=tmp_path / cwd, **options)) as session:
-            yield session
-        assert running_in(tmp_path / cwd) == []
-
-    return open_session
 
 
 @pytest.fixture
@@ -104,7 +83,7 @@ async def test_nothing_outside_can_be_written_and_the_text_says_why(open_confine
 @needs_landlock
 async def test_what_is_granted_can_be_written(open_confined, tmp_path):
     command = "mkdir -p a/b && touch a/b/c ~/.cache/x ~/.tool/x && mv a/b $(mktemp -d) && echo x > /dev/null"
-    async with open_confined(writable=["~/.tool", tmp_path / "outside/file"]) as session:
+    async with open_confined(writable=["~/.tool/", tmp_path / "outside/file"]) as session:
         (await run(session, f"{command} && echo changed > ../outside/file && echo x > /dev/stderr")).unwrap()
         assert not (await run(session, "touch ../outside/new")).ok
 
@@ -247,44 +226,6 @@ async def test_git_works_in_a_repository_a_worktree_and_a_submodule(open_confine
             assert not (await run(session, f"touch {tmp_path / target}/new")).ok
 
 
-WHEEL = """mkdir -p w/tiny-1.dist-info && cd w && echo 'ANSWER = 42' > tiny.py && : > tiny-1.dist-info/RECORD
-printf 'Metadata-Version: 2.1\\nName: tiny\\nVersion: 1\\n' > tiny-1.dist-info/METADATA
-printf 'Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n' > tiny-1.dist-info/WHEEL
-"""
-WORK = {
-    "pip": f"""{PYTHON} -m venv env && ({WHEEL} {PYTHON} -m zipfile -c ../tiny-1-py3-none-any.whl *)
-        env/bin/pip install -q --no-index tiny-1-py3-none-any.whl &&
-        env/bin/python -c 'import tiny; print(tiny.ANSWER)'""",
-    "pytest": f"""echo 'def test(tmp_path): (tmp_path / "x").touch()' > test_it.py
-        {PYTHON} -m pytest -q &&
-        {PYTHON} -c 'import multiprocessing as m; print(m.Pool(1).apply(abs, [-42]))'""",
-    "npm": """mkdir tiny && echo '{"name": "tiny", "version": "1.0.0"}' > tiny/package.json
-        echo 'console.log(42)' > tiny/index.js
-        echo '{"scripts": {"test": "node -r tiny -e 0"}}' > package.json
-        export npm_config_offline=true npm_config_update_notifier=false npm_config_audit=false
-        npm pack ./tiny && npm install ./tiny-1.0.0.tgz && npm test""",
-    "make": """printf '#include <stdio.h>\\nint main(void) { puts("42"); }\\n' > main.c
-        make main && ./main""",
-}
-
-
-@needs_landlock
-@pytest.mark.parametrize(
-    "tool",
-    [
-        "pip",
-        "pytest",
-        pytest.param("npm", marks=needs("npm")),
-        pytest.param("make", marks=needs("make", "cc")),
-    ],
-)
-async def test_everyday_tools_work(open_confined, tool):
-    if tool == "pip":
-        pytest.importorskip("ensurepip")
-    async with open_confined() as session:
-        assert (await run(session, WORK[tool])).unwrap()["output"].endswith("42\n")
-
-
 @needs_landlock
 async def test_a_dev_server_serves_on_loopback(open_confined):
     async with open_confined() as session:
@@ -330,3 +271,130 @@ async def test_a_hard_limit_that_confinement_cannot_raise_again_stops_no_command
         for limit in [(500, 500), (soft, hard)]:
             present[resource.RLIMIT_NOFILE] = limit
             assert (await run(session, "ulimit -n")).output == "500\n"
+
+
+@needs_landlock
+async def test_a_command_cannot_change_any_sessions_output_or_scratch_folder(open_confined, tmp_path):
+    async with (
+        open_runtime([Shell(cwd=tmp_path / "project")]) as runtime,
+        runtime.open_session() as session,
+        runtime.open_session() as other,
+        open_scratch_folder() as scratch,
+    ):
+        output = named_file(await run(other, "seq 9000"))
+        for command in (
+            f"echo forged > {output}",
+            f"rm -r {output.parent}",
+            f"touch {scratch}/new",
+            f"rmdir {scratch}",
+            f"mv {os.path.dirname(scratch)} moved",
+        ):
+            assert "Permission denied" in (await run(session, command)).output, command
+        assert output.read_text().startswith("1\n2\n")
+
+
+@needs_landlock
+async def test_opening_warns_if_commands_can_write_the_scratch_folders(open_confined, caplog):
+    async with open_confined():
+        assert not caplog.text
+    async with open_confined("home"):
+        assert "XDG_STATE_HOME" in caplog.text
+
+
+@needs_landlock
+async def test_a_link_that_a_command_left_does_not_widen_the_next_shell(open_confined, tmp_path):
+    (tmp_path / "tmp/project").mkdir()
+    (tmp_path / "outside/HEAD").touch()
+    options = {"writable": [f"{tmp_path}/project/out/"], "env": {"PIP_CACHE_DIR": f"{tmp_path}/tmp/pip"}}
+    async with open_confined(**options) as session:
+        for path in ("out", "../tmp/project", "../tmp/pip", "~/.cache/pip", ".git"):
+            (await run(session, f"rm -rf {path} && ln -s {tmp_path}/outside {path}")).unwrap()
+    for swapped in (options, {"cwd": "tmp/project"}):
+        with pytest.raises(RuntimeError, match=r"will not follow the link .*outside, name that"):
+            async with open_confined(**swapped):
+                pass
+    for env in (options["env"], {}):
+        async with open_confined(env=env) as session:
+            assert not (await run(session, "touch ../outside/new")).ok
+
+
+@needs_landlock
+async def test_links_that_no_command_could_have_made_or_that_add_nothing_are_followed(
+    open_confined, tmp_path
+):
+    (tmp_path / "home/data").symlink_to(tmp_path / "outside")
+    (tmp_path / "tmp/real").mkdir()
+    (tmp_path / "tmp/link").symlink_to("real")
+    async with open_confined("tmp/link", writable=["~/data"]) as session:
+        assert (await run(session, "touch new ~/data/new")).ok
+
+
+@pytest.mark.parametrize("confine", [pytest.param(True, marks=needs_landlock), False])
+async def test_no_command_starts_where_a_link_in_place_of_its_directory_leads(
+    open_confined, tmp_path, confine
+):
+    (tmp_path / "tmp/project").mkdir()
+    async with open_confined("tmp/project", confine=confine) as session:
+        (await run(session, "cd .. && rmdir project && ln -s ../outside project")).unwrap()
+        result = await run(session, "ls")
+        assert (result.output, "is gone" in result.text) == ("", True)
+        assert (await run(session, "ls", workdir=".")).error.kind == "invalid_input"
+
+
+@needs_landlock
+async def test_the_tools_say_what_the_model_could_write(open_confined, tmp_path):
+    paths = [tmp_path / name for name in ("project/a/b", "tmp/j.db", "outside/file", "outside/j.db")]
+    for confine, expected in [(True, [True, True, True, False]), (False, [True] * 4)]:
+        async with Shell(cwd=tmp_path / "project", confine=confine, writable=[paths[2]]) as tools:
+            assert [list(map(tool.can_write, paths)) for tool in tools] == [expected, expected]
+
+
+@needs_landlock
+async def test_a_missing_path_is_not_made_and_is_writable_once_it_exists(open_confined, tmp_path):
+    async with open_confined(writable=["~/.gitconfig"]) as session:
+        assert "must first create" in (await run(session, "echo >> ~/.gitconfig")).text
+        assert not (tmp_path / "home/.gitconfig").exists()
+        (tmp_path / "home/.gitconfig").touch()
+        assert (await run(session, "echo >> ~/.gitconfig")).ok
+
+
+@needs_landlock
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Permission denied (os error 13)",
+        "java.io.FileNotFoundException: /opt/x (Permission denied)",
+        "java.nio.file.AccessDeniedException: /opt/x",
+        "go: mkdir /opt/x: permission denied",
+    ],
+)
+async def test_a_refusal_is_recognised_in_each_languages_words(open_confined, line):
+    async with open_confined() as session:
+        assert "writable=[...]" in (await run(session, f"echo '{line}'")).text
+
+
+@needs_landlock
+@needs("git")
+async def test_git_works_from_any_folder_of_a_repository(open_confined, tmp_path):
+    commit = f"echo $$ >> file && git add file && {GIT} commit -qm change"
+    async with open_confined(confine=False) as session:
+        (await run(session, f"git init -q && {commit} && git worktree add -q ../branch")).unwrap()
+        (await run(session, "git init -q ~ && mkdir -p {.,../branch,~}/apps/web")).unwrap()
+    for top in ("project", "branch"):
+        async with open_confined(f"{top}/apps/web") as session:
+            (await run(session, commit)).unwrap()
+            assert not (await run(session, "touch ../new")).ok
+    async with open_confined("home/apps/web") as session:
+        assert not (await run(session, "touch ~/.git/hooks/new")).ok
+
+
+@needs("git", "ssh-keygen")
+async def test_signing_without_the_ssh_agent_names_the_setting(open_confined, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSH_AUTH_SOCK", str(tmp_path / "agent"))
+    key = "ssh-keygen -q -t ed25519 -N '' -f key && rm key && git init -q"
+    sign = f"{GIT} -c gpg.format=ssh -c user.signingkey=key.pub commit -S --allow-empty -m signed"
+    async with open_confined(confine=False) as session:
+        assert "SSH_AUTH_SOCK in env=" in (await run(session, f"{key} && {sign}")).text
+        assert (await run(session, "echo $SSH_AUTH_SOCK")).output == "\n"
+    async with open_confined(confine=False, env={"SSH_AUTH_SOCK": str(tmp_path / "agent")}) as session:
+        assert "env=" not in (await run(session, sign)).text

@@ -1,5 +1,6 @@
 """Starting, confining and ending process trees."""
 
+from . import toolchains
 from .commands import CompletedCommand, run_process, wait_and_end
 from .environment import INHERITED_VARIABLES, check_environment
 from .fork_server import ForkServer
@@ -43,5 +44,6 @@ __all__ = [
     "scratch_root",
     "signal_grace",
     "sweep_scratch_folders",
+    "toolchains",
     "wait_and_end",
 ]

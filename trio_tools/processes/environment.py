@@ -6,16 +6,20 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
+from . import toolchains
+
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY", "NO_PROXY")
 
 INHERITED_VARIABLES = (
     *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE"),
-    *("VIRTUAL_ENV", "JAVA_HOME"),
+    *toolchains.LOCATIONS,
+    *toolchains.SELECTORS,
     *_PROXIES,
     *map(str.lower, _PROXIES),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
     *("GIT_SSL_CAINFO", "PIP_CERT", "AWS_CA_BUNDLE"),
 )
+_INHERITED = frozenset(INHERITED_VARIABLES)
 
 # Without these, some installations of Python cannot start.
 INTERPRETER_VARIABLES = ("PYTHONHOME", "LD_LIBRARY_PATH")
@@ -30,7 +34,7 @@ def inherit(names: Iterable[str]) -> dict[str, str]:
 
 def child_environment() -> dict[str, str]:
     """`INHERITED_VARIABLES` and `XDG_*`, without any that holds a credential."""
-    names = (name for name in os.environ if name in INHERITED_VARIABLES or name.startswith("XDG_"))
+    names = (name for name in os.environ if name in _INHERITED or name.startswith("XDG_"))
     return {name: value for name, value in inherit(names).items() if not _holds_credential(name, value)}
 
 

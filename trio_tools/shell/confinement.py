@@ -1,73 +1,81 @@
-"""What a confined command may do, and how the model learns of a refusal."""
+"""What a confined command may do."""
 
 from __future__ import annotations
 
 import errno
+import logging
 import os
-import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ..processes import Launch, Launcher, PlatformTree, confine_launcher, landlock
+from ..processes import Launch, Launcher, PlatformTree, confine_launcher, landlock, links_in, scratch_root
+from .caches import Caches
+from .git import git_directory
 
 TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
 _DEVICES = tuple(
     f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
 )
-
-_DENIED = re.compile(
-    r"(?i)permission denied(?! \(|, please)|operation not permitted|no new privileges|EACCES"
-)
-_INSPECTING = re.compile(r"/proc/\d+/|ptrace")
-_SIGNALLING = re.compile(r"kill|\[Errno 1\] [^:]*$")
-_PATH = re.compile(r"""[^\s'"`\u2018\u2019:(]*/[^\s'"`\u2018\u2019:,)]*""")
-_OFFLINE = re.compile(
-    r"(?i)network is down|ENETDOWN|EAI_AGAIN|name resolution|not resolve|(n't|not|to) connect"
-)
-_NO_NETWORK = "Commands have no network, not even loopback. The host allows it with network=True."
 _AF_UNIX = 1
-_MOST_REFUSALS = 3
-_SEARCHED = 25_000  # At each end: about what the model reads.
+
+_log = logging.getLogger("trio_tools")
 
 
 class CommandRules:
     """The rules of one open `Shell`. Links are resolved once, now, so that no command can redirect them.
 
     Raises:
-        RuntimeError: This system cannot apply them.
+        RuntimeError: This system cannot apply them, or a command could have redirected a named path.
     """
 
     def __init__(self, cwd: str, writable: Sequence[str], network: bool, env: Mapping[str, str]) -> None:
         if cause := landlock.why_unavailable():
             raise _refusal(cause)
         self.seccomp_filter = b"" if network else _network_filter()
-        variables = {**os.environ, **env}
-        home = variables.get("HOME") or os.path.expanduser("~")
-        cache = variables.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
-        npm_cache = os.path.join(home, ".npm")
-        with suppress(OSError):
-            os.mkdir(cache, 0o700)
-        for path in writable:
-            if not os.path.lexists(path):
-                os.makedirs(path, exist_ok=True)
-        self.env = {"LANGUAGE": "en"}  # For messages alone, and it outranks LC_ALL: `explain` reads English.
-        if not os.path.isdir(npm_cache):
-            self.env["npm_config_cache"] = os.path.join(cache, "npm")
-        self._named = [cwd, *writable]
-        others = [
-            *_git_directory(cwd),
-            *TEMPORARY,
-            variables.get("TMPDIR") or "",
-            cache,
-            npm_cache,
-            *_DEVICES,
-        ]
-        self._paths = [*map(os.path.realpath, [*self._named, *filter(os.path.isabs, others)])]
+        self.named = [cwd, *writable]
+        caches = Caches(cwd, env)
+        # For messages alone, and it outranks LC_ALL: hints are found in English.
+        self.env = {"LANGUAGE": "en", **caches.env}
+        wanted = [*self.named, *TEMPORARY, *_DEVICES, *caches.paths]
+        if os.path.isabs(temporary := env.get("TMPDIR", os.environ.get("TMPDIR", ""))):
+            wanted.append(temporary)
+        if git := git_directory(Path(os.path.realpath(cwd)), Path(caches.home)):
+            wanted.append(str(git))
+        self._paths = self._resolve(wanted)
+        if self.can_write(Path(root := scratch_root())):
+            _log.warning(
+                "Shell commands can change other sessions' files in %s. "
+                "Set XDG_STATE_HOME to a folder that the host can write and they cannot.",
+                root,
+            )
 
-    def __str__(self) -> str:
-        return f"can write only under {', '.join(self._named)} and the temporary and cache directories"
+    def _resolve(self, wanted: list[str]) -> set[Path]:
+        """Follow no link that a command could have made, under an earlier `Shell`, to reach further."""
+        real = {path: Path(os.path.realpath(path)) for path in wanted}
+        suspects = {}
+        for path in wanted:
+            for link in links_in(path):
+                if not set(real.values()).isdisjoint(link.parents):
+                    suspects[path] = link
+        granted = {real[path] for path in wanted if path not in suspects}
+        for path in self.named:
+            if path in suspects and not _is_under(real[path], granted):
+                raise RuntimeError(
+                    f"Shell will not follow the link {suspects[path]}, which a command could have made. "
+                    f"If commands should write in {real[path]}, name that in place of {path}."
+                )
+        for path in wanted:
+            # A rule needs a folder that exists. Without the slash, it might be meant as a file.
+            if path.endswith("/") and path not in suspects:
+                with suppress(OSError):
+                    os.makedirs(real[path])
+        return {path for path in granted if granted.isdisjoint(path.parents)}
+
+    def can_write(self, path: Path) -> bool:
+        """`path` must be free of links."""
+        return _is_under(path, self._paths)
 
     def inodes(self) -> list[int | None]:
         """A rule holds for an inode, so the rules must be made again when this changes."""
@@ -77,47 +85,13 @@ class CommandRules:
         with ExitStack() as descriptors:
             writable = []
             for path in self._paths:
-                with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                with suppress(OSError):  # It is gone, or is now a loop of links.
                     fd = os.open(path, landlock.O_PATH)
                     descriptors.callback(os.close, fd)
-                    if os.readlink(pinned := f"/proc/self/fd/{fd}") == path:  # No link has taken its place.
+                    pinned = f"/proc/self/fd/{fd}"
+                    if os.readlink(pinned) == str(path):  # No link has taken its place.
                         writable.append(pinned)
             return landlock.create_ruleset(writable=writable)
-
-    def explain(self, output: str, cwd: str, executable: str) -> list[str]:
-        """Advice for the refusals that `output` seems to report. The kernel does not tell us of them."""
-        output = output[:_SEARCHED] + output[_SEARCHED:][-_SEARCHED:]
-        lines = (line.removeprefix(executable) for line in output.splitlines() if _DENIED.search(line))
-        advice = dict.fromkeys(filter(None, (self._explain_line(line, cwd) for line in lines)))
-        if self.seccomp_filter and _OFFLINE.search(output):
-            advice[_NO_NETWORK] = None
-        return list(advice)[-_MOST_REFUSALS:]
-
-    def _explain_line(self, line: str, cwd: str) -> str | None:
-        if "privileges" in line:
-            rule = "cannot gain privileges"
-        elif _INSPECTING.search(line):
-            rule = "cannot inspect a process that this session did not start"
-        elif "not permitted" in line:
-            if not _SIGNALLING.search(line):
-                return None
-            rule = "cannot signal a process that this session did not start"
-        else:
-            paths = [path.replace("\0", "") for path in _PATH.findall(line)]
-            # A relative path that leads nowhere may be from another directory, after a `cd`.
-            known = [
-                path for path in paths if os.path.isabs(path) or os.path.lexists(os.path.join(cwd, path))
-            ]
-            outside = [path for path in paths if not self._allows(os.path.join(cwd, path))]
-            if paths and known == paths and not outside:
-                return None
-            what = f"a write to {outside[-1][:200]}" if outside else "a write"
-            return f"If {what} was refused: commands {self}. The host allows more with writable=[...]."
-        return f"Commands are confined, and {rule}. Only the host can allow that, with confine=False."
-
-    def _allows(self, path: str) -> bool:
-        """False for a granted directory itself, which cannot be removed."""
-        return any(str(parent) in self._paths for parent in Path(os.path.realpath(path)).parents)
 
 
 class SessionLauncher:
@@ -131,7 +105,8 @@ class SessionLauncher:
 
     async def start(self, launch: Launch) -> PlatformTree:
         rules = self._rules
-        if (inodes := rules.inodes()) != self._inodes or self._confined is None:
+        inodes = rules.inodes()
+        if inodes != self._inodes or self._confined is None:
             await self.aclose()
             self._inodes = inodes
             self._confined = confine_launcher(self._shared, rules.create_ruleset, rules.seccomp_filter)
@@ -149,32 +124,15 @@ def _refusal(cause: str) -> RuntimeError:
     )
 
 
-def _inode(path: str) -> int | None:
+def _inode(path: Path) -> int | None:
     try:
         return os.lstat(path).st_ino
     except OSError:
         return None
 
 
-def _git_directory(cwd: str) -> Iterator[str]:
-    """That of a worktree or a submodule. Commands can rewrite `.git`, so the directory must point back."""
-    cwd = os.path.realpath(cwd)
-    if own := _follow(cwd, ".git", "gitdir: "):
-        worktrees = os.path.dirname(own)
-        if worktrees.endswith("/worktrees") and _follow(own, "gitdir", "") == os.path.join(cwd, ".git"):
-            if os.path.isfile(os.path.join(common := os.path.dirname(worktrees), "HEAD")):
-                yield common
-        elif _follow(own, "config", "\tworktree = ") == cwd:
-            yield own
-
-
-def _follow(directory: str, name: str, prefix: str) -> str | None:
-    """The path that one of Git's files gives after `prefix`."""
-    file = Path(directory, name)
-    with suppress(OSError, ValueError):
-        if file.is_file() and (match := re.search(f"(?m)^{prefix}(.+)", os.fsdecode(file.read_bytes()))):
-            return os.path.realpath(os.path.join(directory, match[1].rstrip()))
-    return None
+def _is_under(path: Path, folders: set[Path]) -> bool:
+    return not folders.isdisjoint([path, *path.parents])
 
 
 def _network_filter() -> bytes:

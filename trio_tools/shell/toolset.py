@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import trio
@@ -30,6 +31,7 @@ from ..runtime import Context, Session
 from ..settings import check_count, check_seconds
 from ..tools import Tool, tool
 from .confinement import CommandRules, SessionLauncher
+from .hints import find_hints
 from .invocation import prepare
 from .jobs import Job, Jobs, OpenTree, open_jobs
 from .transcript import OutputFiles, Transcript
@@ -77,10 +79,11 @@ class Shell:
 
     Args:
         cwd: Where commands run; by default, the current directory.
-        confine: Let commands write only under `cwd`, `writable` and the temporary and cache directories,
-            and keep them from other processes. They can still read every file that the host can. Opening
-            raises `RuntimeError` where the kernel cannot do this.
-        writable: More files and directories for a confined command. A missing one is made as a directory.
+        confine: Let commands write only under `cwd`, its Git directory, `writable` and the temporary and
+            cache directories, and keep them from other processes. They can still read every file that the
+            host can. Opening raises `RuntimeError` where the kernel cannot do this.
+        writable: More files and directories for a confined command. One that is missing is made only if
+            it is a string that ends in a slash.
         network: Whether a confined command may use the network, loopback included.
         env: Added to the few variables that are inherited.
         timeout: The host's limit in seconds, which the model can only shorten. `None` inherits.
@@ -104,7 +107,8 @@ class Shell:
         sequential: bool = True,
         max_jobs: int = 64,
     ) -> None:
-        self._cwd = None if cwd is None else _absolute(cwd)
+        self._cwd = None if cwd is None else os.path.normpath(_absolute(cwd))
+        self._real_cwd = self._cwd and os.path.realpath(self._cwd)
         if self._cwd is not None and not os.path.isdir(self._cwd):
             raise NotADirectoryError(f"the cwd of Shell is not a directory: {self._cwd}")
         if not (isinstance(confine, bool) and isinstance(network, bool)):
@@ -113,7 +117,9 @@ class Shell:
             raise ValueError("network=False needs confine=True")
         if isinstance(writable, str | os.PathLike):
             raise TypeError("writable of Shell must be a list of paths")
-        self._confine, self._writable, self._network = confine, [*map(_absolute, writable)], network
+        self._confine = confine
+        self._writable = [_absolute(path) for path in writable]
+        self._network = network
         self._rules: CommandRules | None = None
         self._env = dict(env or {})
         check_environment(self._env)
@@ -137,10 +143,14 @@ class Shell:
 
     async def __aenter__(self) -> list[Tool]:
         if self._confine and self._rules is None:
-            self._cwd = self._cwd or os.getcwd()
+            if self._cwd is None:
+                self._cwd = self._real_cwd = os.getcwd()
             self._rules = CommandRules(self._cwd, self._writable, self._network, self._env)
         schema = TypeAdapter(ShellResult).json_schema()
-        return [each.replace(output_schema=schema) for each in self._tools]
+        return [each.replace(output_schema=schema, can_write=self._can_write) for each in self._tools]
+
+    def _can_write(self, path: Path) -> bool:
+        return self._rules is None or self._rules.can_write(path)
 
     async def __aexit__(self, *exc_info: object) -> None:
         """Nothing to end: commands belong to their calls, and jobs to their sessions."""
@@ -229,15 +239,19 @@ class Shell:
 
     def _directory(self, ctx: Context[Any], files: OutputFiles, workdir: str | None) -> str:
         try:
-            usual = self._cwd or os.getcwd()
+            usual = self._real_cwd or os.getcwd()
         except FileNotFoundError:
             usual = ""
+        # A link in its place could lead a command that was meant for the project anywhere.
+        is_there = os.path.isdir(usual) and os.path.realpath(usual) == usual
         if workdir:
-            path = os.path.join(usual, os.path.expanduser(workdir) if "\0" not in workdir else workdir)
-            if not os.path.isdir(path):
+            path = workdir if "\0" in workdir else os.path.expanduser(workdir)
+            if is_there:
+                path = os.path.join(usual, path)
+            if not (os.path.isabs(path) and os.path.isdir(path)):
                 raise ToolError(f"The workdir {path!r} is not a directory.", kind="invalid_input")
             return path
-        if os.path.isdir(usual):
+        if is_there:
             return usual
         # Not its parent, where a command meant for the project could do harm.
         path = files.folder().path
@@ -319,9 +333,8 @@ class Shell:
         output = transcript.take()
         if where := transcript.where(output):
             ctx.note(where)
-        if self._rules is not None:
-            for advice in self._rules.explain(output, cwd, self._executable):
-                ctx.note(advice)
+        for hint in find_hints(output, cwd, self._executable, self._env, self._rules):
+            ctx.note(hint)
         return output
 
 
@@ -366,7 +379,9 @@ def _explain_launch_failure() -> Iterator[None]:
 
 
 def _absolute(path: StrPath) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+    """A final slash is kept, since it says that the path is a directory."""
+    absolute = os.path.abspath(os.path.expanduser(path))
+    return os.path.join(absolute, "") if os.fspath(path).endswith("/") else absolute
 
 
 def _find_shell(executable: StrPath | None) -> str:
