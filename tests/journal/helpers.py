@@ -1,5 +1,7 @@
 """Shared by the journal's tests."""
 
+import itertools
+import math
 import signal
 import subprocess
 import sys
@@ -7,10 +9,12 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
+from tests.support.processes import ROOT
 from trio_tools import Session, open_runtime
 from trio_tools.journal import Journal, StoredCall, read_journal
+from trio_tools.results import Event, Question, Result, Status
 
-ROOT = Path(__file__).parents[2]
+_KEYS = itertools.count()
 
 
 async def add(a: int, b: int) -> int:
@@ -24,6 +28,47 @@ async def journalled(path: Path, *tools, id: str = "s", **options) -> AsyncItera
         runtime.open_session(id) as session,
     ):
         yield session
+
+
+class Calls:
+    """Tells a session's log of calls, as a runtime would. A call is known by its key."""
+
+    def __init__(self, journal, log):
+        self.journal = journal
+        self.log = log
+
+    def queue(self, name, *, parent=None, arguments=None, resume=None):
+        key = next(_KEYS)
+        if resume is not None:
+            self.log.resume(key, resume)
+        self.log.record(Event("queued", "s", "c", None, key, parent, name, 0, arguments=arguments))
+        return key
+
+    def start(self, name, **options):
+        key = self.queue(name, **options)
+        self._record("started", key)
+        return key
+
+    def ask(self, key, id, *, content="May I?", arguments=None, expires=math.inf):
+        question = Question(id, "s", "c", "refund", arguments, content, expires)
+        self.log.ask(key, question)
+        return question
+
+    def park(self, key, state):
+        self.log.park(key, state)
+        self._record("parked", key)
+
+    def finish(self, key, value):
+        self._record("finished", key, result=Result("c", "", Status.OK, value, value))
+
+    def _record(self, kind, key, **fields):
+        self.log.record(Event(kind, "s", "c", None, key, None, "", 0, **fields))
+
+
+@asynccontextmanager
+async def opened(place, id="s"):
+    async with Journal(place) as journal, journal.open_session(id) as log:
+        yield Calls(journal, log)
 
 
 def stored_calls(path: Path, id: str = "s") -> list[StoredCall]:

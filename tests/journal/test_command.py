@@ -4,11 +4,12 @@ import argparse
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 import trio
 
-from tests.journal.helpers import ROOT, contents, host, journalled
+from tests.journal.helpers import ROOT, contents, host, journalled, opened
 from trio_tools import Context
 from trio_tools.cli import journal as command
 
@@ -101,9 +102,35 @@ async def test_stored_text_stays_text(tmp_path, show, options):
     assert printed.count(r"[/bold][red]:smile:\x1b]0;title\x07\x9b2J\u202eé") >= 4
 
 
+async def test_it_lists_questions_and_answers_one(place, show):
+    async def run(*arguments, **options):
+        return await trio.to_thread.run_sync(lambda: show(place, *arguments, **options))
+
+    async with opened(place) as calls:
+        key = calls.queue("refund")
+        calls.ask(key, "q1", arguments={"to": "x" * 300, "amount": 900}, content="\x1b[2J[red]Pay?")
+        calls.ask(key, "q2", expires=time.time() + 86_400 * 3.5)
+        calls.park(key, {})
+    listed = await run("--questions")
+    assert '"amount":900' in listed
+    assert r"asks: \x1b[2J[red]Pay?" in listed
+    assert "question q2 in session s, open for 3 days" in listed
+    assert "refund waiting" in await run()
+    assert "question q1" in await run("s")
+
+    assert "takes JSON" in await run("--answer", "q1", "no", status=1)
+    assert "Answered refund" in await run("--answer", "q1", "false")
+    assert "answered already" in await run("--answer", "q1", "true", status=1)
+    assert "is unknown" in await run("--answer", "q3", "true", status=1)
+    assert "q1" not in await run("--questions")
+    async with opened(place) as calls:
+        assert await calls.log.read_answer("q1") == "false"
+
+
 async def test_errors_name_their_cause(tmp_path, show):
     path = tmp_path / "journal.db"
     assert "No such file" in show(path, status=1)
+    assert "No such file" in show(path, "--answer", "q", "true", status=1)
     assert not path.exists()
     async with journalled(path):
         pass

@@ -72,7 +72,7 @@ async def test_other_sessions_commit_while_a_long_one_is_being_read(path, monkey
 
 async def test_rows_are_stored_unasked_after_a_lock_that_outlasted_all_patience(path, monkeypatch):
     async with journalled(path) as session:
-        monkeypatch.setattr("trio_tools.journal.writer.BUSY_TIMEOUT", 0.1)
+        monkeypatch.setattr("trio_tools.journal.jobs.BUSY_TIMEOUT", 0.1)
         with write_lock(path):
             session.log.add_message({"n": 1})
             with pytest.raises(JournalError, match="another process holds its write lock"):
@@ -81,7 +81,7 @@ async def test_rows_are_stored_unasked_after_a_lock_that_outlasted_all_patience(
 
 
 async def test_a_held_lock_holds_neither_a_cancelled_opening_nor_a_closing(path, monkeypatch):
-    monkeypatch.setattr("trio_tools.journal.writer.BUSY_TIMEOUT", 3600)
+    monkeypatch.setattr("trio_tools.journal.jobs.BUSY_TIMEOUT", 3600)
     async with open_runtime(journal=(journal := Journal(path))) as runtime:
         session = await runtime.start_session("s")
         with write_lock(path):

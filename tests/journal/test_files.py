@@ -73,8 +73,8 @@ async def test_another_programs_unfinished_transaction_is_not_rolled_back(path):
 @pytest.mark.parametrize("run", [run_sql, run_sql_and_crash])
 async def test_a_newer_format_is_refused(path, run):
     await fill(path)
-    run(path, "PRAGMA user_version = 2")
-    await assert_refused_untouched(path, "format version 2.*upgrade")
+    run(path, "PRAGMA user_version = 3")
+    await assert_refused_untouched(path, "format version 3.*upgrade")
 
 
 DAMAGE = {

@@ -1,26 +1,120 @@
-"""A journal that the first release wrote opens whole."""
+"""Journals of format 1 open whole, and are brought to the present format."""
 
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+import trio
 
-from tests.journal.helpers import journalled, walk
+from tests.journal.helpers import ROOT, contents, journalled, opened, walk
 from trio_tools import Call
 from trio_tools.agent import Agent, Subagents, run_agent
-from trio_tools.journal import read_journal
+from trio_tools.journal import Journal, read_journal
 from trio_tools.results import ErrorInfo, Image, Result
 from trio_tools.testing.scripted import ScriptedModel
 
 TASK_ID = "helper-dfce4bc1dffe"
 
 
+KILLED_IN_THE_UPGRADE = """
+import os, signal, sqlite3, sys, trio
+from trio_tools.journal import Journal
+
+def connect(database, connect=sqlite3.connect, **options):
+    def trace(sql):
+        if sql.startswith(sys.argv[2]) and "mode=rw" in database:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    db = connect(database, **options)
+    db.execute("PRAGMA cache_size = 1")  # so that uncommitted pages reach the disk
+    db.set_trace_callback(trace)
+    return db
+
+sqlite3.connect = connect
+trio.run(Journal(sys.argv[1]).__aenter__)
+"""
+
+
+def restore(dump, path):
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA journal_mode = WAL")
+        db.executescript(Path(__file__).with_name(dump).read_text(encoding="utf-8"))
+    return path
+
+
 @pytest.fixture
 def path(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "journal.db")) as db:
-        db.executescript(Path(__file__).with_name("format_1.sql").read_text(encoding="utf-8"))
-    return tmp_path / "journal.db"
+    return restore("format_1.sql", tmp_path / "journal.db")
+
+
+def everything(path):
+    with read_journal(path) as view:
+        assert view.questions() == []
+        return [(each, view.messages(each.id), view.calls(each.id)) for each in view.sessions()]
+
+
+def version(path):
+    with closing(sqlite3.connect(path)) as db:
+        return db.execute("PRAGMA user_version").fetchone()[0]
+
+
+async def enter(path):
+    async with Journal(path):
+        pass
+
+
+@pytest.mark.parametrize("dump", ["format_1.sql", "format_1_from_0.2.0.sql"])
+async def test_reading_changes_nothing_and_upgrading_loses_nothing(tmp_path, dump):
+    path = restore(dump, tmp_path / "journal.db")
+    files = contents(tmp_path)
+    before = everything(path)
+    assert contents(tmp_path) == files
+    async with trio.open_nursery() as nursery:
+        for _ in range(4):
+            nursery.start_soon(enter, path)
+    assert version(path) == 2
+    assert everything(path) == before
+
+
+def test_what_0_2_0_added_to_format_1_is_read(tmp_path):
+    path = restore("format_1_from_0.2.0.sql", tmp_path / "journal.db")
+    trio.run(enter, path)
+    ((_, messages, (blob, stubborn, asking)),) = everything(path)
+    assert messages == [{"text": "é\0\udcff"}]
+    assert blob.result.value == [b"\xff", {"$bytes": "aGk="}]
+    assert (stubborn.result.status, stubborn.late_result.value) == ("timeout", "late")
+    assert (asking.result.status, asking.result.output) == ("interrupted", "waiting\n")
+
+
+@pytest.mark.parametrize("statement", ["CREATE TABLE questions", "COMMIT"])
+def test_a_kill_in_the_upgrade_leaves_format_1_whole(path, statement):
+    before = everything(path)
+    killed = subprocess.run([sys.executable, "-c", KILLED_IN_THE_UPGRADE, path, statement], cwd=ROOT)
+    assert killed.returncode == -9
+    assert (everything(path), version(path)) == (before, 1)
+    trio.run(enter, path)
+    assert (everything(path), version(path)) == (before, 2)
+
+
+async def test_a_process_of_an_earlier_release_goes_on_but_cannot_harm_a_parked_call(path):
+    with closing(sqlite3.connect(path, isolation_level=None)) as old:
+        old.execute("SELECT * FROM sessions").fetchall()
+        async with opened(path) as calls:
+            calls.park(calls.queue("refund"), {})
+        # These are its statements.
+        old.execute("INSERT OR IGNORE INTO sessions (id, parent_id, created) VALUES ('old', NULL, 1)")
+        old.execute("INSERT INTO messages VALUES (5, 0, '{}')")
+        old.execute(
+            "INSERT INTO calls VALUES (5, 0, NULL, NULL, 0, 1, NULL, 'interrupted', '{}', NULL, NULL)"
+        )
+        for harm in ("UPDATE calls SET status = 'interrupted'", "DELETE FROM calls"):
+            with pytest.raises(sqlite3.IntegrityError, match="upgrade trio_tools"):
+                old.execute(f"{harm} WHERE session = 4")
+    async with opened(path) as calls, calls.journal.open_session("old") as log:
+        assert (len(calls.log.parked), log.messages) == (1, [{}])
 
 
 def test_every_row_can_be_read(path):

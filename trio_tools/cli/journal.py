@@ -1,16 +1,20 @@
-"""`python -m trio_tools journal FILE`: a journal's sessions and call trees."""
+"""`python -m trio_tools journal FILE`: a journal's sessions, call trees and questions."""
 
 import argparse
+import json
+import math
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
+import trio
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..journal import JournalError, JournalView, StoredCall, StoredSession, read_journal
-from ..results import printable, render_value
+from ..journal import Journal, JournalError, JournalView, StoredCall, StoredSession, read_journal
+from ..results import AnswerError, Question, printable, render_value
 
 _OVERVIEW_SESSIONS, _OVERVIEW_CALLS = 5, 10
 _BRIEF = 200
@@ -18,25 +22,55 @@ _STYLES = {"ok": "green", "running": "cyan", "queued": "cyan", "waiting": "cyan"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="the journal; it may be in use, and is not changed")
+    parser.add_argument(
+        "file", metavar="FILE", help="the journal; it may be in use, and only --answer changes it"
+    )
     parser.add_argument("session", metavar="SESSION", nargs="?", help="show all of this session's calls")
     parser.add_argument(
         "--last", type=_count, metavar="N", help="show only a session's last N top-level calls"
     )
     parser.add_argument("--full", action="store_true", help="show whole arguments and results")
+    parser.add_argument("--questions", action="store_true", help="show only the open questions")
+    parser.add_argument("--answer", nargs=2, metavar=("ID", "JSON"), help="answer a question")
 
 
 def main(args: argparse.Namespace) -> int:
     try:
-        # Read first and print afterwards: a pager would otherwise keep the writer's log from being reused.
-        with read_journal(args.file) as view:
-            sessions = view.sessions()
-            trees = _read_trees(view, sessions, args.session, args.last)
-    except (JournalError, ValueError) as error:
+        if args.answer:
+            _answer(args.file, *args.answer)
+        else:
+            _show(args)
+    except (JournalError, AnswerError, ValueError) as error:
         Console(stderr=True, soft_wrap=True).print(_text(f"error: {error}"))
         return 1
+    return 0
+
+
+def _answer(location: str, id: str, value: str) -> None:
+    async def store() -> None:
+        async with Journal(location) as journal:
+            await journal.answer(id, value)
+
+    try:
+        json.loads(value)
+    except ValueError:
+        raise ValueError(
+            f"""--answer takes JSON, such as true, false or '"some text"', not {value!r}"""
+        ) from None
+    with read_journal(location) as view:  # First, so that a mistake neither makes nor upgrades a journal.
+        question = view.question(id)
+    trio.run(store)
+    Console(soft_wrap=True).print(_text(f"Answered {question.name} in session {question.session_id}."))
+
+
+def _show(args: argparse.Namespace) -> None:
+    # Read first and print afterwards: a pager would otherwise keep the writer's log from being reused.
+    with read_journal(args.file) as view:
+        questions = [each for each in view.questions() if args.session in (None, each.session_id)]
+        sessions = [] if args.questions or args.session else view.sessions()
+        trees = {} if args.questions else _read_trees(view, sessions, args.session, args.last)
     console = Console()
-    if args.session is None:
+    if args.session is None and not args.questions:
         console.print(_table(sessions) if sessions else "The journal has no sessions.")
     for heading, calls in trees.items():
         console.print(Text("\n") + _text(heading, "bold"), soft_wrap=True)
@@ -44,7 +78,24 @@ def main(args: argparse.Namespace) -> int:
             if console.is_terminal and not args.full:
                 line.truncate(console.width, overflow="ellipsis")
             console.print(line, soft_wrap=True)
-    return 0
+    for question in questions:
+        console.print(_question(question), soft_wrap=True)
+    if args.questions and not questions:
+        console.print("There are no open questions.")
+
+
+def _question(question: Question) -> Text:
+    """Never shortened, since a person approves what they read here."""
+    heading = f"question {question.id} in session {question.session_id}"
+    if question.expires != math.inf:
+        heading += f", open for {timedelta(seconds=round(question.expires - time.time()))}"
+    lines = [
+        Text(),
+        _text(heading, "bold"),
+        _text(f"  call: {question.name} {render_value(question.arguments)}"),
+        _text(f"  asks: {render_value(question.content)}"),
+    ]
+    return Text("\n").join(lines)
 
 
 def _count(text: str) -> int:

@@ -3,23 +3,22 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 
 class JournalError(RuntimeError):
-    """The journal's file was refused, or could not be read or written."""
+    """The journal was refused, or could not be read or written."""
 
 
 class SessionInUseError(JournalError):
     """The session is open already, in this process or in another that is alive."""
 
 
-class LockedError(JournalError):
-    """Another process holds the file's write lock."""
+class BusyError(JournalError):
+    """Nothing was changed, and it is worth trying again: a lock is held, or the server is restarting."""
 
 
 class DamageError(Exception):
-    """The file holds something that no journal would have written."""
+    """The database holds something that no journal would have written."""
 
 
 def is_locked(error: Exception) -> bool:
@@ -27,23 +26,23 @@ def is_locked(error: Exception) -> bool:
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """Turn the errors of SQLite and of the disk into a `JournalError` that names the file."""
+def blaming(name: str) -> Iterator[None]:
+    """Turn the errors of SQLite and of the disk into a `JournalError` that names the journal."""
     try:
         yield
     except (sqlite3.Error, OSError, DamageError, UnicodeDecodeError) as error:
         if is_locked(error):
-            raise LockedError(f"{path} cannot be used: another process holds its write lock") from error
+            raise BusyError(f"{name} cannot be used: another process holds its write lock") from error
         # Before Python 3.11 the class is the only sign of SQLITE_CORRUPT. SQLite's message may quote the
         # damaged bytes, and then Python fails to decode it.
         damaged = type(error) in (sqlite3.DatabaseError, DamageError, UnicodeDecodeError)
-        raise JournalError(f"{path} {'is damaged' if damaged else 'cannot be used'}: {error}") from error
+        raise JournalError(f"{name} {'is damaged' if damaged else 'cannot be used'}: {error}") from error
 
 
 @contextmanager
-def decoding(path: Path) -> Iterator[None]:
+def decoding(name: str) -> Iterator[None]:
     """As `blaming`, around code that takes stored records apart."""
-    with blaming(path):
+    with blaming(name):
         try:
             yield
         except (ValueError, LookupError, TypeError) as error:

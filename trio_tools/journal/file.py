@@ -1,68 +1,139 @@
-"""The file: its format, and opening it without harming one that is not ours."""
+"""A journal in an SQLite file, which is opened without harming one that is not ours."""
 
+import errno
 import os
+import shutil
 import sqlite3
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
+from . import holders, schema
+from .database import BUSY_TIMEOUT, FORMAT_VERSION, check_version
 from .errors import DamageError, JournalError, blaming, is_locked
 
-APPLICATION_ID = int.from_bytes(b"TrTl", "big")
-FORMAT_VERSION = 1
-BUSY_TIMEOUT = 10.0
 LOG_SIZE = 4 * 2**20  # past this, the write-ahead log is checkpointed
-
-SCHEMA = {
-    "sessions": """CREATE TABLE sessions (
-    key INTEGER PRIMARY KEY,
-    id TEXT NOT NULL UNIQUE,
-    agent TEXT,
-    parent_id TEXT,
-    created REAL NOT NULL,
-    holder TEXT
-)""",
-    "messages": """CREATE TABLE messages (
-    session INTEGER NOT NULL,
-    number INTEGER NOT NULL,
-    body TEXT NOT NULL,
-    PRIMARY KEY (session, number)
-)""",
-    "calls": """CREATE TABLE calls (
-    session INTEGER NOT NULL,
-    number INTEGER NOT NULL,
-    parent_session INTEGER,
-    parent_number INTEGER,
-    messages INTEGER NOT NULL,
-    queued REAL NOT NULL,
-    started REAL,
-    status TEXT,
-    call TEXT NOT NULL,
-    progress TEXT,
-    result TEXT,
-    PRIMARY KEY (session, number)
-)""",
-    "nested_calls": """CREATE INDEX nested_calls ON calls (parent_session, parent_number)
-    WHERE parent_session IS NOT NULL""",
-}
+_LARGE_WRITE = 2**20
+_LOCK_WAIT_MS = 50  # The writer tries again, having told those who wait.
+_ERASE_INTERVAL = 1.0
 
 
-def locate(path: str | os.PathLike[str]) -> Path:
-    """The one name of the file, so that every process looks for its side files in the same place."""
-    if os.fspath(path) in ("", ":memory:"):
-        raise ValueError(f"a journal needs the path of a file, not {path!r}")
-    return Path(os.path.realpath(os.path.expanduser(path)))
+class File:
+    """The `Location` of a path."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if os.fspath(path) in ("", ":memory:"):
+            raise ValueError(f"a journal needs the path of a file, not {path!r}")
+        # Its one name, so that every process looks for its side files in the same place.
+        self.file = Path(os.path.realpath(os.path.expanduser(path)))
+        self.name = str(self.file)
+
+    @contextmanager
+    def read(self) -> Iterator["FileReader"]:
+        with _reading(self.file) as db:
+            with blaming(self.name):
+                schema.stand_in_for_missing_tables(db)
+                db.execute("PRAGMA query_only = ON")
+            yield FileReader(db, self.file)
+
+    def open(self) -> "FileDatabase":
+        return FileDatabase(self.file)
 
 
-def open_for_writing(path: Path) -> sqlite3.Connection:
-    """Open the journal at `path`, creating it if there is none."""
+class FileReader:
+    def __init__(self, db: sqlite3.Connection, path: Path) -> None:
+        self._db = db
+        self._path = path
+        self.name = str(path)
+
+    def execute(self, sql: str, parameters: Sequence[object] = ()) -> sqlite3.Cursor:
+        return self._db.execute(sql, parameters)
+
+    def is_alive(self, holder: str) -> bool:
+        return holders.is_alive(self._path, holder)
+
+
+class FileDatabase(FileReader):
+    def __init__(self, path: Path) -> None:
+        self._log = Path(f"{path}-wal")
+        self.needs_tending = _has_log(path)  # A process may have died before it could erase.
+        self._next_erasure = 0.0
+        self._data_version: object = None
+        with ExitStack() as stack:
+            db = stack.enter_context(closing(_open_for_writing(path)))
+            super().__init__(db, path)
+            with _transaction(db):
+                check_version(self.name, schema.version_of(db) or FORMAT_VERSION)
+                schema.upgrade(db, FORMAT_VERSION)
+                self.holder = stack.enter_context(holders.holding(path))
+            self._files = {name: os.stat(name) for name in (self.name, str(self._log))}
+            db.execute(f"PRAGMA busy_timeout = {_LOCK_WAIT_MS}")
+            self._exits = stack.pop_all()
+
+    @contextmanager
+    def transaction(self, size: int = 0) -> Iterator[None]:
+        self._check_files()
+        if os.path.getsize(self._log) > LOG_SIZE:
+            with suppress(sqlite3.OperationalError):  # The log is as durable, and the next write tries again.
+                _checkpoint(self._db, self._path)
+        # A write that failed would leave the log filling the disk, with no room for any session's rows.
+        if size > _LARGE_WRITE and shutil.disk_usage(self._path.parent).free < 2 * size:  # log, then database
+            raise OSError(errno.ENOSPC, f"its disk has no room for {size:,} more bytes")
+        with _transaction(self._db):
+            yield
+
+    def announce(self) -> None:
+        """SQLite counts every commit in `data_version`."""
+
+    def has_news(self) -> bool:
+        before = self._data_version
+        self._data_version = _pragma(self._db, "data_version")
+        return self._data_version != before
+
+    def erase_soon(self) -> None:
+        self.needs_tending = True
+
+    def tend(self) -> None:
+        if self.needs_tending and time.monotonic() >= self._next_erasure:
+            self._next_erasure = time.monotonic() + _ERASE_INTERVAL
+            self._erase_log()
+
+    def close(self) -> None:
+        with self._exits, suppress(sqlite3.Error, OSError):
+            if self.needs_tending:  # Only the last connection to close removes the log.
+                self._erase_log()
+
+    def _erase_log(self) -> None:
+        """`secure_delete` clears the database's pages, but the log still has their earlier versions.
+
+        The first commit after a whole checkpoint starts the log again, and cuts it to the size limit.
+        """
+        _checkpoint(self._db, self._path)
+        self._db.execute("PRAGMA journal_size_limit = 0")
+        try:
+            with _transaction(self._db):
+                self._db.execute(f"PRAGMA application_id = {schema.APPLICATION_ID}")  # writes one page
+        finally:
+            self._db.execute(f"PRAGMA journal_size_limit = {LOG_SIZE}")
+        # A reader, or another's commit, may have come between.
+        (page_size,) = self._db.execute("PRAGMA page_size").fetchone()
+        self.needs_tending = os.path.getsize(self._log) > 2 * page_size
+
+    def _check_files(self) -> None:
+        """SQLite would go on committing to a file that a tool's `git clean` has removed."""
+        for name, opened in self._files.items():
+            if not os.path.samestat(os.stat(name), opened):
+                raise JournalError(f"{name} was replaced while the journal was open")
+
+
+def _open_for_writing(path: Path) -> sqlite3.Connection:
+    """Open the journal at `path`, creating a blank file if there is none."""
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-    with reading(path) as db:
-        if not is_blank(db):
-            _check_structure(db)
+    with _reading(path) as db:
+        _check_structure(db)
     # SQLite would open it to read, and leave side files that stay read-only once it has been put right.
     if not os.access(path, os.W_OK):
         raise JournalError(f"{path} cannot be used: it is read-only")
@@ -72,47 +143,45 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
         _use_write_ahead_log(db)
         _sync_fully(db)
         db.execute("PRAGMA secure_delete = ON")
-        db.execute("PRAGMA wal_autocheckpoint = 0")  # See `checkpoint`.
+        db.execute("PRAGMA wal_autocheckpoint = 0")  # See `_checkpoint`.
         db.execute(f"PRAGMA journal_size_limit = {LOG_SIZE}")
-        _create_tables(db)
         on_error.pop_all()
     return db
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """One consistent view of a journal, or of a blank file. It neither blocks a writer nor writes."""
+def _reading(path: Path) -> Iterator[sqlite3.Connection]:
+    """One consistent view of a journal, or of a blank file."""
     with ExitStack() as stack:
-        with blaming(path):
+        with blaming(str(path)):
             if not stat.S_ISREG(path.stat().st_mode):
                 raise JournalError(f"{path} is not a journal: it is not a regular file")
             db = stack.enter_context(closing(_connect(path, _harmless_mode(path))))
-            db.execute("PRAGMA query_only = ON")
             db.execute("BEGIN")
             _check_identity(db, path)
         yield db
 
 
 @contextmanager
-def transaction(db: sqlite3.Connection) -> Iterator[None]:
+def _transaction(db: sqlite3.Connection) -> Iterator[None]:
     db.execute("BEGIN IMMEDIATE")
     with db:
         yield
 
 
-def checkpoint(db: sqlite3.Connection, path: Path) -> None:
+def _checkpoint(db: sqlite3.Connection, path: Path) -> None:
     """Copy the write-ahead log into the database, while no process can write.
 
     Before 3.51.3, SQLite may lose commits if a write resets the log just as a checkpoint starts. Its own
     checkpoints take no write lock, or go on without it if it is busy. And a connection that holds that lock
     may not checkpoint, so this takes a second one.
     """
-    with transaction(db), closing(_connect(path, "mode=rw")) as other:
+    with _transaction(db), closing(_connect(path, "mode=rw")) as other:
         _sync_fully(other)
         other.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
 
-def is_blank(db: sqlite3.Connection) -> bool:
+def _is_blank(db: sqlite3.Connection) -> bool:
     """Whether nothing was ever stored: an empty file, or one whose creator was killed."""
     return not any(_pragma(db, name) for name in ("application_id", "user_version", "schema_version"))
 
@@ -145,7 +214,7 @@ def _pragma(db: sqlite3.Connection, name: str) -> object:
 
 def _check_identity(db: sqlite3.Connection, path: Path) -> None:
     try:
-        blank = is_blank(db)
+        blank = _is_blank(db)
     except sqlite3.DatabaseError as error:
         if "not a database" in str(error):
             raise JournalError(f"{path} is not a journal: it is not an SQLite database") from error
@@ -155,16 +224,9 @@ def _check_identity(db: sqlite3.Connection, path: Path) -> None:
         raise DamageError("it ends in the middle of a page")
     if blank:
         return
-    if _pragma(db, "application_id") != APPLICATION_ID:
+    if _pragma(db, "application_id") != schema.APPLICATION_ID:
         raise JournalError(f"{path} is not a journal: it is another program's SQLite database")
-    version = _pragma(db, "user_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise JournalError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}: "
-            "upgrade trio_tools"
-        )
-    if version != FORMAT_VERSION:
-        raise DamageError(f"its format version is {version}")
+    check_version(str(path), schema.version_of(db))
 
 
 def _has_log(path: Path) -> bool:
@@ -175,11 +237,9 @@ def _has_log(path: Path) -> bool:
 
 
 def _check_structure(db: sqlite3.Connection) -> None:
-    found = dict(db.execute("SELECT name, sql FROM sqlite_master"))
-    for name, sql in SCHEMA.items():
-        if (found.get(name) or "").split() != sql.split():
-            raise DamageError(f"{name!r} is missing or was altered")
-    if (verdict := _pragma(db, "quick_check(1)")) != "ok":
+    schema.check_tables(db)
+    verdict = _pragma(db, "quick_check(1)")
+    if verdict != "ok":
         raise DamageError(str(verdict).splitlines()[-1])
 
 
@@ -202,12 +262,3 @@ def _use_write_ahead_log(db: sqlite3.Connection) -> None:
             if not is_locked(error) or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
-
-
-def _create_tables(db: sqlite3.Connection) -> None:
-    with transaction(db):
-        if is_blank(db):
-            db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-            db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-            for sql in SCHEMA.values():
-                db.execute(sql)

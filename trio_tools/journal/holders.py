@@ -47,8 +47,8 @@ def holding(path: Path) -> Iterator[str]:
             file.unlink()
 
 
-def is_alive(path: Path, holder: str | None) -> bool:
-    if holder is None or not _NAME.fullmatch(holder):
+def is_alive(path: Path, holder: str) -> bool:
+    if not _NAME.fullmatch(holder):
         return False
     try:
         with _lock_file(path, holder).open("rb") as file:
@@ -58,10 +58,6 @@ def is_alive(path: Path, holder: str | None) -> bool:
     except (BlockingIOError, PermissionError):
         return True
     return False
-
-
-def process_of(holder: str) -> int:
-    return int(holder.partition("-")[0])
 
 
 def _lock_file(path: Path, holder: str) -> Path:

@@ -1,20 +1,22 @@
 """The object that a host passes to `open_runtime`."""
 
+import json
 import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from pathlib import Path
 from typing import Any
 
 import trio
 
-from ..results import SessionLog, TextLimit
-from ..scopes import frozen_time
+from ..results import Question, SessionLog, TextLimit
+from ..scopes import frozen_time, wall_time
+from . import questions
 from .errors import JournalError, SessionInUseError, decoding
-from .file import locate
 from .log import CallInFlight, JournalLog
 from .rows import decode_messages
-from .view import StoredSession
+from .view import JournalView, StoredSession, locate
 from .writer import Writer
 
 logger = logging.getLogger("trio_tools.journal")
@@ -32,18 +34,25 @@ class Journal:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = locate(path)
+        self._location = locate(path)
         self._writer: Writer | None = None
         self._open: set[str] = set()
         self._in_flight: dict[int, CallInFlight] = {}
 
     def __repr__(self) -> str:
-        return f"Journal({str(self.path)!r})"
+        return f"Journal({self._location.name!r})"
+
+    @property
+    def file(self) -> Path | None:
+        """Its SQLite file, if it has one."""
+        return self._location.file
+
+    path = file
 
     async def __aenter__(self) -> "Journal":
         if self._writer is not None:
             raise JournalError(f"{self!r} is open already: give each runtime a Journal of its own")
-        self._writer = Writer(self.path)
+        self._writer = Writer(self._location)
         try:
             await self._writer.start()
         except BaseException:
@@ -64,14 +73,24 @@ class Journal:
 
     async def sessions(self) -> list[StoredSession]:
         """Every stored session, oldest first. Cancelling it changes nothing."""
-        return await self._running().submit(lambda store: store.view.sessions(), after=()).wait()
+        return await self._running().submit(lambda store: JournalView(store.db).sessions(), after=()).wait()
 
     async def delete_session(self, id: str) -> bool:
         """Remove a session and its child sessions, and say whether there was one.
 
         Raises `SessionInUseError` if any of them is open. If cancelled, the removal still goes ahead.
         """
-        return await self._running().submit(lambda store: store.delete(id)).wait()
+        return await self._running().submit(lambda store: store.delete(id), after=[id]).wait()
+
+    async def questions(self) -> list[Question]:
+        """The questions that have no answer and have not expired, oldest first."""
+        now = wall_time()
+        return await self._running().submit(lambda store: questions.find_open(store.db, now), after=()).wait()
+
+    async def answer(self, id: str, value: str) -> None:
+        """Store an answer, given as JSON, or raise `AnswerError`. If cancelled, it still goes ahead."""
+        # In ASCII, since no database takes a lone surrogate.
+        await self._running().answer(id, json.dumps(json.loads(value)))
 
     @asynccontextmanager
     async def open_session(
@@ -110,7 +129,7 @@ class Journal:
         """Not in the writer's thread, where a long session would hold up every other session's commits."""
         if not bodies:
             return []
-        with decoding(self.path), frozen_time():
+        with decoding(self._location.name), frozen_time():
             return await trio.to_thread.run_sync(decode_messages, bodies, limiter=trio.CapacityLimiter(1))
 
     def _note_child(self, writer: Writer, parent_key: int | None, id: str) -> None:

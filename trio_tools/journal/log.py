@@ -4,9 +4,25 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
-from ..results import Event, OutputBuffer, Result
+from ..results import Event, OutputBuffer, ParkedCall, Question, Result
+from ..scopes import wall_time
+from . import questions
 from .errors import JournalError
-from .rows import CallRow, EndingRow, encode, encode_call, encode_message, encode_result
+from .rows import (
+    CallRow,
+    EndingRow,
+    FinishedWaiting,
+    MessageRow,
+    QuestionRow,
+    StateRow,
+    Withdrawal,
+    decode,
+    encode,
+    encode_call,
+    encode_message,
+    encode_question,
+    encode_result,
+)
 from .store import Claim
 from .trees import CallTrees, Review
 from .writer import Writer
@@ -17,16 +33,15 @@ _OUTPUT_KEPT = 48 * 1024
 class CallInFlight:
     """A call's row while it can still change. Change it only under the writer's lock."""
 
-    def __init__(
-        self, session_id: str, place: tuple[int, int, int | None, int | None], event: Event, messages: int
-    ) -> None:
+    def __init__(self, session_id: str, row: CallRow) -> None:
         self.session_id = session_id
-        self.place = place
-        self.messages = messages
-        self.queued = time.time()
-        self.call = encode_call(event.call_id, event.name, event.tool_kind or "tool", event.arguments)
-        self.started: float | None = None
+        self.row = row
+        """As it was when the call was queued."""
+        self.messages = row.messages
+        self.started = row.started
         self.paused = False
+        self.has_waited = False
+        """Whether it may have a question or a state."""
         self.status: str | None = None
         self.result: str | None = None
         self.output: OutputBuffer | None = None
@@ -34,18 +49,17 @@ class CallInFlight:
         self.sessions: tuple[str, ...] = ()
 
     def snapshot(self) -> CallRow:
-        return CallRow(
-            *self.place,
-            self.messages,
-            self.queued,
-            self.started,
-            self.status,
-            self.call,
-            self._progress() if self.output or self.notes or self.sessions or self.paused else None,
-            self.result,
+        return self.row._replace(
+            messages=self.messages,
+            started=self.started,
+            status=self.status,
+            progress=self._progress(),
+            result=self.result,
         )
 
-    def _progress(self) -> str:
+    def _progress(self) -> str | None:
+        if not (self.output or self.notes or self.sessions or self.paused):
+            return None
         output = self.output.getvalue() if self.output else ""
         return encode(
             {"output": output, "notes": self.notes, "sessions": self.sessions, "paused": self.paused}
@@ -97,6 +111,9 @@ class JournalLog:
         self._in_flight = in_flight  # Shared by all sessions, since a call's parent may be in another.
         self._closed = False
         self._lingering: dict[int, tuple[int, float, tuple[str, ...]]] = {}  # number, queued, sessions
+        self._resuming: dict[int, CallRow] = {}
+        self._refused = claim.refused
+        self.parked = claim.parked
         self.recovered = RecoveredResults(claim.recovered)
         self.earlier_calls = claim.next_call
 
@@ -107,9 +124,13 @@ class JournalLog:
     def messages(self) -> Sequence[Mapping[str, Any]]:
         return self._messages
 
+    @property
+    def refused(self) -> Sequence[Result]:
+        return [self.recovered[index] for index in self._refused]
+
     def add_message(self, message: Mapping[str, Any]) -> None:
         self._check_open()
-        self._writer.add(self._id, (self._session, len(self._messages), encode_message(message)))
+        self._writer.add(self._id, MessageRow(self._session, len(self._messages), encode_message(message)))
         self._messages.append(message)
 
     async def flush(self) -> None:
@@ -120,7 +141,7 @@ class JournalLog:
         if event.kind == "ended":
             self._record_ending(event)
             return
-        if event.kind == "finished":
+        if event.kind in ("finished", "parked"):
             call = self._in_flight.pop(event.key, None)
         elif event.kind == "queued" and not self._closed:
             call = self._in_flight[event.key] = self._new_call(event)
@@ -131,6 +152,43 @@ class JournalLog:
             with self._writer.lock:
                 self._apply(event, call)
                 self._writer.change_call(self._id, call.snapshot)
+
+    def ask(self, key: int, question: Question) -> None:
+        self._check_open()
+        call = self._in_flight.get(key)
+        if call is None:
+            raise JournalError("a call that has its result cannot ask")
+        call.has_waited = True
+        body = encode_question(question)
+        self._writer.add(
+            self._id, QuestionRow(question.id, *call.row.place, time.time(), question.expires, body)
+        )
+
+    def withdraw(self, id: str) -> None:
+        if not self._closed:
+            self._writer.add(self._id, Withdrawal(id))
+
+    async def read_answer(self, id: str) -> str | None:
+        now = wall_time()
+        return await self._writer.submit(
+            lambda store: questions.read_answer(store.db, id, now), [self._id]
+        ).wait()
+
+    async def wait_for_answer(self, id: str) -> str:
+        return await self._writer.wait_for_answer(id)
+
+    def park(self, key: int, state: Mapping[str, Any] | None) -> CallRow | None:
+        call = self._in_flight.get(key)
+        if call is None:
+            return None
+        if not self._closed and (state is not None or call.has_waited):
+            stored = None if state is None else encode_message(state)
+            call.has_waited = True
+            self._writer.add(self._id, StateRow(*call.row.place, stored))
+        return call.snapshot()
+
+    def resume(self, key: int, call: ParkedCall) -> None:
+        self._resuming[key] = call.place
 
     def close(self) -> None:
         self._closed = True
@@ -152,22 +210,42 @@ class JournalLog:
             self._writer.add(self._id, EndingRow(self._session, number, queued, progress))
 
     def _new_call(self, event: Event) -> CallInFlight:
+        if event.key in self._resuming:
+            row = self._resuming.pop(event.key)
+            call = CallInFlight(self._id, row)
+            call.has_waited = True
+            if row.progress:  # Its output and notes are the tool's to say again.
+                call.sessions = tuple(decode(row.progress)["sessions"])
+            return call
         parent = None if event.parent_key is None else self._in_flight.get(event.parent_key)
-        parent_session, parent_number = parent.place[:2] if parent else (None, None)
-        place = (self._session, self._next_call, parent_session, parent_number)
+        parent_session, parent_number = parent.row.place if parent else (None, None)
+        stored = encode_call(event.call_id, event.name, event.tool_kind or "tool", event.arguments)
+        row = CallRow(
+            self._session,
+            self._next_call,
+            parent_session,
+            parent_number,
+            len(self._messages),
+            time.time(),
+            stored,
+        )
         self._next_call += 1
-        return CallInFlight(self._id, place, event, len(self._messages))
+        return CallInFlight(self._id, row)
 
     def _apply(self, event: Event, call: CallInFlight) -> None:
         if event.kind == "started":
-            call.started = time.time()
+            if call.started is None and call.has_waited:  # With a state, a crash would let it start again.
+                self._writer.add(self._id, StateRow(*call.row.place, None))
+            call.started = call.started or time.time()
         elif event.kind == "finished" and event.result is not None:
             call.result = encode_result(event.result)
             call.status = event.result.status.value
             call.messages = len(self._messages)
             call.output, call.notes, call.paused = None, [], False  # The result has them.
+            if call.has_waited:
+                self._writer.add(self._id, FinishedWaiting(*call.row.place))
             if event.result.still_running:
-                self._lingering[event.key] = call.place[1], call.queued, call.sessions
+                self._lingering[event.key] = call.row.number, call.row.queued, call.sessions
         elif event.kind in ("paused", "resumed"):
             call.paused = event.kind == "paused"
         elif event.kind == "output" and event.text:

@@ -2,14 +2,26 @@
 
 import base64
 import json
-import sqlite3
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 import pydantic_core
 
-from ..results import BYTES_MARK, Data, ErrorInfo, Image, Result, Status, TextLimit, clip, peek, restore_bytes
+from ..results import (
+    BYTES_MARK,
+    Data,
+    ErrorInfo,
+    Image,
+    Question,
+    Result,
+    Status,
+    TextLimit,
+    clip,
+    peek,
+    restore_bytes,
+)
+from .database import Reader
 from .errors import DamageError
 
 # Far below SQLite's limit for a row: one that it refused would hold up every later commit.
@@ -17,11 +29,18 @@ MAX_FIELD = 64 * 1024 * 1024
 _LEFT_OUT = json.dumps(f"<over {MAX_FIELD // 2**20} MiB: not stored>")
 _BATCH_SIZE = 512 * 1024
 
-MessageRow = tuple[int, int, str]
+Place = tuple[int, int]
+"""A call's identity: its session's key, and its number there."""
+
+
+class MessageRow(NamedTuple):
+    session: int
+    number: int
+    body: str
 
 
 class CallRow(NamedTuple):
-    """The columns of the table `calls`, in order."""
+    """The columns of the table `calls`."""
 
     session: int
     number: int
@@ -29,11 +48,15 @@ class CallRow(NamedTuple):
     parent_number: int | None
     messages: int
     queued: float
-    started: float | None
-    status: str | None
     call: str
-    progress: str | None
-    result: str | None
+    started: float | None = None
+    status: str | None = None
+    progress: str | None = None
+    result: str | None = None
+
+    @property
+    def place(self) -> Place:
+        return self.session, self.number
 
 
 class EndingRow(NamedTuple):
@@ -45,6 +68,36 @@ class EndingRow(NamedTuple):
     progress: str
 
 
+class QuestionRow(NamedTuple):
+    id: str
+    session: int
+    number: int
+    asked: float
+    expires: float
+    body: str
+
+
+class Withdrawal(NamedTuple):
+    """A question to remove."""
+
+    id: str
+
+
+class StateRow(NamedTuple):
+    """What a parked call needs to go on. `None` removes it."""
+
+    session: int
+    number: int
+    state: str | None
+
+
+class FinishedWaiting(NamedTuple):
+    """A call has its result, so its questions and state go, and nothing below it can go on."""
+
+    session: int
+    number: int
+
+
 def encode_message(message: Mapping[str, Any]) -> str:
     body = json.dumps({**message}, separators=(",", ":"))
     if len(body) > 8 * MAX_FIELD:
@@ -52,9 +105,9 @@ def encode_message(message: Mapping[str, Any]) -> str:
     return body
 
 
-def fetch_messages(db: sqlite3.Connection, session: int) -> list[str]:
+def fetch_messages(db: Reader, session: int) -> list[str]:
     rows = db.execute("SELECT body FROM messages WHERE session = ? ORDER BY number", (session,))
-    return [body for (body,) in rows]
+    return [body for (body,) in rows.fetchall()]
 
 
 def decode_messages(bodies: list[str]) -> list[dict[str, Any]]:
@@ -89,6 +142,31 @@ def encode_call(id: str, name: str, kind: str, arguments: object) -> str:
 def decode_call(stored: str) -> dict[str, Any]:
     call = decode(stored)
     return {**call, "arguments": _restored(call, "arguments")}
+
+
+def encode_question(question: Question) -> str:
+    return _join(
+        {
+            "session_id": encode(question.session_id),
+            "call_id": encode(question.call_id),
+            "name": encode(question.name),
+            **_spelled("arguments", peek(question.arguments)),
+            **_spelled("content", peek(question.content)),
+        }
+    )
+
+
+def decode_question(id: str, expires: float, body: str) -> Question:
+    fields = decode(body)
+    return Question(
+        id,
+        fields["session_id"],
+        fields["call_id"],
+        fields["name"],
+        _restored(fields, "arguments"),
+        _restored(fields, "content"),
+        expires,
+    )
 
 
 def encode_result(result: Result) -> str:

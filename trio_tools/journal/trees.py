@@ -1,43 +1,31 @@
 """Stored calls as trees of results, and what becomes of those that a dead host left unfinished."""
 
-import sqlite3
+import json
 import sys
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from ..results import (
-    Draft,
-    Result,
-    Status,
-    TextLimit,
-    as_data,
-    failure,
-)
+from ..results import Draft, ParkedCall, Result, Status, TextLimit, as_data, failure
+from .database import Reader
 from .errors import decoding
-from .rows import CallRow, decode, decode_call, decode_result
+from .rows import CallRow, Place, decode, decode_call, decode_result
 
 Review = Callable[[Result, Draft], Awaitable[Result]]
 
+_COLUMNS = ", ".join(CallRow._fields)
 # A sub-agent's own calls have a parent too, but in another session.
-_TOP = """top.session = :session AND top.parent_session IS NOT :session
-    AND top.messages >= :since AND top.number >= :first"""
+_IS_TOP = "coalesce(top.parent_session, -1) != top.session AND (top.messages >= ? OR top.status IS NULL)"
+_TOP = f"SELECT {_COLUMNS} FROM calls top WHERE session = ? AND {_IS_TOP} ORDER BY number DESC LIMIT ?"
 # A parent is stored before its children. Asking for that means that no damage can make this loop.
-_BELOW = """WITH RECURSIVE below (id, session, number) AS (
+_BELOW = f"""WITH RECURSIVE below (id, session, number) AS (
     SELECT c.rowid, c.session, c.number FROM calls c CROSS JOIN calls top
-        ON (top.session, top.number) = (c.parent_session, c.parent_number)
-        WHERE c.parent_session = :session AND c.rowid > top.rowid AND {}
+        WHERE c.parent_session = ? AND c.parent_number >= ? AND {_IS_TOP} AND c.rowid > top.rowid
+        AND top.session = c.parent_session AND top.number = c.parent_number
     UNION ALL SELECT c.rowid, c.session, c.number FROM below JOIN calls c
-        ON (c.parent_session, c.parent_number) = (below.session, below.number) AND c.rowid > below.id
-)"""
-_SETTLE = f"""{_BELOW.format("top.status IS NULL AND c.session != :session")}
-UPDATE calls SET status = 'interrupted',
-    messages = (SELECT coalesce(max(number) + 1, 0) FROM messages WHERE session = calls.session)
-WHERE status IS NULL AND rowid IN (
-    SELECT rowid FROM calls WHERE session = :session AND status IS NULL UNION ALL SELECT id FROM below
-)"""
+        ON c.parent_session = below.session AND c.parent_number = below.number AND c.rowid > below.id
+) SELECT {_COLUMNS} FROM below JOIN calls USING (session, number) ORDER BY id"""
 
 
 @dataclass(frozen=True)
@@ -50,21 +38,16 @@ class StoredCall:
     queued: float
     started: float | None
     result: Result | None
-    """`None` while a live process has the call in flight."""
+    """`None` while a live process has the call in flight, and while it is parked."""
     calls: tuple["StoredCall", ...]
     sessions: tuple[str, ...]
     """The ids of the child sessions that it opened."""
     paused: bool = False
-    """Whether it is in flight, and waits in `paused()`."""
+    """Whether it is parked, or waits in `paused()`."""
     ended: float | None = None
     """When its code ended, if that was still running when `result` was made."""
     late_result: Result | None = None
     """How that code ended."""
-
-
-def settle(db: sqlite3.Connection, session: int) -> None:
-    """Mark as interrupted whatever is unfinished in a session, or beneath its calls."""
-    db.execute(_SETTLE, {"session": session})
 
 
 class CallTrees:
@@ -75,35 +58,42 @@ class CallTrees:
 
     def __init__(
         self,
-        db: sqlite3.Connection,
-        path: Path,
+        db: Reader,
         session: int,
         text_limit: TextLimit,
+        states: Mapping[Place, str],
         *,
         since: int = 0,
-        last: int | None = None,
+        last: int = sys.maxsize,
         live: bool = False,
     ) -> None:
-        self._path = path
+        self._name = db.name
         self._text_limit = text_limit
+        self._states = states
         self._live = live
-        given = {"session": session, "since": since, "first": 0, "last": -1 if last is None else max(last, 0)}
-        query = f"SELECT * FROM calls top WHERE {_TOP} ORDER BY number DESC LIMIT :last"
-        self._top = db.execute(query, given).fetchall()[::-1]
-        given["first"] = CallRow(*self._top[0]).number if self._top else sys.maxsize
-        self._nested: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)
-        query = (
-            f"{_BELOW.format(_TOP)} SELECT * FROM calls WHERE rowid IN (SELECT id FROM below) ORDER BY rowid"
-        )
-        for row in db.execute(query, given):
-            self._nested[row[2:4]].append(row)
+        self._top = db.execute(_TOP, (session, since, last)).fetchall()[::-1]
+        self._nested: defaultdict[Place, list[Any]] = defaultdict(list)
+        if self._top:
+            first = CallRow(*self._top[0]).number
+            for row in db.execute(_BELOW, (session, first, since)).fetchall():
+                self._nested[row[2:4]].append(row)
+
+    def take_parked(self) -> list[ParkedCall]:
+        """Remove the calls that can go on, and return them. The `place` of each is its row."""
+        parked = [CallRow(*row) for row in self._top if row[:2] in self._states]
+        self._top = [row for row in self._top if row[:2] not in self._states]
+        with decoding(self._name):
+            return [self._parked(row) for row in parked]
+
+    def places(self) -> list[Place]:
+        return [row[:2] for row in self._top]
 
     def __len__(self) -> int:
         return len(self._top)
 
     def __getitem__(self, index: int) -> StoredCall:
         row = self._top[index]
-        with decoding(self._path):
+        with decoding(self._name):
             return self._build(CallRow(*row))
 
     async def review(self, review: Review) -> dict[int, Result]:
@@ -114,17 +104,34 @@ class CallTrees:
         }
 
     async def _review(self, row: CallRow, review: Review) -> Result:
-        with decoding(self._path):
+        with decoding(self._name):
             stored = self._build(row)
         assert stored.result is not None
         if row.result is not None:  # It passed the hooks before it was stored.
             return stored.result
         draft = _draft(row, stored.calls, self._text_limit)
-        draft.calls = [await self._review(CallRow(*each), review) for each in self._nested.get(row[:2], ())]
+        draft.calls = [await self._review(each, review) for each in self._below(row)]
         return await review(_cut_short(row, draft), draft)
 
+    def _below(self, row: CallRow) -> list[CallRow]:
+        return [CallRow(*each) for each in self._nested.get(row.place, ())]
+
+    def _parked(self, row: CallRow) -> ParkedCall:
+        calls: list[Result | ParkedCall] = []
+        arguments = []
+        for each in self._below(row):
+            if each.place in self._states:
+                calls.append(self._parked(each))
+            else:
+                calls.extend(_results((self._build(each),)))
+            arguments.append(decode_call(each.call)["arguments"])
+        call = decode(row.call)
+        return ParkedCall(
+            call["id"], call["name"], json.loads(self._states[row.place]), calls, arguments, row
+        )
+
     def _build(self, row: CallRow) -> StoredCall:
-        nested = tuple([self._build(CallRow(*each)) for each in self._nested.get(row[:2], ())])
+        nested = tuple([self._build(each) for each in self._below(row)])
         call = decode_call(row.call)
         progress = _progress(row)
         sessions = tuple(progress.get("sessions", ()))
@@ -133,7 +140,7 @@ class CallTrees:
             result = decode_result(
                 call["id"], call["name"], row.status, row.result, _results(nested), self._text_limit
             )
-        elif row.status is not None or not self._live:
+        elif row.status is not None or not (self._live or row.place in self._states):
             result = _cut_short(row, _draft(row, nested, self._text_limit))
         stored = StoredCall(
             call["id"], call["name"], call["arguments"], row.queued, row.started, result, nested, sessions
@@ -143,7 +150,9 @@ class CallTrees:
                 call["id"], call["name"], ended["status"], ended["result"], (), self._text_limit
             )
             return replace(stored, ended=ended["time"], late_result=late)
-        return replace(stored, paused=True) if result is None and progress.get("paused") else stored
+        if result is None and (progress.get("paused") or row.place in self._states):
+            return replace(stored, paused=True)
+        return stored
 
 
 def _progress(row: CallRow) -> dict[str, Any]:

@@ -1,18 +1,18 @@
 """Looking into a journal without changing it."""
 
 import os
-import sqlite3
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from ..results import TextLimit
-from . import holders
+from ..results import Question, TextLimit
+from ..scopes import wall_time
+from . import questions, unfinished
+from .database import Location, Reader
 from .errors import JournalError, blaming, decoding
-from .file import is_blank, locate, reading
+from .file import File
 from .rows import decode_messages, fetch_messages
 from .trees import CallTrees, StoredCall
 
@@ -43,15 +43,14 @@ class StoredSession:
 class JournalView:
     """A journal as it stood at one moment. Every method blocks."""
 
-    def __init__(self, db: sqlite3.Connection, path: Path) -> None:
+    def __init__(self, db: Reader) -> None:
         self._db = db
-        self._path = path
 
     def sessions(self) -> list[StoredSession]:
         """Every session, oldest first."""
-        with decoding(self._path):
-            rows = () if is_blank(self._db) else self._db.execute(_SESSIONS).fetchall()
-            processes = {holder: self._process(holder) for holder in {row[-1] for row in rows}}
+        with decoding(self._db.name):
+            rows = self._db.execute(_SESSIONS).fetchall()
+            processes = {holder: live_process(self._db, holder) for holder in {row[-1] for row in rows}}
             return [
                 StoredSession(id, agent, parent_id, created, messages, calls, processes[holder])
                 for id, agent, parent_id, created, messages, calls, holder in rows
@@ -60,27 +59,45 @@ class JournalView:
     def messages(self, session_id: str) -> list[dict[str, Any]]:
         """A session's messages, in order."""
         key, _ = self._find(session_id)
-        with decoding(self._path):
+        with decoding(self._db.name):
             return decode_messages(fetch_messages(self._db, key))
 
     def calls(self, session_id: str, *, last: int | None = None) -> list[StoredCall]:
         """A session's top-level calls, or its `last` few, each with those beneath it."""
         key, holder = self._find(session_id)
-        with decoding(self._path):
-            live = self._process(holder) is not None
-            trees = CallTrees(self._db, self._path, key, _WHOLE, last=last, live=live)
+        count = sys.maxsize if last is None else max(last, 0)
+        with decoding(self._db.name):
+            live = live_process(self._db, holder) is not None
+            states = unfinished.survey(self._db, key).states
+            trees = CallTrees(self._db, key, _WHOLE, states, last=count, live=live)
         return [trees[index] for index in range(len(trees))]
 
+    def questions(self) -> list[Question]:
+        """The questions that have no answer and have not expired, oldest first."""
+        return questions.find_open(self._db, wall_time())
+
+    def question(self, id: str) -> Question:
+        """One of those, or an `AnswerError` that says why it is not."""
+        with blaming(self._db.name):
+            return questions.fetch_open(self._db, id, wall_time())
+
     def _find(self, session_id: str) -> tuple[int, str | None]:
-        with blaming(self._path):
-            query = "SELECT key, holder FROM sessions WHERE id = ?"
-            row = None if is_blank(self._db) else self._db.execute(query, (session_id,)).fetchone()
+        with blaming(self._db.name):
+            row = self._db.execute("SELECT key, holder FROM sessions WHERE id = ?", (session_id,)).fetchone()
         if row is None:
-            raise JournalError(f"{self._path} has no session {session_id!r}")
+            raise JournalError(f"{self._db.name} has no session {session_id!r}")
         return row[0], row[1]
 
-    def _process(self, holder: str | None) -> int | None:
-        return holders.process_of(holder) if holder and holders.is_alive(self._path, holder) else None
+
+def live_process(db: Reader, holder: str | None) -> int | None:
+    """The id of a holder's process, if that is alive."""
+    if holder is None or not db.is_alive(holder):
+        return None
+    return int(holder.partition("-")[0])
+
+
+def locate(path: str | os.PathLike[str]) -> Location:
+    return File(path)
 
 
 @contextmanager
@@ -89,6 +106,5 @@ def read_journal(path: str | os.PathLike[str]) -> Iterator[JournalView]:
 
     This blocks: from Trio, use it in a thread.
     """
-    located = locate(path)
-    with reading(located) as db:
-        yield JournalView(db, located)
+    with locate(path).read() as db:
+        yield JournalView(db)

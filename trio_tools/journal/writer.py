@@ -1,90 +1,34 @@
-"""The thread that owns the file, and the event loop's way of waiting for it.
+"""The thread that owns the connection.
 
 Whatever changes while one commit is on its way to the disk goes into the next, so a busy host pays for one
 sync per group and an idle one never waits for a group to fill.
 """
 
+import logging
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-import trio
-
-from ..scopes import frozen_time, real_time
-from .errors import JournalError, LockedError, blaming
-from .file import BUSY_TIMEOUT
-from .rows import CallRow, EndingRow, MessageRow
-from .store import Changes, Store
+from ..scopes import wall_time
+from . import questions
+from .database import Location
+from .errors import BusyError, JournalError, SessionInUseError, blaming
+from .jobs import Job, own_copy, shielded
+from .questions import Listeners
+from .rows import CallRow
+from .store import Changes, Row, Store
 
 T = TypeVar("T")
+logger = logging.getLogger("trio_tools.journal")
 
 # In real seconds: how long a change that nobody waits for may stay in memory, and one that failed may rest.
 _LINGER = 0.05
 _RETRY = 0.5
-
-
-class _Job(Generic[T]):
-    def __init__(self, work: Callable[[], T]) -> None:
-        self._work = work
-        self._token = trio.lowlevel.current_trio_token()
-        self._done = trio.Event()
-        self._done_or_locked = trio.Event()
-        self._error: Exception | None = None
-        self._give_up = time.monotonic() + BUSY_TIMEOUT
-
-    def run(self, on_locked: Callable[[], None]) -> None:
-        while True:
-            try:
-                self._value = self._work()
-            except LockedError as error:
-                if time.monotonic() < self._give_up:
-                    on_locked()
-                    continue
-                self._error = error
-            except Exception as error:
-                self._error = error
-            break
-        self._tell(self._finish)
-
-    def tell_locked(self) -> None:
-        if not self._done_or_locked.is_set():
-            self._tell(self._done_or_locked.set)
-
-    def _tell(self, news: Callable[[], None]) -> None:
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(news)
-
-    def _finish(self) -> None:
-        self._done.set()
-        self._done_or_locked.set()
-
-    async def wait_for_disk(self) -> None:
-        """Wait until it is done, or only another process's lock holds it up."""
-        with frozen_time():
-            await self._done_or_locked.wait()
-
-    async def wait(self) -> T:
-        await self.wait_for_disk()
-        if not self._done.is_set():
-            with real_time():  # or, under a MockClock, no deadline would fall while the lock was held
-                await self._done.wait()
-        if self._error is not None:
-            raise _own_copy(self._error)
-        return self._value
-
-
-def _own_copy(error: Exception) -> Exception:
-    """Many tasks wait for one commit, and each needs a traceback of its own."""
-    if not isinstance(error, JournalError):
-        return error
-    copy = type(error)(*error.args)
-    copy.__cause__ = error.__cause__
-    return copy
+_LISTEN = 0.1  # how often to look for other processes' answers, while any call waits for one
 
 
 class Writer:
@@ -93,21 +37,24 @@ class Writer:
     Changes go by their session's id, so that one whose rows cannot be stored holds up no other.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self._listeners = Listeners()
         self._store: Store | None = None
         self._thread = threading.Thread(target=self._serve, name="trio_tools journal", daemon=True)
         self._stopped = False
         # Shared by both threads, under the lock.
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self._wakeup = threading.Condition(self.lock)
         self._closing = False
-        self._jobs: list[_Job[Any]] = []
-        self._next_commit: _Job[dict[str, JournalError]] | None = None
+        self._jobs: list[Job[Any]] = []
+        self._next_commit: Job[dict[str, JournalError]] | None = None
         self._changed: dict[Callable[[], CallRow], str] = {}
-        self._added: list[tuple[str, MessageRow | EndingRow]] = []
+        self._added: list[tuple[str, Row]] = []
         # The thread's own. They outlast a failed commit, so nothing is lost once there is room again.
         self._unwritten: defaultdict[str, Changes] = defaultdict(Changes)
+        self._lost: dict[str, JournalError] = {}  # the sessions that another host took, until they close
+        self._next_tending = 0.0
 
     async def start(self) -> None:
         self._thread.start()
@@ -123,7 +70,7 @@ class Writer:
             last_commit = self._enqueue(self._commit_or_raise)
             close = self._enqueue(self._close)
             self._closing = True
-        with trio.CancelScope(shield=True):
+        with shielded():
             try:
                 await close.wait()
             finally:
@@ -136,7 +83,7 @@ class Writer:
         self._wake_if_idle()
         self._changed[snapshot] = session
 
-    def add(self, session: str, row: MessageRow | EndingRow) -> None:
+    def add(self, session: str, row: Row) -> None:
         with self.lock:
             self._wake_if_idle()
             self._added.append((session, row))
@@ -147,9 +94,9 @@ class Writer:
                 self._next_commit = self._enqueue(self._commit)
             job = self._next_commit
         if error := (await job.wait()).get(session):
-            raise _own_copy(error)
+            raise own_copy(error)
 
-    def submit(self, work: Callable[[Store], T], *, after: Collection[str] | None = None) -> _Job[T]:
+    def submit(self, work: Callable[[Store], T], after: Collection[str] | None = None) -> Job[T]:
         """Run `work` in the thread once the earlier changes of those sessions, or of all, are stored.
 
         It runs even if nobody waits.
@@ -158,12 +105,30 @@ class Writer:
         def after_commit() -> T:
             self._commit_or_raise(after)
             assert self._store is not None
-            with blaming(self._path):
+            with blaming(self._location.name):
                 return work(self._store)
 
         return self._submit(after_commit)
 
-    def release(self, session: str) -> _Job[None]:
+    async def answer(self, id: str, value: str) -> None:
+        now = wall_time()
+
+        def store_and_tell(store: Store) -> None:
+            questions.answer(store.db, id, value, now)
+            self._listeners.tell(id, value)
+
+        await self.submit(store_and_tell, after=()).wait()
+
+    async def wait_for_answer(self, id: str) -> str:
+        with self._listeners.listening(id) as listener:
+            # This also wakes the thread, which keeps looking for as long as anyone listens.
+            try:
+                await self.submit(lambda store: self._listeners.look_up(store.db, id), after=()).wait()
+            except JournalError:  # A wait of days must outlast an outage.
+                self._listeners.fall_behind()
+            return await listener.wait()
+
+    def release(self, session: str) -> Job[None]:
         """Let other processes open a session, in the same commit as its last changes, however late."""
 
         def commit_and_release() -> None:
@@ -172,14 +137,14 @@ class Writer:
 
         return self._submit(commit_and_release)
 
-    def _submit(self, work: Callable[[], T]) -> _Job[T]:
+    def _submit(self, work: Callable[[], T]) -> Job[T]:
         with self.lock:
             return self._enqueue(work)
 
-    def _enqueue(self, work: Callable[[], T]) -> _Job[T]:
+    def _enqueue(self, work: Callable[[], T]) -> Job[T]:
         if self._closing:
-            raise JournalError(f"the journal {self._path} is closed")
-        job = _Job(work)
+            raise JournalError(f"the journal {self._location.name} is closed")
+        job = Job(work)
         self._jobs.append(job)
         self._wakeup.notify()
         return job
@@ -192,38 +157,51 @@ class Writer:
         while not self._stopped:
             jobs = self._collect()
             for job in jobs:
-                job.run(partial(self._tell_locked, jobs))
+                job.run(partial(self._tell_busy, jobs))
             if not jobs:
                 # The rows are kept, and the next flush reports the error if it lasts.
                 with suppress(Exception):
                     self._commit()
+            if not self._stopped and time.monotonic() >= self._next_tending:
+                self._tend()
 
-    def _tell_locked(self, jobs: list[_Job[Any]]) -> None:
+    def _tend(self) -> None:
+        self._next_tending = time.monotonic() + _LISTEN
+        if self._store is not None:
+            with suppress(JournalError), blaming(self._location.name):  # It is tried again.
+                self._listeners.hear_others(self._store.db)
+                self._store.db.tend()
+
+    def _longest_sleep(self) -> float | None:
+        if self._listeners:
+            return _LISTEN
+        if self._unwritten or (self._store is not None and self._store.db.needs_tending):
+            return _RETRY
+        return None
+
+    def _tell_busy(self, jobs: list[Job[Any]]) -> None:
         with self.lock:
             waiting = jobs + self._jobs
         for job in waiting:
-            job.tell_locked()
+            job.tell_busy()
 
-    def _collect(self) -> list[_Job[Any]]:
+    def _collect(self) -> list[Job[Any]]:
         with self.lock:
-            patience = _RETRY if self._unwritten else None
-            self._wakeup.wait_for(lambda: self._jobs or self._changed or self._added, patience)
-            self._wakeup.wait_for(lambda: self._jobs, _LINGER)
+            self._wakeup.wait_for(lambda: self._jobs or self._changed or self._added, self._longest_sleep())
+            if self._changed or self._added:
+                self._wakeup.wait_for(lambda: self._jobs, _LINGER)
             for snapshot, session in self._changed.items():
                 call = snapshot()
                 self._unwritten[session].calls[call.number] = call
             for session, row in self._added:
-                if isinstance(row, EndingRow):
-                    self._unwritten[session].endings.append(row)
-                else:
-                    self._unwritten[session].messages.append(row)
+                self._unwritten[session].rows.append(row)
             jobs = self._jobs
             self._jobs, self._next_commit, self._changed, self._added = [], None, {}, []
         return jobs
 
     def _open(self) -> None:
-        with blaming(self._path):
-            self._store = Store(self._path)
+        with blaming(self._location.name):
+            self._store = Store(self._location.open())
 
     def _commit(self) -> dict[str, JournalError]:
         """Store all that can be stored, and return the errors of the sessions that failed."""
@@ -233,30 +211,37 @@ class Writer:
             apart += together
         for session in apart:
             self._write([session])
-        return {session: changes.error for session, changes in self._unwritten.items() if changes.error}
+        failed = {session: changes.error for session, changes in self._unwritten.items() if changes.error}
+        return failed | self._lost
 
     def _commit_or_raise(self, sessions: Collection[str] | None = None) -> None:
         for failed, error in self._commit().items():
             if sessions is None or failed in sessions:
-                raise _own_copy(error)
+                raise own_copy(error)
 
     def _write(self, sessions: list[str]) -> bool:
         assert self._store is not None
         try:
-            with blaming(self._path):
-                self._store.write({session: self._unwritten[session] for session in sessions})
-        except LockedError:
+            with blaming(self._location.name):
+                lost = self._store.write({session: self._unwritten[session] for session in sessions})
+        except BusyError:
             raise
         except JournalError as error:
             for session in sessions:
                 self._unwritten[session].error = error
             return False
+        for session in lost:
+            message = f"session {session!r} was taken over by another host, which took this one for dead"
+            if self._unwritten[session].calls or self._unwritten[session].rows:
+                logger.warning("Records may have been dropped: %s", message)
+            self._lost[session] = SessionInUseError(message)
         for session in sessions:
-            del self._unwritten[session]
+            if self._unwritten.pop(session).release:
+                self._lost.pop(session, None)
         return True
 
     def _close(self) -> None:
         self._stopped = True
         if self._store is not None:
-            with blaming(self._path):
-                self._store.close()
+            with blaming(self._location.name):
+                self._store.db.close()
