@@ -7,8 +7,10 @@ import csv
 import dataclasses
 import datetime
 import io
+import ipaddress
 import itertools
 import json
+import math
 import os
 import pathlib
 import random
@@ -20,19 +22,24 @@ import time
 import types
 from collections.abc import Iterable
 from contextlib import asynccontextmanager, closing
+from decimal import Decimal
+from fractions import Fraction
+from http import HTTPStatus
 from typing import Annotated, Any
 
+import asyncpg
+import mpmath
 import numpy as np
 import pandas as pd
 import pydantic
 import pytest
-import trio
-import trio.testing
+import sqlalchemy
+from dateutil.tz import tzutc
 
 from tests.journal.helpers import ROOT, journalled, stored_calls
-from trio_tools import Call, CodeMode, Image, Reply, Result, tool
+from trio_tools import CodeMode, Reply, Result, Status, tool
 from trio_tools.codemode.cpython.worker.values import encode
-from trio_tools.results import TextLimit, as_data, clip, paced_data, pieces, render_value, restore_bytes
+from trio_tools.results import TextLimit, as_data, clip, render_value, restore_bytes
 from trio_tools.testing import open_test_session
 
 needs_sandbox = pytest.mark.skipif(sys.platform != "linux", reason="programs need the Linux sandbox")
@@ -333,7 +340,10 @@ def shared(width, depth):
         lambda: ["x" * 2**20] * 2**20,
         lambda: range(10**12),
         lambda: pd.DataFrame({"a": [iter([1])]}),
-        lambda: dict.fromkeys(range(2_000_001)),
+        lambda: [{"a": 1}] + [{"k" * 2**20: 1}] * 280,
+        lambda: [{"k" * 2**20: 1}] * 2**20,
+        lambda: Model(rows=shared(2, 100)),
+        lambda: [iter([1]), shared(2, 100)],
         lambda: np.broadcast_to(0, (10**6, 10**6)),
         lambda: [np.zeros(10**5)] * 10**5,
     ],
@@ -486,58 +496,9 @@ def test_a_root_model_and_an_empty_namespace_are_data():
     assert (data.json, data.stand_ins) == (b"[[0,1],{}]", ())
 
 
-async def test_large_values_that_come_together_are_read_in_separate_turns_of_the_loop(autojump_clock):
-    turns, read_in = [], []
-
-    class Turns(trio.abc.Instrument):
-        def before_io_wait(self, timeout):
-            turns.append(None)
-
-    def pages():
-        read_in.append(len(turns))
-        yield "x" * 5_000_000
-
-    async def fetch():
-        await trio.sleep(1)
-        return pages()
-
-    trio.lowlevel.add_instrument(Turns())
-    async with open_test_session(fetch) as session:
-        results = await session.run([Call(str(n), "fetch", {}) for n in range(8)])
-    assert [(each.status, each.elapsed) for each in results] == [("ok", 1)] * 8
-    assert len(set(read_in)) == 8
-
-
 class MultiDict(dict):
     def values(self):
         return [each[0] for each in super().values()]
-
-
-def awkward_values():
-    shared_rows = [{"n": n} for n in range(9)]
-    yield from ("é\n\ud800" * 99, ["é\n" * 99], "é".encode() * 99, [b"a" * 200 + b"\xff"], 1 << 900)
-    yield from ({"$bytes": "a" * 200, b"k": "a" * 200, (1, 2): [0] * 9}, {1: "a" * 200, "1": "b" * 200})
-    yield from ([Model(rows=shared_rows), shared_rows, shared_rows], {frozenset: range(20)}.values())
-    yield from (np.zeros((2, 30)), np.zeros((30, 1)), pd.Series(range(40), map(str, range(40))))
-    yield from (pd.DataFrame({"n": range(80)}), pd.DataFrame({"n": range(80)})[::2], pd.Index(range(40)))
-    yield from (MultiDict(a=[1] * 9), np.ones((2, 9)).view(np.matrix), np.dtype((float, (9,))), range(9))
-    yield from (pd.Series(range(9), [*"abcdefgh", "a"]), pd.Series(range(9), [*"aabcdefgh"]), np.zeros(0))
-    yield from (make() for make, _ in TABLES)
-    yield [Image(b"", "image/png"), object, "a" * 200, {0.5, None}, datetime.date.min]
-
-
-def test_a_value_reads_the_same_however_it_is_split(monkeypatch):
-    def read(value):
-        data = as_data(value)
-        text = data.text() if data.stand_ins or isinstance(value, str) else json.loads(data.text())
-        return json.loads(data.json), text, data.stand_ins, data.images
-
-    whole = list(map(read, awkward_values()))
-    monkeypatch.setattr(pieces, "_PIECE", 99)
-    assert list(map(read, awkward_values())) == whole
-    test_many_more_random_values_become_their_data()
-    monkeypatch.setattr(pieces, "_STRETCH", -1)
-    assert list(map(read, awkward_values())) == whole
 
 
 def test_a_huge_string_is_cut_like_any_other():
@@ -557,61 +518,106 @@ def test_a_cycle_that_a_models_serializer_leaves_out_is_no_fault():
     assert as_data(root).json == b'{"parent":false,"children":[{"parent":true,"children":[]}]}'
 
 
-def test_other_tasks_run_while_a_large_value_is_read_and_cannot_tear_it(monkeypatch):
-    monkeypatch.setattr(pieces, "_STRETCH", 0)
-
-    async def drain(rows, sleep):
-        for _ in range(8):
-            await sleep(0)
-            rows[0][0] += rows[-1].pop()
-
-    async def convert(rows, left):
-        total = sum(map(sum, rows))
-        assert sum(map(sum, json.loads((await paced_data(Reply(rows))).json))) == total
-        left.append(len(rows[-1]))
-
-    async def on_trio(rows, left):
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(convert, rows, left)
-            nursery.start_soon(drain, rows, trio.sleep)
-
-    async def on_asyncio(rows, left):
-        await asyncio.gather(convert(rows, left), drain(rows, asyncio.sleep))
-
-    left = []
-    trio.run(on_trio, [[1] * 10 for _ in range(20_000)], left)
-    asyncio.run(on_asyncio([[1] * 10 for _ in range(20_000)], left))
-    assert left == [2, 2]
+def round_trip(value):
+    data = as_data(value)
+    assert data.stand_ins == ()
+    return restore_bytes(json.loads(data.json))
 
 
-async def test_a_small_value_does_not_wait_behind_large_ones():
-    await paced_data("x" * 5_000_000)
-    with trio.testing.assert_no_checkpoints():
-        assert (await paced_data({"rows": [datetime.date.min]})).json == b'{"rows":["0001-01-01"]}'
+ODD = [
+    ("é\n\ud800", "é\n\ud800"),
+    (["é\\\ud800", datetime.date.min, 1 << 70], ["é\\\ud800", "0001-01-01", 1 << 70]),
+    ([-math.inf, 1e308, 1e308, 1 << 900], [-math.inf, 1e308, 1e308, 1 << 900]),
+    ({"a": math.inf}, {"a": math.inf}),
+    ({"$bytes": 1, b"k": 2, (1, 2): 3, 4: 4}, {"$bytes": 1, "k": 2, "1,2": 3, "4": 4}),
+    ({"$bytes": "9.5", "as": "decimal"}, {"$bytes": "9.5", "as": "decimal"}),
+    (MultiDict(a=[1, 2]), {"a": [1, 2]}),
+    (np.ones((1, 2)).view(np.matrix), [[1, 1]]),
+    (np.zeros(0), []),
+    ([Status.OK, {Status.OK: {0.5}}, HTTPStatus.OK], ["ok", {"ok": [0.5]}, 200]),
+    ([{"a": 1, "b": b"x"}, {"b": 2, "a": b"y"}] * 1500, [{"a": 1, "b": b"x"}, {"b": 2, "a": b"y"}] * 1500),
+    ([ipaddress.ip_network("10.0.0.0/8"), pydantic.SecretStr("hunter2")], ["10.0.0.0/8", "**********"]),
+    (
+        [
+            datetime.datetime(2024, 1, 2, 3, 4, 5, 600, zone)
+            for zone in (None, datetime.timezone.utc, tzutc())
+        ],
+        ["2024-01-02T03:04:05.000600", *["2024-01-02T03:04:05.000600Z"] * 2],
+    ),
+]
 
 
-@pytest.mark.parametrize("interrupts", [False, True])
-async def test_a_value_being_read_takes_no_virtual_time_and_can_be_interrupted(
-    autojump_clock, monkeypatch, interrupts
-):
-    monkeypatch.setattr(pieces, "_STRETCH", 0)
-    reading = trio.Event()
+@pytest.mark.parametrize(("value", "data"), ODD, ids=range(len(ODD)))
+def test_an_odd_value_keeps_its_meaning(value, data):
+    assert round_trip(value) == data
 
-    def rows():
-        reading.set()
-        yield from range(300)
 
-    async def give():
-        await trio.sleep(1)
-        return rows()
+def test_the_text_shows_no_spelling():
+    looks_spelled = [{"$bytes": "aGk="}, {"$$bytes": 1}, '{"$bytes":"aGk="}', {'"$$bytes': 1}]
+    assert json.loads(as_data(looks_spelled).text()) == looks_spelled
+    data = as_data([Decimal("9.50"), 1 + 2j, datetime.timedelta(minutes=9), b"hi"])
+    assert data.text() == '["9.50","1+2j","PT9M","hi"]'
+    assert data.plain_json == b'["9.50","1+2j","PT9M",{"$bytes":"aGk="}]'
 
-    async def interrupt():
-        await reading.wait()
-        if interrupts:
-            session.interrupt()
 
-    async with open_test_session(tool(give, timeout=1.001)) as session, trio.open_nursery() as nursery:
-        nursery.start_soon(interrupt)
-        result = await session.call("give")
-    assert (result.status, result.value) == (("interrupted", None) if interrupts else ("ok", [*range(300)]))
-    assert result.elapsed == 1
+class Invoice(pydantic.BaseModel):
+    net: Decimal
+    shown: Annotated[Decimal, pydantic.PlainSerializer("${}".format, when_used="json")]
+
+
+class Cents(pydantic.BaseModel):
+    cents: int
+
+    @pydantic.computed_field
+    def total(self) -> Decimal:
+        return Decimal(self.cents) / 100
+
+
+def test_a_number_stays_a_number():
+    price = Decimal("9.50")
+    for value, data in [
+        (price, price),
+        ([Page(price), (1 - 2j, Decimal("-Infinity"))], [{"rows": price}, [1 - 2j, Decimal("-Infinity")]]),
+        (Invoice(net=price, shown=price), {"net": price, "shown": "$9.50"}),
+        (Cents(cents=5), {"cents": 5, "total": Decimal("0.05")}),
+        (pd.DataFrame({"price": [price]}), [{"price": price}]),
+        ([Fraction(1, 4), mpmath.mpf("0.5"), mpmath.mpc(1, 2)], [0.25, 0.5, 1 + 2j]),
+        (Model(rows=[Fraction(1, 4), mpmath.mpf("0.5")]), {"rows": [0.25, 0.5]}),
+        ([pd.Timedelta(minutes=9), np.timedelta64(540, "s")], [datetime.timedelta(minutes=9)] * 2),
+    ]:
+        assert repr(round_trip(value)) == repr(data)
+
+
+def test_a_sandbox_cannot_send_a_decimal_that_would_hold_the_host():
+    assert type(restore_bytes({"$bytes": "1e999999999", "as": "decimal"})) is dict
+
+
+@needs_sandbox
+async def test_a_program_and_the_journal_get_decimals(tmp_path):
+    async def prices():
+        return [{"price": Decimal("9.50")}, {"price": Decimal("100.25")}]
+
+    code = "column = [row['price'] for row in await tools.prices()]\nprint(sum(column), max(column))"
+    async with journalled(tmp_path / "j.db", prices, CodeMode()) as session:
+        assert (await session.call("execute", {"code": code})).output == "109.75 100.25\n"
+    assert stored_calls(tmp_path / "j.db")[0].calls[0].result.value == await prices()
+
+
+def test_sqlalchemys_rows_are_dicts():
+    engine = sqlalchemy.create_engine("sqlite://")
+    select = sqlalchemy.text("select 1 id, 'x' keys, 2 id")
+    with engine.connect() as db:
+        assert round_trip(db.execute(select)) == [{"id": 1, "keys": "x", "id.1": 2}]
+        assert round_trip(db.execute(select).one()) == {"id": 1, "keys": "x", "id.1": 2}
+        assert round_trip(db.execute(sqlalchemy.text("select 1 n")).mappings().all()) == [{"n": 1}]
+    engine.dispose()
+
+
+def test_asyncpgs_records_are_dicts(postgres):
+    async def fetch():
+        db = await asyncpg.connect(postgres)
+        rows = await db.fetch("select 1 id, 9.50 price, 2 id")
+        await db.close()
+        return rows
+
+    assert round_trip(asyncio.run(fetch())) == [{"id": 1, "price": Decimal("9.50"), "id.1": 2}]

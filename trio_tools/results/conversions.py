@@ -1,31 +1,64 @@
-"""The conversions that both sides of the sandbox make: tables into rows, and bytes into JSON and back.
+"""What both sides of the sandbox convert: tables into rows, and what JSON lacks into JSON and back.
 
 A sandbox loads this file by its path, so it imports only the standard library.
 """
 
 import base64
+import datetime
+import decimal
 import functools
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 BYTES_MARK = '$bytes"'
-"""JSON without this holds no bytes, and no key that could be taken for them."""
+"""JSON without this holds nothing that is spelled, and no key that could be taken for that."""
+BINARY = (bytes, bytearray, memoryview)
+SPELLED = (*BINARY, decimal.Decimal, complex, datetime.timedelta)
+"""As plain strings, these would be added and compared wrongly with no error."""
 _BYTES_KEY = "$bytes"
 _LIKE_BYTES_KEY = re.compile(r"\$+bytes").fullmatch
 _TABULAR = {
     "sqlite3": ["Row"],
+    "asyncpg": ["Record"],
+    "sqlalchemy.engine": ["Row"],
     "numpy": ["generic", "ndarray", "dtype"],
     "pandas": ["DataFrame", "Series", "Index", "Period", "Interval"],
     "pandas.api.extensions": ["ExtensionArray", "ExtensionDtype"],
 }
+_MAX_EXPONENT = 10_000
 _MISSING = ("NAType", "NaTType")
 
 
-def spell_bytes(data: bytes | bytearray | memoryview) -> dict[str, str]:
-    return {_BYTES_KEY: base64.b64encode(bytes(data)).decode()}
+def spell(value: Any) -> dict[str, str]:
+    """One of the `SPELLED` types as JSON. All share one key, since stored journals escape no other."""
+    if isinstance(value, decimal.Decimal):
+        return {_BYTES_KEY: str(value), "as": "decimal"}
+    if isinstance(value, complex):
+        return {_BYTES_KEY: str(value).strip("()"), "as": "complex"}
+    if isinstance(value, datetime.timedelta):
+        return {_BYTES_KEY: str(value.total_seconds()), "as": "timedelta"}
+    return {_BYTES_KEY: base64.b64encode(bytes(value)).decode()}
+
+
+spell_bytes = spell
+
+
+def _read_decimal(text: str) -> decimal.Decimal:
+    number = decimal.Decimal(text)
+    if abs(number.adjusted()) > _MAX_EXPONENT:
+        raise ValueError("whoever made an integer of it would never finish")
+    return number
+
+
+_READERS: dict[str, Callable[[str], object]] = {
+    "bytes": base64.b64decode,
+    "decimal": _read_decimal,
+    "complex": complex,
+    "timedelta": lambda seconds: datetime.timedelta(seconds=float(seconds)),
+}
 
 
 def escape_key(key: Any) -> Any:
@@ -34,13 +67,13 @@ def escape_key(key: Any) -> Any:
 
 
 def restore_bytes(parsed: Any) -> Any:
-    """Turn each `{"$bytes": base64}` in parsed JSON into bytes again. It may change `parsed`."""
+    """Undo `spell` and `escape_key` throughout parsed JSON. It may change `parsed`."""
     if type(parsed) is list:
         places: Iterable[tuple[Any, Any]] = enumerate(parsed)
     elif type(parsed) is dict:
         if _BYTES_KEY in parsed:
-            with suppress(TypeError, ValueError):  # a hostile sandbox may send anything
-                return base64.b64decode(parsed[_BYTES_KEY])
+            with suppress(TypeError, ValueError, KeyError, ArithmeticError):  # a sandbox may send anything
+                return _READERS[parsed.get("as", "bytes")](parsed[_BYTES_KEY])
         if "$$bytes" in "".join(parsed):
             parsed = {key[1:] if _LIKE_BYTES_KEY(key) else key: item for key, item in parsed.items()}
         places = parsed.items()
@@ -59,23 +92,20 @@ def is_tabular(kind: Any) -> bool:
     return issubclass(kind, tuple(bases)) or kind.__name__ in _MISSING
 
 
-def from_tabular(value: Any, rows: slice = slice(None), keyed: bool = True) -> Any:
-    """A value of sqlite3, numpy or pandas, or some of its rows, as Python's own lists, dicts and scalars.
-
-    A Series with labels is a dict, unless they repeat. Whoever reads one in parts must find that out, and
-    then start again without `keyed`.
-    """
+def from_tabular(value: Any) -> Any:
+    """A database's row, or a value of numpy or pandas, as Python's own lists, dicts and scalars."""
     kind = type(value)  # a frame answers for its columns' names too
     if kind.__name__ in _MISSING:
         return None
-    if hasattr(kind, "keys") and not hasattr(kind, "isna"):
-        return dict(zip(_distinct(tuple(value.keys())), value, strict=True))
+    if hasattr(kind, "_fields") or (hasattr(kind, "keys") and not hasattr(kind, "isna")):
+        names = value._fields if hasattr(kind, "_fields") else tuple(value.keys())
+        return dict(zip(_distinct(names), value, strict=True))
     if hasattr(kind, "columns"):
-        return _frame_rows(value.iloc[rows], _is_positions(value.index))
+        return _frame_rows(value, _is_positions(value.index))
     if hasattr(kind, "isna"):
-        return _series(value, rows, keyed) if hasattr(kind, "index") else _cells(value[rows])
+        return _series(value) if hasattr(kind, "index") else _cells(value)
     if hasattr(kind, "dtype"):
-        return _array(value[rows] if value.ndim else value)
+        return _array(value)
     return str(value)
 
 
@@ -91,22 +121,21 @@ def _frame_rows(frame: Any, without_index: bool) -> list[dict[str, object]]:
     return [dict(zip(keys, row, strict=True)) for row in rows]
 
 
-def _series(series: Any, rows: slice, keyed: bool) -> object:
-    part = series.iloc[rows]
+def _series(series: Any) -> object:
+    """A dict by label, unless the labels only count the rows, or repeat."""
     if _is_positions(series.index):
-        return _cells(part)
-    if keyed and part.index.nlevels == 1:
-        by_label = dict(zip(_cells(part.index), _cells(part), strict=True))
-        if len(by_label) == len(part) or len(part) < len(series):
+        return _cells(series)
+    if series.index.nlevels == 1:
+        by_label = dict(zip(_cells(series.index), _cells(series), strict=True))
+        if len(by_label) == len(series):
             return by_label
-    return _frame_rows(part.to_frame("value" if part.name is None else part.name), without_index=False)
+    return _frame_rows(series.to_frame("value" if series.name is None else series.name), without_index=False)
 
 
 def _is_positions(index: Any) -> bool:
     """Any other index is data, such as years or the keys of a group-by."""
     if index.name is not None or index.dtype.kind not in "iu":
         return False
-    # pandas remembers these answers, so a table that is read in parts is not searched for each.
     ascends = index.is_monotonic_increasing and index.is_unique
     return bool(index.empty or (ascends and index[0] == 0 and index[-1] == len(index) - 1))
 

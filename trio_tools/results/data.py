@@ -1,22 +1,29 @@
 """Turning what a tool returns into data, once, for the text, the journal and programs to read."""
 
+import base64
 import dataclasses
-import time
+import datetime
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from types import NoneType
 from typing import Any
 
-import trio
+import pydantic_core
 
-from ..scopes import never_stalls
-from .measuring import Measure, NotOnePieceError, size_of_int, size_of_record
-from .pieces import Conversion, Steps, finish
-from .reply import Image, Reply, images_in
+from .conversions import BYTES_MARK
+from .iterators import Reader
+from .kinds import ITEM_SIZE, MAX_SIZE, Budget
+from .reply import Image, Reply, ToolError, images_in
 from .text import TextLimit, clip
-from .writing import dump, may_spell_bytes
+from .writing import UnreadError, Writer, dump, safe_repr
 
-_LARGE = 2**16
-_MOST_IN_A_TICK = 4 * 2**20  # up to about 20 ms of converting, and of journalling
+# Two keys would merge, say, or a model's serializer failed.
+_NOT_DATA = (ValueError, TypeError, OverflowError, RecursionError, pydantic_core.PydanticSerializationError)
+# A quote inside a string is escaped, so these match nothing there.
+_BYTES = re.compile(rb'{"\$bytes":"([^"]*)"}')
+_NUMBER = re.compile(rb'{"\$bytes":("[^"]*"),"as":"(\w+)"}')
+_ESCAPED_KEY = re.compile(rb'(?<=[{,]")\$(?=\$+bytes":)')
 
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
@@ -28,7 +35,7 @@ class Data:
     size: int = 0
     """As the size limit counts it: about the bytes of memory that the value takes."""
     _json: bytes | None = None  # a string cannot change, so its copy can wait until somebody reads it
-    _shown: bytes | None = None  # the whole text
+    _repr: str | None = None  # the text of a value that has no JSON at all
     stand_ins: tuple[str, ...] = ()
     """The types in it that are not data. Each object's `repr` stands in for it."""
     images: tuple[Image, ...] = ()
@@ -38,8 +45,18 @@ class Data:
 
     @property
     def json(self) -> bytes:
-        """The value as JSON, which may hold `NaN` and `Infinity`. Bytes are `{"$bytes": base64}`."""
-        return self._json or dump(self.value)
+        """The value as JSON, which may hold `NaN` and `Infinity`. `restore_bytes` reads what is spelled."""
+        if self._json is not None:
+            return self._json
+        if type(self.value) is str:
+            return dump(self.value)
+        return _convert(self.value, None, may_read=False).json
+
+    @property
+    def plain_json(self) -> bytes:
+        """`json` for other software to read: decimals, complex numbers and durations are strings."""
+        json = self.json
+        return _NUMBER.sub(_show_number, json) if _has_mark(json) else json
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -51,9 +68,15 @@ class Data:
 
     def text(self, limit: TextLimit | None = None) -> str:
         """A string as it is, `None` as nothing, and anything else as JSON, which is cut to `limit`."""
-        if isinstance(self.value, (str, NoneType)) and not (limit and self._shown):
-            return str.__str__(self.value or "")
-        shown = self._shown or self.json
+        if isinstance(self.value, (str, NoneType)):
+            text = str.__str__(self.value or "")
+            return clip(text, limit.bytes, limit.lines) if limit and len(text) > limit.bytes else text
+        if self._repr is not None:
+            shown = self._repr.encode(errors="replace")
+        else:
+            shown = self.plain_json
+            if _has_mark(shown):
+                shown = _ESCAPED_KEY.sub(b"", _BYTES.sub(_show_bytes, shown))
         return shown.decode() if limit is None else clip(shown, limit.bytes, limit.lines)
 
 
@@ -63,64 +86,23 @@ def as_data(returned: object, cancelled: Callable[[], bool] | None = None) -> Da
     Raises `ToolError` for a value past the size limit, or if a slow one is still being read when
     `cancelled()` is true; and whatever an iterator in the value raises. A `Data` is returned as it is.
     """
-    if data := _ready(returned, _MOST_IN_A_TICK):
-        return data
-    conversion = Conversion(cancelled, reads_iterators=True)
-    return finish(_steps(returned, conversion), conversion)
+    if not isinstance(returned, Reply):
+        return _quick(returned) or _convert(returned, cancelled, may_read=True)
+    data = as_data(returned.value, cancelled)
+    data.reply = returned
+    if data.value is not returned.value:
+        data.reply = dataclasses.replace(returned, value=data.value)
+    return data
 
 
-@never_stalls
 async def paced_data(returned: object, cancelled: Callable[[], bool] | None = None) -> Data:
-    """`as_data` on an event loop. It waits, and can be cancelled, only where large values need the time."""
-    if data := _ready(returned, _LARGE):
-        return data
-    data, paused = await _in_stretches(returned, cancelled)
-    if not paused or isinstance(data.value, (str, bytes)):
-        return data
-    # Another task may have changed it during a pause, and left us with half of each state.
-    again, _ = await _in_stretches(data.value, cancelled)
-    return data if again.json == data.json else as_data(data.reply or data.value, cancelled)
-
-
-async def _in_stretches(returned: object, cancelled: Callable[[], bool] | None) -> tuple[Data, bool]:
-    """The data, and whether other tasks ran while it was being made."""
-    conversion = Conversion(cancelled, reads_iterators=True)
-    steps, tick, paused = _steps(returned, conversion), _current_tick(), False
-    while True:
-        if tick.size > _MOST_IN_A_TICK and (paused or not _is_small(returned)):
-            await tick.wait_for_room()
-        conversion.begin_stretch()
-        try:
-            next(steps)
-            while time.monotonic() < conversion.due:
-                next(steps)
-        except StopIteration as stop:
-            if stop.value.size > _LARGE:
-                tick.add(stop.value.size)
-            return stop.value, paused
-        tick.add(_MOST_IN_A_TICK + 1)
-        paused = True
-
-
-def _is_small(value: object) -> bool:
-    measure = Measure((), reads_iterators=True)
-    measure.most = _LARGE
-    try:
-        measure.add(value)
-    except (NotOnePieceError, RecursionError):
-        return False
-    return not measure.unopened
+    return as_data(returned, cancelled)
 
 
 def peek(value: object) -> Data:
     """`as_data` for a value that is somebody else's to use, such as arguments: it reads no iterator."""
-    if type(value) is str:
-        return Data(value)
-    if data := _ready(value, _LARGE):
-        return data
-    conversion = Conversion(None, reads_iterators=False)
     try:
-        return finish(_value_steps(value, conversion), conversion)
+        return _quick(value) or _convert(value, None, may_read=False)
     except Exception:
         return Data(f"<{type(value).__name__} that cannot be shown>")
 
@@ -130,71 +112,80 @@ def render_value(value: object) -> str:
     return peek(value).text()
 
 
-def _ready(value: Any, most: int) -> Data | None:
-    """The data of a scalar or a flat record, as most values are, unless its size is over `most`."""
+def _quick(value: Any) -> Data | None:
+    """The data of a scalar or a small flat dict, as most values are."""
     kind = type(value)
-    if kind is str or kind is int:
-        size = len(value) if kind is str else size_of_int(value)
-        return Data(value, size) if size <= most else None
-    if kind in (NoneType, bool, float):
-        return Data(value)
-    if kind is dict and (flat := size_of_record(value)) is not None and flat <= most:
-        return None if may_spell_bytes(json := dump(value)) else Data(value, flat, json)
-    return value if kind is Data else None
+    if kind is str:
+        return Data(value, len(value)) if len(value) <= MAX_SIZE else None
+    if kind is Data:
+        return value  # type: ignore[no-any-return]
+    if _is_small(value):
+        return Data(value, 0, dump(value))
+    if kind is not dict or len(value) > 32:
+        return None
+    size = ITEM_SIZE * len(value)
+    for key, item in value.items():
+        if type(key) is not str or "$" in key:
+            return None
+        if type(item) is str:
+            size += len(item)
+        elif not _is_small(item):
+            return None
+        size += len(key)
+    return Data(value, size, dump(value)) if size <= MAX_SIZE else None
 
 
-def _steps(returned: object, conversion: Conversion) -> Steps[Data]:
-    if not isinstance(returned, Reply):
-        return _ready(returned, _MOST_IN_A_TICK) or (yield from _value_steps(returned, conversion))
-    data = yield from _steps(returned.value, conversion)
-    data.reply = returned if data.value is returned.value else dataclasses.replace(returned, value=data.value)
-    return data
+def _is_small(value: Any) -> bool:
+    """Whether it is `None` or an everyday number. NaN fails the comparison."""
+    return value is None or (type(value) in (int, float, bool) and -1e18 < value < 1e18)
 
 
-def _value_steps(value: object, conversion: Conversion) -> Steps[Data]:
-    value, json, text = yield from conversion.steps(value)
-    images = images_in(value) if conversion.measure.has_images else ()
-    return Data(value, conversion.measure.size, json, text, tuple(conversion.stand_ins), images)
+def _convert(value: object, cancelled: Callable[[], bool] | None, *, may_read: bool) -> Data:
+    # A value that holds itself looks too large or too deep, until a reader has found the cycle.
+    with suppress(UnreadError, ToolError, *_NOT_DATA):
+        return _write(value, Budget(cancelled), None, may_read)
+    reader = Reader(Budget(cancelled), may_read=may_read)
+    try:
+        value = reader.read(value)
+    except RecursionError:
+        if reader.has_read:
+            raise  # its repr would lack what was read
+        return _by_repr(value)
+    try:
+        return _write(value, Budget(cancelled), reader.kinds, may_read)
+    except _NOT_DATA:
+        return _by_repr(value)
+    except ToolError:
+        if reader.found_cycle:
+            return _by_repr(value)
+        raise
 
 
-class _Tick:
-    """How much has been converted in this tick of Trio's loop, which runs every task that is ready."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._queue = trio.Lock()
-
-    def add(self, size: int) -> None:
-        if not self.size:
-            trio.lowlevel.current_trio_token().run_sync_soon(setattr, self, "size", 0)
-        self.size += size
-
-    async def wait_for_room(self) -> None:
-        async with self._queue:
-            while self.size > _MOST_IN_A_TICK:
-                await trio.lowlevel.checkpoint()
+def _write(value: object, budget: Budget, kinds: set[type] | None, may_read: bool) -> Data:
+    writer = Writer(budget, kinds, may_read=may_read)
+    json = writer.write(value)
+    images = images_in(value) if writer.has_images else ()
+    return Data(value, budget.size, json, None, tuple(sorted(writer.stand_ins)), images)
 
 
-class _AsyncioTick:
-    """The same for one value on an asyncio loop, where `on_asyncio` runs a tool."""
-
-    size = 0
-
-    def add(self, size: int) -> None:
-        self.size = size
-
-    async def wait_for_room(self) -> None:
-        import asyncio  # which is slow to import, and loaded by now
-
-        await asyncio.sleep(0)
+def _by_repr(value: object) -> Data:
+    text = safe_repr(value)
+    return Data(value, len(text), dump(text), text, (type(value).__name__,))
 
 
-_ticks = trio.lowlevel.RunVar[_Tick | None]("tick")
+def _has_mark(json: bytes) -> bool:
+    return b"$" in json and BYTES_MARK.encode() in json  # one character is far quicker to find
 
 
-def _current_tick() -> _Tick | _AsyncioTick:
-    if not trio.lowlevel.in_trio_task():
-        return _AsyncioTick()
-    if (tick := _ticks.get(None)) is None:
-        _ticks.set(tick := _Tick())
-    return tick
+def _show_number(spelled: re.Match[bytes]) -> bytes:
+    if spelled[2] == b"timedelta":
+        return pydantic_core.to_json(datetime.timedelta(seconds=float(spelled[1][1:-1])))
+    return spelled[1]
+
+
+def _show_bytes(spelled: re.Match[bytes]) -> bytes:
+    data = base64.b64decode(spelled[1])
+    try:
+        return dump(data.decode())
+    except UnicodeDecodeError:
+        return dump(f"<{len(data):,} bytes of binary data>")

@@ -1,62 +1,110 @@
-"""Finding the iterators in a value, and putting what was read from them in their place."""
+"""Reading the iterators in a value, and putting lists in their place."""
 
 import copy
-import functools
-import gc
-from collections.abc import Iterator, Sized
-from itertools import chain, islice
-from types import SimpleNamespace
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .conversions import is_tabular
-from .measuring import BINARY, SEQUENCES, field_names, fields_of
+from .conversions import BINARY
+from .kinds import ITEM_SIZE, Budget, entries_of, fields_of, shape_of, unusable
 
-_MOST_AT_ONCE = 2000
-
-
-def may_hold_iterator(value: object) -> bool:
-    """Also true of what is too large to look through. On one row, `Measure` is several times as slow."""
-    pending: list[Any] = [value]
-    for item in pending:
-        if _is_leaf(item.__class__):
-            continue
-        if not isinstance(item, (dict, *SEQUENCES)):
-            item = fields_of(item)
-        if item is None or len(pending) + len(item) > _MOST_AT_ONCE:
-            return True
-        pending += gc.get_referents(item)
-    return False
+_MAX_ITEMS = 1_000_000
+_WORTH_REMEMBERING = 4096
+_NUMBERS = frozenset({int, float, bool, type(None)})
 
 
-@functools.lru_cache(1024)
-def _is_leaf(kind: Any) -> bool:
-    if issubclass(kind, (str, *BINARY)) or is_tabular(kind):
-        return True
-    return not (issubclass(kind, (Iterator, Sized, SimpleNamespace)) or field_names(kind) is not None)
+class Reader:
+    """Goes through a value in order, since a group or a cursor must be read before the next is asked for."""
+
+    def __init__(self, budget: Budget, *, may_read: bool) -> None:
+        self._budget = budget
+        self._may_read = may_read
+        self._ancestors: set[int] = set()
+        # Both are by id, and keep the object so that no other takes its id.
+        self._sizes: dict[int, tuple[object, int]] = {}
+        self._items: dict[int, tuple[object, list[object]]] = {}
+        self.kinds: set[type] = set()
+        """The types that it met, but for plain strings and numbers."""
+        self.found_cycle = False
+        self.has_read = False
+
+    def read(self, value: Any) -> object:
+        """`value` with lists for its iterators. Only what holds one is copied."""
+        kind: Any = type(value)
+        self.kinds.add(kind)
+        shape = shape_of(kind)
+        if shape == "iterator":
+            return self._read_iterator(value) if self._may_read else value
+        if shape in ("scalar", "table"):
+            if isinstance(value, (str, *BINARY)):
+                self._budget.spend(len(value))
+            return value
+        key = id(value)
+        if key in self._ancestors:
+            self.found_cycle = True
+            return value
+        if key in self._sizes:  # shared parts would take exponential time
+            self._budget.spend(self._sizes[key][1])
+            return value
+        start = self._budget.size
+        self._ancestors.add(key)
+        read = self._read_container(value, shape)
+        self._ancestors.remove(key)
+        if read is value and self._budget.size - start > _WORTH_REMEMBERING:
+            self._sizes[key] = value, self._budget.size - start
+        return read
+
+    def _read_container(self, value: Any, shape: str) -> object:
+        if shape == "collection":
+            self._budget.spend(ITEM_SIZE * len(value))
+            changes = self._changes(enumerate(value))
+            return _with_items(value, changes) if changes else value
+        entries = entries_of(value) if shape == "mapping" else fields_of(value)
+        self._budget.spend(ITEM_SIZE * len(entries))
+        changes = self._changes(entries.items())
+        if not changes:
+            return value
+        return entries | changes if shape == "mapping" else _with_fields(value, changes)
+
+    def _changes(self, members: Iterable[tuple[Any, Any]]) -> dict[Any, object]:
+        changes = {}
+        for place, item in members:
+            if type(item) is str:
+                self._budget.size += len(item)
+            elif type(item) not in _NUMBERS and (read := self.read(item)) is not item:
+                changes[place] = read
+        return changes
+
+    def _read_iterator(self, iterator: Iterator[Any]) -> list[object]:
+        self.has_read = True
+        items: list[object] = []
+        for item in iterator:
+            if len(items) == _MAX_ITEMS:
+                raise unusable(f"it holds an iterator of over {_MAX_ITEMS:,} items")
+            if type(item) in (dict, list):
+                item = item.copy()  # it may be refilled for the next turn
+            items.append(self.read(item))
+            self._budget.spend(ITEM_SIZE)
+            self._budget.check_cancelled()
+        # One that is met again stands for what it gave before, unless it is a cursor with a new query.
+        if not items and id(iterator) in self._items and not hasattr(iterator, "fetchone"):
+            return self._items[id(iterator)][1]
+        self._items[id(iterator)] = iterator, items
+        return items
 
 
-def is_cursor(iterator: object) -> bool:
-    return hasattr(iterator, "fetchone")
+def _with_items(collection: Any, changes: dict[int, object]) -> object:
+    items = [changes.get(position, item) for position, item in enumerate(collection)]
+    if isinstance(collection, tuple):
+        return getattr(collection, "_make", tuple)(items)
+    return items
 
 
-def met_again(value: object, read: object) -> object:
-    """An iterator stands for what was `read` from it, unless it has been refilled, as a cursor always is."""
-    if read is value or not isinstance(value, Iterator) or is_cursor(value):
-        return value
-    return chain(first, value) if (first := list(islice(value, 1))) else read
-
-
-def put_back(changes: dict[int, object], items: list[object]) -> None:
-    for position, item in changes.items():
-        items[position] = item
-
-
-def with_fields(value: Any, changes: dict[str, object]) -> object:
-    if getattr(value, "__pydantic_root_model__", False):  # a copy would copy its iterator
-        return value.model_construct(changes["root"])
-    if hasattr(value, "model_copy"):
-        return value.model_copy(update=changes)
-    value = copy.copy(value)
+def _with_fields(record: Any, changes: dict[str, object]) -> object:
+    if getattr(record, "__pydantic_root_model__", False):  # a copy would copy its iterator
+        return record.model_construct(changes["root"])
+    if hasattr(record, "model_copy"):
+        return record.model_copy(update=changes)
+    record = copy.copy(record)
     for name, new in changes.items():
-        object.__setattr__(value, name, new)
-    return value
+        object.__setattr__(record, name, new)
+    return record

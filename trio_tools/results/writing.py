@@ -1,143 +1,252 @@
-"""Writing one piece of a value as JSON: by pydantic, with whatever it would get wrong put right first."""
+"""Writing a value as JSON, in one pass of msgspec's encoder.
 
-import base64
+No fast encoder can be given a value unseen. Each writes bytes, decimals or NaN as something else without
+asking, and none stops at a size. So `Writer` first looks at the types, and replaces what is not plain JSON.
+It takes a whole column of like items at a time, which leaves the loops to C.
+"""
+
+import datetime
+import enum
 import functools
+import io
 import json
-from collections.abc import Callable
-from typing import Any, TypeAlias
+import math
+import numbers
+import operator
+import uuid
+import zoneinfo
+from collections import UserString
+from collections.abc import Collection, Iterable
+from itertools import chain, islice, repeat
+from pathlib import PurePath
+from types import NoneType
+from typing import Any
 
+import msgspec
 import pydantic_core
 
-from .conversions import BYTES_MARK, escape_key, spell_bytes
-from .measuring import BINARY, SEQUENCES, Measure, entries_of, fields_of
+from .conversions import BINARY, BYTES_MARK, SPELLED, escape_key, from_tabular, spell
+from .kinds import ITEM_SIZE, Budget, check_size, entries_of, fields_of, shape_of, unusable
+from .models import dump_with_types, may_need_spelling
+from .reply import Image
 
-Convert: TypeAlias = Callable[[Any], object]
-"""Gives what stands for an object that pydantic does not know, and adds that to the measure."""
-
-_MARK = BYTES_MARK.encode()
-
-
-def write(value: object, measure: Measure, convert: Convert) -> tuple[bytes, bytes]:
-    """The JSON that a program reads, and the JSON that a model reads. Only bytes make them differ."""
-    size = measure.size
-
-    def convert_unless_awkward(item: object) -> object:
-        plain = convert(item)
-        return None if measure.is_awkward else plain  # it will all be written again
-
-    if not measure.is_awkward:
-        written = dump(value, convert_unless_awkward)
-        if not (measure.is_awkward or may_spell_bytes(written)):
-            return written, written
-    measure.size = size  # `convert` counts its objects again
-    spelled = _Mender(measure, convert, spell=True).write(value)
-    if not may_spell_bytes(spelled):
-        return spelled, spelled
-    measure.size = size
-    return spelled, _Mender(measure, convert, spell=False).write(value)
+_AS_THEY_ARE = frozenset({NoneType, bool, datetime.date, uuid.UUID})
+# msgspec may crash if another thread changes a list under it, so it must never call Python code.
+_BUILT_IN_ZONES = frozenset({NoneType, datetime.timezone, zoneinfo.ZoneInfo})
+_LONG_INTEGER = 2048  # bits. Past this, `str` may refuse it
+_BATCH = 1024  # items that stay in the processor's cache from one look to the next
 
 
-def may_spell_bytes(written: bytes) -> bool:
-    return b"$" in written and _MARK in written  # one character is far quicker to find
+class UnreadError(Exception):
+    """The value holds an iterator or a model, so a `Reader` must go through it first."""
 
 
-def key_as_text(key: object, convert: Convert) -> str:
-    if isinstance(key, str):
-        return key
-    (text,) = pydantic_core.to_jsonable_python({key: None}, fallback=convert)
-    return str(text)
+def dump(plain: object, *, is_finite: bool = True) -> bytes:
+    if is_finite:
+        try:
+            return msgspec.json.encode(plain)
+        except (ValueError, TypeError):
+            pass
+    # Only the standard library writes NaN, and the lone surrogates that a file's name may hold.
+    text = json.dumps(plain, default=msgspec.to_builtins, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace")
 
 
-class _Mender:
-    """With `spell`, bytes are written for a program to restore; without, for a model to read."""
+class Writer:
+    """Writes one value. Each method gives plain JSON for a column, or that same list if it is plain already.
 
-    def __init__(self, measure: Measure, convert: Convert, *, spell: bool) -> None:
-        self._measure, self._convert, self._spell = measure, convert, spell
+    `kinds` are the types that a `Reader` found in the value, if one has been through it.
+    """
+
+    def __init__(self, budget: Budget, kinds: Collection[type] | None = None, *, may_read: bool) -> None:
+        self._budget = budget
+        self._kinds = kinds
+        self._may_read = may_read
+        self._is_finite = True
+        self.has_images = False
+        self.stand_ins: dict[str, None] = {}
 
     def write(self, value: object) -> bytes:
-        return dump(self._mend(value), lambda item: self._mend(self._convert(item)))
+        (plain,) = self._alike(type(value), [value])
+        return dump(plain, is_finite=self._is_finite)
 
-    def _mend(self, value: Any) -> object:
-        if type(value) in (str, int, float) or value is None:
-            return value
-        if isinstance(value, BINARY):
-            return spell_bytes(value) if self._spell else _bytes_as_text(bytes(value))
-        if isinstance(value, SEQUENCES):
-            return list(map(self._mend, value))
-        if isinstance(value, dict):
-            keys, items = entries_of(value)
-            keys = [key_as_text(key, self._convert) for key in keys]
-            if len(set(keys)) < len(keys):
-                raise ValueError("two keys would merge")
-            names = map(escape_key, keys) if self._spell else keys
-            return dict(zip(names, map(self._mend, items), strict=True))
-        if (fields := fields_of(value)) is None:
-            return self._convert(value) if self._measure.is_misread(type(value)) else value
-        return self._mend(self._by_its_serializer(value) if writes_itself(value) else fields)
+    def _column(self, items: list[Any]) -> list[Any]:
+        if len(items) > _BATCH:
+            batches = [items[start : start + _BATCH] for start in range(0, len(items), _BATCH)]
+            written = list(map(self._column, batches))
+            return items if all(map(operator.is_, written, batches)) else _joined(written)
+        kinds = set(map(type, items))
+        if len(kinds) == 1:
+            return self._alike(kinds.pop(), items)
+        replacements = {}
+        for kind in kinds - _AS_THEY_ARE:
+            alike = [item for item in items if type(item) is kind]
+            plain = self._alike(kind, alike)
+            if plain is not alike:
+                replacements[kind] = iter(plain)
+        if not replacements:
+            return items
+        return [next(replacements[type(item)]) if type(item) in replacements else item for item in items]
 
-    def _by_its_serializer(self, model: Any) -> object:
-        kind: Any = type(model)
-        own = model.__pydantic_serializer__
-        options = {"by_alias": True, "warnings": False, "fallback": self._convert}
-        if not self._measure.has_bytes or "ser_json_bytes" in getattr(model, "model_config", {}):
-            return own.to_python(model, mode="json", **options)
-        # Only Python's mode tells bytes from text, and only JSON's runs a serializer that hides a secret.
-        as_json = _base64_serializer(kind).to_python(model, mode="json", **options)
-        return _with_bytes(as_json, own.to_python(model, **options))
+    def _alike(self, kind: Any, items: list[Any]) -> list[Any]:
+        if kind is str:
+            self._budget.spend(sum(map(len, items)))
+        elif kind is int:
+            if max(map(int.bit_length, items)) > _LONG_INTEGER:
+                return self._long_integers(items)
+        elif kind is float:
+            self._is_finite &= math.isfinite(sum(items))
+        elif kind is dict:
+            return self._dicts(items)
+        elif kind is list or kind is tuple:
+            return self._lists(items)
+        elif kind not in _AS_THEY_ARE:
+            self._budget.check_cancelled()
+            return self._objects(kind, items)
+        return items
+
+    def _long_integers(self, integers: list[int]) -> list[Any]:
+        # Digits take quadratic time to write and read, so one integer of 157,000 digits is the most.
+        self._budget.spend(sum(each.bit_length() ** 2 for each in integers) // 1024)
+        return [msgspec.Raw(pydantic_core.to_json(each)) for each in integers]
+
+    def _lists(self, lists: list[Any]) -> list[Any]:
+        self._budget.spend(ITEM_SIZE * sum(map(len, lists)))
+        items = _joined(lists)
+        plain = self._column(items)
+        if plain is items:
+            return lists
+        source = iter(plain)
+        return [list(islice(source, len(each))) for each in lists]
+
+    def _dicts(self, dicts: list[Any]) -> list[Any]:
+        count = sum(map(len, dicts))
+        self._budget.spend(ITEM_SIZE * count)
+        keys = set().union(*dicts)
+        if set(map(type, keys)) - {str}:
+            return self._dicts(list(map(self._with_text_keys, dicts)))
+        values = _joined(map(dict.values, dicts))
+        width = len(keys)
+        if width < len(dicts) and count == width * len(dicts):  # the rows of a table
+            self._budget.spend(sum(map(len, keys)) * len(dicts))
+            plain = self._by_column(values, width)
+        else:
+            self._budget.spend(sum(map(len, chain.from_iterable(dicts))))
+            plain = self._column(values)
+        if BYTES_MARK in '"'.join(keys) + '"':
+            return _with_values([map(escape_key, each) for each in dicts], plain)
+        return dicts if plain is values else _with_values(dicts, plain)
+
+    def _by_column(self, cells: list[Any], width: int) -> list[Any]:
+        written = cells
+        for index in range(width):
+            column = cells[index::width]
+            plain = self._column(column)
+            if plain is not column:
+                if written is cells:
+                    written = cells.copy()
+                written[index::width] = plain
+        return written
+
+    def _with_text_keys(self, entries: dict[Any, Any]) -> dict[str, Any]:
+        """Raises `ValueError` if two keys would merge, as `1` and `"1"` would."""
+        names = pydantic_core.to_jsonable_python(dict.fromkeys(entries), fallback=self._simplify)
+        return dict(zip(map(str.__str__, names), entries.values(), strict=True))
+
+    def _objects(self, kind: Any, items: list[Any]) -> list[Any]:
+        shape = shape_of(kind)
+        if shape == "model":
+            return self._column(self._dump_models(items))
+        if shape == "iterator" and self._may_read:
+            if self._kinds is None:
+                raise UnreadError
+            raise unusable("it holds an iterator where no list can be put, such as in a table")
+        if shape == "scalar" and issubclass(kind, SPELLED):
+            if issubclass(kind, BINARY):
+                self._budget.spend(sum(memoryview(each).nbytes for each in items))
+            return list(map(spell, items))
+        if kind is datetime.datetime and {type(each.tzinfo) for each in items} <= _BUILT_IN_ZONES:
+            return items
+        if shape == "record":
+            return self._dicts(list(map(fields_of, items)))
+        if shape == "scalar" and not issubclass(kind, _SIMPLIFIED):
+            return self._column(self._by_pydantic(items))
+        self._check_room(items, shape)
+        return self._column(list(map(from_tabular if shape == "table" else self._simplify, items)))
+
+    def _check_room(self, items: list[Any], shape: str) -> None:
+        """A range or a broadcast array takes no memory until it is listed."""
+        if shape == "table" and hasattr(type(items[0]), "__array__"):
+            count = sum(math.prod(length or 1 for length in each.shape) for each in items)
+        elif shape in ("mapping", "collection"):
+            count = sum(map(len, items))
+        else:
+            return
+        check_size(self._budget.size + ITEM_SIZE * count)
+
+    def _dump_models(self, models: list[Any]) -> list[Any]:
+        if self._kinds is None:
+            raise UnreadError
+        if not self._may_read and "iterator" in map(shape_of, self._kinds):
+            return list(map(self._stand_in, models))
+        if any(map(may_need_spelling, self._kinds)):
+            return [dump_with_types(each, self._simplify) for each in models]
+        return self._by_pydantic(models)
+
+    def _by_pydantic(self, items: list[Any]) -> list[Any]:
+        plain: list[Any] = pydantic_core.to_jsonable_python(items, fallback=self._simplify)
+        return plain
+
+    def _simplify(self, value: Any) -> object:
+        """One step nearer to plain JSON, for what pydantic does not know or would write wrongly."""
+        kind: Any = type(value)
+        shape = shape_of(kind)
+        if shape == "table":
+            return from_tabular(value)
+        if isinstance(value, enum.Enum):
+            return value.value
+        if shape == "mapping":
+            return entries_of(value)
+        if shape == "collection":
+            return list(value)
+        if shape == "record":
+            return fields_of(value)
+        for base, convert in _SCALARS.items():
+            if isinstance(value, base):
+                return convert(value)
+        if isinstance(value, Image):
+            self.has_images = True
+            return repr(value)
+        return self._stand_in(value)
+
+    def _stand_in(self, value: object) -> str:
+        self._budget.check_cancelled()
+        self.stand_ins[type(value).__name__] = None
+        return safe_repr(value)
 
 
-def writes_itself(value: object) -> bool:
-    """Whether it has a serializer of its own, which may hide or change any of its fields."""
-    return hasattr(value, "__pydantic_serializer__")
+_SCALARS: dict[Any, Any] = {
+    str: str.__str__,
+    UserString: str,
+    PurePath: str,
+    numbers.Integral: int,
+    numbers.Real: float,
+    numbers.Complex: complex,
+}
+_SIMPLIFIED = (*_SCALARS, enum.Enum, io.IOBase)  # pydantic would use up a file
 
 
-@functools.lru_cache(256)
-def _base64_serializer(model: Any) -> Any:
-    """The class's own would refuse bytes that are not UTF-8."""
-    config: Any = {"ser_json_bytes": "base64", "ser_json_inf_nan": "constants"}
-
-    def configured(node: Any) -> Any:
-        if type(node) is not dict:
-            return type(node)(map(configured, node)) if type(node) in (list, tuple) else node
-        node = {key: configured(item) for key, item in node.items()}
-        if node.get("type") in ("model", "dataclass", "typed-dict"):
-            node["config"] = config | node.get("config", {})
-        return node
-
-    schema = configured(model.__pydantic_core_schema__)
-    return pydantic_core.SchemaSerializer(schema, config, _use_prebuilt=False)
-
-
-def _with_bytes(as_json: Any, as_python: Any) -> object:
-    """A model's JSON form, with bytes wherever it has only their base64."""
-    if isinstance(as_python, BINARY):
-        return as_python if as_json == base64.urlsafe_b64encode(as_python).decode() else as_json
-    if isinstance(as_json, dict) and isinstance(as_python, dict):
-        # Keys that are not strings are spelled differently, but keep their order.
-        by_key = dict(zip(as_json, as_python.values(), strict=False)) | as_python
-        return {key: _with_bytes(item, by_key.get(key)) for key, item in as_json.items()}
-    if isinstance(as_json, list) and isinstance(as_python, SEQUENCES) and len(as_json) == len(as_python):
-        return list(map(_with_bytes, as_json, as_python))
-    return as_json
-
-
-def describe_binary(data: bytes) -> str:
-    return f"<{len(data):,} bytes of binary data>"
-
-
-def _bytes_as_text(data: bytes) -> str:
+def safe_repr(value: object) -> str:
     try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return describe_binary(data)
+        return repr(value)
+    except Exception:
+        return f"<{type(value).__name__} that cannot be shown>"
 
 
-def dump(value: object, fallback: Convert | None = None) -> bytes:
-    try:
-        return pydantic_core.to_json(value, fallback=fallback)
-    except (pydantic_core.PydanticSerializationError, UnicodeEncodeError) as error:
-        if "surrogates" not in str(error):
-            raise
-    # A file's name may hold lone surrogates, which only the standard library will write.
-    default = functools.partial(pydantic_core.to_jsonable_python, fallback=fallback)
-    return json.dumps(value, default=default, separators=(",", ":")).encode()
+def _with_values(keys: list[Any], values: list[Any]) -> list[Any]:
+    """A dict for each run of keys, filled from `values` in order."""
+    return list(map(dict, map(zip, keys, repeat(iter(values)))))
+
+
+def _joined(lists: Iterable[Iterable[Any]]) -> list[Any]:
+    return functools.reduce(operator.iadd, lists, [])

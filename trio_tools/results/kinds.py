@@ -1,0 +1,91 @@
+"""What counts as a collection, a record or an iterator, and how much of them a value may hold."""
+
+import array
+import dataclasses
+import functools
+import io
+import time
+from collections import OrderedDict, UserString
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
+from types import SimpleNamespace
+from typing import Any
+
+from .conversions import BINARY, is_tabular
+from .reply import ToolError
+
+MAX_SIZE = 256 * 2**20
+"""A value's size is the length of its text and bytes, and `ITEM_SIZE` more for each item."""
+ITEM_SIZE = 32
+_GRACE = 0.025  # a value that is read within this time is kept, even if its call has ended
+
+
+def unusable(reason: str) -> ToolError:
+    return ToolError(f"The tool ran, but its result cannot be used: {reason}.", kind="invalid_output")
+
+
+def check_size(size: int) -> None:
+    if size > MAX_SIZE:
+        raise unusable(f"it is over the limit of {MAX_SIZE // 2**20} MiB. Ask for less at once")
+
+
+class Budget:
+    """The size and the time that one pass over a value has taken."""
+
+    def __init__(self, cancelled: Callable[[], bool] | None) -> None:
+        self.size = 0
+        self._cancelled = cancelled
+        self._next_check = time.monotonic() + _GRACE
+
+    def spend(self, size: int) -> None:
+        self.size += size
+        check_size(self.size)
+
+    def check_cancelled(self) -> None:
+        if self._cancelled is not None and time.monotonic() > self._next_check:
+            self._next_check = time.monotonic() + _GRACE
+            if self._cancelled():
+                raise unusable("the call ended while it was being read")
+
+
+@functools.lru_cache(1024)
+def shape_of(kind: Any) -> str:
+    """One of `table`, `iterator`, `model`, `record`, `mapping`, `collection` and `scalar`."""
+    if is_tabular(kind):
+        return "table"
+    if issubclass(kind, (str, UserString, io.IOBase, *BINARY)):  # a tool that returns a file means the object
+        return "scalar"
+    if issubclass(kind, Iterator):
+        return "iterator"
+    if hasattr(kind, "__pydantic_fields__"):
+        return "model"
+    if issubclass(kind, Mapping):
+        return "mapping"
+    if issubclass(kind, (Sequence, Set, MappingView, array.array)):
+        return "collection"
+    if dataclasses.is_dataclass(kind) or kind is SimpleNamespace:
+        return "record"
+    return "scalar"
+
+
+def entries_of(mapping: Any) -> dict[Any, Any]:
+    """All that `mapping` holds. A subclass of dict may show less: a multi-dict, one value for each key."""
+    if isinstance(mapping, dict) and not isinstance(mapping, OrderedDict):
+        return dict(dict.items(mapping))
+    return dict(mapping)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """The fields of a record or a model."""
+    kind: Any = type(record)
+    if kind is SimpleNamespace:
+        return dict(vars(record))
+    fields = {name: getattr(record, name, None) for name in _field_names(kind)}
+    fields.update(getattr(record, "__pydantic_extra__", None) or ())
+    return fields
+
+
+@functools.lru_cache(1024)
+def _field_names(kind: Any) -> list[str]:
+    if shape_of(kind) == "model":
+        return [name for name, field in kind.__pydantic_fields__.items() if not field.exclude]
+    return [field.name for field in dataclasses.fields(kind)]
