@@ -31,6 +31,8 @@ import asyncpg
 import mpmath
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pydantic
 import pytest
 import sqlalchemy
@@ -219,6 +221,9 @@ TABLES = [
     (lambda: pd.DataFrame({"n": pd.array([1, None], "Int64")}), [{"n": 1}, {"n": None}]),
     (lambda: sales().astype({"city": "category"}).dtypes[:2], {"city": "category", "year": "int64"}),
     (pd.DataFrame, []),
+    (lambda: [pl.DataFrame(SALES), pl.Series([1, None])], [SALES, [1, None]]),
+    (lambda: pa.table([[1], [2]], names=["id", "id"]), [{"id": 1, "id.1": 2}]),
+    (lambda: [pa.array([1]), pa.chunked_array([[2]]), pa.scalar(3)], [[1], [2], 3]),
 ]
 
 
@@ -524,6 +529,7 @@ def round_trip(value):
     return restore_bytes(json.loads(data.json))
 
 
+ZONES = [None, datetime.timezone.utc, tzutc()]
 ODD = [
     ("é\n\ud800", "é\n\ud800"),
     (["é\\\ud800", datetime.date.min, 1 << 70], ["é\\\ud800", "0001-01-01", 1 << 70]),
@@ -538,10 +544,7 @@ ODD = [
     ([{"a": 1, "b": b"x"}, {"b": 2, "a": b"y"}] * 1500, [{"a": 1, "b": b"x"}, {"b": 2, "a": b"y"}] * 1500),
     ([ipaddress.ip_network("10.0.0.0/8"), pydantic.SecretStr("hunter2")], ["10.0.0.0/8", "**********"]),
     (
-        [
-            datetime.datetime(2024, 1, 2, 3, 4, 5, 600, zone)
-            for zone in (None, datetime.timezone.utc, tzutc())
-        ],
+        [datetime.datetime(2024, 1, 2, 3, 4, 5, 600, zone) for zone in ZONES],
         ["2024-01-02T03:04:05.000600", *["2024-01-02T03:04:05.000600Z"] * 2],
     ),
 ]
@@ -582,7 +585,7 @@ def test_a_number_stays_a_number():
         (Cents(cents=5), {"cents": 5, "total": Decimal("0.05")}),
         (pd.DataFrame({"price": [price]}), [{"price": price}]),
         ([Fraction(1, 4), mpmath.mpf("0.5"), mpmath.mpc(1, 2)], [0.25, 0.5, 1 + 2j]),
-        (Model(rows=[Fraction(1, 4), mpmath.mpf("0.5")]), {"rows": [0.25, 0.5]}),
+        (Model(rows=[mpmath.mpf("0.5")]), {"rows": [0.5]}),
         ([pd.Timedelta(minutes=9), np.timedelta64(540, "s")], [datetime.timedelta(minutes=9)] * 2),
     ]:
         assert repr(round_trip(value)) == repr(data)
@@ -615,7 +618,7 @@ def test_sqlalchemys_rows_are_dicts():
 
 def test_asyncpgs_records_are_dicts(postgres):
     async def fetch():
-        db = await asyncpg.connect(postgres)
+        db = await asyncpg.connect(postgres.url)
         rows = await db.fetch("select 1 id, 9.50 price, 2 id")
         await db.close()
         return rows

@@ -20,14 +20,6 @@ SPELLED = (*BINARY, decimal.Decimal, complex, datetime.timedelta)
 """As plain strings, these would be added and compared wrongly with no error."""
 _BYTES_KEY = "$bytes"
 _LIKE_BYTES_KEY = re.compile(r"\$+bytes").fullmatch
-_TABULAR = {
-    "sqlite3": ["Row"],
-    "asyncpg": ["Record"],
-    "sqlalchemy.engine": ["Row"],
-    "numpy": ["generic", "ndarray", "dtype"],
-    "pandas": ["DataFrame", "Series", "Index", "Period", "Interval"],
-    "pandas.api.extensions": ["ExtensionArray", "ExtensionDtype"],
-}
 _MAX_EXPONENT = 10_000
 _MISSING = ("NAType", "NaTType")
 
@@ -85,28 +77,30 @@ def restore_bytes(parsed: Any) -> Any:
     return parsed
 
 
-@functools.lru_cache(1024)
 def is_tabular(kind: Any) -> bool:
-    """Whether `from_tabular` takes this type. A package that nobody has imported has made no value."""
-    bases = [getattr(sys.modules.get(module), name, ()) for module in _TABULAR for name in _TABULAR[module]]
-    return issubclass(kind, tuple(bases)) or kind.__name__ in _MISSING
+    """Whether `from_tabular` takes this type."""
+    return _converter(kind) is not None
 
 
 def from_tabular(value: Any) -> Any:
-    """A database's row, or a value of numpy or pandas, as Python's own lists, dicts and scalars."""
-    kind = type(value)  # a frame answers for its columns' names too
+    """A database's row, a table or an array, as Python's own lists, dicts and scalars."""
+    kind: Any = type(value)
+    return _converter(kind)(value)
+
+
+@functools.lru_cache(1024)
+def _converter(kind: Any) -> Any:
     if kind.__name__ in _MISSING:
-        return None
-    if hasattr(kind, "_fields") or (hasattr(kind, "keys") and not hasattr(kind, "isna")):
-        names = value._fields if hasattr(kind, "_fields") else tuple(value.keys())
-        return dict(zip(_distinct(names), value, strict=True))
-    if hasattr(kind, "columns"):
-        return _frame_rows(value, _is_positions(value.index))
-    if hasattr(kind, "isna"):
-        return _series(value) if hasattr(kind, "index") else _cells(value)
-    if hasattr(kind, "dtype"):
-        return _array(value)
-    return str(value)
+        return lambda value: None
+    for module, names, convert in _TABULAR:
+        # A package that nobody has imported has made no value.
+        if issubclass(kind, tuple(getattr(sys.modules.get(module), name, ()) for name in names.split())):
+            return convert
+    return None
+
+
+def _row(names: Iterable[str], cells: Iterable[object]) -> dict[str, object]:
+    return dict(zip(_distinct(tuple(names)), cells, strict=True))
 
 
 def _frame_rows(frame: Any, without_index: bool) -> list[dict[str, object]]:
@@ -159,6 +153,10 @@ def _array(array: Any) -> object:
     return array.tolist()
 
 
+def _arrow_rows(table: Any) -> object:
+    return table.rename_columns(_distinct(tuple(table.column_names))).to_pylist()
+
+
 def _column_name(name: object) -> str:
     return ".".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name)
 
@@ -174,3 +172,23 @@ def _distinct(names: tuple[str, ...]) -> list[str]:
             key = f"{name}.{repeats}"
         keys[key] = None
     return list(keys)
+
+
+_TABULAR: list[tuple[str, str, Callable[[Any], object]]] = [
+    ("sqlite3", "Row", lambda row: _row(row.keys(), row)),
+    ("asyncpg", "Record", lambda row: _row(row.keys(), row)),
+    ("sqlalchemy.engine", "Row", lambda row: _row(row._fields, row)),
+    ("numpy", "generic ndarray", _array),
+    ("numpy", "dtype", str),
+    ("pandas", "DataFrame", lambda frame: _frame_rows(frame, _is_positions(frame.index))),
+    ("pandas", "Series", _series),
+    ("pandas", "Index", _cells),
+    ("pandas", "Period Interval", str),
+    ("pandas.api.extensions", "ExtensionArray", _cells),
+    ("pandas.api.extensions", "ExtensionDtype", str),
+    ("polars", "DataFrame", lambda frame: frame.to_dicts()),
+    ("polars", "Series", lambda series: series.to_list()),
+    ("pyarrow", "Table RecordBatch", _arrow_rows),
+    ("pyarrow", "Array ChunkedArray", lambda array: array.to_pylist()),
+    ("pyarrow", "Scalar", lambda scalar: scalar.as_py()),
+]
