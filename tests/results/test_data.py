@@ -28,6 +28,7 @@ from http import HTTPStatus
 from typing import Annotated, Any
 
 import asyncpg
+import duckdb
 import mpmath
 import numpy as np
 import pandas as pd
@@ -221,6 +222,7 @@ TABLES = [
     (lambda: pd.DataFrame({"n": pd.array([1, None], "Int64")}), [{"n": 1}, {"n": None}]),
     (lambda: sales().astype({"city": "category"}).dtypes[:2], {"city": "category", "year": "int64"}),
     (pd.DataFrame, []),
+    (lambda: duckdb.connect().sql("select 1 id, 'x' as name"), [{"id": 1, "name": "x"}]),
     (lambda: [pl.DataFrame(SALES), pl.Series([1, None])], [SALES, [1, None]]),
     (lambda: pa.table([[1], [2]], names=["id", "id"]), [{"id": 1, "id.1": 2}]),
     (lambda: [pa.array([1]), pa.chunked_array([[2]]), pa.scalar(3)], [[1], [2], 3]),

@@ -186,6 +186,7 @@ _TABULAR: list[tuple[str, str, Callable[[Any], object]]] = [
     ("pandas", "Period Interval", str),
     ("pandas.api.extensions", "ExtensionArray", _cells),
     ("pandas.api.extensions", "ExtensionDtype", str),
+    ("duckdb", "DuckDBPyRelation", lambda query: [_row(query.columns, row) for row in query.fetchall()]),
     ("polars", "DataFrame", lambda frame: frame.to_dicts()),
     ("polars", "Series", lambda series: series.to_list()),
     ("pyarrow", "Table RecordBatch", _arrow_rows),

@@ -176,8 +176,8 @@ class Writer:
 
     def _check_room(self, items: list[Any], shape: str) -> None:
         """A range or a broadcast array takes no memory until it is listed."""
-        if shape == "table" and hasattr(type(items[0]), "__array__"):
-            count = sum(math.prod(length or 1 for length in getattr(each, "shape", ())) for each in items)
+        if shape == "table" and hasattr(type(items[0]), "shape"):
+            count = sum(math.prod(length or 1 for length in each.shape) for each in items)
         elif shape in ("mapping", "collection"):
             count = sum(map(len, items))
         else:
