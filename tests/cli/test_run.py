@@ -5,6 +5,9 @@ import sys
 
 import pytest
 
+from tests.support.processes import needs_landlock
+from trio_tools.cli import main
+
 COMMAND = [sys.executable, "-m", "trio_tools"]
 TOOLS = """
 import trio
@@ -98,7 +101,6 @@ def test_a_program_as_editors_save_it(run, tmp_path, saved):
         (["-", "--tools", "wide.py"], "cannot import"),
         (["-", "--tools", "mine:ad"], "did you mean 'add'"),
         (["-", "--tools", "mine:number"], "not a tool"),
-        (["-", "--timeout", "-1"], "timeout"),
         (["-", "--mcp", "absent.json"], "absent.json"),
     ],
 )
@@ -108,6 +110,38 @@ def test_bad_usage_names_the_cause(run, tmp_path, arguments, cause):
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr
     assert "trio_tools/cli" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--timeout -1", "--timeout: give a number of seconds"),
+        ("--tool-timeout 5s", "--tool-timeout: give a number of seconds"),
+        ("--compute-time nan", "--compute-time: give a number of seconds"),
+        ("--stall-after -1", "--stall-after: give a number of seconds"),
+        ("--package scikit-learn", "--package: give one name"),
+        ("--read-only absent", "--read-only: 'absent' does not exist"),
+        ("--workspace program.py", "--workspace: 'program.py' is not a folder"),
+        (
+            "--engine monty --workspace out",
+            "--engine monty has no packages or files, so it cannot take --workspace",
+        ),
+        pytest.param(
+            f"--workspace {sys.prefix}", "--workspace: the workspace cannot be", marks=needs_landlock
+        ),
+    ],
+)
+def test_errors_name_flags(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "program.py").touch()
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main(["run", "program.py", *arguments.split()]))
+    assert message in capsys.readouterr().err
+
+
+def test_silence_ends_a_call(run):
+    done = run("-", "--tools", "mine", "--stall-after", "0.1", "--json", program="await tools.hang()")
+    assert json.loads(done.stdout)["calls"][0]["status"] == "stalled"
 
 
 def test_ctrl_c_is_an_interrupt(run, tmp_path):
@@ -124,6 +158,7 @@ def test_ctrl_c_is_an_interrupt(run, tmp_path):
     assert "Traceback" not in errors
 
 
+@pytest.mark.slow
 def test_mcp_servers_from_a_file(run, tmp_path):
     servers = {"mcpServers": {"time": {"command": sys.executable, "args": ["-m", "mcp_server_time"]}}}
     (tmp_path / "servers.json").write_text(json.dumps(servers))
@@ -134,6 +169,7 @@ def test_mcp_servers_from_a_file(run, tmp_path):
     assert "+09:00" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_demo():
     done = subprocess.run([*COMMAND, "demo"], capture_output=True, text=True, timeout=100)
     assert (done.returncode, done.stderr) == (0, "")
