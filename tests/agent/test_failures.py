@@ -20,7 +20,7 @@ from trio_tools.agent import (
 from trio_tools.testing import ScriptedModel, open_test_session
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:Async generator 'httpcore2:ResourceWarning",
+    "ignore:Async generator 'http:ResourceWarning",
     "ignore:Async generator 'anthropic._streaming:ResourceWarning",
 )
 

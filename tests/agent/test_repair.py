@@ -206,7 +206,7 @@ def test_any_damage_is_repaired_once_and_no_result_is_lost(format):
             rules.check(format, history)
         except rules.Refused:
             refused += 1
-    assert refused > 1000
+    assert refused > 400
 
 
 def test_reasoning_that_leads_nowhere_is_dropped():

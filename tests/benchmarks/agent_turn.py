@@ -122,7 +122,7 @@ async def openai_agents():
 
 
 async def per_call(run_sessions):
-    """CPU and wall microseconds for each call. Every session takes `STEPS` steps of one call, then answers."""
+    """CPU and wall microseconds for each call. A session takes `STEPS` steps of one call, then answers."""
     await run_sessions(2)
     gc.collect()
     cpu, wall = time.process_time(), time.perf_counter()
