@@ -70,7 +70,13 @@ async def test_figures_and_images_are_attached():
         "plt.subplots(2, 2)": 1,
         "plt.hist([1, 2, 2])": 1,
         "plt.title('only a title')": 1,
-        "plt.plot([1, 2]); plt.savefig('a.png')": 0,
+        "plt.plot([1, 2]); plt.savefig('a.png')": 1,
+        "plt.plot([1, 2]); plt.savefig('a.png'); plt.close()": 0,
+        "plt.figure(); plt.subplots(); plt.show()": 1,
+        "plt.plot([1, 2]); plt.tight_layout()": 1,
+        "plt.plot([1, 2]); plt.figure(); plt.plot([2, 1]); 1 / 0": 2,
+        "plt.imshow([[1, 2]]); plt.colorbar()": 1,
+        "plt.subplots()[0].show()": 1,
         "Image.new('CMYK', (4, 4)).show()": 1,
         "for n in range(25): Image.new('L', (4, 4), n).show()": 20,
     }
@@ -80,10 +86,19 @@ async def test_figures_and_images_are_attached():
             result = await run(imports + program)
             assert (len(result.images), result.ok) == (count, "1 / 0" not in program), result.text
             assert all(Image.open(io.BytesIO(each.data)).format == "PNG" for each in result.images)
+        undrawable = await run(imports + r"plt.title(r'$\nonsense$'); 1")
+        assert (undrawable.value, undrawable.images) == (1, ())
+        assert "could not be drawn" in undrawable.warnings[0]
         large = await run(f"{imports}Image.new('RGB', (5000, 2500))")
         assert (await size_of(large.images[0].data), large.value) == ((2000, 1000), repr(large.images[0]))
         passed = await run(f"{imports}await tools.size_of(Image.new('RGB', (3000, 2)))")
         assert (value_of(passed), passed.images) == ([3000, 2], ())
+
+
+async def test_a_kept_figure_is_shown_once():
+    async with open_programs(packages=["matplotlib"], keep_state=True) as run:
+        drawn = await run("import matplotlib.pyplot as plt\nfigure = plt.subplots()[0]")
+        assert [len(each.images) for each in (drawn, await run("1"), await run("figure"))] == [1, 0, 1]
 
 
 async def test_a_module_of_the_hosts_gets_its_data_and_lazy_parts_but_not_its_neighbours(

@@ -46,13 +46,14 @@ def reply_for(ending: Ending, callees: Callees, limits: Limits, access: Access) 
     if ending.kind == "memory_limit":
         return _memory_limit(limits, ending.line, ending.traceback)
     if ending.kind == "unknown_tool":
-        return _failed(
-            "unknown_tool", ending.line, callees.no_such_tool(ending.name or ""), "", ending.traceback
-        )
-    kind, hint = _kind_and_hint(ending, callees, access)
-    return _failed(
-        kind, ending.line, f"{ending.type}: {ending.message}".removesuffix(": "), hint, ending.traceback
-    )
+        what = callees.no_such_tool(ending.name or "")
+        kind, hint = ending.kind, ""
+    else:
+        what = f"{ending.type}: {ending.message}".removesuffix(": ")
+        kind, hint = _kind_and_hint(ending, callees, access)
+    if not ending.has_run:
+        hint = f"Nothing ran. {hint}"
+    return _failed(kind, ending.line, what, hint, ending.traceback)
 
 
 def call_limit(limit: str, line: int | None) -> Reply:
@@ -84,7 +85,7 @@ def worker_lost(error: WorkerError, limits: Limits, line: int | None = None) -> 
     if error.kind == "memory_limit":
         return _memory_limit(limits, None, "")
     hints = {
-        "worker_crash": "Try a simpler program, without very deep recursion or ctypes.",
+        "worker_crash": "Try a simpler program, with less data at once and no very deep recursion or ctypes.",
         "sandbox_unavailable": "Nothing ran, and the fault is not the program's.",
     }
     return _failed(error.kind, line, str(error), hints.get(error.kind, ""))

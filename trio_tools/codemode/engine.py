@@ -11,7 +11,7 @@ cap, kept state, holding a virtual clock still, and the wording of diagnostics.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -51,6 +51,8 @@ class Program(NamedTuple):
     """Takes prints, on Trio's thread. It never raises: past the limit, the host cancels the step."""
     show: Callable[[bytes], None] | None = None
     """Takes pictures, as PNG, if the program may make any."""
+    keywords: Mapping[str, Sequence[str]] = {}
+    """By path, for the tools that the source mentions and that refuse any other keyword."""
 
 
 class Request(NamedTuple):
@@ -105,6 +107,8 @@ class Raised:
     """The missing variable, module, or tool (its path after `tools.`)."""
     failure: str | None = None
     """`Response.failure`, if the exception was raised for a response."""
+    has_run: bool = True
+    """False for a mistyped tool or keyword that was found beforehand."""
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ class Run:
 
     async def execute(self, source: str) -> Reply:
         program = Program(source, self._callees.paths, self._callees.functions.keys(), self._write)
+        program = program._replace(keywords=self._callees.catalog.keywords_for(source))
         if self._watch is not None:
             program = program._replace(show=self._show)
             await self._watch.begin(self._worker.pid)

@@ -77,7 +77,9 @@ class WorkerProcess:
             self._server.order(wire.CONTINUE, self._number)
         self._running = self._has_run = True
         self.connection.write, self._show = program.write, program.show
-        fields = pydantic_core.to_json([program.source, program.tools, list(program.functions)])
+        fields = pydantic_core.to_json(
+            [program.source, program.tools, list(program.functions), program.keywords]
+        )
         await self.connection.send(wire.RUN, b"[%a,%b,%b" % (now, self._frozen, fields[1:]))
         return await self._next_step()
 

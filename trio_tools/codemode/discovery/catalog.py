@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,8 +12,9 @@ from ...tools import Tool, aliases, nearest
 from .annotations import FULL
 from .names import to_path
 from .ranking import Ranking
-from .stubs import write_stub
+from .stubs import keywords_of, write_stub
 
+_MENTION = re.compile(r"tools\.([\w.]+)")
 _MAX_PAGE = 50
 _LONGEST_NAME = 1000  # cleaning a name is slow, and runs on the event loop
 
@@ -50,6 +52,12 @@ class Catalog:
             "tools": [self._entry(self._order[position]) for position in ranked[offset:end]],
             "next_offset": end if end < len(ranked) else None,
         }
+
+    def keywords_for(self, source: str) -> dict[str, list[str]]:
+        """All the keywords of each tool that a program mentions, unless it takes any."""
+        mentioned = self.paths.keys() & _MENTION.findall(source)
+        found = {path: keywords_of(self.paths[path]) for path in sorted(mentioned)}
+        return {path: keywords for path, keywords in found.items() if keywords is not None}
 
     def _entry(self, path: str) -> dict[str, str]:
         return {"name": f"tools.{path}", "stub": str(write_stub(path, self.paths[path], FULL))}

@@ -28,6 +28,15 @@ def parameter_names(tool: Tool) -> dict[str, str]:
     return {spelled[name]: name for name in names}
 
 
+def keywords_of(tool: Tool) -> list[str] | None:
+    """Every keyword that a call may have, by either name; `None` if its schema allows others."""
+    schema = _arguments(tool)
+    if schema.get("additionalProperties") is not False or "patternProperties" in schema:
+        return None
+    names = parameter_names(tool)
+    return list(dict.fromkeys([*names, *names.values()]))
+
+
 def write_stub(path: str, tool: Tool, detail: Detail, taken: Container[str] = ()) -> Stub:
     """The stub of the tool at `path`. Its classes have none of the names in `taken`."""
     name = path.rpartition(".")[2]

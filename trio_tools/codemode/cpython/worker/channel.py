@@ -70,7 +70,7 @@ class PretendHost(Channel):
     """Sends one program and answers its calls, for rehearsing before any real one."""
 
     def __init__(self, program: str) -> None:
-        self._next = [0.0, False, program, ["echo"], ["search_tools"]]
+        self._next = [0.0, False, program, ["echo"], ["search_tools"], {"echo": ["value"]}]
 
     def send(self, kind: bytes, payload: bytes) -> None:
         calls = json.loads(payload)[0]

@@ -1,6 +1,7 @@
 """Compiles a program as a module that may `await` and `return`, and whose last expression is its value."""
 
 import ast
+from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,8 +23,11 @@ class Compiled(NamedTuple):
     uncalled: list[tuple[int, str]]
 
 
-def compile_program(source: str, filename: str, *, keep_globals: bool) -> Compiled:
+def compile_program(
+    source: str, filename: str, check: Callable[[ast.Module], None], *, keep_globals: bool
+) -> Compiled:
     tree = ast.parse(source, filename)
+    check(tree)
     statements = _top_level(tree.body)
     returns = [statement for statement in statements if isinstance(statement, ast.Return)]
     givers = returns + (_block_ending_in_expression(tree.body) or [])[-1:]

@@ -9,6 +9,7 @@ from typing import Any
 from .calls import ToolError
 from .places import calling_frame, in_program, parked_frame, source_of
 from .toolbox import UnknownToolError, UnknownToolImportError
+from .typos import TypoError
 from .values import UnusableValueError
 
 _MAX_MESSAGE = 10_000
@@ -24,6 +25,15 @@ def unparsable(error: Exception) -> dict[str, Any]:
         line, message = error.lineno, error.msg
         shown = "".join(traceback.format_exception_only(error)[:-1])[:_MAX_MESSAGE]
     return _raised("parse_error", error, message, line=line, traceback=shown)
+
+
+def mistyped(typo: TypoError, keywords: dict[str, list[str]]) -> dict[str, Any]:
+    details = {"line": typo.node.lineno, "name": typo.path[:200], "has_run": False}
+    if typo.keyword is None:
+        return _raised("unknown_tool", typo, "", **details)
+    known = ", ".join(keywords[typo.path]) or "none"
+    error = ToolError(f"tools.{typo.path} has no parameter {typo.keyword!r}. It takes: {known}.")
+    return _raised("uncaught_exception", error, _message(error), failure="invalid_input", **details)
 
 
 def uncaught(error: BaseException, filename: str, value_line: int | None) -> dict[str, Any]:

@@ -71,6 +71,8 @@ class Packages:
         os.environ["SLURM_MEM_PER_NODE"] = f"{memory // 2 // 2**20}M"  # past this, DuckDB spills to files
         if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
             mallopt(_M_ARENA_MAX, 1)  # or glibc reserves 64 MiB for each thread
+        # Without a file, DuckDB would take this for a notebook and print progress bars.
+        sys.modules["__main__"].__file__ = "program"
         finder: Any = self
         sys.meta_path.append(finder)
         for name in self._names:

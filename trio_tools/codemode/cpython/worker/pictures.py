@@ -1,9 +1,10 @@
 """Sends matplotlib's figures and PIL's images to the host, which attaches them to the result."""
 
 import contextlib
+import importlib
 import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 _LONGEST_SIDE = 2000  # no model looks closer, and the worst PNG of that size still fits a frame
@@ -14,7 +15,7 @@ class Pictures:
     def __init__(self, send: Callable[[bytes], None]) -> None:
         self._send = send
         self._sent: set[int] = set()
-        self._in_value: dict[int, str] | None = None
+        self._in_value: dict[int, tuple[object, str]] | None = None  # holding a picture keeps its id its own
 
     def install(self) -> None:
         """Take the place of a screen."""
@@ -25,7 +26,12 @@ class Pictures:
         if image := sys.modules.get("PIL.Image"):
             image.Image.show = lambda image, *args, **kwargs: self._show(image)
 
-    def forget(self) -> None:
+    def finish(self, warn: Callable[[None, str], None]) -> None:
+        """Show the figures that are still open, as a notebook does after a cell."""
+        try:
+            self._show_figures()
+        except Exception as error:
+            warn(None, f"A figure could not be drawn: {type(error).__name__}: {error}")
         self._sent.clear()
 
     @contextlib.contextmanager
@@ -39,19 +45,27 @@ class Pictures:
 
     def convert(self, value: object) -> object:
         """In the value, a picture is attached and described. As an argument, it is the bytes of a PNG."""
-        if (picture := _picture_of(value)) is None:
-            return NotImplemented
+        picture = _picture_of(value)
         if self._in_value is None:
-            return _as_png(picture)
+            return NotImplemented if picture is None else _as_png(picture)
+        if picture is None:
+            return f"<{type(value).__name__}>" if _is_left_by_plotting(value) else NotImplemented
         if id(picture) not in self._in_value:
-            self._in_value[id(picture)] = self._attach(picture)
-        return self._in_value[id(picture)]
+            self._in_value[id(picture)] = picture, self._attach(picture)
+            if hasattr(picture, "savefig"):
+                importlib.import_module("matplotlib.pyplot").close(picture)
+        return self._in_value[id(picture)][1]
 
     def _show_figures(self) -> None:
-        pyplot = sys.modules["matplotlib.pyplot"]
-        for number in pyplot.get_fignums():
-            self._attach(pyplot.figure(number))
+        pyplot = sys.modules.get("matplotlib.pyplot")
+        if pyplot is None:
+            return
+        figures = [pyplot.figure(number) for number in pyplot.get_fignums()]
         pyplot.close("all")
+        for figure in figures:
+            # `plt.figure(); df.plot()` leaves a blank one.
+            if figure.get_children() != [figure.patch]:
+                self._attach(figure)
 
     def _show(self, picture: Any) -> None:
         self._attach(picture)
@@ -65,12 +79,22 @@ class Pictures:
 
 
 def _picture_of(value: Any) -> Any:
-    """Any part of a figure stands for it, since a program often ends in `df.plot()` or `plt.title(...)`."""
+    """Whatever belongs to a figure stands for it, since a program often ends in `df.plot()` or the like."""
     if (image := sys.modules.get("PIL.Image")) and isinstance(value, image.Image):
         return value
     if (artist := sys.modules.get("matplotlib.artist")) and isinstance(value, artist.Artist):
         return value.figure and value.figure.figure  # the first may be a subfigure
+    if (objects := sys.modules.get("seaborn.objects")) and isinstance(value, objects.Plot):
+        png, _ = value._repr_png_()
+        return sys.modules["PIL.Image"].open(io.BytesIO(png))
+    if type(value).__module__.startswith(("seaborn.", "sklearn.")):  # a grid, or a display
+        return getattr(value, "figure", None) or getattr(value, "figure_", None)
     return None
+
+
+def _is_left_by_plotting(value: object) -> bool:
+    """Such as the value of `plt.colorbar()`, which must not fail a program that ends with it."""
+    return type(value).__module__.startswith("matplotlib.") and not isinstance(value, Collection)
 
 
 def _as_png(picture: Any, longest_side: int = sys.maxsize) -> bytes:

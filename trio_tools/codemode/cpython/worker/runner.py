@@ -29,6 +29,7 @@ from .packages import Packages
 from .pictures import Pictures
 from .places import FILENAME_PREFIX, calling_line, remember_source
 from .toolbox import Toolbox
+from .typos import TypoError
 from .values import CONVERTERS, encode
 
 _RESERVE = 8 * 2**20
@@ -106,17 +107,18 @@ class Runner:
     def _run_program(self, variables: dict[str, Any], filename: str) -> None:
         self._streams.restore()
         self._generators.watch()
-        self._pictures.forget()
         self._loop.set_exception_handler(self._loose_ends.on_loop_error)
         self._ending, self._value_is_optional = None, False
         self._filename = self._loose_ends.filename = filename
-        now, frozen, source, paths, functions = self._host.receive_json()
+        now, frozen, source, paths, functions, keywords = self._host.receive_json()
         self._loop.set_time(now, frozen)
         self._wall_clock.synchronize(frozen)
-        variables.update(self._toolbox.stock(paths, functions))
+        variables.update(self._toolbox.stock(paths, functions, keywords))
         remember_source(filename, source)
         try:
-            compiled = compile_program(source, filename, keep_globals=self._keep_state)
+            compiled = compile_program(source, filename, self._toolbox.check, keep_globals=self._keep_state)
+        except TypoError as typo:
+            self._end(endings.mistyped(typo, keywords))
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             self._end(endings.unparsable(error))
         else:
@@ -138,6 +140,7 @@ class Runner:
                 self._generators.finish(only_dropped=self._keep_state)
             self._loose_ends.check_failures(loop.task_lines)
             self._loose_ends.check_leftovers(list(variables.values()))
+        self._pictures.finish(self._loose_ends.warn)
         for line, name in compiled.uncalled:
             self._loose_ends.warn(line, f"{name}() was defined but never called, so it did not run.")
 

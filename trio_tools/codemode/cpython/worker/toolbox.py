@@ -1,10 +1,12 @@
 """The `tools` object, which is also importable as a package."""
 
+import ast
 import sys
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import Coroutine, Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from . import typos
 from .calls import EXCEPTIONS, Calls
 from .places import calling_line
 
@@ -28,14 +30,24 @@ class Toolbox:
         self.calls = calls
         self._paths: frozenset[str] = frozenset()
         self._globals: dict[str, Any] = {}
+        self._keywords: dict[str, list[str]] = {}
 
-    def stock(self, paths: Iterable[str], functions: Iterable[str]) -> dict[str, Any]:
+    def stock(self, paths: list[str], functions: list[str], keywords: dict[str, list[str]]) -> dict[str, Any]:
         """Return the globals through which a program reaches the host."""
         self._paths = frozenset(paths)
+        self._keywords = keywords
         self._globals = {**EXCEPTIONS, **{name: Node(self, name) for name in functions}}
         root: Any = Node(self, "tools")
         sys.modules["tools"] = root
         return {"tools": root, **self._globals}
+
+    def check(self, program: ast.Module) -> None:
+        typos.check(program, self._has, self._keywords)
+
+    def _has(self, path: str) -> bool:
+        if path in self._paths or path.partition(".")[0] in self._globals:
+            return True
+        return bool(self.children(f"tools.{path}"))
 
     def children(self, name: str) -> list[str]:
         prefix = f"{name}.".removeprefix("tools.")

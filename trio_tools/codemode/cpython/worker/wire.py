@@ -19,7 +19,7 @@ NEED = b"N"  # worker: ["module" or "zone" or "zones", name]
 PLACE = b"W"  # worker: the line that the program is at, or null
 PICTURE = b"I"  # worker: a PNG to attach to the result
 ENTER = b"e"  # host: this byte alone, with the workspace's descriptor. With files, it comes before READY.
-RUN = b"r"  # host: [now, frozen, source, tool paths, function names]
+RUN = b"r"  # host: [now, frozen, source, tool paths, function names, keywords by tool path]
 RESUME = b"a"  # host: [now, frozen, [[id, failure, value], ...]]; a failure has [message, value]
 FOUND = b"f"  # host: what was needed, marshalled
 
