@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import decimal
+import fractions
 import math
 
 import pydantic
@@ -11,7 +12,7 @@ from tests.codemode.harness import ending_of, open_programs, outcomes, run_once,
 from trio_tools.results import ErrorInfo, Image, Reply
 
 PRELUDE = """
-import collections, dataclasses, datetime as dt, decimal, enum, uuid
+import collections, dataclasses, datetime as dt, decimal, enum, fractions, uuid
 Point = dataclasses.make_dataclass("Point", ["x"])
 Color = enum.Enum("Color", {"RED": "red"})
 """
@@ -20,7 +21,10 @@ LEAVING = {
     "(1, (2,))": [1, [2]],
     "dt.date(2024, 1, 2)": "2024-01-02",
     "dt.timedelta(minutes=1)": 60,
-    "decimal.Decimal('1.10')": "1.10",
+    "decimal.Decimal('1.10')": decimal.Decimal("1.10"),
+    "{decimal.Decimal('1.10'): 1j}": {"1.10": 1j},
+    "fractions.Fraction(1, 4)": 0.25,
+    "{'$bytes': '1', 'as': 'decimal'}": {"$bytes": "1", "as": "decimal"},
     "Point({1})": {"x": [1]},
     "Color.RED": "red",
     "'é'.encode()": "é".encode(),
@@ -57,6 +61,7 @@ async def test_values_that_cannot_leave_say_why():
         "[[]] * 1_000_001": "1,000,000 lists",
         "__import__('functools').reduce(lambda x, _: [x], range(300), 0)": "nested",
         "10**5000": "digits",
+        "__import__('fractions').Fraction(10**400)": "too large",
     }
     async with open_programs() as run:
         for expression, reason in reasons.items():
@@ -87,8 +92,38 @@ async def test_results_arrive_as_plain_data():
         point = dataclasses.make_dataclass("Point", ["x"])(1)
         return [User(born="2024-01-02"), point, (1,), {2}, decimal.Decimal("1.10"), b"hi", {1: math.inf}]
 
-    expected = "[{'born': '2024-01-02'}, {'x': 1}, [1], [2], '1.10', b'hi', {'1': inf}]"
+    expected = "[{'born': '2024-01-02'}, {'x': 1}, [1], [2], Decimal('1.10'), b'hi', {'1': inf}]"
     assert value_of(await run_once("repr(await tools.mixed())", mixed)) == expected
+
+
+async def test_numbers_stay_numbers_on_the_way_in_and_back():
+    class Line(pydantic.BaseModel):
+        price: decimal.Decimal
+        took: datetime.timedelta
+
+    async def lines() -> list[Line]:
+        return [Line(price="9.50", took=9 * 60), Line(price="100.25", took=10 * 60)]
+
+    async def share():
+        return fractions.Fraction(1, 4)
+
+    async def kinds(exact: decimal.Decimal, rough: float, whole: int, text: str) -> str:
+        return repr([exact, rough, whole, text])
+
+    program = """
+        rows = await tools.lines()
+        prices = [row["price"] for row in rows]
+        total = sum(prices)
+        print(await tools.kinds(total, total, total * 4, total))
+        [total, max(prices), max(row["took"] for row in rows), 2 * await tools.share()]
+    """
+    async with open_programs(lines, share, kinds) as run:
+        result = await run(program)
+        stub = value_of(await run("(await search_tools('lines'))['tools'][0]['stub']"))
+    assert value_of(result) == [decimal.Decimal("109.75"), decimal.Decimal("100.25"), 600, 0.5]
+    assert result.output == "[Decimal('109.75'), 109.75, 439, '109.75']\n"
+    assert "price: Decimal" in stub
+    assert "took: timedelta" in stub
 
 
 async def test_a_result_that_is_not_data_is_invalid_output():

@@ -35,9 +35,6 @@ def spell(value: Any) -> dict[str, str]:
     return {_BYTES_KEY: base64.b64encode(bytes(value)).decode()}
 
 
-spell_bytes = spell
-
-
 def _read_decimal(text: str) -> decimal.Decimal:
     number = decimal.Decimal(text)
     if abs(number.adjusted()) > _MAX_EXPONENT:

@@ -36,7 +36,8 @@ trio_tools.processes.sweep_scratch_folders(sys.argv[1])
 """
 _PACKAGE_NOTES = {
     "pandas": "A DataFrame crosses as a list of rows.",
-    "matplotlib": "`plt.show()`, or a figure as the value, shows you the chart.",
+    "matplotlib": "Charts are shown to you as in a notebook.",
+    "seaborn": "Charts are shown to you as in a notebook.",
     "PIL": "A PIL image as the value is shown to you.",
 }
 
@@ -150,10 +151,11 @@ def _language_notes(access: Access) -> list[str]:
         f"It is Python {version} with the standard library{others}; "
         "there are no other packages and no threads.",
         "A failed call raises `ToolError`, or its subclasses `ToolTimeoutError` and `Denied`.",
-        "Values cross as JSON: sets and tuples become lists, dataclasses dicts, dates and decimals strings.",
+        "Values cross as JSON: sets and tuples become lists, dataclasses dicts, dates and dict keys strings. "
+        "A `Decimal` stays one.",
     ]
     tops = {name.partition(".")[0] for name in access.packages}
-    return notes + [note for name, note in _PACKAGE_NOTES.items() if name in tops]
+    return notes + sorted({note for name, note in _PACKAGE_NOTES.items() if name in tops})
 
 
 async def _file_settings(access: Access) -> dict[str, Any]:

@@ -15,7 +15,9 @@ Schema = Mapping[str, Any]
 """In the form that `read_schema` gives."""
 
 _SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
-_TYPING_NAMES = {"Any", "Literal", "NotRequired", "TypedDict"}
+_TYPING_NAMES = {"Any", "Literal", "NotRequired", "TypedDict", "Decimal"}
+# JSON has these as strings, but a Python function's result reaches a program with them intact.
+_NUMBERS = {"decimal": "Decimal", "complex": "complex", "duration": "timedelta", "fraction": "float | str"}
 _BOUNDS = {
     "format": "{}",
     "minimum": ">= {}",
@@ -104,6 +106,11 @@ class Annotator:
         self._open_references: list[str] = []
         self._depth = 0
         self._nodes = 0
+        self._formats = {"binary": "bytes"}
+
+    def keep_numbers(self) -> None:
+        """From here on, annotate what a Python function returns."""
+        self._formats |= _NUMBERS
 
     def annotate(self, schema: object, root: Schema, hint: str) -> str:
         """The annotation for `schema`. `hint` names a class that the schema does not name itself."""
@@ -145,8 +152,8 @@ class Annotator:
             return self._array(schema, root, hint)
         if kind == "object":
             return self._object(as_one_object(schema, root), root, hint)
-        if kind == "string" and schema.get("format") == "binary":
-            return "bytes"
+        if kind == "string":
+            return self._formats.get(schema.get("format", ""), "str")
         return _SCALARS.get(kind, "Any")
 
     def _array(self, schema: Schema, root: Schema, hint: str) -> str:

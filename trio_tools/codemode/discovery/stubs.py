@@ -42,6 +42,8 @@ def write_stub(path: str, tool: Tool, detail: Detail, taken: Container[str] = ()
     name = path.rpartition(".")[2]
     annotator = Annotator(detail, owner=path, taken=taken)
     parameters = ", ".join(_parameters(tool, annotator))
+    if tool.parameters.is_typed:
+        annotator.keep_numbers()
     output = tool.output_schema or {}
     signature = f"async def {name}({parameters}) -> {annotator.annotate(output, output, f'{name} result')}:"
     lines = _documentation(tool) if detail.remarks else [first_sentence(tool.description, 160)]

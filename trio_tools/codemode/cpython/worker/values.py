@@ -1,5 +1,6 @@
 """Values as they cross between a program and the host, in JSON."""
 
+import contextlib
 import dataclasses
 import datetime
 import decimal
@@ -34,6 +35,12 @@ def load_file(name: str, path: str | pathlib.Path) -> Any:
 _conversions = load_file("conversions", pathlib.Path(__file__).parents[3] / "results" / "conversions.py")
 
 
+_SPELLED = (*_conversions.BINARY, decimal.Decimal, complex)
+_SCALARS = (str, int, float, type(None))
+# The end of a key that may not have been a string.
+_CONVERTED_KEY = re.compile(r'":(?:(?<=\d":)|(?<=true":)|(?<=false":)|(?<=null":))')
+
+
 class UnusableValueError(TypeError):
     """A value that cannot leave the sandbox."""
 
@@ -41,84 +48,80 @@ class UnusableValueError(TypeError):
 def decode(data: bytes) -> Any:
     text = data.decode()
     try:
-        parsed = _from_json(text)[0]
+        parsed = json.loads(text)
     except ValueError:  # `int` refuses over 4,300 digits
         parsed = json.loads(text, parse_int=lambda digits: int(decimal.Decimal(digits)))
-    return _conversions.restore_bytes(parsed) if _may_hold_bytes(text) else parsed
-
-
-def _may_hold_bytes(text: str) -> bool:
-    return "$" in text and _conversions.BYTES_MARK in text  # one character is far quicker to find
+    return _conversions.restore_bytes(parsed) if _has_mark(text) else parsed
 
 
 def encode(value: object, what: str) -> bytes:
     try:
         data = _dump(value).encode()
-        if _CONVERTED_KEY.search(data):
-            json.loads(data, object_pairs_hook=_refuse_repeated_keys)
-    except (TypeError, ValueError, RecursionError) as error:
+        if len(data) > wire.MAX_VALUE:
+            raise ValueError(f"{len(data):,} bytes of JSON, and the limit is {wire.MAX_VALUE // 2**20} MiB")
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise UnusableValueError(f"{what} cannot leave the sandbox: {error}") from None
-    if len(data) > wire.MAX_VALUE:
-        raise UnusableValueError(
-            f"{what} cannot leave the sandbox: {len(data):,} bytes of JSON, "
-            f"and the limit is {wire.MAX_VALUE // 2**20} MiB"
-        )
     return data
 
 
 def _dump(value: object) -> str:
-    try:
-        # The encoder never asks about keys. Walking every value for rare keys and bytes would be slow.
-        if not _may_hold_bytes(text := "".join(_to_json(value, 0))):
+    """The encoder shows us no keys, and a walk in Python is several times slower. Few values need one."""
+    with contextlib.suppress(TypeError):
+        text = _to_json(value)
+        if not _has_mark(text) and not _CONVERTED_KEY.search(text):
             return text
-    except TypeError:
-        pass
-    finally:
-        _entered.clear()
-    try:
-        return "".join(_to_json(_mend(value), 0))
-    finally:
-        _entered.clear()
+    return _to_json(_walk(value))
 
 
-def _refuse_repeated_keys(pairs: list[tuple[Any, object]]) -> dict[Any, object]:
-    if len(by_key := dict(pairs)) < len(pairs):
-        raise ValueError("two keys of a dict, such as 1 and '1', would become the same string")
-    return by_key
+def _has_mark(text: str) -> bool:
+    return "$" in text and _conversions.BYTES_MARK in text  # one character is far quicker to find
+
+
+def _walk(value: Any) -> object:
+    """`value` as plain JSON, with keys that are distinct strings."""
+    if isinstance(value, _SCALARS):
+        return value
+    if isinstance(value, dict):
+        plain = {_conversions.escape_key(_key(key)): _walk(item) for key, item in value.items()}
+        if len(plain) < len(value):
+            raise ValueError("two keys of a dict, such as 1 and '1', would become the same string")
+        return plain
+    if isinstance(value, (list, tuple)):
+        return [_walk(item) for item in value]
+    if isinstance(value, _SPELLED):
+        return _conversions.spell(value)
+    return _walk(_simplify(value))
+
+
+def _key(key: object) -> str:
+    if isinstance(key, str):
+        return key
+    if isinstance(key, _SCALARS):
+        return json.dumps(key)
+    if isinstance(key, bytes):
+        return key.decode()
+    if isinstance(key, (decimal.Decimal, complex)):
+        return str(key)
+    simpler = _simplify(key)
+    if isinstance(simpler, (list, tuple, dict)):
+        raise ValueError(f"it has a dict key of type {type(key).__name__}; make the keys strings")
+    return _key(simpler)
 
 
 def _simplify(value: Any) -> object:
+    """One step nearer to plain JSON."""
+    if isinstance(value, _SPELLED):
+        raise TypeError  # these need the walk, which escapes the keys that look like theirs
     for convert in CONVERTERS:
         if (converted := convert(value)) is not NotImplemented:
             return converted
-    if isinstance(value, _BINARY):
-        raise TypeError  # they take the slow way, where keys that look like theirs are escaped
     if _conversions.is_tabular(type(value)):
         return _conversions.from_tabular(value)
-    if isinstance(value, enum.Enum):
-        return value.value
-    if isinstance(value, (datetime.date, datetime.time)):
-        return value.isoformat()
-    if isinstance(value, datetime.timedelta):
-        return value.total_seconds()
-    if isinstance(value, (decimal.Decimal, numbers.Rational, uuid.UUID, pathlib.PurePath, UserString)):
-        return str(value)
-    if isinstance(value, BaseException):
-        return f"{type(value).__name__}: {value}"
-    return _simplify_container(value)
-
-
-def _simplify_container(value: Any) -> object:
+    for kind, convert in _SIMPLIFIED:
+        if isinstance(value, kind):
+            return convert(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, types.SimpleNamespace):
-        return vars(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, (set, frozenset)):
-        return _in_stable_order(value)
-    if isinstance(value, Collection):
-        return list(value)
     if inspect.isawaitable(value):
         raise ValueError(f"it holds a {type(value).__name__} instead of its result; `await` it first")
     if isinstance(value, Iterator):
@@ -133,36 +136,18 @@ def _in_stable_order(items: Set[Any]) -> list[Any]:
         return sorted(items, key=repr)
 
 
-def _mend(value: Any) -> object:
-    """`value` with plain keys, and its bytes spelled out."""
-    if isinstance(value, dict):
-        return _refuse_repeated_keys(
-            [(_conversions.escape_key(_plain_key(key)), _mend(item)) for key, item in value.items()]
-        )
-    if isinstance(value, _BINARY):
-        return _conversions.spell_bytes(value)
-    if isinstance(value, (list, tuple)):
-        return [_mend(item) for item in value]
-    return value if isinstance(value, _SCALARS) else _mend(_simplify(value))
-
-
-def _plain_key(key: object) -> object:
-    plain = key if isinstance(key, (*_SCALARS, *_BINARY)) else _simplify(key)
-    if isinstance(plain, bytes):
-        plain = plain.decode()
-    elif isinstance(plain, (datetime.date, datetime.timedelta)):  # as numpy's own become
-        plain = _simplify(plain)
-    if not isinstance(plain, _SCALARS):
-        raise ValueError(f"it has a dict key of type {type(key).__name__}; make the keys strings")
-    return plain
-
-
-_CONVERTED_KEY = re.compile(rb'":(?:(?<=\d":)|(?<=true":)|(?<=false":)|(?<=null":))')
-_from_json = json.JSONDecoder().raw_decode
-_BINARY = (bytes, bytearray, memoryview)
-_SCALARS = (str, int, float, type(None))
-_entered: dict[int, object] = {}  # the containers being encoded, to tell a cycle
-# JSONEncoder builds one of these for each value, which takes longer than encoding a call.
-_to_json = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
-    _entered, _simplify, json.encoder.encode_basestring, None, ":", ",", False, False, True
-)
+_SIMPLIFIED: list[tuple[Any, Callable[[Any], object]]] = [
+    (enum.Enum, lambda member: member.value),
+    ((datetime.date, datetime.time), lambda when: when.isoformat()),
+    (datetime.timedelta, lambda duration: duration.total_seconds()),
+    (numbers.Integral, int),
+    (numbers.Real, float),
+    (numbers.Complex, complex),
+    ((uuid.UUID, pathlib.PurePath, UserString), str),
+    (BaseException, lambda error: f"{type(error).__name__}: {error}"),
+    (types.SimpleNamespace, vars),
+    (Mapping, dict),
+    ((set, frozenset), _in_stable_order),
+    (Collection, list),
+]
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_simplify).encode
