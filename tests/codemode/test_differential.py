@@ -7,14 +7,19 @@ import pytest
 import trio
 
 from tests.codemode.programs import corpus
-from tests.codemode.test_packages import PACKAGES
+from tests.codemode.test_packages import NATIVE, PACKAGES
 from tests.codemode.test_packages import pytestmark as needs_packages
 from trio_tools.codemode import CodeMode
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the default engine needs Linux")
 
-PROGRAMS = {"plain": corpus.load(), "analysis": corpus.load(corpus.FOLDER / "analysis")}
-MARKS = {"plain": [], "analysis": needs_packages}
+PROGRAMS = {
+    "plain": corpus.load(),
+    "analysis": corpus.load(corpus.FOLDER / "analysis"),
+    "native": corpus.load(corpus.FOLDER / "analysis" / "native"),
+}
+SLOW = [*needs_packages, pytest.mark.slow]
+MARKS = {"plain": [], "analysis": SLOW, "native": SLOW}
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +33,15 @@ def run(tmp_path_factory):
         else:
             preload = [*PACKAGES, "matplotlib.pyplot", "scipy.stats"]
             expected = corpus.run_on_cpython(PROGRAMS[kind], tmp_path_factory.mktemp("cpython"), preload)
-            code_mode = CodeMode(packages=PACKAGES)
+            code_mode = CodeMode(packages=PACKAGES if kind == "analysis" else [*NATIVE, "openpyxl"])
         return expected, trio.run(corpus.run_in_code_mode, PROGRAMS[kind], code_mode)
 
     return both
 
 
 @pytest.mark.parametrize(
-    ("kind", "at_least"), [("plain", 150), pytest.param("analysis", 40, marks=needs_packages)]
+    ("kind", "at_least"),
+    [("plain", 150), pytest.param("analysis", 40, marks=SLOW), pytest.param("native", 30, marks=SLOW)],
 )
 def test_the_programs_are_many_and_each_shows_something(run, kind, at_least):
     assert len(set(PROGRAMS[kind].values())) >= at_least

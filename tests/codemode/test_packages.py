@@ -1,5 +1,6 @@
 """Installed packages in the sandbox: what can be imported, charts, and the usual limits."""
 
+import decimal
 import io
 import os
 import subprocess
@@ -13,10 +14,11 @@ from tests.codemode.harness import ending_of, needs_landlock, open_programs, run
 from tests.codemode.programs import corpus
 
 PACKAGES = ["pandas", "numpy", "matplotlib", "openpyxl", "yaml", "scipy"]
+NATIVE = ["pyarrow", "duckdb", "polars", "sklearn", "seaborn", "xlsxwriter"]
 
 pytestmark = [
     needs_landlock,
-    pytest.mark.skipif(not all(map(find_spec, PACKAGES)), reason="needs the analysis packages"),
+    pytest.mark.skipif(not all(map(find_spec, PACKAGES + NATIVE)), reason="needs the analysis packages"),
 ]
 
 
@@ -54,6 +56,43 @@ async def test_limits_stalls_and_kept_state_hold_under_a_virtual_clock(autojump_
         assert ending_of(await run("import numpy\nnumpy.ones(10**8)")) == ("failed", "memory_limit", 2)
         spin = await run("import numpy\nwhile True: numpy.eye(200) @ numpy.eye(200)")
         assert (*ending_of(spin), spin.elapsed) == ("timeout", "compute_limit", 2, 0)
+
+
+async def test_packages_with_threads_run_under_a_virtual_clock_and_their_tables_cross(autojump_clock):
+    program = """
+        import duckdb, polars as pl, pyarrow.parquet as pq
+        pl.DataFrame({"k": ["a", "a"], "n": [1, 2]}).write_parquet("two.parquet")
+        totals = pl.scan_parquet("two.parquet").group_by("k").sum().collect_async()
+        totals, _ = await asyncio.gather(totals, tools.slow(7))
+        [totals, pq.read_table("two.parquet", columns=["n"]), duckdb.sql("select 9.50 + 100.25 as sum")]
+    """
+    from_a_thread = """
+        import polars as pl
+        call = lambda n: asyncio.run(tools.echo(n))
+        pl.LazyFrame({"n": [1]}).select(pl.all().map_elements(call, pl.Int64)).collect(engine="streaming")
+    """
+    async with open_programs(packages=["duckdb", "polars", "pyarrow"], keep_state=True) as run:
+        for _ in range(2):
+            result = await run(program)
+            expected = [[{"k": "a", "n": 3}], [{"n": 1}, {"n": 2}], [{"sum": decimal.Decimal("109.75")}]]
+            assert (value_of(result), result.elapsed) == (expected, 7)
+        assert ending_of(await run("await asyncio.Event().wait()")) == ("stalled", "stalled", 1)
+        refused = await run(from_a_thread)
+        assert ("thread" in refused.error.message, refused.calls) == (True, ())
+
+
+@pytest.mark.slow
+async def test_what_seaborn_and_sklearn_draw_is_one_picture():
+    programs = [
+        "import pandas, seaborn\nseaborn.pairplot(pandas.DataFrame({'a': [1, 2]}))",
+        "import seaborn.objects as so\nso.Plot(x=[1, 2], y=[1, 2]).add(so.Dot())",
+        "from sklearn import metrics\nmetrics.ConfusionMatrixDisplay.from_predictions([1, 0], [1, 1])",
+        "import pandas, matplotlib.pyplot as plt\nplt.figure(); pandas.DataFrame([1]).plot(); plt.show()",
+    ]
+    async with open_programs(packages=["seaborn", "sklearn"]) as run:
+        for program in programs:
+            result = await run(program)
+            assert (result.status, len(result.images)) == ("ok", 1), result.text
 
 
 async def test_figures_and_images_are_attached():
@@ -135,6 +174,7 @@ async def test_a_missing_package_is_named_at_opening(name, cause):
         await run_once("1", packages=[name])
 
 
+@pytest.mark.slow
 def test_the_example_makes_its_report(tmp_path):
     example = corpus.FOLDER.parents[2] / "notes" / "examples" / "sales_chart.py"
     printed = subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)
@@ -152,6 +192,7 @@ def test_the_command_line_takes_packages_and_folders(tmp_path):
     assert (tmp_path / "out" / "twice").read_text() == "42"
 
 
+@pytest.mark.slow
 def test_the_command_line_says_what_it_did_not_keep():
     program = "from PIL import Image\nimage = Image.new('L', (1, 1))\nimage.save('a.png')\nimage.show()"
     command = [sys.executable, "-m", "trio_tools", "run", "-", "--package", "PIL"]
