@@ -18,6 +18,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import pydantic_core
 
 from ..results import BYTES_MARK, restore_bytes
+from .tape import Tape
 from .workspace import Access, Folder
 
 
@@ -53,6 +54,9 @@ class Program(NamedTuple):
     """Takes pictures, as PNG, if the program may make any."""
     keywords: Mapping[str, Sequence[str]] = {}
     """By path, for the tools that the source mentions and that refuse any other keyword."""
+    tape: Tape | None = None
+    """An engine that can replay records each step here. If it has turns already, `Worker.start` replays
+    them, and returns one step that holds every call which the program made."""
 
 
 class Request(NamedTuple):

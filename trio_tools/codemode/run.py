@@ -15,6 +15,7 @@ from .engine import Ending, Program, Remark, Stalled, Step, Worker, WorkerError
 from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
 from .nested import CallLimitError, NestedCalls
 from .real_clock import Stopwatch, move_on_after_really, wait_until_used
+from .tape import Tape
 from .watch import Watch
 from .workspace import Access
 
@@ -44,12 +45,15 @@ class Run:
         self._computing = Stopwatch()
         self._virtual = is_virtual()
         self._printed = self._printed_lines = 0
+        self._tape = Tape()
         self.ending: Ending | None = None
         """Set if the program ended by itself, which leaves its worker fit for another."""
 
     async def execute(self, source: str) -> Reply:
         program = Program(source, self._callees.paths, self._callees.functions.keys(), self._write)
         program = program._replace(keywords=self._callees.catalog.keywords_for(source))
+        if not self._limits.keep_state:
+            program = program._replace(tape=self._tape)
         if self._watch is not None:
             program = program._replace(show=self._show)
             await self._watch.begin(self._worker.pid)
@@ -138,6 +142,7 @@ class Run:
 
     def _write(self, text: str) -> None:
         self._ctx.write(text)
+        self._tape.add_printed(text)
         self._printed += len(text)
         self._printed_lines += text.count("\n")
         if self._printed_too_much:

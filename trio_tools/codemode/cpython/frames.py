@@ -1,5 +1,6 @@
 """Reads what a worker sends. It does no I/O, and takes every byte to be hostile."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, FiniteFloat, TypeAdapter, ValidationError
@@ -12,7 +13,7 @@ from .worker import wire
 _HEADER_SIZE = wire.HEADER.size
 _MAX_REMARKS = 50
 _MAX_SHORT_FRAME = 4096
-_MAX_SIZES = dict.fromkeys((wire.STEP, wire.PICTURE), wire.MAX_FRAME) | dict.fromkeys(
+_MAX_SIZES = dict.fromkeys((wire.STEP, wire.PICTURE, wire.CLOCK), wire.MAX_FRAME) | dict.fromkeys(
     (wire.READY, wire.NEED, wire.PLACE), _MAX_SHORT_FRAME
 )
 
@@ -110,6 +111,13 @@ def parse_greeting(payload: bytes | bytearray) -> int | str:
 def parse_picture(payload: bytes | bytearray) -> bytes:
     if not payload.startswith(b"\x89PNG\r\n\x1a\n") or not payload.endswith(b"IEND\xaeB`\x82"):
         raise protocol_error("a picture that is not a PNG")
+    return bytes(payload)
+
+
+def parse_readings(payload: bytes | bytearray) -> bytes:
+    """Only another worker will read them."""
+    if not re.fullmatch(rb"\[[0-9, ]*\]", payload):
+        raise protocol_error("a malformed frame")
     return bytes(payload)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -14,11 +15,21 @@ import trio
 assert sys.platform == "linux" or not TYPE_CHECKING
 # ruff: noqa: E402
 
-from ...scopes import is_virtual
-from ..engine import Program, Response, Step, WorkerError, unavailable
+from ...scopes import is_virtual, wall_time
+from ..engine import Program, Request, Response, Step, WorkerError, unavailable
+from ..limits import MAX_ARGUMENTS
 from ..real_clock import move_on_after_really
+from ..tape import Tape
 from .connection import Connection
-from .frames import parse_greeting, parse_need, parse_picture, parse_place, parse_step, protocol_error
+from .frames import (
+    parse_greeting,
+    parse_need,
+    parse_picture,
+    parse_place,
+    parse_readings,
+    parse_step,
+    protocol_error,
+)
 from .library import Library
 from .orders import Orders
 from .worker import wire
@@ -50,6 +61,7 @@ class WorkerProcess:
         self._frozen = b"true" if is_virtual() else b"false"
         self._running = False
         self._show: Callable[[bytes], None] | None = None
+        self._tape: Tape | None = None
 
     async def attend(self) -> None:
         """Take its greeting, then pass on its prints until it is closed."""
@@ -76,22 +88,22 @@ class WorkerProcess:
         if self._has_run:
             self._server.order(wire.CONTINUE, self._number)
         self._running = self._has_run = True
-        self.connection.write, self._show = program.write, program.show
-        fields = pydantic_core.to_json(
-            [program.source, program.tools, list(program.functions), program.keywords]
-        )
-        await self.connection.send(wire.RUN, b"[%a,%b,%b" % (now, self._frozen, fields[1:]))
-        return await self._next_step()
+        self.connection.write = program.write
+        self._show = program.show
+        self._tape = program.tape
+        if program.tape is not None and program.tape.turns:
+            return await self._replay(program.tape)
+        news = [program.source, program.tools, list(program.functions), program.keywords, secrets.token_hex(32)]
+        return await self._take_turn(pydantic_core.to_json(news), now)
 
     async def resume(self, responses: Sequence[Response], now: float) -> Step:
         listed = b",".join([_encode_response(response) for response in responses])
-        await self.connection.send(wire.RESUME, b"[%a,%b,[%b]]" % (now, self._frozen, listed))
-        return await self._next_step()
+        return await self._take_turn(b"[%b]" % listed, now)
 
     async def locate(self) -> int | None:
         self._server.order(wire.LOCATE, self._number)
         with contextlib.suppress(EOFError, WorkerError, trio.ClosedResourceError):
-            for _ in range(2):  # a step may have been on its way
+            for _ in range(3):  # readings and a step may have been on its way
                 kind, payload = await self.connection.receive()
                 if kind == wire.PLACE:
                     return parse_place(payload)
@@ -110,31 +122,62 @@ class WorkerProcess:
         self.connection.close()
         self._server.order(wire.KILL, self._number)
 
-    async def _next_step(self) -> Step:
-        connection = self.connection
-        try:
-            kind, reply = await connection.receive()
-            while kind != wire.STEP:
-                if kind == wire.NEED:
-                    await connection.send(wire.FOUND, await self._library.supply(*parse_need(reply)))
-                elif kind == wire.PICTURE and self._show is not None:
-                    self._show(parse_picture(reply))
-                    await trio.lowlevel.checkpoint()
-                else:
-                    raise protocol_error("a frame out of turn")
-                kind, reply = await connection.receive()
-        except EOFError:
-            raise _crash(await self._reap()) from None
-        step = parse_step(reply)
+    async def _take_turn(self, news: bytes, now: float) -> Step:
+        turn = b"[%a,%a,%b,%b," % (now, wall_time(), self._frozen, news)
+        await self.connection.send(wire.TURNS, b"[%b[]]]" % turn)
+        readings, asked = await self._receive_step()
+        if self._tape is not None:
+            self._tape.add_step(b"%b%b]" % (turn, readings), asked)
+        step = parse_step(asked)
         if step.ending is not None:
-            self._running, connection.write, self._show = False, None, None
+            self._running = False
+            self.connection.write = self._show = self._tape = None
             if self._keep_state:  # or a worker that only claimed to be done could compute unwatched
                 self._server.order(wire.PAUSE, self._number)
         return step
 
+    async def _replay(self, tape: Tape) -> Step:
+        """Every turn is known, so the worker need not wait for us between them."""
+        calls: list[Request] = []
+        size = 0
+        for batch in tape.batches():
+            await trio.lowlevel.checkpoint()
+            await self.connection.send(wire.TURNS, b"[%b]" % b",".join(batch))
+            for _ in batch:
+                _, asked = await self._receive_step()
+                tape.add_asked(asked)
+                step = parse_step(asked)
+                calls += step.calls
+                size += step.size
+                if step.ending is not None or size > MAX_ARGUMENTS:  # it did neither the first time
+                    return step
+        return Step(calls, wake_at=step.wake_at, size=size)
+
+    async def _receive_step(self) -> tuple[bytes, bytearray]:
+        """Serve the worker until it reports a step. Return its readings of the clock, and that step."""
+        connection = self.connection
+        readings = None
+        try:
+            while True:
+                kind, payload = await connection.receive()
+                if kind == wire.STEP:
+                    return readings or b"[]", payload
+                if kind == wire.CLOCK and readings is None:
+                    readings = parse_readings(payload)
+                elif kind == wire.NEED:
+                    await connection.send(wire.FOUND, await self._library.supply(*parse_need(payload)))
+                elif kind == wire.PICTURE and self._show is not None:
+                    self._show(parse_picture(payload))
+                    await trio.lowlevel.checkpoint()
+                else:
+                    raise protocol_error("a frame out of turn")
+        except EOFError:
+            raise _crash(await self._reap()) from None
+
     async def _reap(self) -> int | None:
         """Kill it, wait until it is gone, and return its exit status if the server is there to tell."""
-        self._running, status = False, b""
+        self._running = False
+        status = b""
         ours, theirs = socket.socketpair()
         with ours:
             self._server.order(wire.KILL, self._number, theirs.detach())

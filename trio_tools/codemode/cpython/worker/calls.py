@@ -40,7 +40,7 @@ _BY_KIND: dict[str, type[ToolError]] = {"timeout": _TIMEOUT, "denied": Denied}
 class Calls:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._ids = itertools.count()
+        self.ids = itertools.count()
         self._unsent: dict[int, bytes] = {}
         self._cancelled: list[int] = []
         self.waiting: dict[int, asyncio.Future[Any]] = {}
@@ -52,7 +52,7 @@ class Calls:
         return bool(self._unsent)
 
     def new(self, name: str, args: object, kwargs: object, line: int | None) -> Coroutine[Any, Any, Any]:
-        id = next(self._ids)
+        id = next(self.ids)
         coroutine: Any = self._call(id, name, args, kwargs, line)
         coroutine.__qualname__ = name
         self.unstarted[id] = coroutine, line

@@ -20,15 +20,16 @@ class Channel:
         self._descriptor = descriptor
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
         # Held from a frame to its answer. A package's thread may import a module at any moment.
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
+        self._turns: list[Any] = []  # the next comes last
 
     def send(self, kind: bytes, payload: bytes) -> None:
         frame = wire.HEADER.pack(kind, len(payload)) + payload
-        self._turn.acquire()
+        self._lock.acquire()
         while frame:
             frame = frame[os.write(self._descriptor, frame) :]
-        if kind == wire.PICTURE:  # which gets no answer
-            self._turn.release()
+        if kind in (wire.PICTURE, wire.CLOCK):  # which get no answer
+            self._lock.release()
 
     def receive_folder(self) -> int:
         _, descriptors, _, _ = socket.recv_fds(self._socket, len(wire.ENTER), 1)
@@ -36,12 +37,17 @@ class Channel:
             os._exit(0)
         return descriptors[0]
 
-    def receive_json(self) -> Any:
-        return decode(self.receive())
+    def next_turn(self) -> Any:
+        """The answer to the last step. In a replay, it may have come with an earlier one."""
+        if self._turns:
+            self._lock.release()
+        else:
+            self._turns = decode(self.receive())[::-1]
+        return self._turns.pop()
 
     def receive(self) -> bytes:
         """Wait for the host's one outstanding frame. Exit if the host has gone."""
-        data = self._first_bytes()
+        data = self._socket.recv(_FIRST_READ)
         if len(data) < wire.HEADER.size:
             data += self._exactly(wire.HEADER.size - len(data))
         _, size = wire.HEADER.unpack_from(data)
@@ -51,10 +57,7 @@ class Channel:
         except MemoryError:
             os._exit(wire.OUT_OF_MEMORY)  # the rest of the frame can never be read
         finally:
-            self._turn.release()
-
-    def _first_bytes(self) -> bytes:
-        return self._socket.recv(_FIRST_READ)
+            self._lock.release()
 
     def _exactly(self, size: int) -> bytes:
         data = b""
@@ -70,11 +73,12 @@ class PretendHost(Channel):
     """Sends one program and answers its calls, for rehearsing before any real one."""
 
     def __init__(self, program: str) -> None:
-        self._next = [0.0, False, program, ["echo"], ["search_tools"], {"echo": ["value"]}]
+        self._turns = []
+        self._news: list[Any] = [program, ["echo"], ["search_tools"], {"echo": ["value"]}, ""]
 
     def send(self, kind: bytes, payload: bytes) -> None:
-        calls = json.loads(payload)[0]
-        self._next = [0.0, False, [[id, None, 1] for id, *_ in calls]]
+        if kind == wire.STEP:
+            self._news = [[id, None, 1] for id, *_ in json.loads(payload)[0]]
 
     def receive(self) -> bytes:
-        return json.dumps(self._next).encode()
+        return json.dumps([[0.0, 0.0, False, self._news, []]]).encode()

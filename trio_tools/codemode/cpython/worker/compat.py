@@ -5,8 +5,8 @@ import builtins
 import concurrent.futures
 import contextlib
 import contextvars
+import inspect
 import io
-import math
 import os
 import sys
 import threading
@@ -17,23 +17,6 @@ from typing import Any, NoReturn
 from .loop import HostLoop
 
 _FRAMES_UNDER_PROGRAM = 20
-_real_time = time.time
-
-
-class WallClock:
-    """The date, advancing with the loop's time."""
-
-    def __init__(self, loop: HostLoop) -> None:
-        self._loop = loop
-        self._offset = 0.0
-
-    def synchronize(self, frozen: bool) -> None:
-        offset = _real_time() - self._loop.time()
-        # A whole offset rounds alike in every run, so that differences of virtual times repeat.
-        self._offset = float(math.floor(offset)) if frozen else offset
-
-    def time(self) -> float:
-        return self._offset + self._loop.time()
 
 
 class Streams:
@@ -62,9 +45,9 @@ class _Unclosable(io.FileIO):
         """Stay open: a discarded wrapper closes what it wraps."""
 
 
-def adapt(loop: HostLoop, wall_clock: WallClock, run: Callable[..., Any]) -> None:
-    _adapt_asyncio(loop, run)
-    _adapt_time(loop, wall_clock)
+def adapt(loop: HostLoop, run: Callable[..., Any]) -> None:
+    _adapt_asyncio(loop, _on_main_thread(run, elsewhere=_refuse_loop))
+    _patch(time, sleep=_on_main_thread(loop.sleep, elsewhere=time.sleep))
     sys.setrecursionlimit(sys.getrecursionlimit() + _FRAMES_UNDER_PROGRAM)
     _patch(threading.Thread, start=_refuse_thread)
     _patch(concurrent.futures.ThreadPoolExecutor, submit=_submit_inline)
@@ -79,6 +62,22 @@ def adapt(loop: HostLoop, wall_clock: WallClock, run: Callable[..., Any]) -> Non
 def _patch(target: object, **replacements: object) -> None:
     for name, replacement in replacements.items():
         setattr(target, name, replacement)
+
+
+def _on_main_thread(function: Callable[..., Any], *, elsewhere: Callable[..., Any]) -> Callable[..., Any]:
+    """A package may call the program's functions on threads of its own, which must not run the loop."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == threading.main_thread().ident:
+            return function(*args, **kwargs)
+        return elsewhere(*args, **kwargs)
+
+    return call
+
+
+def _refuse_loop(main: Any, **options: object) -> NoReturn:
+    main.close()
+    raise RuntimeError("asyncio.run cannot be used in a function that a package calls on its own thread")
 
 
 def _adapt_asyncio(loop: HostLoop, run: Callable[..., Any]) -> None:
@@ -107,21 +106,16 @@ def _adapt_asyncio(loop: HostLoop, run: Callable[..., Any]) -> None:
             task for task in tasks if task is current or not getattr(task.get_coro(), "cr_running", False)
         }
 
-    _patch(
-        asyncio, all_tasks=all_tasks, run=run, new_event_loop=lambda: loop, set_event_loop=lambda loop: None
-    )
+    def as_completed(fs: Any, **options: Any) -> Any:
+        # It would start them in the order of their addresses, which no replay could repeat.
+        if not inspect.isawaitable(fs):
+            fs = [asyncio.ensure_future(each) for each in dict.fromkeys(fs)]
+        return asyncio.tasks.as_completed(fs, **options)
+
+    _patch(asyncio, all_tasks=all_tasks, as_completed=as_completed, run=run)
+    _patch(asyncio, new_event_loop=lambda: loop, set_event_loop=lambda loop: None)
     if sys.version_info >= (3, 11):
         _patch(asyncio, Runner=Runner)
-
-
-def _adapt_time(loop: HostLoop, wall_clock: WallClock) -> None:
-    _patch(time, sleep=loop.sleep)
-    for name, clock in (("time", wall_clock.time), ("monotonic", loop.time), ("perf_counter", loop.time)):
-        _patch(time, **{name: clock, f"{name}_ns": _in_nanoseconds(clock)})
-
-
-def _in_nanoseconds(clock: Callable[[], float]) -> Callable[[], int]:
-    return lambda: int(clock() * 1e9)
 
 
 def _without_temporary_files(connect: Callable[..., Any]) -> Callable[..., Any]:

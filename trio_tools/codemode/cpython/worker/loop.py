@@ -10,13 +10,26 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from time import monotonic
 from typing import Any
 
+from .clock import Clock
 from .places import calling_line
 
 _BUSY_ITERATIONS = 100
 _CLEANUP_SECONDS = 5
+
+
+class Task(asyncio.Task[Any]):
+    """Hashed by its number, not its address, so that a set of tasks has the same order in a replay."""
+
+    numbers = itertools.count(1)
+
+    def __init__(self, coro: Any, *, name: str | None = None, **options: Any) -> None:
+        self._number = next(Task.numbers)
+        super().__init__(coro, name=name or f"Task-{self._number}", **options)
+
+    def __hash__(self) -> int:
+        return self._number
 
 
 class HostLoop(asyncio.BaseEventLoop):
@@ -30,8 +43,9 @@ class HostLoop(asyncio.BaseEventLoop):
     _asyncgen_firstiter_hook: Any
     _asyncgen_finalizer_hook: Any
 
-    def __init__(self, wait: Callable[[float | None], None]) -> None:
+    def __init__(self, wait: Callable[[float | None], None], clock: Clock) -> None:
         super().__init__()
+        self._clock = clock
         self._wait = wait
         # The counter keeps timers for one instant in order, as a clock that moves would.
         self._timers: list[tuple[float, int, asyncio.TimerHandle]] = []
@@ -41,19 +55,14 @@ class HostLoop(asyncio.BaseEventLoop):
         self._prune_at = 1024
         # Held strongly, or the collector could remove a stuck task before it is reported.
         self.task_lines: dict[asyncio.Task[Any], int | None] = {}
-        self.set_time(0.0, frozen=True)
 
     def activate(self) -> None:
         self._thread_id = threading.get_ident()
         asyncio._set_running_loop(self)
         sys.set_asyncgen_hooks(self._asyncgen_firstiter_hook, self._asyncgen_finalizer_hook)
 
-    def set_time(self, now: float, frozen: bool) -> None:
-        self._frozen = frozen
-        self._time = now if frozen else now - monotonic()
-
     def time(self) -> float:
-        return self._time if self._frozen else self._time + monotonic()
+        return self._clock.monotonic()
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         handle = asyncio.Handle(callback, args, self, context)
@@ -71,10 +80,10 @@ class HostLoop(asyncio.BaseEventLoop):
     def create_task(self, coro: Any, **options: Any) -> "asyncio.Task[Any]":
         if len(self.task_lines) >= self._prune_at:
             self._forget_settled_tasks()
-        if options or self._task_factory is not None:
+        if self._task_factory is not None:
             task = super().create_task(coro, **options)
         else:
-            task = asyncio.Task(coro, loop=self)
+            task = Task(coro, loop=self, **options)
         self.task_lines[task] = calling_line()
         return task
 
@@ -192,7 +201,7 @@ class Generators:
 
     def _close(self, generator: Any) -> None:
         # Made directly, as it is no task of the program's, to be cancelled and reported at the end.
-        task = asyncio.Task(generator.aclose(), loop=self._loop)
+        task = Task(generator.aclose(), loop=self._loop)
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
 

@@ -88,8 +88,6 @@ class Packages:
         return None
 
     def after_fork(self, *, rehearse: bool) -> None:
-        if numpy_random := sys.modules.get("numpy.random"):
-            numpy_random.seed()  # the `random` module does the same by itself
         if rehearse and "pandas" in self._modules:
             with contextlib.suppress(Exception):
                 _use_pandas()  # copying the pages that it touches is half of a small program's time

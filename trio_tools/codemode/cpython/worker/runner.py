@@ -21,13 +21,15 @@ assert sys.platform == "linux" or not TYPE_CHECKING
 from . import compat, endings, files, wire
 from .calls import Calls
 from .channel import Channel, PretendHost
+from .clock import Clock
 from .compiler import VALUE, Compiled, compile_program
 from .imports import HostLibrary
-from .loop import Generators, HostLoop, cancel_unless_deadlocked
+from .loop import Generators, HostLoop, Task, cancel_unless_deadlocked
 from .loose_ends import LooseEnds
 from .packages import Packages
 from .pictures import Pictures
 from .places import FILENAME_PREFIX, calling_line, remember_source
+from .randomness import Randomness
 from .toolbox import Toolbox
 from .typos import TypoError
 from .values import CONVERTERS, encode
@@ -62,19 +64,22 @@ class Runner:
         self._packages = packages
         self._pictures = Pictures(lambda png: self._host.send(wire.PICTURE, png))
         self._keep_state = keep_state
-        self._loop = HostLoop(self._wait)
+        self._clock = Clock()
+        self._randomness = Randomness()
+        self._loop = HostLoop(self._wait, self._clock)
         self._calls = Calls(self._loop)
         self._toolbox = Toolbox(self._calls)
         self._loose_ends = LooseEnds(self._calls)
         self._generators = Generators(self._loop)
-        self._wall_clock = compat.WallClock(self._loop)
         self._streams = compat.Streams()
         self._context = contextvars.Context()
         self._ending: bytes | None = None
         self._value_is_optional = self._is_waiting = False
         # Address space to give back when memory runs out, so that there is room to say where.
         self._reserve = mmap.mmap(-1, _RESERVE, flags=mmap.MAP_PRIVATE)
-        compat.adapt(self._loop, self._wall_clock, self._run_nested)
+        self._clock.install()
+        self._randomness.install()
+        compat.adapt(self._loop, self._run_nested)
         vars(warnings)["_warn_unawaited_coroutine"] = self._loose_ends.on_dropped_coroutine
         if packages is None:
             files.do_without(self._loose_ends.warn)
@@ -87,7 +92,7 @@ class Runner:
         self._loop.activate()
         for program in _REHEARSALS:
             self._host = PretendHost(program)
-            self._run_program(_new_main_module(), f"{FILENAME_PREFIX}>")
+            self._run_program(_new_main_module(), 1)
 
     def serve(self, channel: Channel) -> NoReturn:
         self._host = channel
@@ -95,7 +100,7 @@ class Runner:
         HostLibrary(channel).install(self._toolbox, *((self._packages, PathFinder) if self._packages else ()))
         variables = _new_main_module()
         for number in itertools.count(1):
-            self._run_program(variables, f"{FILENAME_PREFIX}{f' {number}' if number > 1 else ''}>")
+            self._run_program(variables, number)
         raise AssertionError
 
     def report_place(self) -> NoReturn:
@@ -104,15 +109,18 @@ class Runner:
         self._host.send(wire.PLACE, _diagnostic(line or next(lines, None)))
         os._exit(0)
 
-    def _run_program(self, variables: dict[str, Any], filename: str) -> None:
+    def _run_program(self, variables: dict[str, Any], number: int) -> None:
+        filename = f"{FILENAME_PREFIX}>" if number == 1 else f"{FILENAME_PREFIX} {number}>"
         self._streams.restore()
         self._generators.watch()
         self._loop.set_exception_handler(self._loose_ends.on_loop_error)
         self._ending, self._value_is_optional = None, False
         self._filename = self._loose_ends.filename = filename
-        now, frozen, source, paths, functions, keywords = self._host.receive_json()
-        self._loop.set_time(now, frozen)
-        self._wall_clock.synchronize(frozen)
+        source, paths, functions, keywords, seed = self._next_turn()
+        if number == 1:  # a replay must not depend on whether this worker has rehearsed
+            self._randomness.seed(seed)
+            self._calls.ids = itertools.count()
+            Task.numbers = itertools.count(1)
         variables.update(self._toolbox.stock(paths, functions, keywords))
         remember_source(filename, source)
         try:
@@ -124,6 +132,11 @@ class Runner:
         else:
             self._execute(compiled, variables)
         self._report_ending()
+
+    def _next_turn(self) -> Any:
+        now, date, frozen, news, readings = self._host.next_turn()
+        self._clock.begin_turn(now, date, frozen, readings)
+        return news
 
     def _execute(self, compiled: Compiled, variables: dict[str, Any]) -> None:
         loop = self._loop
@@ -194,11 +207,12 @@ class Runner:
         if calls.has_unsent:
             wake_at = self._loop.time()
         timer = b"null" if wake_at is None else b"%a" % float(wake_at)
+        if self._clock.readings:
+            self._host.send(wire.CLOCK, b"%a" % self._clock.readings)
         self._host.send(wire.STEP, b"[%b,%b,null,[]]" % (news, timer))
         self._is_waiting = True
-        now, frozen, answers = self._host.receive_json()
+        answers = self._next_turn()
         self._is_waiting = False
-        self._loop.set_time(now, frozen)
         calls.settle(answers)
 
     def _stall(self) -> None:
@@ -208,7 +222,7 @@ class Runner:
         self._end(endings.stalled(self._loop.pending_tasks()))
         if not self._keep_state:
             self._report_ending()
-            self._host.receive_json()  # never returns: the host ends this worker
+            self._host.receive()  # never returns: the host ends this worker
         self._calls.refusing = True
         self._streams.mute()
         raise _Stall

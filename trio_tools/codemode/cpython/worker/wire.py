@@ -18,10 +18,14 @@ STEP = b"S"  # worker: [calls, cancelled, wake_at, ending, warnings]
 NEED = b"N"  # worker: ["module" or "zone" or "zones", name]
 PLACE = b"W"  # worker: the line that the program is at, or null
 PICTURE = b"I"  # worker: a PNG to attach to the result
+CLOCK = b"T"  # worker: its readings of the clock in this turn, just before a STEP
 ENTER = b"e"  # host: this byte alone, with the workspace's descriptor. With files, it comes before READY.
-RUN = b"r"  # host: [now, frozen, source, tool paths, function names, keywords by tool path]
-RESUME = b"a"  # host: [now, frozen, [[id, failure, value], ...]]; a failure has [message, value]
+TURNS = b"t"  # host: a list of turns, each of which gets a STEP. Only a replay has more than one.
 FOUND = b"f"  # host: what was needed, marshalled
+
+# A turn is [now, date, frozen, news, readings of the clock to replay]. The news in a program's first turn is
+# [source, tool paths, function names, keywords by tool path, seed]. Later it is [[id, failure, value], ...],
+# where the value of a failure is [message, value].
 
 MAX_FRAME = 16 * 2**20
 MAX_VALUE = MAX_FRAME - 2**20  # leaves room for the rest of a step
