@@ -66,19 +66,12 @@ async def test_packages_with_threads_run_under_a_virtual_clock_and_their_tables_
         totals, _ = await asyncio.gather(totals, tools.slow(7))
         [totals, pq.read_table("two.parquet", columns=["n"]), duckdb.sql("select 9.50 + 100.25 as sum")]
     """
-    from_a_thread = """
-        import polars as pl
-        call = lambda n: asyncio.run(tools.echo(n))
-        pl.LazyFrame({"n": [1]}).select(pl.all().map_elements(call, pl.Int64)).collect(engine="streaming")
-    """
     async with open_programs(packages=["duckdb", "polars", "pyarrow"], keep_state=True) as run:
         for _ in range(2):
             result = await run(program)
             expected = [[{"k": "a", "n": 3}], [{"n": 1}, {"n": 2}], [{"sum": decimal.Decimal("109.75")}]]
             assert (value_of(result), result.elapsed) == (expected, 7)
         assert ending_of(await run("await asyncio.Event().wait()")) == ("stalled", "stalled", 1)
-        refused = await run(from_a_thread)
-        assert ("thread" in refused.error.message, refused.calls) == (True, ())
 
 
 @pytest.mark.slow

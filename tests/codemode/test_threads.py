@@ -119,6 +119,22 @@ done.get() == names
     assert value_of(await run_once(program, **WITH_THREADS)) is True
 
 
+async def test_a_thread_can_neither_move_the_clock_nor_run_the_loop(autojump_clock):
+    program = f"""{PRELUDE}import time
+done = queue.SimpleQueue()
+def callback():
+    time.sleep(0.01)
+    try:
+        done.put(asyncio.run(tools.echo(1)))
+    except RuntimeError as error:
+        done.put(error)
+start(callback)
+done.get()
+"""
+    result = await run_once(program, **WITH_THREADS)
+    assert (result.value[:12], result.calls, result.elapsed) == ("RuntimeError", (), 0)
+
+
 async def test_a_package_that_would_leave_a_thread_unconfined_is_refused(tmp_path, monkeypatch):
     await trio.Path(tmp_path / "eager.py").write_text(
         "import _thread, os, queue\n"
