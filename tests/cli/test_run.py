@@ -71,6 +71,11 @@ def test_json_is_all_that_reaches_standard_output(run):
     assert [call["name"] for call in result["calls"]] == ["shout"]
 
 
+def test_json_shows_a_decimal_as_text(run):
+    done = run("-", "--json", program='import decimal\n[decimal.Decimal("9.50")]')
+    assert json.loads(done.stdout)["value"] == ["9.50"]
+
+
 def test_a_failure_goes_to_standard_error_with_a_non_zero_exit(run):
     done = run("-", "--tools", "mine", program='print("once".upper())\nawait tools.add(1, 2)\n1/0')
     assert (done.returncode, done.stdout) == (1, "ONCE\n")

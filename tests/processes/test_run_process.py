@@ -104,3 +104,20 @@ async def test_the_model_learns_a_leftovers_name_but_not_its_arguments(tmp_path)
     assert "sh` (pid" in result.text
     assert "hunter2" not in result.text
     assert any("hunter2" in command for command in commands)
+
+
+@linux_only
+async def test_a_sync_tools_command_ends_with_its_call(tmp_path):
+    def build(ctx: Context) -> None:
+        script = f"cd {tmp_path}; setsid -f sleep 300; echo building; sleep 300"
+        trio.from_thread.run(ctx.run_process, ["sh", "-c", script])
+
+    def on_event(event):
+        if event.kind == "output":
+            session.interrupt()
+
+    options = {"on_event": on_event, "timeouts": Timeouts(grace=30)}
+    async with assert_no_leaks(), open_test_session(build, **options) as session:
+        result = await session.call("build")
+        assert (result.status, result.output, result.still_running) == ("interrupted", "building\n", False)
+        assert running_in(tmp_path) == []

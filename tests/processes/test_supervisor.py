@@ -198,7 +198,7 @@ async def test_a_pid_that_has_passed_to_another_process_is_not_signalled():
 
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as newcomer:  # noqa: ASYNC220
         now = kernel.look_up(newcomer.pid)
-        kernel.send(now._replace(born=now.born - 1), signal.SIGKILL)
+        kernel.send(now._replace(start_time=now.start_time - 1), signal.SIGKILL)
     assert newcomer.returncode == 0
 
 

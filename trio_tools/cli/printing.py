@@ -46,7 +46,7 @@ def _as_json(result: Result) -> dict[str, Any]:
         "name": result.name,
         "status": result.status,
         "ok": result.ok,
-        "value": json.loads(result.data.json, parse_constant=str),
+        "value": json.loads(result.data.plain_json, parse_constant=str),
         "text": result.text,
         "output": result.output,
         "error": result.error and dataclasses.asdict(result.error),
@@ -58,6 +58,6 @@ def _as_json(result: Result) -> dict[str, Any]:
         "elapsed": result.elapsed,
         "started": result.started,
         "still_running": result.still_running,
-        "metadata": json.loads(as_data(dict(result.metadata)).json, parse_constant=str),
+        "metadata": json.loads(as_data(dict(result.metadata)).plain_json, parse_constant=str),
         "calls": [_as_json(call) for call in result.calls],
     }

@@ -20,7 +20,6 @@ from .tree import ProcessTree, StrPath, open_launcher, open_process_tree, signal
 _DRAIN = 0.25  # For a filter such as `> >(tee log)`, which ends just after the command.
 _MAX_OUTPUT = 16 * 1024 * 1024
 
-
 T = TypeVar("T")
 
 
@@ -89,7 +88,8 @@ async def run_process(
     check_count("max_output", max_output, 2)
     if not isinstance(stdin, str | bytes | None):
         raise TypeError(f"stdin must be the input itself, as str or bytes, not {type(stdin).__name__}")
-    stdout, stderr = OutputBuffer(max_output), OutputBuffer(max_output)
+    stdout = OutputBuffer(max_output)
+    stderr = OutputBuffer(max_output)
     with ctx.busy():
         async with open_process_tree(
             command,

@@ -29,7 +29,7 @@ _SECRET_NAME = re.compile("TOKEN|COOKIE|SECRET|KEY|PASS")  # such as XDG_ACTIVAT
 
 def inherit(names: Iterable[str]) -> dict[str, str]:
     """Those of the variables that the host has."""
-    return {name: value for name in names if (value := os.environ.get(name)) is not None}
+    return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def child_environment() -> dict[str, str]:

@@ -62,13 +62,13 @@ class _GroupTree:
             await _in_thread(partial(time.sleep, 10 * _POLL_INTERVAL))
 
     async def end(self) -> Teardown:
-        stopped = _name(self._members())
+        stopped = _describe(self._members())
         for number, timeout in ((signal.SIGTERM, self._grace), (signal.SIGKILL, _KILL_TIMEOUT)):
             self._signal(number)
             with trio.move_on_after(timeout):
                 while any(map(is_alive, self._known)) or self.poll() is None:  # noqa: ASYNC110
                     await trio.sleep(_POLL_INTERVAL)
-        return Teardown(stopped, _name({*self._members(), *self._marked()}))
+        return Teardown(stopped, _describe({*self._members(), *self._marked()}))
 
     def _marked(self) -> Iterator[psutil.Process]:
         """What escaped untraceably but has our variable. That is enough to name it, not to signal it."""
@@ -109,7 +109,7 @@ async def _in_thread(fn: Callable[[], object]) -> None:
     await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1))
 
 
-def _name(processes: Iterable[psutil.Process]) -> tuple[ProcessInfo, ...]:
+def _describe(processes: Iterable[psutil.Process]) -> tuple[ProcessInfo, ...]:
     named = []
     for process in sorted(processes, key=lambda process: process.pid):
         with suppress(psutil.NoSuchProcess):

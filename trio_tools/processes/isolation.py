@@ -53,7 +53,7 @@ class _WorkerProcess:
         self.tree = tree
         self._channel = channel
 
-    async def ask(self, request: bytes, write: Callable[[str], object]) -> _Response | None:
+    async def request(self, request: bytes, write: Callable[[str], object]) -> _Response | None:
         """Send a request, passing prints to `write`. None if the worker died. Cancelling kills it."""
         response = None
         async with relay_text({self.tree.stdout: write}) as nursery:
@@ -70,17 +70,18 @@ class _WorkerProcess:
                     await self.tree.end()
         return response
 
-    async def retire(self, patience: float) -> None:
+    async def retire(self, timeout: float) -> None:
         """Let it exit by itself, flushing its files, then end what is left. Cannot be cancelled."""
         self._hang_up()
-        with trio.move_on_after(patience, shield=True):
+        with trio.move_on_after(timeout, shield=True):
             await self.tree.wait()
         await self.tree.end()
 
     async def _receive(self, size: int) -> bytearray:
         data = bytearray()
         while len(data) < size:
-            if not (chunk := await self._channel.receive_some(min(size - len(data), _CHUNK))):
+            chunk = await self._channel.receive_some(min(size - len(data), _CHUNK))
+            if not chunk:
                 raise trio.BrokenResourceError
             data += chunk
         return data
@@ -139,7 +140,7 @@ class WorkerPool:
         # By module, so that one whose import hangs holds up no other.
         self._starting = Counter[str]()
         self._wanted = Counter[str]()
-        self._line = Counter[object]()  # Each session's waiting calls. The first session is served next.
+        self._queue = Counter[object]()  # Each session's waiting calls. The first session is served next.
         self._changed = trio.lowlevel.ParkingLot()
         self._stack = AsyncExitStack()
 
@@ -163,7 +164,7 @@ class WorkerPool:
         request = pack_call(fn, args, kwargs)
         with ctx.busy():
             async with self._borrow(ctx, fn) as slot:
-                response = await slot.worker.ask(request, ctx.write)
+                response = await slot.worker.request(request, ctx.write)
                 if response is not None and response.left_running:
                     ctx.warn("The function left threads or processes running; they were stopped.")
                 if response is not None and not response.reusable:
@@ -173,7 +174,7 @@ class WorkerPool:
     @asynccontextmanager
     async def _borrow(self, ctx: CallContext, fn: Callable[..., object]) -> AsyncIterator[_Slot]:
         session = ctx.session
-        while session.parent is not None:  # Sub-agents wait in their parent's line.
+        while session.parent is not None:  # Sub-agents wait in their parent's queue.
             session = session.parent
         with ctx.waiting_for("a worker process to start"):
             slot = await self._acquire(session, fn, signal_grace(ctx.grace))
@@ -188,25 +189,28 @@ class WorkerPool:
 
     async def _acquire(self, session: object, fn: Callable[..., object], grace: float) -> _Slot:
         """The first worker to come free, whether new or just done with another call. Sessions take turns."""
-        asked_for: list[_Slot] = []
+        requested: list[_Slot] = []
         module = getattr(fn, "func", fn).__module__
         self._wanted[module] += 1
-        self._line[session] += 1
+        self._queue[session] += 1
         try:
-            while next(iter(self._line)) is not session or (slot := self._take_idle()) is None:
-                for each in asked_for:
+            while True:
+                is_first = next(iter(self._queue)) is session
+                if is_first and (slot := self._take_idle()):
+                    return slot
+                for each in requested:
                     if each.error is not None:
                         raise each.error
                 if not self._idle and self._starting[module] < min(self._wanted[module], self._cores):
-                    asked_for.append(_Slot(module, grace))
-                    self._nursery.start_soon(self._host, asked_for[-1], pack_call(fn))
+                    requested.append(_Slot(module, grace))
+                    self._nursery.start_soon(self._host, requested[-1], pack_call(fn))
                     self._starting[module] += 1
                 await self._changed.park()
-            return slot
         finally:
             self._wanted[module] -= 1
-            if others := self._line.pop(session) - 1:
-                self._line[session] = others
+            others = self._queue.pop(session) - 1
+            if others:  # Its other calls go to the back.
+                self._queue[session] = others
             self._changed.unpark_all()
 
     def _take_idle(self) -> _Slot | None:
@@ -245,7 +249,7 @@ class WorkerPool:
             slot.worker = await stack.enter_async_context(
                 _open_worker(launcher=self._launcher, grace=slot.grace, env=self._env)
             )
-            _outcome(await slot.worker.ask(imports, lambda text: None), slot.worker)
+            _outcome(await slot.worker.request(imports, lambda text: None), slot.worker)
             return
         raise ToolError(f"The worker process took over {_START_TIMEOUT:g} s to start.", kind="worker")
 

@@ -49,7 +49,8 @@ def _name_through_wrappers(fn: types.FunctionType) -> str | None:
         if found is None or found is fn:
             return None
         attribute = "fn" if hasattr(found, "fn") else "__wrapped__"
-        name, found = f"{name}.{attribute}", getattr(found, attribute, None)
+        name = f"{name}.{attribute}"
+        found = getattr(found, attribute, None)
         if found is fn:
             return name
     return None

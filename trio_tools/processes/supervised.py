@@ -23,14 +23,14 @@ assert sys.platform == "linux" or not TYPE_CHECKING
 
 _MAX_IDLE = 8
 _MAX_LAUNCHING = 32  # Each launch holds extra descriptors, here and in flight.
-_PATIENCE = 10.0  # Beyond the grace. Reached only if the server itself is stuck.
+_SERVER_TIMEOUT = 10.0  # Beyond the grace. Reached only if the server itself is stuck.
 
 
 class _KeeperSocket(HelperSocket):
     def __init__(self, kind: int) -> None:
         super().__init__(kind)
         self._buffer = bytearray()
-        self.spent = False
+        self.at_eof = False
 
     def receive_nowait(self) -> list[Any]:
         try:
@@ -39,11 +39,11 @@ class _KeeperSocket(HelperSocket):
             return []
         except ConnectionError:
             data = b""
-        self.spent |= not data
+        self.at_eof |= not data
         self._buffer += data
         return [marshal.loads(frame) for frame in iter(lambda: wire.take_frame(self._buffer), None)]
 
-    def is_heard(self) -> bool:
+    def is_connected(self) -> bool:
         """False from when the server finds a keeper dead, which is some time before it says so."""
         try:
             self.socket.send(b"", socket.MSG_NOSIGNAL)
@@ -97,7 +97,7 @@ class SupervisedLauncher:
         for keeper in reversed(list(self._idle)):
             if self._idle[keeper] == kind:
                 del self._idle[keeper]
-                if keeper.is_heard():
+                if keeper.is_connected():
                     return keeper
                 keeper.close()
         return None
@@ -119,9 +119,9 @@ class SupervisedLauncher:
 
     def _recycle(self, keeper: _KeeperSocket, grace: float, confined: ConfinedLauncher | None) -> None:
         self._idle[keeper] = grace, confined
-        self.close_needless_keepers()
+        self.trim_idle_keepers()
 
-    def close_needless_keepers(self) -> None:
+    def trim_idle_keepers(self) -> None:
         for keeper, (_, confined) in list(self._idle.items()):
             if self._closed or len(self._idle) > _MAX_IDLE or (confined is not None and confined.closed):
                 del self._idle[keeper]
@@ -129,10 +129,10 @@ class SupervisedLauncher:
 
     async def aclose(self) -> None:
         self._closed = True
-        self.close_needless_keepers()
+        self.trim_idle_keepers()
         if self._server is not None:
             self._server.hang_up()
-            with trio.move_on_after(self._longest_grace + _PATIENCE):
+            with trio.move_on_after(self._longest_grace + _SERVER_TIMEOUT):
                 await self._server.wait()
             self._server.close()
 
@@ -155,7 +155,7 @@ class ConfinedLauncher:
     async def forker(self, server: ForkServer, grace: float) -> HelperSocket:
         if self.closed:
             raise trio.ClosedResourceError("the launcher is closed")
-        if self._forker is not None and not self._forker.receive_nowait() and not self._forker.spent:
+        if self._forker is not None and not self._forker.receive_nowait() and not self._forker.at_eof:
             return self._forker
         self._close_forker()
         ruleset = self._create_ruleset()
@@ -180,7 +180,7 @@ class ConfinedLauncher:
         """Start no more trees. Those that run go on."""
         self.closed = True
         self._close_forker()
-        self._launcher.close_needless_keepers()
+        self._launcher.trim_idle_keepers()
 
 
 class _SupervisedTree:
@@ -196,7 +196,7 @@ class _SupervisedTree:
         self._refusal: OSError | None = None
         self._stopped: tuple[ProcessInfo, ...] = ()
         self._survivors: tuple[ProcessInfo, ...] = ()
-        self._over = False  # Nothing is left, or nothing more can be done.
+        self._finished = False  # Nothing is left, or nothing more can be done.
 
     async def start(self) -> None:
         launch = self._launch
@@ -204,7 +204,7 @@ class _SupervisedTree:
         request = wire.encode(wire.RUN, launch.argv, launch.cwd, launch.env, limits.read(), streams)
         with suppress(ConnectionError):  # The reason is waiting to be read.
             await self._keeper.send(request, [stream for stream in launch.streams if stream >= 0])
-        await self._read_until(lambda: bool(self.pid) or self._over)
+        await self._read_until(lambda: bool(self.pid) or self._finished)
         if self._refusal is not None:
             raise self._refusal
         if not self._keeper_pid:
@@ -212,7 +212,7 @@ class _SupervisedTree:
         self.pid = self.pid or self._keeper_pid
 
     def poll(self) -> int | None:
-        if self._returncode is None and not self._over and not self._reading:
+        if self._returncode is None and not self._finished and not self._reading:
             self._read()
         return self._returncode
 
@@ -222,19 +222,19 @@ class _SupervisedTree:
         return self._returncode
 
     async def wait_empty(self) -> None:
-        await self._read_until(lambda: self._over)
+        await self._read_until(lambda: self._finished)
 
     async def end(self) -> Teardown:
         self.poll()
-        if self._over and not self._keeper.spent:
+        if self._finished and not self._keeper.at_eof:
             self._recycle()
             return Teardown()
         try:
             self._keeper.hang_up()
-            with trio.move_on_after(self._launch.grace + _PATIENCE):
+            with trio.move_on_after(self._launch.grace + _SERVER_TIMEOUT):
                 await self.wait_empty()
-            if not self._over:
-                self._lose()
+            if not self._finished:
+                self._report_lost()
         finally:
             self._keeper.close()
         return Teardown(self._stopped, self._survivors)
@@ -265,19 +265,20 @@ class _SupervisedTree:
                     self.pid = pid
                 case (wire.REFUSED, number, reason, filename):
                     self._refusal = OSError(number, reason, filename and os.fsdecode(filename))
-                    self._over = True
+                    self._finished = True
                 case (wire.EXITED, returncode, alone):
-                    self._returncode, self._over = returncode, alone
+                    self._returncode = returncode
+                    self._finished = alone
                 case (wire.EMPTY,):
-                    self._over = True
+                    self._finished = True
                 case (wire.STOPPING, processes):
                     self._stopped = tuple(map(ProcessInfo._make, processes))
                 case (wire.ENDED, survivors):
                     self._end_without_keeper(*map(ProcessInfo._make, survivors))
-        if self._keeper.spent and not self._over:
-            self._lose()
+        if self._keeper.at_eof and not self._finished:
+            self._report_lost()
 
-    def _lose(self) -> None:
+    def _report_lost(self) -> None:
         """With both helpers gone nothing is known, so the command counts as a survivor."""
         argv = [os.fsdecode(argument) for argument in self._launch.argv]
         pid = self.pid or self._keeper_pid
@@ -285,6 +286,7 @@ class _SupervisedTree:
 
     def _end_without_keeper(self, *survivors: ProcessInfo) -> None:
         self._survivors = survivors
-        self._over = self._keeper.spent = True
+        self._finished = True
+        self._keeper.at_eof = True
         if self._returncode is None:
             self._returncode = -signal.SIGKILL

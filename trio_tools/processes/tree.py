@@ -170,7 +170,8 @@ async def open_process_tree(
     Raises:
         OSError: The command could not be started.
     """
-    argv, variables = _encode_command(command), _encode_environment(env or {})
+    argv = _encode_command(command)
+    variables = _encode_environment(env or {})
     if isinstance(grace, bool) or not isinstance(grace, int | float) or not 0 <= grace < math.inf:
         raise ValueError(f"grace must be a finite number of seconds, not {grace!r}")
     directory = os.fsencode(os.path.abspath(os.curdir if cwd is None else cwd))  # noqa: ASYNC240

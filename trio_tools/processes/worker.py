@@ -64,7 +64,7 @@ def _dumps(obj: object) -> bytes:
     return buffer.getvalue()
 
 
-def _can_cross(obj: object) -> bool:
+def _survives_pickling(obj: object) -> bool:
     try:
         pickle.loads(_dumps(obj))
     except Exception:
@@ -73,18 +73,20 @@ def _can_cross(obj: object) -> bool:
 
 
 def _portable(error: BaseException) -> BaseException:
-    """`error`, or failing that its message and what else can cross, as the nearest class that can."""
+    """`error`, or failing that its message and what else can be pickled, as the nearest class that can."""
     if not isinstance(error, Exception | SystemExit):  # It must not pass for the host's own Ctrl-C.
         return RuntimeError(f"the function raised {error!r}")
-    if _can_cross(error):
+    if _survives_pickling(error):
         return error
     for kind in type(error).__mro__:
         if issubclass(kind, BaseException):
             with suppress(TypeError):
                 stand_in = kind.__new__(kind)
                 stand_in.args = (str(error),)
-                vars(stand_in).update({key: value for key, value in vars(error).items() if _can_cross(value)})
-                if _can_cross(stand_in):
+                vars(stand_in).update(
+                    {key: value for key, value in vars(error).items() if _survives_pickling(value)}
+                )
+                if _survives_pickling(stand_in):
                     return stand_in
     raise AssertionError("BaseException itself can be pickled")
 
@@ -137,16 +139,23 @@ def _flush(stdout: object) -> bool:
 
 def _answer(request: bytes) -> tuple[str, bytes, str, bool, bool]:
     """The fields of the host's `_Response`."""
-    outcome, threads, stdout = "unloadable", _busy_threads(), sys.stdout
+    threads = _busy_threads()
+    stdout = sys.stdout
+    trace = ""
+    outcome = "unloadable"  # What an exception would mean, at each step.
     try:
         fn, args, kwargs, as_data, prepare = _unpack(request)
         prepare()
-        outcome, threads, stdout = "raised", _busy_threads(), sys.stdout
+        threads = _busy_threads()  # What the imports started or replaced may stay.
+        stdout = sys.stdout
+        outcome = "raised"
         value = None if args is None else as_data(_call(fn, args, kwargs))
         outcome = "unpicklable"
-        outcome, body, trace = "returned", _dumps(value), ""
+        body = _dumps(value)
+        outcome = "returned"
     except BaseException as error:
-        body, trace = _dumps(_portable(error)), traceback.format_exc()
+        body = _dumps(_portable(error))
+        trace = traceback.format_exc()
     left_running = _has_children() or not _busy_threads() <= threads
     return outcome, body, trace, left_running, _flush(stdout) and not left_running
 

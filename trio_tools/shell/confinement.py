@@ -39,12 +39,14 @@ class CommandRules:
         # For messages alone, and it outranks LC_ALL: hints are found in English.
         self.env = {"LANGUAGE": "en", **caches.env}
         wanted = [*self.named, *TEMPORARY, *_DEVICES, *caches.paths]
-        if os.path.isabs(temporary := env.get("TMPDIR", os.environ.get("TMPDIR", ""))):
+        temporary = env.get("TMPDIR", os.environ.get("TMPDIR", ""))
+        if os.path.isabs(temporary):
             wanted.append(temporary)
         if git := git_directory(Path(os.path.realpath(cwd)), Path(caches.home)):
             wanted.append(str(git))
         self._paths = self._resolve(wanted)
-        if self.can_write(Path(root := scratch_root())):
+        root = scratch_root()
+        if self.can_write(Path(root)):
             _log.warning(
                 "Shell commands can change other sessions' files in %s. "
                 "Set XDG_STATE_HOME to a folder that the host can write and they cannot.",
@@ -54,10 +56,11 @@ class CommandRules:
     def _resolve(self, wanted: list[str]) -> set[Path]:
         """Follow no link that a command could have made, under an earlier `Shell`, to reach further."""
         real = {path: Path(os.path.realpath(path)) for path in wanted}
+        targets = set(real.values())
         suspects = {}
         for path in wanted:
             for link in links_in(path):
-                if not set(real.values()).isdisjoint(link.parents):
+                if _is_under(link.parent, targets):
                     suspects[path] = link
         granted = {real[path] for path in wanted if path not in suspects}
         for path in self.named:

@@ -29,7 +29,9 @@ OpenTree: TypeAlias = Callable[..., AbstractAsyncContextManager[ProcessTree]]
 _log = logging.getLogger("trio_tools")
 _FINISHED_KEPT = 64
 _COMMAND_SHOWN = 80
-_FIRST_LOOK, _LONGEST_LOOK = 0.01, 0.2  # No event tells that a job has begun to wait for input.
+# No event tells that a job has begun to wait for input, so we poll.
+_FIRST_INTERVAL = 0.01
+_LONGEST_INTERVAL = 0.2
 
 
 class _Search:
@@ -45,7 +47,7 @@ class _Search:
         self._missing -= len(before)
         self._overlap = rest[-len(self._text) :]
 
-    def is_over(self, unfinished: str) -> bool:
+    def is_found(self, unfinished: str) -> bool:
         return (self._overlap + unfinished).count(self._text) >= self._missing
 
 
@@ -103,18 +105,18 @@ class Job:
             search.add(self.transcript.unread)
             self._searches.add(search)
         try:
-            look = _FIRST_LOOK
-            while search is None or not search.is_over(self.transcript.unfinished):
+            interval = _FIRST_INTERVAL
+            while search is None or not search.is_found(self.transcript.unfinished):
                 if self.finished:
                     return False
                 ignore_prompt = self._scope.cancel_called or (until and self._told_of_prompt)
-                with trio.move_on_after(math.inf if self.terminal is None or ignore_prompt else look):
+                with trio.move_on_after(math.inf if self.terminal is None or ignore_prompt else interval):
                     await self._changed.wait()
-                    look = _FIRST_LOOK
+                    interval = _FIRST_INTERVAL
                     continue
                 if self.terminal is not None and self.terminal.is_waiting():
-                    return search is not None and search.is_over(self.transcript.unfinished)
-                look = min(2 * look, _LONGEST_LOOK)
+                    return search is not None and search.is_found(self.transcript.unfinished)
+                interval = min(2 * interval, _LONGEST_INTERVAL)
             return True
         finally:
             self._searches.discard(search)
@@ -153,11 +155,13 @@ class Job:
             with self._scope, trio.move_on_after(self._time_limit) as limit:
                 self.returncode = await tree.wait()
                 await tree.wait_empty()
-            self.stopped, self.timed_out = self._scope.cancelled_caught, limit.cancelled_caught
+            self.stopped = self._scope.cancelled_caught
+            self.timed_out = limit.cancelled_caught
         finally:
             self.terminal = None
             await tree.end()
-            self.returncode, self.survivors = tree.returncode, tree.survivors
+            self.returncode = tree.returncode
+            self.survivors = tree.survivors
             for process in tree.survivors:
                 _log.warning("job %d left a process that could not be killed: %s", self.number, process)
 

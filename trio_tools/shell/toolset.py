@@ -190,7 +190,9 @@ class Shell:
             job = Job(own.jobs.next_number(), command, cwd, timeout_seconds or math.inf, own.files)
             await own.jobs.start(job, open_tree, stdin, tty)
         # A note, because it must reach the model even if the call is interrupted this instant.
-        uses = "send it input, " * tty + "read its output, wait for it or stop it"
+        uses = "read its output, wait for it or stop it"
+        if tty:
+            uses = f"send it input, {uses}"
         ctx.note(f"Started job {job.number}. Use {self._job_tool} to {uses}.")
         return Reply(ShellResult(output="", exit_code=None, job=job.number), text="")
 

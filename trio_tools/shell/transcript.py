@@ -39,7 +39,9 @@ class OutputFiles:
         )
 
     def folder(self) -> ScratchFolder:
-        if self._folder is None or not os.path.isdir(self._folder.path):  # A command may have removed it.
+        if self._folder is None or not os.path.isdir(
+            self._folder.path
+        ):  # An unconfined command can remove it.
             self._folder = ScratchFolder()
             self._exits.push_async_callback(self._folder.aclose)
         return self._folder
@@ -47,7 +49,8 @@ class OutputFiles:
     def first_copy(self, path: str, size: int, checksum: int) -> str:
         """The first file that holds this output, so that a repeated command gives the very same result."""
         with suppress(KeyError, OSError):
-            if os.lstat(first := self._paths[size, checksum]).st_size == size:
+            first = self._paths[size, checksum]
+            if os.lstat(first).st_size == size:
                 return first
         self._paths[size, checksum] = path
         return path
@@ -80,7 +83,8 @@ class Transcript:
         self._keep(self._screen.write(output))
 
     def close(self) -> None:
-        held, self._screen = self._screen.held, Screen()
+        held = self._screen.held
+        self._screen = Screen()
         self._keep(held)
         if self._file is not None and self._path is not None:
             self._file.close()
@@ -99,7 +103,8 @@ class Transcript:
 
     def take(self) -> str:
         text = self.unread + self.unfinished
-        self._unread, self._read_early = OutputBuffer(MIB), self._screen.held
+        self._unread = OutputBuffer(MIB)
+        self._read_early = self._screen.held
         return text
 
     def _already_read(self, text: str) -> int:
@@ -137,7 +142,8 @@ class Transcript:
             self._unsaved += text
             if not self._files.may_be_cut(self._unsaved):
                 return
-            text, self._unsaved = self._unsaved, ""
+            text = self._unsaved
+            self._unsaved = ""
             self._path, self._file = self._files.create()
         data = text.encode()
         while data and (room := min(FILE_LIMIT - self._size, self._files.room)):

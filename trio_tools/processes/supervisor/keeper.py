@@ -46,9 +46,9 @@ class Keeper:
             if verb == wire.CONFINE:
                 self._serve_as_forker(details[0], *fds)
                 return
-            if command := self._spawn(fds, *details):
+            command = self._spawn(fds, *details)
+            if command is not None:
                 self._reap(command)
-        os.nice(19)  # Hundreds of interpreters exiting would otherwise hold up the trees still ending.
 
     def _serve_as_forker(self, seccomp_filter: bytes, ruleset: int, server: int) -> None:
         kernel.adopt_orphans(False)  # The keepers must fall to the server.
@@ -91,7 +91,8 @@ class Keeper:
         self.serve()
 
     def _receive(self) -> tuple[bytes, list[int]] | None:
-        buffer, fds = bytearray(), []
+        buffer = bytearray()
+        fds = []
         while (frame := wire.take_frame(buffer)) is None:
             data, attached, _, _ = socket.recv_fds(self._channel, 65536, 3)
             if not data:
@@ -177,16 +178,19 @@ class Keeper:
 
 def _fork_orphan() -> bool:
     """Fork a process that falls to the nearest subreaper. True in that process, once it has."""
-    if go_between := os.fork():
-        if number := os.waitstatus_to_exitcode(os.waitpid(go_between, 0)[1]):
+    intermediate = os.fork()
+    if intermediate:
+        _, status = os.waitpid(intermediate, 0)
+        number = os.waitstatus_to_exitcode(status)
+        if number:
             raise OSError(number, os.strerror(number))
         return False
-    go_between = os.getpid()
+    intermediate = os.getpid()
     try:
         if os.fork():
             os._exit(0)
     except OSError as error:
         os._exit(error.errno or 1)
-    while os.getppid() == go_between:
+    while os.getppid() == intermediate:
         time.sleep(0.0001)
     return True

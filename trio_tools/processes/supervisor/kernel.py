@@ -9,14 +9,20 @@ from collections import namedtuple
 
 from .landlock import call
 
-_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER = 1, 4, 15, 22, 36
-_SECCOMP_MODE_FILTER, _INSTRUCTION_SIZE = 2, 8
+_PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
+_PR_SET_NAME = 15
+_PR_SET_SECCOMP = 22
+_PR_SET_CHILD_SUBREAPER = 36
+_SECCOMP_MODE_FILTER = 2
+_INSTRUCTION_SIZE = 8
 _MAX_COMMAND = 256
 # By number, because portable builds of Python, such as conda's, leave out `os.pidfd_open`.
-_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
+_SYS_PIDFD_SEND_SIGNAL = 424
+_SYS_PIDFD_OPEN = 434
 
 # Not typing.NamedTuple: importing typing would slow every start.
-Process = namedtuple("Process", ["pid", "name", "parent", "born", "zombie"])
+Process = namedtuple("Process", ["pid", "name", "parent", "start_time", "zombie"])
 
 
 def adopt_orphans(adopt: bool = True) -> None:
@@ -64,7 +70,8 @@ def _read(pid: int, file: str) -> bytes:
 
 def look_up(pid: int) -> Process | None:
     head, _, tail = _read(pid, "stat").rpartition(b")")
-    if not (fields := tail.split(None, 20)):
+    fields = tail.split(None, 20)
+    if not fields:
         return None
     return Process(pid, head.partition(b"(")[2], int(fields[1]), int(fields[19]), fields[0] == b"Z")
 
@@ -80,7 +87,7 @@ def send(process: Process, *signals: int) -> bool:
     pidfd = open_pidfd(process.pid)
     try:
         current = look_up(process.pid)
-        if current is not None and current.born == process.born:
+        if current is not None and current.start_time == process.start_time:
             for number in signals:
                 if pidfd is None:
                     os.kill(process.pid, number)
@@ -110,5 +117,7 @@ class Snapshot:
         found = [child for child in self.children.get(pid, ()) if not skip or child.pid not in skip]
         for parent in found:
             # The pass is not atomic: a "child" older than its parent belongs to the pid's last owner.
-            found.extend(child for child in self.children.get(parent.pid, ()) if child.born >= parent.born)
+            found.extend(
+                child for child in self.children.get(parent.pid, ()) if child.start_time >= parent.start_time
+            )
         return found

@@ -6,7 +6,6 @@ ending. A pass for each would be quadratic.
 
 from __future__ import annotations
 
-import gc
 import marshal
 import math
 import os
@@ -24,7 +23,7 @@ assert sys.platform == "linux"
 
 _LAUNCH_LAG = 0.02
 _KILL_INTERVAL = 0.1  # One round nearly always does; more passes only slow the dying.
-_KILL_PATIENCE = 3.0  # What outlasts KILL this long is stuck in the kernel.
+_KILL_TIMEOUT = 3.0  # What outlasts KILL this long is stuck in the kernel.
 _MAX_NAMED = 20
 
 
@@ -100,7 +99,7 @@ class Server:
         try:
             pid = os.fork()
         except OSError as error:
-            _say(channel, wire.REFUSED, error.errno, error.strerror, None)
+            _notify(channel, wire.REFUSED, error.errno, error.strerror, None)
             channel.close()
             return
         if pid == 0:
@@ -126,9 +125,12 @@ class Server:
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
-            while (changed := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
-                if changed[0] in self._by_keeper:
-                    self._on_keeper_change(*changed)
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
+                if not pid:
+                    return
+                if pid in self._by_keeper:
+                    self._on_keeper_change(pid, status)
 
     def _on_keeper_change(self, pid: int, status: int) -> None:
         if os.WIFSTOPPED(status):
@@ -142,7 +144,8 @@ class Server:
 
     def _advance(self) -> None:
         now = time.monotonic()
-        if due := [tree for tree in self._ending if tree.due <= now]:
+        due = [tree for tree in self._ending if tree.due <= now]
+        if due:
             snapshot = kernel.Snapshot()
             for tree in due:
                 self._signal(tree, snapshot)
@@ -160,7 +163,7 @@ class Server:
             self._terminate(tree, members)
 
     def _terminate(self, tree: Tree, members: list[kernel.Process]) -> None:
-        _say(tree.channel, wire.STOPPING, _name(members))
+        _notify(tree.channel, wire.STOPPING, _describe(members))
         for process in members:
             kernel.send(process, signal.SIGTERM, signal.SIGCONT)
         # With no member found, the command may be starting this very moment: look again soon.
@@ -173,9 +176,9 @@ class Server:
             os.kill(tree.keeper, keeper.GRACE_OVER)
         allowed = [kernel.send(process, signal.SIGKILL) for process in members]
         tree.due = now + _KILL_INTERVAL
-        tree.give_up_at = min(tree.give_up_at, now + _KILL_PATIENCE)
+        tree.give_up_at = min(tree.give_up_at, now + _KILL_TIMEOUT)
         if now >= tree.give_up_at or (members and not any(allowed)):
-            self._abandon(tree, _name(members))
+            self._abandon(tree, _describe(members))
 
     def _abandon(self, tree: Tree, survivors: list[tuple[int, str, str]]) -> None:
         if tree.keeper is not None:
@@ -187,16 +190,16 @@ class Server:
 
     def _finish(self, tree: Tree, survivors: list[tuple[int, str, str]]) -> None:
         self._ending.remove(tree)
-        _say(tree.channel, wire.ENDED, survivors)
+        _notify(tree.channel, wire.ENDED, survivors)
         tree.channel.close()
 
 
-def _name(members: list[kernel.Process]) -> list[tuple[int, str, str]]:
+def _describe(members: list[kernel.Process]) -> list[tuple[int, str, str]]:
     alive = [process for process in members if not process.zombie]
     return [kernel.describe(process) for process in alive[:_MAX_NAMED]]
 
 
-def _say(channel: socket.socket, *message: object) -> None:
+def _notify(channel: socket.socket, *message: object) -> None:
     """Messages are small enough to be sent whole, so ours and the keeper's cannot interleave."""
     with suppress(OSError):
         channel.send(wire.encode(*message), socket.MSG_DONTWAIT)
@@ -229,9 +232,9 @@ def main() -> None:
     host_pid = int(sys.argv[1])
     # We outlive these signals because the host may be dying of the same one. With a handler, because
     # commands would inherit SIG_IGN; for that reason, what the host ignored gets one too.
-    spared = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+    survived = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
     ignored = [number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN]
-    for number in (*spared, *ignored, signal.SIGCHLD, keeper.GRACE_OVER):
+    for number in (*survived, *ignored, signal.SIGCHLD, keeper.GRACE_OVER):
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     kernel.adopt_orphans()
@@ -239,6 +242,5 @@ def main() -> None:
     # A fork that C code makes of the host keeps its sockets open, so end of file alone could come late.
     host = kernel.open_pidfd(host_pid) if os.getppid() == host_pid else None
     server = Server(socket.socket(fileno=0), host)
-    gc.freeze()
     server.serve()
     os._exit(0)
