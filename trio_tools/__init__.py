@@ -22,7 +22,6 @@ from .runtime import Context, Runtime, Session, Turn, open_runtime
 from .scopes import StalledError, StallScope, fail_after_stall, move_on_after_stall
 from .settings import Timeouts
 from .shell import Shell
-from .threads import ThreadCancelled
 from .tools import Call, RunningCall, Tool, ToolList, Toolset, ToolSource, open_tools, tool
 
 __all__ = [
@@ -49,7 +48,6 @@ __all__ = [
     "Status",
     "Subagents",
     "TextLimit",
-    "ThreadCancelled",
     "Timeouts",
     "Tool",
     "ToolError",

@@ -2,9 +2,7 @@
 
 import asyncio
 import dataclasses
-import signal
 import sqlite3
-import subprocess
 import sys
 import threading
 import time
@@ -75,18 +73,20 @@ async def test_clean_up_without_a_shield_starts_nothing(autojump_clock):
 
 async def test_a_threads_nested_call_is_cancelled_with_it():
     def relay(ctx: Context):
-        statuses.append(trio.from_thread.run(ctx.call, "dead_await").status)
-        statuses.append(trio.from_thread.run(ctx.call, "add", {"a": 1, "b": 2}).started)
+        try:
+            trio.from_thread.run(ctx.call, "dead_await")
+        finally:
+            trio.from_thread.run(ctx.call, "add", {"a": 1, "b": 2})
 
     def listen(event):
         if event.kind == "output":
             session.interrupt()
 
-    statuses = []
     tools, timeouts = (relay, dead_await, add), Timeouts(grace=60)
     async with open_test_session(*tools, on_event=listen, timeouts=timeouts) as session:
         result = await session.call("relay")
-    assert (result.status, result.still_running, statuses) == ("interrupted", False, ["interrupted", False])
+    assert (result.status, result.still_running) == ("interrupted", False)
+    assert [(each.name, each.status) for each in result.calls] == [("dead_await", "interrupted")]
 
 
 async def test_a_call_that_only_waited_never_started(autojump_clock):
@@ -241,67 +241,12 @@ async def test_a_call_that_holds_the_loop_is_named_while_it_does(caplog, in_chil
     assert message.startswith(f"hog (c7) is blocking the event loop at {__file__}:")
 
 
-STUBBORN_HOST = """
-import trio
-from trio_tools import open_runtime
-
-async def immortal():
-    print("ready", flush=True)
-    while True:
-        try:
-            await trio.sleep(1)
-        except BaseException:
-            with trio.CancelScope(shield=True):
-                await trio.sleep(0.05)
-
-async def main():
-    async with open_runtime([immortal]) as runtime, runtime.open_session() as session:
-        await session.call("immortal", id="c9")
-
-trio.run(main)
-"""
-
-
-def test_a_second_ctrl_c_gets_out_and_names_the_call():
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", STUBBORN_HOST], text=True, **pipes) as host:
-        try:
-            assert host.stdout.readline() == "ready\n"
-            time.sleep(0.2)
-            host.send_signal(signal.SIGINT)
-            assert "closing waits for immortal (c9)" in host.stderr.readline()
-            host.send_signal(signal.SIGINT)
-            assert host.wait(60) == 130
-            assert "second Ctrl-C, without immortal (c9)" in host.stderr.read()
-        finally:
-            host.kill()
-
-
-def test_a_first_ctrl_c_while_closing_waits_goes_to_the_hosts_own_handler():
-    async def slow_to_stop():
-        try:
-            await trio.sleep_forever()
-        finally:
-            with trio.CancelScope(shield=True):
-                while signal.getsignal(signal.SIGINT) is handler:  # noqa: ASYNC110
-                    await trio.sleep(0.01)
-                signal.raise_signal(signal.SIGINT)
-                await trio.sleep(0.05)
-
-    async def main():
-        with trio.move_on_after(0.5):
-            async with open_test_session(slow_to_stop, timeouts=Timeouts(grace=0)) as session:
-                await session.call("slow_to_stop")
-
-    def handler(*_):
-        presses.append(True)
-
-    presses, before = [], signal.signal(signal.SIGINT, handler)
-    try:
-        trio.run(main)
-    finally:
-        signal.signal(signal.SIGINT, before)
-    assert presses == [True]
+async def test_closing_names_the_task_that_holds_it_up(autojump_clock, caplog):
+    async with open_test_session(shields_cleanup) as session:
+        await session.call("shields_cleanup", {"seconds": 30}, timeout=1, id="c9")
+    assert trio.current_time() == 31
+    [message] = caplog.messages
+    assert message.startswith("closing waits for shields_cleanup (c9), which has not stopped: ")
 
 
 @pytest.mark.parametrize("wait", [lambda: asyncio.sleep(1), lambda: asyncio.sleep(0)])

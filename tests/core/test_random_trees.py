@@ -218,6 +218,8 @@ def test_so_do_programs_that_compete_for_sandboxes():
 class StallingJournal(nullcontext):
     """Stores nothing, and takes no commit between two virtual times."""
 
+    parked = refused = ()
+
     def __init__(self, start, end):
         super().__init__()
         self.start, self.end = start, end

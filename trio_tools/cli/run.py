@@ -3,8 +3,10 @@
 import argparse
 import dataclasses
 import logging
+import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import AsyncExitStack, redirect_stdout
 from typing import Any
 
@@ -45,38 +47,46 @@ def main(args: argparse.Namespace) -> int:
 
 
 async def _run(source: str, tools: list[ToolSource], timeouts: Timeouts, printer: Printer) -> Result:
-    def stream(event: Event) -> None:
-        if event.kind == "output" and event.parent_id is None and not printer.write(event.text or ""):
+    starting = trio.CancelScope()
+    session: Session | None = None
+
+    def stop() -> None:
+        if session is None:
+            starting.cancel()
+        else:
             session.interrupt()
 
+    def stream(event: Event) -> None:
+        if event.kind == "output" and event.parent_id is None and not printer.write(event.text or ""):
+            stop()
+
     live: dict[str, Any] = {} if printer.as_json else {"on_event": stream, "after": _without_streamed_output}
-    async with AsyncExitStack() as exits:
+    async with open_plain_nursery() as nursery, AsyncExitStack() as exits:
+        await nursery.start(_watch_signals, stop)
+        exits.callback(nursery.cancel_scope.cancel)
+        exits.enter_context(starting)
         try:
-            runtime = await exits.enter_async_context(
-                open_runtime(tools, timeouts=timeouts, show_errors=True, **live)
-            )
+            opening = open_runtime(tools, timeouts=timeouts, show_errors=True, **live)
+            runtime = await exits.enter_async_context(opening)
         except Exception as error:
             raise UsageError(f"cannot start: {type(error).__name__}: {error}") from error
         session = await runtime.start_session()
-        result = await _execute(session, source)
+        result = await session.call("execute", {"code": source})
         printer.show(result)  # now, because closing waits for any tool that lingers
         return result
+    raise KeyboardInterrupt
 
 
 async def _without_streamed_output(result: Result, ctx: Context) -> Result | None:
     return dataclasses.replace(result, output="") if ctx.parent_id is None else None
 
 
-async def _execute(session: Session, source: str) -> Result:
-    async with open_plain_nursery() as nursery:
-        await nursery.start(_interrupt_on_ctrl_c, session)
-        result = await session.call("execute", {"code": source})
-        nursery.cancel_scope.cancel()
-    return result
-
-
-async def _interrupt_on_ctrl_c(session: Session, task_status: trio.TaskStatus[None]) -> None:
+async def _watch_signals(stop: Callable[[], None], task_status: trio.TaskStatus[None]) -> None:
+    """A task that refuses cancellation keeps the runtime from closing, so the second signal exits."""
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         task_status.started()
-        async for _ in signals:
-            session.interrupt()
+        await anext(signals)
+        stop()
+        await anext(signals)
+        print("error: exiting on a second signal, without waiting", file=sys.stderr, flush=True)
+        os._exit(_EXIT_CODES[Status.INTERRUPTED])

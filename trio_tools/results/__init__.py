@@ -1,8 +1,8 @@
 """Reporting a call: its result, its value as data, and the text that a model reads."""
 
 from .conversions import BYTES_MARK, restore_bytes
-from .data import Data, as_data, paced_data, peek, render_value
-from .draft import Draft, add_warning, explain, failure, withhold
+from .data import Data, as_data, peek, render_value
+from .draft import Draft, add_warning, failure
 from .events import CallState, Event, EventKind, Listener, ParkedCall, Recorder, SessionLog, Statistics
 from .questions import AnswerError, Question
 from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError, ToolTimeoutError
@@ -39,13 +39,10 @@ __all__ = [
     "clip",
     "compose_text",
     "describe_calls",
-    "explain",
     "failure",
     "fit",
-    "paced_data",
     "peek",
     "printable",
     "render_value",
     "restore_bytes",
-    "withhold",
 ]

@@ -95,10 +95,6 @@ def as_data(returned: object, cancelled: Callable[[], bool] | None = None) -> Da
     return data
 
 
-async def paced_data(returned: object, cancelled: Callable[[], bool] | None = None) -> Data:
-    return as_data(returned, cancelled)
-
-
 def peek(value: object) -> Data:
     """`as_data` for a value that is somebody else's to use, such as arguments: it reads no iterator."""
     try:

@@ -1,22 +1,18 @@
 """A result in the making: what a call has said, what it raised, and what hooks make of it."""
 
 import dataclasses
-import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
 import trio
 
-from ..scopes import frozen_time, leaves
-from .data import Data, as_data, paced_data
-from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError
+from ..scopes import frozen_time
+from .data import Data, as_data
+from .reply import ErrorInfo, Image, Reply, Status
 from .result import Result, compose_text, describe_calls
 from .text import OutputBuffer, Section, TextLimit, fit
 
 _TOLD_IN_TEXT = ("status", "value", "output", "error", "calls")
-_MOST_ERRORS = 10
-# What asyncio, the libraries built on it, and Trio say when asyncio code runs under Trio.
-_NEEDS_ASYNCIO = ("no running event loop", "no current event loop", "unrecognized yield message")
 
 
 @dataclass(slots=True)
@@ -109,7 +105,7 @@ class Draft:
 async def _refreshed(data: Data) -> Data:
     """A hook may have changed the value in place."""
     if not data.stand_ins:
-        return await paced_data(data.value)
+        return as_data(data.value)
     with frozen_time():  # a `repr` may be slow
         return await trio.to_thread.run_sync(as_data, data.value, abandon_on_cancel=True)
 
@@ -125,49 +121,6 @@ def _with_warnings_in_text(result: Result, warnings: list[str]) -> Result:
     return dataclasses.replace(result, text=fit(sections, result.text_limit))
 
 
-def withhold(result: Result, problem: Reply, **fields: Any) -> Result:
-    """Why hooks did not pass `result`, how the call had ended, and nothing that it said."""
-    assert problem.error is not None
-    message = f"{problem.error.message}\nThe call itself ended as {result.status}; its result is withheld."
-    return Result(
-        result.id,
-        result.name,
-        Status(problem.status),
-        error=ErrorInfo(problem.error.kind, message),
-        elapsed=result.elapsed,
-        started=result.started,
-        metadata={"timeout": True} if problem.status is Status.TIMEOUT else {},
-        text_limit=result.text_limit,
-        **fields,
-    )
-
-
 def failure(kind: str, message: str, status: Status = Status.FAILED) -> Reply:
     """A reply that has an error and no value."""
     return Reply(status=status, error=ErrorInfo(kind, message))
-
-
-def explain(error: BaseException, name: str, subject: str, kind: str, *, show_errors: bool) -> Reply:
-    """What a model may read of an `error` that `subject` raised in a call of `name`."""
-
-    def describe(error: BaseException) -> str:
-        if isinstance(error, Denied):
-            return f"{name} was denied: {error}" if str(error) else f"{name} was denied."
-        if isinstance(error, ToolError):
-            return str(error) or f"{subject} failed."
-        if type(error) in (RuntimeError, TypeError) and any(words in str(error) for words in _NEEDS_ASYNCIO):
-            return (
-                f"{subject} raised {type(error).__name__}: it uses asyncio, and runs under Trio. "
-                "The host must wrap it in trio_tools.aio.on_asyncio."
-            )
-        if kind == "hook" and type(error) is TypeError and "await" in str(error):
-            return f"{subject} raised TypeError: a hook must be an async function."
-        if show_errors:
-            return f"{subject} raised {''.join(traceback.format_exception_only(error)).strip()}"
-        return f"{subject} raised {type(error).__name__}."
-
-    return failure(
-        error.kind if isinstance(error, ToolError) else kind,
-        "\n".join(list(dict.fromkeys(map(describe, leaves(error))))[:_MOST_ERRORS]),
-        Status.DENIED if isinstance(error, Denied) else Status.FAILED,
-    )

@@ -131,7 +131,10 @@ class SessionLog(Protocol):
         """Give `review` each result that a crash cut short, and its draft. `recovered` holds the answers."""
 
     def ask(self, key: int, question: Question) -> None:
-        """Queue a question of the call with this key. It is kept, with its answer, until that has a result."""
+        """Queue a question of the call with this key. It and its answer go when that has a result."""
+
+    def withdraw(self, id: str) -> None:
+        """Queue the removal of a question."""
 
     async def read_answer(self, id: str) -> str | None:
         """The answer as JSON, if there is one. After `expires`, a `None` is final."""
@@ -147,7 +150,7 @@ class SessionLog(Protocol):
         """
 
     def resume(self, key: int, call: ParkedCall) -> None:
-        """The coming `queued` event with this key is `call` going on: its record, state and questions stay."""
+        """The coming `queued` event with this key is `call` going on: its record and questions stay."""
 
     @property
     def parked(self) -> Sequence[ParkedCall]:

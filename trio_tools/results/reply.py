@@ -97,6 +97,8 @@ class Reply:
     def __post_init__(self) -> None:
         if type(self.status) is not Status:
             object.__setattr__(self, "status", Status(self.status))
+        if self.status is Status.WAITING:
+            raise ValueError("a tool cannot reply with the status 'waiting': use ctx.ask")
         if not isinstance(self.text, (str, NoneType)):
             raise TypeError(f"Reply text must be a string, not {type(self.text).__name__}")
         if not (

@@ -1,97 +1,139 @@
 """A call in flight: its place in the tree of calls, and how a cancellation reaches it."""
 
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..results import CallState, Draft, Event, EventKind, Reply, Result
+from ..results import CallState, Draft, Event, EventKind, ParkedCall, Reply, Result
 from ..scopes import never_stalls
 from ..tools import Tool
+from .cause import Cause, by_caller, by_ctrl_c, parking
+from .clock import CallClock
 from .limits import Limit, Place
-from .stage import Cause, Stage, by_ctrl_c, interruption
+from .questions import CallQuestions
+from .stage import Role, Stage
 from .state import SessionState, log
 
 
-@dataclass(slots=True, eq=False)
 class Siblings:
     """The calls of one batch, or the nested calls of one call."""
 
-    order: Limit = field(default_factory=lambda: Limit(barrier=True))
-    in_flight: dict["LiveCall", None] = field(default_factory=dict)
-    queued: deque["LiveCall"] = field(default_factory=deque)
-    running: int = 0
-    paused: int = 0
-    cause: Cause | None = None
-    """Why the scope of a batch was cancelled."""
+    def __init__(self) -> None:
+        self.order = Limit(barrier=True)
+        self.cause: Cause | None = None
+        """Why the scope of a batch was cancelled."""
+        self.in_flight: dict[LiveCall, None] = {}
+        self.taskless: OrderedDict[LiveCall, Callable[[], object]] = OrderedDict()
+        """The queued calls that have no task yet, and what gives each one."""
+        self.has_starter = False
+        """Whether a task is giving them their tasks."""
+        self.has_parked = False
+        self.has_parked_barrier = False
+        self.unresumed: dict[int, ParkedCall] = {}
+        """Under a call that was resumed: the parked calls that it has yet to go on with, by index."""
+
+    def give_task(self, call: "LiveCall") -> None:
+        start = self.taskless.pop(call, None)
+        if start is not None:
+            start()
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class LiveCall:
-    """What `dispatch` shares with a call's `Context`, its parent and its session. It is a `RunningCall`.
+    """What `dispatch` shares with a call's `Context`, its parent and its session. It is a `RunningCall`."""
 
-    Its session fills in what comes before `place`, and its `Context` what it has `said`, its `pauses` and
-    `waiting_for`. The rest is written by `dispatch` and the methods below.
-    """
-
-    session: SessionState
-    number: int
-    id: str
-    name: str
-    tool: Tool | None
-    arguments: object = None
-    timeout: float | None = None
+    # Set as it is submitted.
     parent: "LiveCall | None" = None
     caller: Stage | None = None
     """The stage of `parent` that made this call."""
     siblings: Siblings | None = None
-    on_result: Callable[[Result], object] | None = None
-
-    index: int = field(init=False)
-    """Its place among its parent's results."""
-    validated: dict[str, Any] = field(init=False)
+    timeout: float | None = None
+    arguments: object = None
+    """As they were given. `validated` follows what hooks make of them."""
+    validated: dict[str, Any]
     refusal: Reply | BaseException | None = None
     """Why it cannot run at all."""
-    place: Place = field(default_factory=Place)
-    start_task: Callable[[], object] | None = None
-    """Set while it is queued and has no task."""
-    began: float | None = None
-    """When it left the queue."""
+    on_result: Callable[[Result], object] | None = None
+
+    # Set by `dispatch`.
     stage: Stage | None = None
     """The one stage that may make nested calls, until its grace is over."""
-    expires: float | None = None
-    """The deadline of its tool, or of the hook that kept that from running."""
-    started: bool = False
-    waiting_for: str | None = None
-    pauses: dict[object, float] = field(default_factory=dict)
-    """When each open `paused()` block began."""
-    paused: bool = False
-    lingering: int = 0
-    """How many things still run that it, or a call below it, gave up waiting for."""
-    children: Siblings | None = None
-    said: Draft | None = None
+    started = False
 
+    # Set by `parking`.
+    resumed: ParkedCall | None = None
+    """What it goes on from."""
+    snapshot: ParkedCall | None = None
+    """What it could go on from, if it stopped now."""
+
+    # Set by the methods below.
     cause: Cause | None = None
     """Why it was cancelled from outside."""
     ctrl_c: KeyboardInterrupt | None = None
-    waiting_in: trio.CancelScope | None = None
+    lingering = 0
+    """How many things still run that it, or a call below it, gave up waiting for."""
+    index = 0
+    """Its place among its parent's results."""
     result: Result | None = None
-    done: trio.Event = field(default_factory=trio.Event)
+    _deadline: float | None = None
+    _done: trio.Event | None = None
+    _waiting_in: trio.CancelScope | None = None
+
+    # Made at first use, since most calls need none of them.
+    _draft: Draft | None
+    _nested: Siblings | None = None
+    _questions: CallQuestions | None = None
+
+    def __init__(
+        self,
+        session: SessionState,
+        key: int,
+        id: str,
+        name: str,
+        tool: Tool | None,
+        draft: Draft | None = None,
+    ) -> None:
+        self.session = session
+        self.key = key
+        self.id = id
+        self.name = name
+        self.tool = tool
+        self.place = Place()
+        self.clock = CallClock(self.place)
+        self._draft = draft
+
+    @property
+    def has_draft(self) -> bool:
+        return self._draft is not None
 
     @property
     def draft(self) -> Draft:
-        if self.said is None:
+        if self._draft is None:
             shows_calls = self.tool is not None and self.tool.kind != "tool"
-            self.said = Draft(self.id, self.name, self.session.runtime.text_limit, shows_calls)
-        return self.said
+            self._draft = Draft(self.id, self.name, self.session.runtime.text_limit, shows_calls)
+        return self._draft
 
     @property
     def nested(self) -> Siblings:
-        self.children = self.children or Siblings()
-        return self.children
+        if self._nested is None:
+            self._nested = Siblings()
+        return self._nested
+
+    @property
+    def has_nested_in_flight(self) -> bool:
+        return self._nested is not None and bool(self._nested.in_flight)
+
+    @property
+    def has_questions(self) -> bool:
+        return self._questions is not None
+
+    @property
+    def questions(self) -> CallQuestions:
+        if self._questions is None:
+            self._questions = CallQuestions(self.session.questions)
+        return self._questions
 
     @property
     def queued(self) -> bool:
@@ -104,169 +146,201 @@ class LiveCall:
             yield call
             call = call.parent
 
+    def own_time_limit(self) -> float | None:
+        if self.timeout is None and self.tool is not None:
+            return self.tool.timeout
+        return self.timeout
+
     def time_limit(self) -> float:
         """The seconds that the tool has, and that each hook has for itself."""
-        tool, session = self.tool, self.session
-        own, is_task = self.timeout or (tool and tool.timeout), tool is not None and tool.kind == "task"
-        return own or session.runtime.timeouts.inherited(session.agent, task=is_task)
+        own = self.own_time_limit()
+        if own is not None:
+            return own
+        is_task = self.tool is not None and self.tool.kind == "task"
+        return self.session.runtime.timeouts.inherited(self.session.agent, task=is_task)
 
-    def elapsed(self) -> float:
-        # Rounded so that virtual times stay exact whatever the clock read at the start.
-        return 0.0 if self.began is None else round(trio.current_time() - self.began, 9)
+    def deadline(self) -> float:
+        """That of its tool, or of the hook that kept the tool from running."""
+        if self._deadline is None:
+            return trio.current_time() + self.time_limit()
+        return self._deadline
 
-    def snapshot(self, where: str | None = None) -> CallState:
+    # Stages
+
+    def begin_stage(self, role: Role) -> Stage:
+        self.stage = Stage(role, self.time_limit(), self.session.runtime.timeouts.approval)
+        # A program's nested calls have deadlines of their own, so it spends no inherited time on them.
+        is_program = role == "tool" and self.tool is not None and self.tool.kind == "program"
+        self.clock.attach(self.stage, stops_while_idle=is_program and self.own_time_limit() is None)
+        return self.stage
+
+    def end_stage(self, stage: Stage) -> None:
+        """Go on without `stage`. If anything of that still runs, it lingers."""
+        self.stage = None
+        self.clock.detach()
+        stage.release_holds()
+        if stage.role != "after":
+            self._deadline = stage.deadline.at
+        if not stage.done:
+            stage.scope.cancel()
+            self.session.runtime.lingering[stage] = self
+            self.count_lingering(+1)
+
+    # Telling the host
+
+    def state(self, where: str | None = None) -> CallState:
         parent_id = None if self.parent is None else self.parent.id
-        return CallState(self.session.id, self.id, parent_id, self.name, self.elapsed(), self.paused, where)
+        clock = self.clock
+        return CallState(self.session.id, self.id, parent_id, self.name, clock.elapsed(), clock.paused, where)
 
-    def event(self, kind: EventKind, **details: Any) -> Event:
-        session, parent, base = self.session, self.parent, self.session.runtime.key_base
-        parent_id, parent_key = (None, None) if parent is None else (parent.id, base + parent.number)
-        place = (session.id, self.id, parent_id, base + self.number, parent_key)
-        tool_kind = None if self.tool is None else self.tool.kind
-        return Event(kind, *place, self.name, trio.current_time(), session.agent, tool_kind, **details)
+    def emit(self, kind: EventKind, **details: Any) -> None:
+        """Tell the journal and the listeners."""
+        self.record(kind, **details)
+        self.announce(kind, **details)
 
-    def emit(self, kind: EventKind, *, store: bool = True, announce: bool = True, **details: Any) -> None:
-        journal, listeners = self.session.log if store else None, self.session.policy.listeners
-        if journal is not None or (announce and listeners):
-            event = self.event(kind, **details)
-            if journal is not None:
-                journal.record(event)
-            for listener in listeners if announce else ():
-                try:
-                    listener(event)
-                except BaseException:
-                    log.exception("on_event raised on the %s event of %s", kind, self.name)
+    def record(self, kind: EventKind, **details: Any) -> None:
+        """Tell the journal."""
+        if self.session.log is not None:
+            self.session.log.record(self._event(kind, details))
+
+    def announce(self, kind: EventKind, **details: Any) -> None:
+        """Tell the listeners."""
+        listeners = self.session.policy.listeners
+        if not listeners:
+            return
+        event = self._event(kind, details)
+        for listener in listeners:
+            try:
+                listener(event)
+            except BaseException:
+                log.exception("on_event raised on the %s event of %s", kind, self.name)
+
+    def _event(self, kind: EventKind, details: dict[str, Any]) -> Event:
+        parent = self.parent
+        return Event(
+            kind=kind,
+            session_id=self.session.id,
+            call_id=self.id,
+            parent_id=None if parent is None else parent.id,
+            key=self.key,
+            parent_key=None if parent is None else parent.key,
+            name=self.name,
+            time=trio.current_time(),
+            agent=self.session.agent,
+            tool_kind=None if self.tool is None else self.tool.kind,
+            **details,
+        )
 
     # The tree of calls
 
-    def adopt(self, child: "LiveCall") -> None:
-        child.index = len(self.draft.calls)
-        self.draft.calls.append(None)
-        self.draft.arguments.append(child.arguments)
+    def adopt(self, child: "LiveCall", index: int | None = None) -> None:
+        """Make `child` a nested call: a new one, or the one that was parked at `index`."""
+        draft = self.draft
+        if index is None:
+            index = len(draft.calls)
+            draft.calls.append(None)
+            draft.arguments.append(child.arguments)
+        child.index = index
         self.nested.in_flight[child] = None
 
-    def leave_queue(self) -> None:
-        self.began = trio.current_time()
-        if self.parent is not None:
-            self.parent.nested.running += 1
-            if self.parent.nested.paused:
-                self.parent.update_clock_and_slot()
-
     def deliver(self, result: Result) -> None:
-        self.result, self.waiting_in = result, None
-        if (parent := self.parent) is not None:
-            siblings = parent.nested
-            del siblings.in_flight[self]
-            parent.draft.calls[self.index] = result
-            siblings.running -= 1
-            siblings.paused -= self.paused
-            if parent.paused or siblings.paused or not siblings.in_flight:
-                parent.update_clock_and_slot()  # first, so that it takes the slot that this call leaves
+        """Give up its place, and give `result` to all who wait for it."""
+        self.clock.stop()  # first, so that its parent takes the slot that this call leaves
+        if self.parent is not None:
+            del self.parent.nested.in_flight[self]
+            self.parent.draft.calls[self.index] = result
         if self.siblings is not None:
             self.siblings.in_flight.pop(self, None)
         self.place.release()
-        self.done.set()
+        self.set_result(result)
         if self.on_result is not None:
             try:
                 self.on_result(result)
             except Exception:
                 log.exception("on_result raised for %s", self.name)
-        self.emit("finished", store=False, result=result)
+
+    def set_result(self, result: Result) -> None:
+        self.result = result
+        self._waiting_in = None
+        if self._done is not None:
+            self._done.set()
+
+    async def wait_for_result(self) -> None:
+        """Not a checkpoint, if it has its result."""
+        if self.result is None:
+            if self._done is None:
+                self._done = trio.Event()
+            await self._done.wait()
 
     def count_lingering(self, change: int) -> None:
         for call in self.lineage():
             call.lingering += change
 
-    def left_running(self, things: Iterable[str]) -> None:
-        for what in things:
-            self.count_lingering(+1)
-            self.draft.warnings.append(f"Still running: {what}")
-
-    def update_clock_and_slot(self) -> None:
-        """After a pause or a nested call has begun or ended. A call that only waits holds no slot."""
-        paused = bool(self.pauses) or 0 < self.nested.paused == self.nested.running
-        if self.stage is not None:
-            idle = paused or bool(self.nested.in_flight)
-            if not self.stage.over:
-                self._update_clock(self.stage, paused, idle)
-            self._update_slot(self.stage, idle)
-        if paused != self.paused and self.result is None:
-            self.paused = paused
-            if self.parent is not None:
-                self.parent.nested.paused += 1 if paused else -1
-                self.parent.update_clock_and_slot()
-
-    def _update_clock(self, stage: Stage, paused: bool, idle: bool) -> None:
-        tool = self.tool if stage.role == "tool" else None
-        if self.pauses:
-            stage.deadline.pause(min(self.pauses.values()), self.session.runtime.timeouts.approval)
-        elif paused or (idle and tool and tool.kind == "program" and not (self.timeout or tool.timeout)):
-            stage.deadline.pause()
-        else:
-            stage.deadline.resume()
-        if stage.tracker is not None:
-            stage.tracker.set_pending(self, idle)
-
-    def _update_slot(self, stage: Stage, idle: bool) -> None:
-        if idle:  # a hook that waits gives up the tool's lock too, or other calls would wait for that person
-            self.place.release(
-                keep=self.place.before_lock if stage.role == "before" else self.place.before_slots
-            )
-        elif stage.role == "tool":
-            self.place.push_in()  # running code cannot be made to queue
-
     # Cancellation
 
     @enable_ki_protection
     def cancel(self, cause: Cause | None = None) -> None:
-        """End the wait that `dispatch` is in. The earliest cause above the call is the one reported."""
-        if self.cause is None and self.result is None:
-            causes = [call.caller.cause_for_nested() for call in self.lineage() if call.caller is not None]
-            causes += [None if self.siblings is None else self.siblings.cause, cause]
-            unknown = interruption("cancelled", "was cancelled by its caller.")
-            self.cause = min(filter(None, causes), key=lambda each: each.time, default=unknown)
-            if self.stage is not None and self.stage.role != "after":  # which has the grace to finish in
-                self.stage.check_deadline()
-                self.stage.cancel(self.cause)
-            if self.waiting_in is not None:
-                self.waiting_in.cancel()
-            self.ensure_task()
+        """End the wait that `dispatch` is in."""
+        if self.cause is not None or self.result is not None:
+            return
+        self.cause = self._cause_from_above(cause) or by_caller()
+        if self.stage is not None and self.stage.role != "after":  # which has the grace to finish in
+            self.stage.check_deadline()
+            self.stage.cancel(self.cause)
+        if self._waiting_in is not None:
+            self._waiting_in.cancel()
+        if self.siblings is not None:
+            self.siblings.give_task(self)
 
-    def ensure_task(self) -> None:
-        start, self.start_task = self.start_task, None
-        if start is not None:
-            start()
-
-    def relay(self, cause: Cause | None) -> None:
-        """`cancel`, called while Trio ends the wait. Ending it again would wake its task twice."""
-        self.waiting_in = None
+    @enable_ki_protection
+    def lose_caller(self, cause: Cause | None = None) -> None:
+        """The task that waited for it was cancelled. That is how a host shuts down, so questions stay."""
+        outlives_host = self.snapshot is not None and self.session.log is not None
+        if outlives_host and self.parent is None and self._cause_from_above(None) is None:
+            cause = parking()
         self.cancel(cause)
 
-    async def wait_in(self, scope: trio.CancelScope, wait: Callable[[], Awaitable[object]]) -> None:
-        """Await `wait()` in `scope`. If the call is cancelled, set `cause` and return.
+    def _cause_from_above(self, own: Cause | None) -> Cause | None:
+        """The earliest among its callers' causes, its batch's and `own`."""
+        causes = [call.caller.cause_for_nested() for call in self.lineage() if call.caller is not None]
+        if self.siblings is not None:
+            causes.append(self.siblings.cause)
+        causes.append(own)
+        return min(filter(None, causes), key=lambda cause: cause.time, default=None)
+
+    def relay(self, cause: Cause | None) -> None:
+        """`lose_caller`, called while Trio ends the wait. Ending it again would wake its task twice."""
+        self._waiting_in = None
+        self.lose_caller(cause)
+
+    async def wait_in(
+        self, scope: trio.CancelScope, wait: Callable[..., Awaitable[object]], *args: Any
+    ) -> None:
+        """Await `wait(*args)` in `scope`. If the call is cancelled, set `cause` and return.
 
         The call still needs its result, so `Cancelled` stops here. It is not lost: a cancelled scope
         raises it again at the next checkpoint.
         """
         try:
             if self.cause is None:
-                with scope as self.waiting_in:
-                    await wait()
+                with scope as self._waiting_in:
+                    await wait(*args)
         except trio.Cancelled:
-            self.cancel()
+            self.lose_caller()
         except KeyboardInterrupt as error:
             self.ctrl_c = error
-            self.cancel(by_ctrl_c())
+            self.lose_caller(by_ctrl_c())
 
     @never_stalls
     @enable_ki_protection
     async def wait(self) -> Result:
         try:
-            await self.done.wait()
+            await trio.lowlevel.checkpoint()
+            await self.wait_for_result()
         except (trio.Cancelled, KeyboardInterrupt):
-            self.cancel()
+            self.lose_caller()
             with trio.CancelScope(shield=True):
-                await self.done.wait()
+                await self.wait_for_result()
             raise
         assert self.result is not None
         return self.result

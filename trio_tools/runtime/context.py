@@ -1,5 +1,7 @@
 """What a tool or a hook can ask of the runtime."""
 
+import inspect
+import math
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import (
@@ -18,12 +20,14 @@ from typing_extensions import TypedDict, TypeVar, Unpack
 from .. import processes
 from ..results import Image, Listener, Result
 from ..scopes import ClockHold, frozen_time, real_time
-from ..threads import call_on_loop
+from ..threads import OnCancel, call_on_loop
 from ..tools import Arguments, Call, Injected, RunningCall, Tool, ToolSource
+from . import asking, parking
 from .call import LiveCall
 from .dispatch import dispatch, dispatch_soon
 from .session import Session, start_session
 from .stage import Stage
+from .submit import Origin, submit
 
 Deps = TypeVar("Deps", default=Any, covariant=True)
 T = TypeVar("T")
@@ -50,10 +54,13 @@ class SessionOptions(TypedDict, total=False):
     on_event: Listener | Iterable[Listener] | None
     max_concurrency: float
     """How many of its calls run at once; 64 by default."""
+    wait: bool
+    """`False` parks a call that only waits for answers, and reports it as `waiting`."""
 
 
 def check_options(options: SessionOptions) -> SessionOptions:
-    if unknown := options.keys() - SessionOptions.__annotations__.keys():
+    unknown = options.keys() - SessionOptions.__annotations__.keys()
+    if unknown:
         raise TypeError(f"unknown session option {min(unknown)!r}")
     return options
 
@@ -82,8 +89,11 @@ class Context(Injected, Generic[Deps]):
     """
 
     def __init__(self, session: Session, call: LiveCall, stage: Stage) -> None:
-        self._call, self._stage = call, stage
-        self.session, self.session_id, self.call_id = session, session.id, call.id
+        self._call = call
+        self._stage = stage
+        self.session = session
+        self.session_id = session.id
+        self.call_id = call.id
         self.parent_id = None if call.parent is None else call.parent.id
         """The id of the call that made this one."""
         self.tool = call.tool
@@ -96,8 +106,7 @@ class Context(Injected, Generic[Deps]):
     @property
     def nursery(self) -> trio.Nursery:
         """The call's own nursery. What is left in it is cancelled when the tool returns."""
-        self._stage.nursery_is_shared = True
-        return self._stage.nursery
+        return self._stage.share_nursery()
 
     @property
     def deps(self) -> Deps:
@@ -126,7 +135,7 @@ class Context(Injected, Generic[Deps]):
         a shield; they have what is left of the grace.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
-        call = self._submit(name, arguments, timeout, self._stage)
+        call = self._submit(self._stage, name, arguments, timeout)
         result = call.result or await dispatch(call)
         if call.cause is not None or not call.started:
             await trio.lowlevel.checkpoint()
@@ -140,10 +149,14 @@ class Context(Injected, Generic[Deps]):
         *,
         timeout: float | None = None,
         on_result: Callable[[Result], object] | None = None,
+        resume: str | None = None,
     ) -> RunningCall:
-        """Begin a nested call, which is cancelled if it is still in flight when this one ends."""
-        caller = None if self._stage.over else self._stage  # whose nursery takes no more tasks
-        call = self._submit(name, arguments, timeout, caller)
+        """Begin a nested call, which is cancelled if it is still in flight when this one ends.
+
+        `resume` is the id of the call that it goes on with, which was in flight when this one was parked.
+        """
+        caller = self._stage if self._stage.running else None  # or its nursery takes no more tasks
+        call = self._submit(caller, name, arguments, timeout, resume)
         if call.result is None:
             call.on_result = on_result
             dispatch_soon(self._stage.nursery, call)
@@ -152,10 +165,22 @@ class Context(Injected, Generic[Deps]):
         return call
 
     def _submit(
-        self, name: str | Tool, arguments: Arguments, timeout: float | None, caller: Stage | None
+        self,
+        caller: Stage | None,
+        target: str | Tool,
+        arguments: Arguments,
+        timeout: float | None,
+        resume: str | None = None,
     ) -> LiveCall:
-        id = f"{self._call.id}.{len(self._call.draft.calls) + 1}"
-        return self.session._submit(id, name, arguments, timeout, self._call, caller, self._call.nested)
+        parent = self._call
+        origin = Origin(parent.session, parent, caller)
+        if resume is None:
+            id = f"{parent.id}.{len(parent.draft.calls) + 1}"
+            return submit(origin, parent.nested, id, target, arguments, timeout)
+        for parked in parent.nested.unresumed.values():
+            if parked.id == resume:
+                return submit(origin, parent.nested, resume, target, arguments, timeout, resumed=parked)
+        raise ValueError(f"there is no parked call {resume!r} to resume")
 
     @asynccontextmanager
     async def open_session(
@@ -166,10 +191,13 @@ class Context(Injected, Generic[Deps]):
         It inherits the session's tools, hooks, listeners and `deps`, and can only narrow its `allow`.
         Its own `tools` shadow inherited ones of the same name.
         """
-        self.session._check_open()
-        shared, opener = self._call.session, (self.session, self._call, self._stage)
+        shared = self._call.session
+        shared.check_open()
+        check_options(options)
         with self._pending():
-            child = await start_session(shared.runtime, shared.policy, id, check_options(options), *opener)
+            child = await start_session(
+                shared.runtime, shared.policy, id, options, self.session, self._call, self._stage
+            )
         try:
             yield child
         finally:
@@ -177,6 +205,53 @@ class Context(Injected, Generic[Deps]):
                 await child.aclose()
 
     run_process = processes.run_process
+
+    # Cancellation
+
+    def on_cancel(self, callback: Callable[[], object]) -> OnCancel:
+        """A block during which a cancellation of the call runs `callback`, once, in a thread of its own.
+
+        If the call is already cancelled, it runs at once. It never runs after the block, whose exit waits
+        for it. On an event loop a plain `with` waits a tenth of a second at most; `async with` has no limit.
+        """
+        if not callable(callback) or inspect.iscoroutinefunction(callback):
+            raise TypeError(f"on_cancel takes a sync function, not {callback!r}")
+        return OnCancel(self._stage, callback, partial(self.left_running, "its on_cancel callback"))
+
+    # Questions
+
+    @enable_ki_protection
+    async def ask(self, content: object) -> Any:
+        """Store a question for a person, and return what `Runtime.answer` is given for it.
+
+        The wait is a pause, and past `Timeouts.approval` the call ends as `unanswered`. Cancelling it
+        withdraws the question. In a `before` hook the call may be parked meanwhile; the hook then runs
+        again, and the same question about the same arguments gets its stored answer.
+        """
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._call.stage is not self._stage:
+            raise trio.ClosedResourceError("this call has ended, and can ask nothing")
+        with self._pause(math.inf):  # the question has its own expiry, which outlives this process
+            return await asking.ask(self._call, self._stage, content)
+
+    @property
+    def parked_state(self) -> Any:
+        """What `parkable` saved, if this call was parked and is going on. Otherwise `None`."""
+        return parking.tool_state(self._call.resumed)
+
+    @contextmanager
+    def parkable(self, save: Callable[[], object]) -> Iterator[None]:
+        """Around a wait for nested calls, in a tool that can go on from what `save()` returns.
+
+        That is JSON data, or `None` to wait in place for now. To be parked is to be cancelled; on resuming,
+        the tool is called again and finds the data in `parked_state`.
+        """
+        self._stage.save = save
+        try:
+            parking.settle(self._call)
+            yield
+        finally:
+            self._stage.save = None
 
     # Saying things that outlive a timeout
 
@@ -186,9 +261,10 @@ class Context(Injected, Generic[Deps]):
         if not isinstance(text, str):
             raise TypeError(f"ctx.write() takes text, not {type(text).__name__}")
         self._call.draft.output.write(text)
-        self._set_pending(None, False)
-        # `after` hooks may be there to keep secrets off the disk.
-        self._call.emit("output", store=not self._call.session.policy.after, text=text)
+        self._stage.set_pending(None, False)  # which counts as a step
+        if not self._call.session.policy.after:  # they may be there to keep secrets off the disk
+            self._call.record("output", text=text)
+        self._call.announce("output", text=text)
 
     @_from_any_thread
     def progress(
@@ -196,8 +272,9 @@ class Context(Injected, Generic[Deps]):
     ) -> None:
         """Tell listeners and the stall tracker that work goes on. It never extends the deadline."""
         if isinstance(completed, str):  # ctx.progress("indexing")
-            completed, message = None, completed
-        self._set_pending(None, False)
+            message = completed
+            completed = None
+        self._stage.set_pending(None, False)  # which counts as a step
         self._call.emit("progress", completed=completed, total=total, text=message)
 
     @_from_any_thread
@@ -206,7 +283,7 @@ class Context(Injected, Generic[Deps]):
         if line is not None:
             self._call.draft.line = line
         self._call.draft.notes.append(str(text))
-        self._call.emit("note", announce=False, text=str(text))
+        self._call.record("note", text=str(text))
 
     @_from_any_thread
     def warn(self, text: str) -> None:
@@ -223,7 +300,8 @@ class Context(Injected, Generic[Deps]):
     @_from_any_thread
     def left_running(self, what: str) -> None:
         """Own up to something that could not be stopped. It sets `Result.still_running`."""
-        self._call.left_running([what])
+        self._call.count_lingering(+1)
+        self._call.draft.warnings.append(f"Still running: {what}")
 
     def lingers_at(self, where: Callable[[], str]) -> None:
         """For code that runs outside Trio: if the call lingers, `where()` names the line that it is at."""
@@ -233,7 +311,7 @@ class Context(Injected, Generic[Deps]):
 
     def paused(self) -> AbstractContextManager[None]:
         """Wait for a person: the call's clock stops, its slot is freed, and `Timeouts.approval` applies."""
-        return self._during(self._set_paused, object())
+        return self._pause(self.session.timeouts.approval)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -244,16 +322,17 @@ class Context(Injected, Generic[Deps]):
     @contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:
         """Wait for `what` before any real work. A call that is cut short here has not `started`."""
-        self._call.waiting_for = what
+        self._stage.waiting_for = what
         try:
             with self._pending():
                 yield
         except BaseException as error:
             self._check_deadline()
             if self._stage.cause is None:  # the tool may catch this, and go on to its work
-                self._call.waiting_for, self._stage.failed_wait = None, error
+                self._stage.waiting_for = None
+                self._stage.failed_wait = error
             raise
-        self._call.waiting_for = None
+        self._stage.waiting_for = None
 
     @_from_any_thread
     def _check_deadline(self) -> None:
@@ -261,48 +340,67 @@ class Context(Injected, Generic[Deps]):
 
     def real_time(self) -> AbstractContextManager[None]:
         """Like `busy`, but the call can still stall."""
-        return self._during(self._set_held, real_time())
+        return self._hold(real_time())
 
     def frozen_time(self) -> AbstractContextManager[None]:
         """A `MockClock` stands still, for work that should take no virtual time."""
-        return self._during(self._set_held, frozen_time())
-
-    def _pending(self) -> AbstractContextManager[None]:
-        """Around a wait for another task, whose progress the stall tracker cannot see."""
-        return self._during(self._set_pending, object())
+        return self._hold(frozen_time())
 
     @contextmanager
-    def _during(self, switch: Callable[[T, bool], None], what: T) -> Iterator[None]:
-        switch(what, True)
+    def _pending(self) -> Iterator[None]:
+        """Around a wait for another task, whose progress the stall tracker cannot see."""
+        work = object()
+        self._set_pending(work, True)
         try:
             yield
         finally:
-            switch(what, False)
+            self._set_pending(work, False)
 
     @_from_any_thread
     def _set_pending(self, work: object, pending: bool) -> None:
-        if self._stage.tracker is not None:
-            self._stage.tracker.set_pending(work, pending)
+        self._stage.set_pending(work, pending)
+
+    @contextmanager
+    def _hold(self, hold: ClockHold) -> Iterator[None]:
+        self._acquire_hold(hold)
+        try:
+            yield
+        finally:
+            self._release_hold(hold)
 
     @_from_any_thread
-    def _set_held(self, hold: ClockHold, held: bool) -> None:
-        self._stage.holds = tuple(each for each in self._stage.holds if each is not hold)
-        hold.release()
-        if held and self._call.stage is self._stage:
-            self._stage.holds += (hold,)
-            hold.acquire()
+    def _acquire_hold(self, hold: ClockHold) -> None:
+        if self._call.stage is self._stage:
+            self._stage.acquire_hold(hold)
 
     @_from_any_thread
-    def _set_paused(self, pause: object, paused: bool) -> None:
+    def _release_hold(self, hold: ClockHold) -> None:
+        self._stage.release_hold(hold)
+
+    @contextmanager
+    def _pause(self, seconds: float) -> Iterator[None]:
+        pause = object()
+        self._begin_pause(pause, seconds)
+        try:
+            yield
+        finally:
+            self._end_pause(pause)
+
+    @_from_any_thread
+    def _begin_pause(self, pause: object, seconds: float) -> None:
         call = self._call
         if call.stage is self._stage:
-            if paused:
-                call.pauses[pause] = trio.current_time()
-            else:
-                del call.pauses[pause]
-            call.update_clock_and_slot()
-            if len(call.pauses) == paused:  # first in, or last out
-                call.emit("paused" if paused else "resumed")
+            call.clock.begin_pause(pause, trio.current_time() + seconds)
+            if call.clock.pauses == 1:
+                call.emit("paused")
+
+    @_from_any_thread
+    def _end_pause(self, pause: object) -> None:
+        call = self._call
+        if call.stage is self._stage:
+            call.clock.end_pause(pause)
+            if call.clock.pauses == 0:
+                call.emit("resumed")
 
     # State that outlives the call
 

@@ -1,4 +1,4 @@
-"""The queues that a call passes before it runs: its siblings' order, its tool's lock, and the two limits.
+"""The queues that a call passes before it runs: its siblings' order, its tool's lock, and the two slots.
 
 Trio's own locks will not do. Trio starts tasks in random order, so a call must take its place before its
 task runs; nested calls go first; and running code must get its slot back without a wait.
@@ -18,69 +18,77 @@ class Limit:
     most: float = math.inf
     barrier: bool = False
     inside: int = 0
-    alone: bool = False
+    exclusive: bool = False
     nested: deque["Place"] = field(default_factory=deque)  # these go first: their callers' clocks are running
     top_level: deque["Place"] = field(default_factory=deque)
 
     def let_in(self, place: "Place") -> bool:
         """Count `place` in, if there is room and nobody waits ahead of it."""
-        if self.alone or self.inside >= self.most:
+        if self.exclusive or self.inside >= self.most:
             return False
-        if (queue := self.nested or self.top_level) and queue[0] is not place:
+        queue = self.nested or self.top_level
+        if queue and queue[0] is not place:
             return False
         if self.barrier and place.sequential:
             if self.inside:
                 return False
-            self.alone = True
+            self.exclusive = True
         self.inside += 1
         return True
 
     def serve(self) -> None:
+        """Let in those that wait, for as long as there is room."""
         while queue := self.nested or self.top_level:
             place = queue[0]
             if place.waiting_at is not self:  # it has left
                 queue.popleft()
             elif self.let_in(place):
                 queue.popleft()
-                place.held += 1
-                place.advance()
+                place.pass_limit()
             else:
                 return
 
 
-@dataclass(slots=True, eq=False)
 class Place:
-    """One call's way through `limits`, of which it holds the first `held`."""
+    """One call's way through its limits, in order. It holds the first `_held` of them."""
 
-    limits: tuple[Limit, ...] = ()
-    before_lock: int = 0
-    before_slots: int = 0
-    sequential: bool = False
-    nested: bool = False
-    held: int = 0
+    sequential = False
     waiting_at: Limit | None = None
+    _limits: tuple[Limit, ...] = ()
+    _held = 0
+    _before_lock = 0
+    _before_slots = 0
+    _nested = False
     _admitted: trio.Event | None = None
 
     def enter(self, order: Limit | None, lock: Limit | None, slots: tuple[Limit, ...], nested: bool) -> None:
-        first = tuple(filter(None, (order, lock)))
-        self.limits, self.before_lock, self.before_slots = first + slots, int(order is not None), len(first)
-        self.sequential, self.nested = lock is not None, nested
+        if order is not None:
+            self._limits += (order,)
+        self._before_lock = len(self._limits)
+        if lock is not None:
+            self._limits += (lock,)
+            self.sequential = True
+        self._before_slots = len(self._limits)
+        self._limits += slots
+        self._nested = nested
         self.advance()
 
     def advance(self) -> None:
         """Take the limits that it lacks, or queue at the first that is full."""
-        for limit in self.limits[self.held :]:
+        for limit in self._limits[self._held :]:
             if not limit.let_in(self):
-                (limit.nested if self.nested else limit.top_level).append(self)
+                queue = limit.nested if self._nested else limit.top_level
+                queue.append(self)
                 self.waiting_at = limit
                 return
-            self.held += 1
-        self._leave_queue()
+            self._held += 1
+        if self.waiting_at is not None:
+            self._leave_queue()
 
-    def _leave_queue(self) -> None:
-        if self._admitted is not None:
-            self._admitted.set()
-        self.waiting_at = self._admitted = None
+    def pass_limit(self) -> None:
+        """The limit at which it waited has let it in."""
+        self._held += 1
+        self.advance()
 
     async def wait(self) -> None:
         """Return once it has left the queue."""
@@ -89,21 +97,35 @@ class Place:
                 self._admitted = trio.Event()
             await self._admitted.wait()
 
+    def release_slots(self) -> None:
+        self.release(keep=self._before_slots)
+
+    def release_lock(self) -> None:
+        """Release its slots too."""
+        self.release(keep=self._before_lock)
+
     def release(self, keep: int = 0) -> None:
         """Leave the queue, and all but the first `keep` limits."""
-        if (waited_at := self.waiting_at) is not None:
+        waited_at = self.waiting_at
+        if waited_at is not None:
             self._leave_queue()
             waited_at.serve()
-        while self.held > keep:
-            self.held -= 1
-            limit = self.limits[self.held]
+        while self._held > keep:
+            self._held -= 1
+            limit = self._limits[self._held]
             limit.inside -= 1
-            limit.alone = False
+            limit.exclusive = False
             if limit.nested or limit.top_level:
                 limit.serve()
 
     def push_in(self) -> None:
         """Take the limits that it lacks, full or not."""
-        for limit in self.limits[self.held :]:
+        for limit in self._limits[self._held :]:
             limit.inside += 1
-        self.held = len(self.limits)
+        self._held = len(self._limits)
+
+    def _leave_queue(self) -> None:
+        self.waiting_at = None
+        if self._admitted is not None:
+            self._admitted.set()
+            self._admitted = None

@@ -1,28 +1,24 @@
 """The owner of every tool's task, and of what sessions share."""
 
-import os
-import signal
-import sys
-import threading
+import json
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from signal import SIGINT
 
 import trio
-from trio_util import move_on_when, wait_all
 from typing_extensions import Unpack
 
 from ..processes import check_environment
-from ..results import Listener, Recorder, Statistics, TextLimit
-from ..scopes import leaves, open_plain_nursery
-from ..settings import Timeouts, check_concurrency
+from ..results import Listener, Question, Recorder, Statistics, TextLimit
+from ..scopes import open_plain_nursery
+from ..settings import Timeouts, check_concurrency, check_count
 from ..threads import watch_for_blocking
-from ..tools import Policy, ToolSource, host
+from ..tools import MAX_BYTES, ToolSource, host
 from .call import LiveCall
 from .context import After, Before, Context, SessionOptions, check_options
 from .limits import Limit
+from .policy import Policy
 from .session import Session, start_session
 from .state import RuntimeState, log
 
@@ -46,15 +42,32 @@ class Runtime:
         """A session that outlives this task: it stays open until its `aclose`, or the runtime's end."""
         return await start_session(self._state, self._policy, id, check_options(options))
 
+    async def questions(self) -> list[Question]:
+        """The open questions, oldest first. With a journal, those of every process that shares it."""
+        self._state.check_open()
+        return await (self._state.journal or self._state.questions).questions()
+
+    async def answer(self, id: str, value: object) -> None:
+        """Answer a question with any JSON value. A call that waits in place goes on; resume a parked one.
+
+        Raises `AnswerError`, and changes nothing, if the question is unknown, answered or expired.
+        If this is cancelled, the answer may still be stored.
+        """
+        self._state.check_open()
+        if not isinstance(id, str):
+            raise TypeError(f"answer() takes a question's id, not {id!r}")
+        await (self._state.journal or self._state.questions).answer(id, json.dumps(value))
+
     def statistics(self) -> Statistics:
         """A snapshot of what is running, queued and lingering."""
         sessions = self._state.sessions
-        calls = list(_with_nested(call for each in sessions for call in each._in_flight() if not call.parent))
+        top_calls = [call for session in sessions for call in session._in_flight() if call.parent is None]
+        calls = list(_with_nested(top_calls))
         return Statistics(
             sessions=len(sessions),
-            running=tuple(call.snapshot() for call in calls if not call.queued),
-            queued=tuple(call.snapshot() for call in calls if call.queued),
-            lingering=tuple(call.snapshot(stage.where()) for stage, call in self._state.lingering.items()),
+            running=tuple(call.state() for call in calls if not call.queued),
+            queued=tuple(call.state() for call in calls if call.queued),
+            lingering=tuple(call.state(stage.where()) for stage, call in self._state.lingering.items()),
         )
 
 
@@ -75,6 +88,7 @@ async def open_runtime(
     max_concurrency: float = 10_000,
     show_errors: bool = False,
     text_limit: TextLimit | None = None,
+    max_argument_bytes: int = MAX_BYTES,
     journal: Recorder | None = None,
     worker_env: Mapping[str, str] | None = None,
 ) -> AsyncIterator[Runtime]:
@@ -98,6 +112,7 @@ async def open_runtime(
     if journal is not None and not hasattr(journal, "open_session"):
         raise TypeError(f"journal must be a trio_tools.journal.Journal(path), not {journal!r}")
     check_environment(worker_env or {})
+    check_count("max_argument_bytes", max_argument_bytes, 1)
     slots = Limit(check_concurrency(max_concurrency))
     async with open_plain_nursery() as nursery, AsyncExitStack() as exits:
         state = RuntimeState(
@@ -108,10 +123,11 @@ async def open_runtime(
             slots=slots,
             show_errors=show_errors,
             text_limit=text_limit or TextLimit(),
+            max_argument_bytes=max_argument_bytes,
             journal=journal,
             worker_env=worker_env or {},
         )
-        exits.push_async_exit(partial(_wait_for_lingering, state))
+        exits.callback(_log_lingering, state)
         if journal is not None:
             await host(nursery, journal, exits)
         exits.push_async_callback(state.resources.aclose)
@@ -136,40 +152,15 @@ async def _close_sessions(state: RuntimeState) -> None:
                 nursery.start_soon(session.aclose)
     finally:
         state.closing.set()
+        state.abandon_threads()
 
 
-async def _wait_for_lingering(
-    state: RuntimeState, _: object, error: BaseException | None, __: object
-) -> None:
-    """Trio cannot abandon a task, so only the end of the process gets past one that will not stop."""
-    if not (stages := [stage for stage in state.lingering if not stage.unwound.is_set()]):
-        return
-    ids = defaultdict(list)
-    for stage in stages:
-        ids[state.lingering[stage].name, stage.where()].append(state.lingering[stage].id)
-    holders = "; ".join(
-        f"{name} ({first}{f' and {len(others)} more' if others else ''}), which has not stopped: {where}"
-        for (name, where), (first, *others) in ids.items()
-    )
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(SIGINT) is signal.SIG_IGN:
-        log.warning("closing waits for %s", holders)
-        return
-    # In any task but the main one, the first Ctrl-C arrives as a cancellation that names it.
-    pressed = error is not None and any(
-        "KeyboardInterrupt" in str(each if isinstance(each, trio.Cancelled) else type(each))
-        for each in leaves(error)
-    )
-    pressed_here = False
-    with trio.CancelScope(shield=True), trio.open_signal_receiver(SIGINT) as presses:
-        log.warning("closing waits for %s", holders)
-        async with move_on_when(wait_all, *(stage.unwound.wait for stage in stages)):
-            async for _ in presses:
-                if pressed or pressed_here:
-                    log.error("exiting on a second Ctrl-C, without %s", holders)
-                    with suppress(Exception):
-                        sys.stdout.flush()
-                    os._exit(128 + SIGINT)
-                pressed_here = True
-    if pressed_here:
-        signal.raise_signal(SIGINT)  # for the handler that it was meant for
+def _log_lingering(state: RuntimeState) -> None:
+    """Trio cannot abandon a task, so closing is about to wait for these."""
+    ids_by_place = defaultdict(list)
+    for stage, call in state.lingering.items():
+        if not stage.done:
+            ids_by_place[call.name, stage.where()].append(call.id)
+    for (name, where), ids in ids_by_place.items():
+        more = f" and {len(ids) - 1} more" if len(ids) > 1 else ""
+        log.warning("closing waits for %s (%s%s), which has not stopped: %s", name, ids[0], more, where)

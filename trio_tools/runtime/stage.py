@@ -1,9 +1,9 @@
-"""One supervised run of somebody else's code, a hook or a tool: its clock, and how it ended."""
+"""One supervised run of somebody else's code, a hook or a tool, and how it ended."""
 
+import enum
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import outcome
 import trio
@@ -11,67 +11,82 @@ from exceptiongroup import BaseExceptionGroup
 
 from ..results import Status
 from ..scopes import ClockHold, Deadline, StallScope, is_keyboard_interrupt, leaves, parked_at, walk_tasks
-from ..threads import ThreadCancelled, ToolThread
+from ..threads import ToolThread
+from .cause import Cause, because_caller, by_ctrl_c, stalled, timed_out, unanswered
 
 Role: TypeAlias = Literal["before", "journal", "tool", "after"]
 
 
-class Cause(NamedTuple):
-    """Why a scope was cancelled, and when. `reason` completes a sentence that begins with the call's name."""
+class State(enum.Enum):
+    """A stage moves only down this list."""
 
-    status: Status
-    kind: str
-    reason: str
-    time: float
-
-
-def interruption(kind: str, reason: str, time: float | None = None) -> Cause:
-    return Cause(Status.INTERRUPTED, kind, reason, trio.current_time() if time is None else time)
+    RUNNING = enum.auto()
+    UNWINDING = enum.auto()
+    """Its code has returned, raised or been cancelled, and its tasks have yet to end."""
+    DONE = enum.auto()
 
 
-def by_ctrl_c() -> Cause:
-    return interruption("interrupted", "was interrupted by Ctrl-C.")
-
-
-def caller_ended(time: float | None = None) -> Cause:
-    return interruption("cancelled", "was cancelled because its caller had ended.", time)
-
-
-@dataclass(slots=True, eq=False, repr=False)
 class Stage:
     """What the supervised task and its supervisor share."""
 
-    role: Role
-    deadline: Deadline
-    scope: trio.CancelScope
-    task: trio.lowlevel.Task | None = None
-    nursery: trio.Nursery = field(init=False)
-    nursery_is_shared: bool = False
-    tracker: StallScope | None = None
-    thread: ToolThread[Any] | None = None
-    """A sync tool's thread, while it runs."""
-    locate: Callable[[], str] | None = None
-    holds: tuple[ClockHold, ...] = ()
+    nursery: trio.Nursery
 
-    over: bool = False
-    """The code has returned or raised, or has been cancelled."""
-    over_at: float = math.inf
-    _supervisor: trio.lowlevel.Task | None = None
-    unwound: trio.Event = field(default_factory=trio.Event)
-    """Its nursery is empty."""
+    # How it ended. A cancelled stage may still return or raise.
+    ended_at = math.inf
     cause: Cause | None = None
-    returned: bool = False
     value: Any = None
+    """What its code returned, which is never `None`."""
     error: BaseException | None = None
+
+    # What its code has told the runtime, through a `Context`.
+    locate: Callable[[], str] | None = None
+    waiting_for: str | None = None
     failed_wait: BaseException | None = None
     """What last left a `waiting_for` block."""
+    save: Callable[[], object] | None = None
+    """Set in a `parkable` block."""
+
+    thread: ToolThread[Any] | None = None
+    """A sync tool's thread, while it runs."""
+    shielded = False
+    task: trio.lowlevel.Task | None = None
+    _supervisor: trio.lowlevel.Task | None = None
+    _tracker: StallScope | None = None
+    _holds: tuple[ClockHold, ...] = ()
+    _nursery_is_shared = False
+
+    def __init__(self, role: Role, seconds: float, approval: float) -> None:
+        self.role = role
+        self.state = State.RUNNING
+        self.deadline = Deadline(seconds)
+        self.scope = self.deadline.move_on()
+        self.cancel_callbacks: set[Callable[[], None]] = set()
+        self._approval = approval
+
+    @property
+    def running(self) -> bool:
+        return self.state is State.RUNNING
+
+    @property
+    def done(self) -> bool:
+        return self.state is State.DONE
 
     @property
     def succeeded(self) -> bool:
-        return self.returned and self.error is None and self.cause is None
+        return self.value is not None and self.error is None and self.cause is None
+
+    @property
+    def failed_while_waiting(self) -> bool:
+        return self.error is not None and self.error is self.failed_wait
+
+    @property
+    def cancel_called(self) -> bool:
+        return self.scope.cancel_called and not self.shielded
+
+    # The supervisor's side
 
     async def wait(self, on_cancel: Callable[[Cause | None], object]) -> None:
-        """Wait until it is `over`. `on_cancel` is called in the very instant that this wait is cancelled.
+        """Wait while it is `RUNNING`. `on_cancel` is called in the very instant that this wait is cancelled.
 
         Trio cancels a whole tree of tasks at once, and so must we, or a tool that was woken a moment
         later would go on. An `except` block would pass the cancellation on only when this task next ran.
@@ -80,68 +95,152 @@ class Stage:
         def abort(raise_cancel: trio.lowlevel.RaiseCancelT) -> trio.lowlevel.Abort:
             self._supervisor = None
             self.check_deadline()
-            if not self.over:
-                on_cancel(by_ctrl_c() if is_keyboard_interrupt(outcome.capture(raise_cancel).error) else None)
+            if self.running:
+                is_ctrl_c = is_keyboard_interrupt(outcome.capture(raise_cancel).error)
+                on_cancel(by_ctrl_c() if is_ctrl_c else None)
             return trio.lowlevel.Abort.SUCCEEDED
 
-        if not self.over:
+        if self.state is State.RUNNING:
             self._supervisor = trio.lowlevel.current_task()
             await trio.lowlevel.wait_task_rescheduled(abort)
 
-    def _end(self, time: float) -> None:
-        self.over, self.over_at = True, time
-        if self._supervisor is not None:
-            trio.lowlevel.reschedule(self._supervisor)
+    async def wait_until_done(self) -> None:
+        def abort(raise_cancel: trio.lowlevel.RaiseCancelT) -> trio.lowlevel.Abort:
+            self._supervisor = None
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        while not self.done:
+            self._supervisor = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(abort)
 
     def cancel(self, cause: Cause) -> None:
-        if not self.over:
+        """Only the first cause counts, and none once the code has ended."""
+        if self.running:
             self.cause = cause
-            self._end(cause.time)
-            self.scope.cancel(f"the call {cause.reason}")
+            self.ended_at = cause.time
+            self._move_to(State.UNWINDING)
+            self._cancel_scope(f"the call {cause.reason}")
 
     def check_deadline(self) -> None:
-        """Name the cause if the deadline has passed. Several tasks wake then, and any may be first to ask."""
-        if trio.current_time() >= (deadline := self.deadline).at:
-            if deadline.patience is None:
-                kind, reason = "timeout", f"timed out after {deadline.seconds:g} s."
-            else:
-                kind = "unanswered"
-                reason = f"waited {deadline.patience:g} s for a person and went unanswered."
-            self.cancel(Cause(Status.TIMEOUT, kind, reason, deadline.at))
+        """Cancel it if the deadline has passed. Several tasks wake then, and any may be first to ask."""
+        deadline = self.deadline
+        if trio.current_time() < deadline.at:
+            return
+        if deadline.paused:
+            self.cancel(unanswered(self._approval, deadline.at))
+        else:
+            self.cancel(timed_out(deadline.seconds, deadline.at))
+
+    def cause_for_nested(self) -> Cause | None:
+        """Why the calls that it made are cancelled, if they are."""
+        self.check_deadline()
+        if self.running:
+            return None
+        if self.cause is None:
+            return because_caller("had ended", self.ended_at)
+        if self.cause.status is Status.STALLED:
+            return because_caller("stalled", self.cause.time)
+        if self.cause.status is Status.TIMEOUT:
+            return because_caller("timed out", self.cause.time)
+        return self.cause
+
+    def where(self) -> str:
+        """Where its code is now."""
+        if self.thread is not None:
+            return self.thread.where()
+        if self.locate is not None:
+            return self.locate()
+        if self.task is None:
+            return "its start"
+        tasks = [self.task, *walk_tasks(self.task.child_nurseries)]
+        # A task with children still running is usually just waiting for them.
+        innermost = [task for task in tasks if not any(each.child_tasks for each in task.child_nurseries)]
+        return "; ".join(sorted({parked_at(task) for task in innermost}))
+
+    # The supervised task's side
+
+    def begin(self, nursery: trio.Nursery) -> None:
+        self.nursery = nursery
+        self.task = nursery.parent_task
+
+    def share_nursery(self) -> trio.Nursery:
+        self._nursery_is_shared = True
+        return self.nursery
+
+    def shield(self) -> None:
+        """Keep any cancellation from the code and its tasks, until the code ends."""
+        self.shielded = True
+        self.nursery.cancel_scope.shield = True
+
+    def track_stalls(self, window: float, outside: trio.Nursery) -> None:
+        def on_stall(tracker: StallScope) -> None:
+            self.check_deadline()
+            self.cancel(stalled(tracker.diagnostic))
+
+        self._tracker = StallScope(self.nursery, window)
+        self._tracker.track(outside, on_stall)
 
     def finish(self) -> None:
         """The code has returned or raised: cancel what it left in its nursery."""
+        nursery = self.nursery
+        if self._tracker is not None:
+            self._tracker.close()
+            self._tracker = None
+        if self.shielded:
+            self.shielded = False
+            nursery.cancel_scope.shield = False
         now = trio.current_time()
         # Code that blocked the loop past its deadline was never cancelled, and keeps its value.
         if now >= self.deadline.at and trio.current_effective_deadline() == -math.inf:
             self.check_deadline()
-        if not self.over:
-            self._end(now)
-            if self.nursery_is_shared or self.nursery.child_tasks or self.nursery.cancel_scope.cancel_called:
-                self.scope.cancel("the call has ended")  # even if it is empty: `start` may be under way
-            else:
-                self.unwound.set()  # leaving an empty nursery would cost the result a turn of the loop
+        if self.state is State.RUNNING:
+            self.ended_at = now
+            # A shared nursery may be empty while a `start` into it is under way.
+            if not (self._nursery_is_shared or nursery.child_tasks or nursery.cancel_scope.cancel_called):
+                self._move_to(State.DONE)  # leaving an empty nursery would cost the result a turn of the loop
+                return
+            self._move_to(State.UNWINDING)
+        self._cancel_scope("the call has ended")
 
     def fail(self, error: BaseException) -> None:
-        if errors := [
-            each for each in leaves(error) if not isinstance(each, trio.Cancelled | ThreadCancelled)
-        ]:
-            self.error = errors[0] if len(errors) == 1 else BaseExceptionGroup("errors in one call", errors)
+        errors = [each for each in leaves(error) if not isinstance(each, trio.Cancelled)]
+        if len(errors) == 1:
+            self.error = errors[0]
+        elif errors:
+            self.error = BaseExceptionGroup("errors in one call", errors)
 
-    def cause_for_nested(self) -> Cause | None:
-        self.check_deadline()
-        if self.cause is None:
-            return caller_ended(self.over_at) if self.over else None
-        if self.cause.status is Status.INTERRUPTED:
-            return self.cause
-        what = "stalled" if self.cause.status is Status.STALLED else "timed out"
-        return interruption("cancelled", f"was cancelled because its caller {what}.", self.cause.time)
+    def exit(self) -> None:
+        """Its task has left the nursery."""
+        self._move_to(State.DONE)
 
-    def where(self) -> str:
-        """Where its code is now."""
-        if locate := (self.thread.where if self.thread else self.locate):
-            return locate()
-        tasks = [] if self.task is None else [self.task, *walk_tasks(self.task.child_nurseries)]
-        # A task with children still running is usually just waiting for them.
-        innermost = [task for task in tasks if not any(each.child_tasks for each in task.child_nurseries)]
-        return "; ".join(sorted({parked_at(task) for task in innermost}))
+    # Clocks
+
+    def set_pending(self, work: object, pending: bool) -> None:
+        """Tell the stall tracker, if there is one, of work that it cannot see."""
+        if self._tracker is not None:
+            self._tracker.set_pending(work, pending)
+
+    def acquire_hold(self, hold: ClockHold) -> None:
+        self._holds += (hold,)
+        hold.acquire()
+
+    def release_hold(self, hold: ClockHold) -> None:
+        self._holds = tuple(each for each in self._holds if each is not hold)
+        hold.release()
+
+    def release_holds(self) -> None:
+        """Code that lingers must not keep a `MockClock` from jumping."""
+        for hold in self._holds:
+            hold.release()
+
+    def _move_to(self, state: State) -> None:
+        self.state = state
+        if self._supervisor is not None:
+            trio.lowlevel.reschedule(self._supervisor)
+            self._supervisor = None
+
+    def _cancel_scope(self, reason: str) -> None:
+        self.scope.cancel(reason)
+        if not self.shielded:
+            for callback in list(self.cancel_callbacks):
+                callback()

@@ -14,16 +14,37 @@ from typing import Any
 import trio
 
 from ..processes import check_importable
-from ..results import Recorder, Result, SessionLog, TextLimit
+from ..results import ParkedCall, Recorder, Result, SessionLog, TextLimit
 from ..scopes import SpinBreaker
 from ..settings import Timeouts
-from ..tools import Policy, Resources, ToolList, Toolsets, ToolSource
+from ..threads import FromThreadScopes
+from ..tools import Resources, ToolList, Toolsets, ToolSource
 from .limits import Limit
+from .policy import Policy
+from .questions import MemoryQuestions, QuestionStore
 from .stage import Stage
 
 log = logging.getLogger("trio_tools")
 
 _MOST_LATE_RESULTS = 1000  # a host with a loop of its own may never take them
+
+
+class ParkedCalls:
+    """The parked calls of one session, in the order in which they were made."""
+
+    def __init__(self, calls: Iterable[ParkedCall] = ()) -> None:
+        self._by_key = dict(enumerate(calls))  # these come before any key of this runtime
+
+    def add(self, key: int, call: ParkedCall) -> None:
+        self._by_key[key] = call
+
+    def peek(self) -> list[ParkedCall]:
+        return [self._by_key[key] for key in sorted(self._by_key)]
+
+    def take(self, id: str | None) -> list[ParkedCall]:
+        """Remove and return the calls with this id, or all."""
+        keys = [key for key in sorted(self._by_key) if id in (None, self._by_key[key].id)]
+        return [self._by_key.pop(key) for key in keys]
 
 
 @dataclass(eq=False)
@@ -38,35 +59,65 @@ class RuntimeState:
     slots: Limit
     show_errors: bool
     text_limit: TextLimit
+    max_argument_bytes: int
     journal: Recorder | None
     worker_env: Mapping[str, str]
 
     def __post_init__(self) -> None:
         self.token = trio.lowlevel.current_trio_token()
         self.thread = threading.get_ident()
-        self.call_numbers = itertools.count(1)
-        self.key_base = secrets.randbits(62)  # so that one listener can serve several runtimes
+        self.key_base = 2**32 + secrets.randbits(62)  # so that one listener can serve several runtimes
+        self.next_key = itertools.count(self.key_base + 1).__next__
         self.resources = Resources(self.nursery)
-        self.spin_breaker = SpinBreaker(patience=min(self.timeouts.grace, 1.0))
+        self.spin_breaker = SpinBreaker(min(self.timeouts.grace, 1.0))
         self.sessions: dict[Any, None] = {}
+        self.tool_lists: list[ToolList] = []
+        """Its own and its open sessions'."""
         self.lingering: dict[Stage, Any] = {}
         """The stages that have outlived their grace, with their calls."""
+        self.questions = MemoryQuestions()
+        self.parked: dict[str, ParkedCalls] = {}
+        """By the id of a session that has closed. Like `questions`, it is used only without a journal."""
         self.journal_is_stuck = False
         self.closed = False
         self.closing = trio.Event()
         """Set once its sessions have closed."""
+        self._from_thread: FromThreadScopes | None = None
 
     def check_open(self) -> None:
         if self.closed:
             raise trio.ClosedResourceError("the runtime is closed")
 
     async def open_toolsets(self, sources: Iterable[ToolSource], exits: AsyncExitStack) -> ToolList:
-        exits.push_async_callback((toolsets := Toolsets(self.nursery)).aclose)
+        toolsets = Toolsets(self.nursery)
+        exits.push_async_callback(toolsets.aclose)
         tools = await toolsets.open(sources)
         for tool in tools:
             if tool.isolation is not None:
                 check_importable(tool.fn)
+        self.tool_lists.append(tools)
+        exits.callback(self.tool_lists.remove, tools)
         return tools
+
+    def keep_parked(self, session_id: str, parked: ParkedCalls) -> None:
+        """Keep the parked calls of a session that closes, for the next with its id."""
+        for call in parked.take(None):
+            self.parked.setdefault(session_id, ParkedCalls()).add(self.next_key(), call)
+
+    def expect_threads(self) -> None:
+        """An instrument slows every task's start a little, so it waits for the first sync tool."""
+        if self._from_thread is None:
+            self._from_thread = FromThreadScopes()
+            trio.lowlevel.add_instrument(self._from_thread)
+
+    def abandon_threads(self) -> None:
+        """Closing waits for no thread."""
+        for stage in list(self.lingering):
+            if stage.thread is not None:
+                stage.thread.abandon()
+                del self.lingering[stage]
+        if self._from_thread is not None:
+            trio.lowlevel.remove_instrument(self._from_thread)
 
     def raise_ctrl_c(self, error: BaseException) -> None:
         """Close the runtime in good order, and raise `error` out of `open_runtime`."""
@@ -86,6 +137,8 @@ class SessionState:
     agent: str | None
     policy: Policy
     log: SessionLog | None
+    wait: bool
+    parked: ParkedCalls
     make_context: Callable[..., Any] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -93,4 +146,9 @@ class SessionState:
         self.locks: dict[str, Limit] = defaultdict(partial(Limit, 1))
         self.late_results: deque[Result] = deque(maxlen=_MOST_LATE_RESULTS)
         self.resources = Resources(self.runtime.nursery)
+        self.questions: QuestionStore = self.runtime.questions if self.log is None else self.log
         self.closed = False
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise trio.ClosedResourceError(f"session {self.id!r} is closed")

@@ -3,7 +3,6 @@
 import math
 import sys
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 import trio
@@ -18,10 +17,29 @@ _LEAST_STEPS = 10
 _STEPS_OF_KNOWN_SPINNER = 100
 _IDLE_WAITERS = trio.lowlevel.RunVar[set[trio.CancelScope] | None]("trio_tools idle waiters", default=None)
 _EPOCH = trio.lowlevel.RunVar[int | None]("trio_tools epoch", default=None)
-# The holds in force, and the clock's own rate and threshold.
-_HELD = trio.lowlevel.RunVar[tuple[set["ClockHold"], set["ClockHold"], float, float]](
-    "trio_tools clock holds"
-)
+
+
+class _Holds:
+    """The holds in force on a clock, and the rate and threshold that it had before them."""
+
+    def __init__(self, clock: "MockClock") -> None:
+        self.clock = clock
+        self.rate = clock.rate
+        self.threshold = clock.autojump_threshold
+        self.real: set[ClockHold] = set()
+        self.frozen: set[ClockHold] = set()
+
+    def apply(self) -> None:
+        if self.real or self.frozen:
+            self.clock.rate = 1.0 if self.real else 0.0
+            self.clock.autojump_threshold = math.inf
+        else:
+            self.clock.rate = self.rate
+            self.clock.autojump_threshold = self.threshold
+            _HOLDS.set(None)
+
+
+_HOLDS = trio.lowlevel.RunVar[_Holds | None]("trio_tools clock holds", default=None)
 
 
 class ClockHold:
@@ -32,22 +50,22 @@ class ClockHold:
 
     def __init__(self, *, real: bool) -> None:
         self._real = real
+        self._holds: _Holds | None = None
 
     def acquire(self) -> None:
-        self._change(set.add)
+        clock = mock_clock()
+        if clock is not None:
+            self._holds = _HOLDS.get() or _Holds(clock)
+            _HOLDS.set(self._holds)
+            (self._holds.real if self._real else self._holds.frozen).add(self)
+            self._holds.apply()
 
     def release(self) -> None:
-        self._change(set.discard)
-
-    def _change(self, change: Callable[[set["ClockHold"], "ClockHold"], None]) -> None:
-        if (clock := mock_clock()) is not None:
-            real, frozen, rate, threshold = _HELD.get((set(), set(), 0, 0))
-            if not (real or frozen):
-                rate, threshold = clock.rate, clock.autojump_threshold
-                _HELD.set((real, frozen, rate, threshold))
-            change(real if self._real else frozen, self)
-            held = (1.0 if real else 0.0, math.inf)
-            clock.rate, clock.autojump_threshold = held if real or frozen else (rate, threshold)
+        if self._holds is not None:
+            self._holds.real.discard(self)
+            self._holds.frozen.discard(self)
+            self._holds.apply()
+            self._holds = None
 
     def __enter__(self) -> "ClockHold":
         self.acquire()
@@ -104,14 +122,14 @@ async def wait_until_idle() -> None:
 
 
 class SpinBreaker(trio.abc.Instrument):
-    """Makes an autojump `MockClock` jump when only watched tasks have run for `patience` real seconds.
+    """Makes an autojump `MockClock` jump when only watched tasks have run for `seconds` of real time.
 
     Code that swallows `Cancelled` in a loop is always runnable, so the clock would never see the run
     idle, and the grace that should end the wait for that code would never pass.
     """
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
         self._watched: set[Task] = set()
         self._steps = 0
         self._since = 0.0
@@ -138,7 +156,7 @@ class SpinBreaker(trio.abc.Instrument):
             self._since = time.perf_counter()
         self._steps += 1
         if (self._has_spun and self._steps >= _STEPS_OF_KNOWN_SPINNER) or (
-            self._steps >= _LEAST_STEPS and time.perf_counter() - self._since >= self._patience
+            self._steps >= _LEAST_STEPS and time.perf_counter() - self._since >= self._seconds
         ):
             self._act_as_if_idle()
 

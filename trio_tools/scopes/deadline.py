@@ -11,30 +11,36 @@ class Deadline:
     A scope tells only the code inside it that time is up, so work and a wait for that work each need one.
     """
 
-    __slots__ = ("_remaining", "_scopes", "at", "patience", "seconds")
+    __slots__ = ("_remaining", "_scopes", "at", "paused", "seconds")
 
     def __init__(self, seconds: float) -> None:
-        self.seconds, self.at = seconds, trio.current_time() + seconds
-        self.patience: float | None = None  # set while paused
+        self.seconds = seconds
+        self.at = trio.current_time() + seconds
+        self.paused = False
         self._scopes: list[trio.CancelScope] = []
 
     def move_on(self) -> trio.CancelScope:
         """A new cancel scope that expires at this deadline, wherever that moves."""
-        self._scopes.append(scope := trio.move_on_at(self.at))
+        scope = trio.CancelScope(deadline=self.at)
+        self._scopes.append(scope)
         return scope
 
-    def pause(self, since: float = 0, patience: float = math.inf) -> None:
-        """Stop the clock, and expire `patience` seconds from `since`. An expired one stays expired."""
-        if (now := trio.current_time()) < self.at:
-            if self.patience is None:
+    def pause(self, until: float = math.inf) -> None:
+        """Stop the clock, and expire at `until` unless it is resumed. An expired one stays expired."""
+        now = trio.current_time()
+        if now < self.at:
+            if not self.paused:
                 self._remaining = self.at - now
-            self._move(since + patience, patience)
+            self.paused = True
+            self._move(until)
 
     def resume(self) -> None:
-        if self.patience is not None and (now := trio.current_time()) < self.at:
-            self._move(now + self._remaining, None)
+        now = trio.current_time()
+        if self.paused and now < self.at:
+            self.paused = False
+            self._move(now + self._remaining)
 
-    def _move(self, at: float, patience: float | None) -> None:
-        self.at, self.patience = at, patience
+    def _move(self, at: float) -> None:
+        self.at = at
         for scope in self._scopes:
             scope.deadline = at

@@ -54,22 +54,22 @@ class _Steps(trio.abc.Instrument):
             for tracker in self.trackers.get(task, ()):
                 if nursery not in tracker._outside:
                     tracker._touch()
-            if (nursery := task.parent_nursery) is None:
+            nursery = task.parent_nursery
+            if nursery is None:
                 return
             task = nursery.parent_task
 
-    @contextmanager
-    def telling(self, tracker: "StallScope") -> Iterator[None]:
-        self.trackers.setdefault(task := trio.lowlevel.current_task(), []).append(tracker)
-        trio.lowlevel.add_instrument(self)
-        try:
-            yield
-        finally:
-            self.trackers[task].remove(tracker)
-            if not self.trackers[task]:
-                del self.trackers[task]
-            if not self.trackers:
-                trio.lowlevel.remove_instrument(self)
+    def add(self, task: Task, tracker: "StallScope") -> None:
+        if not self.trackers:
+            trio.lowlevel.add_instrument(self)
+        self.trackers.setdefault(task, []).append(tracker)
+
+    def remove(self, task: Task, tracker: "StallScope") -> None:
+        self.trackers[task].remove(tracker)
+        if not self.trackers[task]:
+            del self.trackers[task]
+        if not self.trackers:
+            trio.lowlevel.remove_instrument(self)
 
 
 _STEPS = trio.lowlevel.RunVar[_Steps | None]("trio_tools steps", default=None)
@@ -91,8 +91,24 @@ class StallScope:
         self._window = window
         self._last_touch = trio.current_time()
         self._pending: set[object] = set()
-        self._touched = trio.Event()
+        self._touched = False
+        self._closed = False
+        self._watcher = trio.lowlevel.ParkingLot()
+        self._watcher_wants_touch = False
         self._outside = nursery.parent_task.child_nurseries[:-1]
+        self._steps = _STEPS.get() or _Steps()
+        _STEPS.set(self._steps)
+
+    def track(self, outside: trio.Nursery, on_stall: Callable[["StallScope"], None]) -> None:
+        """Until `close`, watch from a task in `outside`. Cancelling is left to `on_stall`."""
+        outside.start_soon(self._watch, on_stall, name="trio_tools stall tracker")
+        self._steps.add(self.nursery.parent_task, self)
+
+    def close(self) -> None:
+        """Stop watching."""
+        self._closed = True
+        self._watcher.unpark()
+        self._steps.remove(self.nursery.parent_task, self)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -106,30 +122,39 @@ class StallScope:
 
     def set_pending(self, work: object, pending: bool) -> None:
         """Tell of `work` that the tracker cannot see. Either way, this counts as activity."""
-        (self._pending.add if pending else self._pending.discard)(work)
+        if pending:
+            self._pending.add(work)
+        else:
+            self._pending.discard(work)
         self._touch()
 
     def _touch(self) -> None:
         self._last_touch = trio.current_time()
-        self._touched.set()
+        self._touched = True
+        if self._watcher_wants_touch:
+            self._watcher_wants_touch = False
+            self._watcher.unpark()
 
     @trio.lowlevel.enable_ki_protection
-    async def _watch(self, on_stall: Callable[["StallScope"], None] | None) -> None:
-        while True:
-            self._touched = trio.Event()
-            await trio.sleep_until(self._last_touch + self._window)
+    async def _watch(self, on_stall: Callable[["StallScope"], None]) -> None:
+        while not self._closed:
+            self._touched = False
+            with trio.move_on_at(self._last_touch + self._window):
+                await self._watcher.park()
+                return
             # A task woken in this very instant has not stepped yet.
             await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
-            if not (
-                self._touched.is_set() or self._pending or any(map(_has_something_pending, self._tasks()))
-            ):
-                break
-            await self._touched.wait()
-        self.stalled, self.diagnostic = True, self._describe()
-        if on_stall is not None:
-            on_stall(self)
-        self.nursery.cancel_scope.cancel()
+            if self._touched or self._closed:
+                continue
+            if self._pending or any(map(_has_something_pending, self._tasks())):
+                self._watcher_wants_touch = True
+                await self._watcher.park()
+            else:
+                self.stalled = True
+                self.diagnostic = self._describe()
+                on_stall(self)
+                return
 
     def _tasks(self) -> list[Task]:
         host = self.nursery.parent_task
@@ -158,14 +183,19 @@ async def move_on_after_stall(
     the cancellation. `0` and `math.inf` turn the tracker off.
     """
     window = check_seconds("the stall window", seconds)
-    _STEPS.set(steps := _STEPS.get() or _Steps())
+
+    def cancel(scope: StallScope) -> None:
+        if on_stall is not None:
+            on_stall(scope)
+        scope.nursery.cancel_scope.cancel()
+
     async with open_plain_nursery() as watcher:
         with ExitStack() as stack:
             async with open_plain_nursery() as nursery:
-                stack.enter_context(steps.telling(scope := StallScope(nursery, window)))
-                watcher.start_soon(scope._watch, on_stall, name="trio_tools stall tracker")
+                scope = StallScope(nursery, window)
+                scope.track(watcher, cancel)
+                stack.callback(scope.close)  # only once the nursery's tasks have ended
                 yield scope
-        watcher.cancel_scope.cancel()
 
 
 @asynccontextmanager

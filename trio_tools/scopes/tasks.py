@@ -7,7 +7,15 @@ from types import FrameType
 import trio
 from trio.lowlevel import Task
 
-_PLUMBING = ("trio.", "trio_util.", "contextlib.", "trio_tools.scopes.", "trio_tools.runtime.")
+_PLUMBING = (
+    "trio.",
+    "trio_util.",
+    "contextlib.",
+    "outcome.",
+    "trio_tools.scopes.",
+    "trio_tools.runtime.",
+    "trio_tools.threads.",
+)
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _STANDARD = ("<frozen ", sysconfig.get_path("stdlib"))
 
@@ -37,7 +45,15 @@ def user_line(stack: Iterable[tuple[FrameType, int]]) -> str | None:
         for frame, line in stack
         if not f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING)
     ]
-    return min(lines, key=lambda at: at.startswith(_INSTALLED) or 2 * at.startswith(_STANDARD), default=None)
+    return min(lines, key=_distance_from_user, default=None)
+
+
+def _distance_from_user(line: str) -> int:
+    if line.startswith(_INSTALLED):
+        return 1
+    if line.startswith(_STANDARD):
+        return 2
+    return 0
 
 
 def parked_at(task: Task) -> str:

@@ -1,8 +1,7 @@
-"""Blocking code in a thread that is cancelled at its waits. This layer knows nothing of calls."""
+"""Blocking code beside the event loop. This layer knows nothing of calls."""
 
-from .children import end_trees
 from .loop import call_on_loop, watch_for_blocking
-from .thread import ToolThread
-from .trap import ThreadCancelled
+from .on_cancel import OnCancel
+from .thread import FromThreadScopes, ToolThread
 
-__all__ = ["ThreadCancelled", "ToolThread", "call_on_loop", "end_trees", "watch_for_blocking"]
+__all__ = ["FromThreadScopes", "OnCancel", "ToolThread", "call_on_loop", "watch_for_blocking"]

@@ -8,7 +8,6 @@ from .hosting import Resources, host
 from .introspection import Injected
 from .limits import MAX_BYTES
 from .names import aliases, is_pattern, name_matches, nearest
-from .policy import Hook, Policy
 from .tool import Offer, Tool, ToolOptions, refuse_foreign, tool
 from .toolsets import ToolList, Toolset, Toolsets, ToolSource, adopt, adopter, open_tools
 
@@ -16,11 +15,9 @@ __all__ = [
     "MAX_BYTES",
     "Arguments",
     "Call",
-    "Hook",
     "Injected",
     "InvalidArguments",
     "Offer",
-    "Policy",
     "Resources",
     "RunningCall",
     "SchemaChecker",

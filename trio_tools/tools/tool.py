@@ -60,7 +60,7 @@ class Tool(Generic[P, R]):
     sequential: bool = False
     """A barrier among its siblings, and never run twice at once in a session."""
     shield: bool = False
-    """For a sync tool: never cancel its thread, not even at a wait."""
+    """Never cancel it once it has started. Its result is still on time, and a late one follows."""
     isolation: Literal["process"] | None = None
     """`"process"` runs it in a worker process that can be killed."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
@@ -158,8 +158,8 @@ def tool(
 ) -> object:
     """Make an async or sync function a tool, described by its signature and docstring.
 
-    An async tool is cancelled at its deadline. A sync tool runs in a thread, which is stopped at its next
-    wait for a process, a connection or a sleep, unless it has `shield=True`.
+    An async tool is cancelled at its deadline. A sync tool runs in a thread, which is never interrupted:
+    it hears of a cancellation through `Context.on_cancel` or `trio.from_thread`, or else it lingers.
     """
     if fn is None:
         return functools.partial(tool, name=name, **options)

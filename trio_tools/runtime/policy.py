@@ -7,9 +7,7 @@ from typing import Any, TypeAlias
 
 from ..results import Listener, Reply, Status, failure
 from ..settings import check_concurrency
-from .names import is_pattern, name_matches, nearest
-from .tool import Tool
-from .toolsets import ToolList
+from ..tools import Tool, ToolList, is_pattern, name_matches, nearest
 
 Hook: TypeAlias = Callable[..., Awaitable[object]]
 
@@ -36,11 +34,13 @@ class Policy:
         listeners = _callbacks("on_event", options)
         if any(map(inspect.iscoroutinefunction, listeners)):
             raise TypeError("on_event must be a sync function; to do async work, have it send to a channel")
-        tools, sources, allow = self.tools, self.sources, self.allow
+        tools = self.tools
+        sources = self.sources
         if own_tools is not None:
             sources = (*sources, own_tools)
-        if (narrower := options.get("allow")) is not None:
-            allow = (*allow, narrower if callable(narrower) else _matching(narrower))
+        allow = self.allow
+        if options.get("allow") is not None:
+            allow = (*allow, _predicate(options["allow"]))
         if sources is not self.sources or allow is not self.allow:
             tools = ToolList.merged(
                 sources, keep=lambda tool: all(allows(tool) for allows in allow), later_wins=child
@@ -67,13 +67,17 @@ class Policy:
 
 def _callbacks(option: str, options: Mapping[str, Any]) -> tuple[Callable[..., Any], ...]:
     given = options.get(option)
-    listed = () if given is None else tuple(given) if isinstance(given, Iterable) else (given,)
+    if given is None:
+        return ()
+    listed = tuple(given) if isinstance(given, Iterable) else (given,)
     if not all(map(callable, listed)):
         raise TypeError(f"{option} must be a function or a list of functions, not {given!r}")
     return listed
 
 
-def _matching(patterns: Iterable[str]) -> Callable[[Tool], bool]:
+def _predicate(patterns: Iterable[str] | Callable[[Tool], bool]) -> Callable[[Tool], bool]:
+    if callable(patterns):
+        return patterns
     names = {patterns} if isinstance(patterns, str) else set(patterns)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"allow must hold tool names or patterns, not {patterns!r}")

@@ -1,0 +1,178 @@
+"""What runs in the supervised task: a `before` hook, the tool, or an `after` hook."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import trio
+from trio.lowlevel import disable_ki_protection
+
+from ..processes import WorkerPool
+from ..results import Data, Result, Status, ToolError, as_data, peek
+from ..scopes import real_time
+from ..threads import ToolThread
+from ..tools import Call, InvalidArguments, Tool
+from . import parking
+from .call import LiveCall
+from .policy import Hook
+from .stage import Stage
+
+_IMMUTABLE = (str, int, float, bool, type(None))
+
+
+class BeforeHooks:
+    """Passes one call's arguments from hook to hook, and notes which of them they change."""
+
+    def __init__(self, call: LiveCall) -> None:
+        self._given = call.arguments
+        self._original = _fingerprints(call.validated)
+
+    @disable_ki_protection
+    async def run(self, hook: Hook, call: LiveCall, stage: Stage) -> Call:
+        request = Call(call.id, call.name, dict(call.validated), call.timeout)
+        answer = await hook(request, call.session.make_context(call, stage))
+        if answer is None:
+            arguments = request.arguments  # it may have changed them in place
+        elif isinstance(answer, Mapping):
+            arguments = answer
+        elif isinstance(answer, Call) and answer.name == call.name:
+            arguments = answer.arguments
+            call.timeout = answer.timeout or call.timeout
+        else:
+            raise TypeError(
+                f"a before hook returns None, new arguments or a Call of the same tool, not {answer!r}; "
+                "to refuse the call, raise Denied"
+            )
+        self._revise(call, arguments)
+        return request
+
+    def _revise(self, call: LiveCall, arguments: object) -> None:
+        assert call.tool is not None
+        parameters = call.tool.parameters
+        try:
+            revised = parameters.revise(self._given, call.validated, arguments)
+            if revised is not None:
+                self._given, untouched = revised
+                validated = parameters.validate(self._given, call.session.runtime.max_argument_bytes)
+                call.validated = {**validated, **untouched}
+        except InvalidArguments as error:
+            raise ToolError(f"A hook gave {call.name} invalid arguments: {error}", kind="hook") from None
+
+    def warn_of_changes(self, call: LiveCall) -> None:
+        """The model is told no value, since a hook may supply a secret."""
+        assert call.tool is not None
+        now = _fingerprints(call.validated)
+        if now == self._original:
+            return
+        names = [name for name in {**self._original, **now} if self._original.get(name) != now.get(name)]
+        shown = ", ".join(call.tool.parameters.outer_names.get(name, name) for name in names)
+        call.draft.warnings.append(f"The host changed these arguments before the call ran: {shown}.")
+
+
+def _fingerprints(arguments: dict[str, Any]) -> dict[str, object]:
+    """For each argument, something that differs once it is replaced or changed in place."""
+    return {
+        name: (value,) if type(value) in _IMMUTABLE else peek(value).json for name, value in arguments.items()
+    }
+
+
+@disable_ki_protection
+async def run_after_hook(hook: Hook, result: Result, call: LiveCall, stage: Stage) -> Result:
+    answer = await hook(result, call.session.make_context(call, stage))
+    if answer is None:
+        answer = result
+    if not isinstance(answer, Result):
+        raise TypeError(f"an after hook returns None or a Result, not {answer!r}")
+    if answer.status is Status.WAITING:
+        raise ValueError("an after hook cannot make a call wait: use ctx.ask")
+    if answer is result and type(result.value) in _IMMUTABLE:
+        return result
+    return await call.draft.revise(result, answer)
+
+
+@disable_ki_protection
+async def run_tool(call: LiveCall, stage: Stage) -> Data:
+    tool = call.tool
+    assert tool is not None
+    runtime = call.session.runtime
+    if not call.started:  # as a resumed program or sub-agent has
+        await _record_start(call, stage)
+    call.announce("started", arguments=call.validated)
+    await trio.lowlevel.checkpoint_if_cancelled()
+    call.started = True
+    if tool.shield:
+        stage.shield()
+    window = tool.stall_after or runtime.timeouts.stall_after
+    if window is not None and window < math.inf:
+        stage.track_stalls(window, runtime.tasks)
+    return await _invoke(tool, call, stage)
+
+
+async def _record_start(call: LiveCall, stage: Stage) -> None:
+    await trio.lowlevel.checkpoint_if_cancelled()
+    if call.snapshot is not None:
+        parking.drop_snapshots(call)
+    if call.session.log is not None:
+        stage.role = "journal"
+        stage.waiting_for = "the journal"
+        call.record("started", arguments=call.validated)
+        await call.session.log.flush()
+        stage.role = "tool"
+        stage.waiting_for = None
+
+
+async def _invoke(tool: Tool, call: LiveCall, stage: Stage) -> Data:
+    """Run the function where it belongs, and turn its value into data there."""
+    parameters = tool.parameters
+    context: Any = None
+    if parameters.wants_context or tool.isolation or tool.runner:
+        context = call.session.make_context(call, stage)
+    coroutine = None
+
+    def start(context: object) -> Any:
+        args, kwargs = parameters.bind(call.validated, context)
+        return tool.fn(*args, **kwargs)
+
+    def is_cancelled() -> bool:
+        if trio.lowlevel.in_trio_task():  # reading a value there keeps the deadline from firing
+            stage.check_deadline()
+        return stage.cause is not None and not tool.shield
+
+    def in_thread() -> Any:
+        value = start(context)
+        if inspect.iscoroutine(value):  # the function only wraps an async one
+            return value
+        return as_data(value, is_cancelled)
+
+    async def on_a_loop(context: object) -> Data:
+        return as_data(await (coroutine or start(context)), is_cancelled)
+
+    if tool.isolation is not None:
+        make_pool = partial(WorkerPool, call.session.runtime.worker_env)
+        pool = await context.runtime_resource(WorkerPool, make_pool)
+        return as_data(await pool.run(context, tool.fn, *parameters.bind(call.validated, None)))
+    if not tool.is_async:
+        returned = await _run_in_thread(ToolThread(in_thread, f"tool {call.name}"), call, stage)
+        if isinstance(returned, Data):
+            return returned
+        coroutine = returned
+    if tool.runner is not None:
+        data: Data = await tool.runner(context, on_a_loop)
+        return data
+    return await on_a_loop(context)
+
+
+async def _run_in_thread(thread: ToolThread[Any], call: LiveCall, stage: Stage) -> Any:
+    call.session.runtime.expect_threads()
+    hold = real_time()
+    stage.thread = thread
+    stage.cancel_callbacks.add(thread.cancel)
+    stage.acquire_hold(hold)
+    try:
+        return await thread.run()
+    finally:
+        stage.release_hold(hold)
+        stage.thread = None
+        call.started = thread.started
