@@ -2,18 +2,18 @@
 
 import itertools
 import math
-import signal
-import subprocess
-import sys
+import sqlite3
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT  # noqa: F401
+from tests.support.waiting import block_until
 from trio_tools import Session, open_runtime
 from trio_tools.journal import Journal, StoredCall, read_journal
 from trio_tools.results import Event, Question, Result, Status
 
+TABLES = ("sessions", "messages", "calls", "questions", "parked")
 _KEYS = itertools.count()
 
 
@@ -22,9 +22,9 @@ async def add(a: int, b: int) -> int:
 
 
 @asynccontextmanager
-async def journalled(path: Path, *tools, id: str = "s", **options) -> AsyncIterator[Session]:
+async def journalled(place, *tools, id: str = "s", **options) -> AsyncIterator[Session]:
     async with (
-        open_runtime([add, *tools], journal=Journal(path), **options) as runtime,
+        open_runtime([add, *tools], journal=Journal(place), **options) as runtime,
         runtime.open_session(id) as session,
     ):
         yield session
@@ -71,8 +71,13 @@ async def opened(place, id="s"):
         yield Calls(journal, log)
 
 
-def stored_calls(path: Path, id: str = "s") -> list[StoredCall]:
-    with read_journal(path) as view:
+async def enter(place) -> None:
+    async with Journal(place):
+        pass
+
+
+def stored_calls(place, id: str = "s") -> list[StoredCall]:
+    with read_journal(place) as view:
         return view.calls(id)
 
 
@@ -90,14 +95,43 @@ def contents(folder: Path) -> dict[str, tuple[bytes, int]]:
     }
 
 
+def lines(file: Path) -> list[str]:
+    return file.read_text().splitlines() if file.exists() else []
+
+
+def stored_bytes(place) -> bytes:
+    """All that a closed journal holds."""
+    if isinstance(place, Path):
+        return b"".join(file.read_bytes() for file in place.parent.glob(f"{place.name}*"))
+    return repr([run_sql(place, f"SELECT * FROM {table}") for table in TABLES]).encode()
+
+
+def run_sql(place, sql: str) -> list:
+    with closing(connect(place)) as db:
+        cursor = db.execute(sql)
+        return cursor.fetchall() if cursor.description else []
+
+
+def connect(place):
+    if isinstance(place, Path):
+        return sqlite3.connect(place, isolation_level=None, timeout=30)
+    import psycopg
+
+    return psycopg.connect(place, autocommit=True)
+
+
 @contextmanager
-def host(scenario: str, *arguments: object) -> Iterator[subprocess.Popen]:
-    """Run a scenario of `hosts.py` until it says that it is ready, and SIGKILL it on the way out."""
-    command = [sys.executable, "-m", "tests.journal.hosts", scenario, *map(str, arguments)]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout.readline() == "ready\n"
-            yield process
-        finally:
-            process.kill()
-    assert process.returncode == -signal.SIGKILL
+def write_lock(place):
+    with closing(connect(place)) as other:
+        other.execute("BEGIN IMMEDIATE" if isinstance(place, Path) else "BEGIN; LOCK sessions IN SHARE MODE")
+        yield
+
+
+def wait_until_free(place) -> None:
+    """A server notices that a host has died a moment after the kernel does."""
+
+    def is_free():
+        with read_journal(place) as view:
+            return not any(each.held_by for each in view.sessions())
+
+    block_until(is_free)

@@ -1,16 +1,18 @@
-"""Hosts for tests to kill: `python -m tests.journal.hosts SCENARIO FOLDER`."""
+"""Hosts for tests to kill. `forking.py` runs them."""
 
 import dataclasses
+import os
 import sys
 from pathlib import Path
 
 import trio
 
 from tests.journal import workload
+from tests.support.waiting import until
 from trio_tools import Call, Context, open_runtime
 from trio_tools.agent import Agent, Subagents, run_agent
 from trio_tools.codemode import CodeMode
-from trio_tools.journal import Journal
+from trio_tools.journal import Journal, JournalError
 from trio_tools.testing.scripted import ScriptedModel
 from trio_tools.tools import tool
 
@@ -25,44 +27,46 @@ def make_tools(folder: Path):
     async def append_and_hang(line: str, ctx: Context) -> None:
         await append(line)
         ctx.write("half way\n")
-        await hang(ctx.session.log)
+        await hang(folder, ctx.session.log)
 
     return [append, append_and_hang]
 
 
-async def hang(log) -> None:
+def say_ready(folder: Path) -> None:
+    (folder / f"ready-{os.getpid()}").touch()
+
+
+async def hang(folder: Path, log) -> None:
     await log.flush()
-    print("ready", flush=True)
+    say_ready(folder)
     await trio.sleep_forever()
 
 
-async def converse(folder: Path, script, *tools, **options) -> None:
+async def converse(folder: Path, place, script, *tools, **options) -> None:
     async with (
-        open_runtime(
-            [*make_tools(folder), *tools], journal=Journal(folder / "journal.db"), **options
-        ) as runtime,
+        open_runtime([*make_tools(folder), *tools], journal=Journal(place), **options) as runtime,
         runtime.open_session("s") as session,
     ):
         await run_agent(session, ScriptedModel(script), "Go.")
 
 
-async def in_a_tool(folder: Path, **options) -> None:
+async def in_a_tool(folder: Path, place, **options) -> None:
     calls = [
         Call("done", "append", {"line": "first"}),
         Call("running", "append_and_hang", {"line": "second"}),
         Call("queued", "append", {"line": "third"}),
     ]
-    await converse(folder, [calls], **options)
+    await converse(folder, place, [calls], **options)
 
 
-async def with_redaction(folder: Path) -> None:
+async def with_redaction(folder: Path, place) -> None:
     async def redact(result, ctx):
         return dataclasses.replace(result, output="")
 
-    await in_a_tool(folder, after=[redact])
+    await in_a_tool(folder, place, after=[redact])
 
 
-async def with_notes(folder: Path) -> None:
+async def with_notes(folder: Path, place) -> None:
     async def outer(ctx: Context) -> None:
         ctx.note("Resume with token hunter2.")
         await ctx.call("append", {"line": "done"})
@@ -70,50 +74,79 @@ async def with_notes(folder: Path) -> None:
 
     async def inner(ctx: Context) -> None:
         ctx.note("Its password is hunter2.")
-        await hang(ctx.session.log)
+        await hang(folder, ctx.session.log)
 
-    await converse(folder, [[Call("a", "append", {"line": "done"}), Call("c", "outer", {})]], outer, inner)
+    await converse(
+        folder, place, [[Call("a", "append", {"line": "done"}), Call("c", "outer", {})]], outer, inner
+    )
 
 
-async def beneath_a_tool(folder: Path) -> None:
+async def beneath_a_tool(folder: Path, place) -> None:
     async def outer(ctx: Context) -> None:
         await ctx.call("append", {"line": "private"})
         async with ctx.open_session("side"):
-            await hang(ctx.session.log)
+            await hang(folder, ctx.session.log)
 
-    await converse(folder, [Call("c", "outer", {})], outer)
+    await converse(folder, place, [Call("c", "outer", {})], outer)
 
 
-async def in_a_program(folder: Path) -> None:
+async def in_a_program(folder: Path, place) -> None:
     code = 'await tools.append(line="one")\nprint("one is written")\nawait tools.append_and_hang(line="two")'
-    await converse(folder, [Call("c", "execute", {"code": code})], CodeMode())
+    await converse(folder, place, [Call("c", "execute", {"code": code})], CodeMode())
 
 
-async def in_a_subagents_tool(folder: Path) -> None:
+async def in_a_subagents_tool(folder: Path, place) -> None:
     script = [
         ["I begin with one.", Call("1", "append", {"line": "one"})],
         Call("2", "append_and_hang", {"line": "two"}),
     ]
-    await _delegate(folder, script)
+    await _delegate(folder, place, script)
 
 
-async def in_a_subagents_request(folder: Path) -> None:
+async def in_a_subagents_request(folder: Path, place) -> None:
     async def think(request) -> None:
-        print("ready", flush=True)
+        say_ready(folder)
         await trio.sleep_forever()
 
-    await _delegate(folder, [think])
+    await _delegate(folder, place, [think])
 
 
-async def _delegate(folder: Path, script) -> None:
+async def _delegate(folder: Path, place, script) -> None:
     task = Call("t", "task", {"agent": "helper", "prompt": "Write two lines."})
-    await converse(folder, [task], Subagents([Agent("helper", ScriptedModel(script))]))
+    await converse(folder, place, [task], Subagents([Agent("helper", ScriptedModel(script))]))
 
 
-async def at_work(folder: Path) -> None:
-    print("ready", flush=True)
-    await workload.work(folder, rounds=100_000)
+async def at_work(folder: Path, place) -> None:
+    say_ready(folder)
+    await workload.work(folder, place, rounds=100_000)
 
 
-if __name__ == "__main__":
-    trio.run(globals()[sys.argv[1]], Path(sys.argv[2]))
+async def to_be_frozen(folder: Path, place) -> None:
+    """Once woken, it tries each way of going on, and logs how that failed."""
+    sys.modules["trio_tools.journal.postgres"].LEASE = 2
+
+    def log(line: str) -> None:
+        workload.witness(folder / "log", line)
+
+    async def outer(ctx: Context) -> None:
+        async with ctx.open_session("child") as child:
+            await child.call("append", {"line": "before"})
+            say_ready(folder)
+            await until((folder / "go").exists)
+            log((await child.call("append", {"line": "in the child"})).error.kind)
+        log((await ctx.call("append", {"line": "nested"})).error.kind)
+        try:
+            async with ctx.open_session("another child"):
+                log("opened")
+        except JournalError as error:
+            log(type(error).__name__)
+
+    async with (
+        open_runtime([*make_tools(folder), outer], journal=Journal(place)) as runtime,
+        runtime.open_session("s") as session,
+    ):
+        await session.call("outer")
+        session.log.add_message({"from": "the frozen host"})
+        log((await session.call("append", {"line": "after"})).error.kind)
+    log("closed")
+    await trio.sleep_forever()

@@ -9,7 +9,8 @@ import time
 import pytest
 import trio
 
-from tests.journal.helpers import ROOT, contents, host, journalled, opened
+from tests.journal.helpers import contents, journalled, opened, wait_until_free
+from tests.support.processes import ROOT
 from trio_tools import Context
 from trio_tools.cli import journal as command
 
@@ -29,36 +30,36 @@ def show(capsys, monkeypatch):
     return show
 
 
-async def test_it_shows_a_pause_and_a_late_ending(tmp_path, show, autojump_clock):
+async def test_it_shows_a_pause_and_a_late_ending(place, show, autojump_clock):
     async def stubborn(ctx: Context) -> None:
         with ctx.paused():
             await ctx.session.log.flush()
-            shown.append(show(tmp_path / "journal.db"))
+            shown.append(show(place))
         with trio.CancelScope(shield=True):
             await trio.sleep(100)
 
     shown = []
-    async with journalled(tmp_path / "journal.db", stubborn) as session:
+    async with journalled(place, stubborn) as session:
         await session.call("stubborn", timeout=1)
         await trio.sleep(100)
     assert "stubborn waiting" in shown[0]
-    assert "stubborn timeout (ran on, and ended ok at " in show(tmp_path / "journal.db")
+    assert "stubborn timeout (ran on, and ended ok at " in show(place)
 
 
-def test_it_shows_a_live_host_and_then_a_dead_one_and_changes_nothing(tmp_path, show):
-    path = tmp_path / "journal.db"
-    with host("in_a_subagents_tool", tmp_path) as process:
+def test_it_shows_a_live_host_and_then_a_dead_one_and_changes_nothing(tmp_path, place, hosts, show):
+    with hosts.running("in_a_subagents_tool", tmp_path, place) as pid:
         before = contents(tmp_path)
-        live = show(path)
-    dead = show(path)
+        live = show(place)
+    wait_until_free(place)
+    dead = show(place)
     assert contents(tmp_path) == before
 
-    assert re.search(rf"^s .* process {process.pid} +2 +1 +1$", live, re.MULTILINE)
+    assert re.search(rf"^s .* process {pid}( on \S+)? +2 +1 +1$", live, re.MULTILINE)
     assert re.search(r"^`- task running \[session s/helper-\w+\] .*Write two lines", live, re.MULTILINE)
     assert re.search(r'^   \|- append ok .*"one".* -> wrote one$', live, re.MULTILINE)
     assert "\n   `- append_and_hang running" in live
     assert "process" not in dead
-    assert "\n|- append ok" in show(path, re.search(r"s/helper-\w+", dead)[0])
+    assert "\n|- append ok" in show(place, re.search(r"s/helper-\w+", dead)[0])
     assert "\n   `- append_and_hang interrupted (outcome unknown)" in dead
 
 
@@ -72,32 +73,31 @@ async def test_a_closed_journal_is_left_as_it_was(tmp_path):
     assert contents(tmp_path) == before
 
 
-async def test_a_long_session_is_cut_unless_named(tmp_path, show):
-    path = tmp_path / "journal.db"
-    async with journalled(path) as session:
+async def test_a_long_session_is_cut_unless_named(place, show):
+    async with journalled(place) as session:
         for a in range(12):
             await session.call("add", {"a": a, "b": 0})
 
     def values(*arguments):
-        return [int(value) for value in re.findall(r"-> (\d+)", show(path, *arguments))]
+        return [int(value) for value in re.findall(r"-> (\d+)", show(place, *arguments))]
 
-    assert "s (its last 10 calls)" in show(path)
+    assert "s (its last 10 calls)" in show(place)
     assert values() == list(range(2, 12))
     assert values("s") == values("s", "--last", 12) == list(range(12))
     assert values("s", "--last", 2) == [10, 11]
 
 
 @pytest.mark.parametrize("options", [(), ("--full",)])
-async def test_stored_text_stays_text(tmp_path, show, options):
+async def test_stored_text_stays_text(place, show, options):
     hostile = "[/bold][red]:smile:\x1b]0;title\x07\x9b2J\u202eé"
 
     async def echo(text: str) -> str:
         return text
 
-    async with journalled(tmp_path / "journal.db", echo, id=hostile) as session:
+    async with journalled(place, echo, id=hostile) as session:
         await session.call("echo", {"text": hostile})
         await session.call(hostile + "\n\ud800")
-    printed = show(tmp_path / "journal.db", *options)
+    printed = show(place, *options)
     assert printed.replace("\n", "").isprintable()
     assert printed.count(r"[/bold][red]:smile:\x1b]0;title\x07\x9b2J\u202eé") >= 4
 

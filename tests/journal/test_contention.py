@@ -3,15 +3,15 @@
 import shutil
 import sqlite3
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 import trio
 
-from tests.journal.helpers import add, journalled, stored_calls
+from tests.journal.helpers import add, journalled, stored_calls, write_lock
+from tests.support.waiting import until
 from trio_tools import Context, open_runtime
 from trio_tools.journal import Journal, JournalError, file, read_journal, rows
-from trio_tools.scopes import real_time
 
 
 @pytest.fixture
@@ -19,38 +19,25 @@ def path(tmp_path):
     return tmp_path / "journal.db"
 
 
-@contextmanager
-def write_lock(path):
-    with closing(sqlite3.connect(path, isolation_level=None, timeout=30)) as other:
-        other.execute("BEGIN IMMEDIATE")
-        yield
-
-
-async def until(condition):
-    with real_time(), trio.fail_after(30):
-        while not condition():  # noqa: ASYNC110
-            await trio.sleep(0.01)
-
-
 def messages(path):
     with read_journal(path) as view:
         return view.messages("s")
 
 
-async def test_a_deadline_falls_under_a_held_lock_and_the_rows_are_stored_later(path, autojump_clock):
-    async with journalled(path) as session:
-        with write_lock(path):
+async def test_a_deadline_falls_under_a_held_lock_and_the_rows_are_stored_later(place, autojump_clock):
+    async with journalled(place) as session:
+        with write_lock(place):
             session.log.add_message({"n": 1})
             with trio.move_on_after(0.1) as scope:
                 await session.log.flush()
             assert scope.cancelled_caught
             result = await session.call("add", {"a": 1, "b": 2}, timeout=0.1)
             assert (result.status, result.started) == ("timeout", False)
-        await until(lambda: messages(path) and stored_calls(path))
-        assert stored_calls(path)[0].result.status == "timeout"
+        await until(lambda: messages(place) and stored_calls(place))
+        assert stored_calls(place)[0].result.status == "timeout"
 
 
-async def test_other_sessions_commit_while_a_long_one_is_being_read(path, monkeypatch):
+async def test_other_sessions_commit_while_a_long_one_is_being_read(place, monkeypatch):
     reading, may_finish = threading.Event(), threading.Event()
 
     def slowly(bodies):
@@ -58,10 +45,10 @@ async def test_other_sessions_commit_while_a_long_one_is_being_read(path, monkey
         assert may_finish.wait(30)
         return rows.decode_messages(bodies)
 
-    async with journalled(path) as session:
+    async with journalled(place) as session:
         session.log.add_message({"n": 1})
     monkeypatch.setattr("trio_tools.journal.journal.decode_messages", slowly)
-    async with open_runtime([add], journal=Journal(path)) as runtime, trio.open_nursery() as nursery:
+    async with open_runtime([add], journal=Journal(place)) as runtime, trio.open_nursery() as nursery:
         other = await runtime.start_session()
         nursery.start_soon(runtime.start_session, "s")
         await until(reading.is_set)
@@ -70,28 +57,28 @@ async def test_other_sessions_commit_while_a_long_one_is_being_read(path, monkey
     assert (result.value, result.warnings) == (3, ())
 
 
-async def test_rows_are_stored_unasked_after_a_lock_that_outlasted_all_patience(path, monkeypatch):
-    async with journalled(path) as session:
+async def test_rows_are_stored_unasked_after_a_lock_that_outlasted_all_patience(place, monkeypatch):
+    async with journalled(place) as session:
         monkeypatch.setattr("trio_tools.journal.jobs.BUSY_TIMEOUT", 0.1)
-        with write_lock(path):
+        with write_lock(place):
             session.log.add_message({"n": 1})
-            with pytest.raises(JournalError, match="another process holds its write lock"):
+            with pytest.raises(JournalError, match=r"another process holds its write lock|lock timeout"):
                 await session.log.flush()
-        await until(lambda: messages(path) == [{"n": 1}])
+        await until(lambda: messages(place) == [{"n": 1}])
 
 
-async def test_a_held_lock_holds_neither_a_cancelled_opening_nor_a_closing(path, monkeypatch):
+async def test_a_held_lock_holds_neither_a_cancelled_opening_nor_a_closing(place, monkeypatch):
     monkeypatch.setattr("trio_tools.journal.jobs.BUSY_TIMEOUT", 3600)
-    async with open_runtime(journal=(journal := Journal(path))) as runtime:
+    async with open_runtime(journal=(journal := Journal(place))) as runtime:
         session = await runtime.start_session("s")
-        with write_lock(path):
+        with write_lock(place):
             with trio.move_on_after(0.1) as scope:
                 await runtime.start_session("late")
             assert scope.cancelled_caught
             session.log.add_message({"n": 1})
             await session.aclose()
         assert {each.held_by for each in await journal.sessions()} == {None}
-        assert messages(path) == [{"n": 1}]
+        assert messages(place) == [{"n": 1}]
 
 
 async def test_every_checkpoint_runs_under_the_write_lock(path, monkeypatch):
@@ -143,7 +130,7 @@ async def test_a_result_with_no_room_holds_up_no_other_session(path, monkeypatch
         await until(lambda: stored_calls(path)[0].result)
 
 
-async def test_a_pause_is_shown_while_it_lasts(path):
+async def test_a_pause_is_shown_while_it_lasts(place):
     approved, seen = trio.Event(), []
 
     async def ask(call, ctx: Context):
@@ -151,17 +138,17 @@ async def test_a_pause_is_shown_while_it_lasts(path):
             await approved.wait()
 
     async def look() -> None:
-        seen.append(stored_calls(path)[0].paused)
+        seen.append(stored_calls(place)[0].paused)
 
-    async with journalled(path, look, before=ask) as session, trio.open_nursery() as nursery:
+    async with journalled(place, look, before=ask) as session, trio.open_nursery() as nursery:
         nursery.start_soon(session.call, "look")
-        await until(lambda: any(call.paused for call in stored_calls(path)))
+        await until(lambda: any(call.paused for call in stored_calls(place)))
         approved.set()
     assert seen == [False]
 
 
 @pytest.mark.parametrize("session_is", ["open", "closed", "deleted"])
-async def test_a_lingering_calls_ending_is_stored(path, session_is, autojump_clock):
+async def test_a_lingering_calls_ending_is_stored(place, session_is, autojump_clock):
     go_on, ended = trio.Event(), trio.Event()
 
     async def stubborn() -> str:
@@ -173,7 +160,7 @@ async def test_a_lingering_calls_ending_is_stored(path, session_is, autojump_clo
         if event.kind == "ended":
             ended.set()
 
-    journal = Journal(path)
+    journal = Journal(place)
     async with open_runtime([add, stubborn], journal=journal, on_event=listen) as runtime:
         session = await runtime.start_session("s")
         result = await session.call("stubborn", timeout=1)
@@ -188,7 +175,7 @@ async def test_a_lingering_calls_ending_is_stored(path, session_is, autojump_clo
         finally:
             go_on.set()
         await ended.wait()
-    (call,) = stored_calls(path)
+    (call,) = stored_calls(place)
     if session_is == "deleted":
         assert (call.name, call.late_result) == ("add", None)
     else:

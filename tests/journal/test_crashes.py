@@ -1,29 +1,39 @@
-"""Real hosts, killed with SIGKILL. Set JOURNAL_KILLS for more kills at random moments."""
+"""Real hosts, killed with SIGKILL."""
 
 import dataclasses
 import os
 import random
 import re
-import sqlite3
 import sys
 import time
 from collections import Counter
-from contextlib import closing
 
 import pytest
 import trio
 
 from tests.journal import workload
-from tests.journal.helpers import host, journalled, stored_calls, walk
+from tests.journal.helpers import (
+    enter,
+    journalled,
+    lines,
+    run_sql,
+    stored_bytes,
+    stored_calls,
+    wait_until_free,
+    walk,
+)
 from tests.journal.hosts import make_tools
+from tests.support.waiting import block_until
 from trio_tools import Call
 from trio_tools.agent import Agent, Subagents, run_agent
 from trio_tools.journal import SessionInUseError, read_journal
 from trio_tools.testing.scripted import ScriptedModel
 
 
-def lines(file):
-    return file.read_text().splitlines() if file.exists() else []
+def crash(hosts, scenario, folder, place):
+    with hosts.running(scenario, folder, place):
+        pass
+    wait_until_free(place)
 
 
 def tool_texts(request):
@@ -31,8 +41,8 @@ def tool_texts(request):
     return [text.removeprefix("[interrupted] ") for text in texts]
 
 
-async def test_a_recovered_result_passes_the_after_hooks(tmp_path):
-    path, seen = tmp_path / "journal.db", []
+async def test_a_recovered_result_passes_the_after_hooks(tmp_path, place, hosts):
+    seen = []
 
     async def drop_output(result, ctx):
         seen.append(result.name)
@@ -44,26 +54,23 @@ async def test_a_recovered_result_passes_the_after_hooks(tmp_path):
     async def broken(result, ctx):
         raise RuntimeError
 
-    with host("with_notes", tmp_path):
-        pass
-    async with journalled(path, after=[drop_output, redact]) as session:
+    crash(hosts, "with_notes", tmp_path, place)
+    async with journalled(place, after=[drop_output, redact]) as session:
         outer = session.log.recovered[-1]
     assert seen == ["inner", "outer"]
     assert "Resume with token ***." in outer.text
     assert "Its password is ***." in outer.calls[1].text
-    async with journalled(path, after=broken) as session:
+    async with journalled(place, after=broken) as session:
         assert "withheld" in session.log.recovered[-1].text
         assert "hunter2" not in repr(list(session.log.recovered))
 
 
-async def test_a_kill_in_a_tool_is_reported_and_nothing_runs_again(tmp_path):
-    path = tmp_path / "journal.db"
-    with host("in_a_tool", tmp_path):
-        pass
-    async with journalled(path, *make_tools(tmp_path)) as session:
+async def test_a_kill_in_a_tool_is_reported_and_nothing_runs_again(tmp_path, place, hosts):
+    crash(hosts, "in_a_tool", tmp_path, place)
+    async with journalled(place, *make_tools(tmp_path)) as session:
         first_reading = list(session.log.recovered)
     model = ScriptedModel(["Carrying on."])
-    async with journalled(path, *make_tools(tmp_path)) as session:
+    async with journalled(place, *make_tools(tmp_path)) as session:
         done, running, queued = session.log.recovered
         assert (await run_agent(session, model)).unwrap() == "Carrying on."
 
@@ -76,32 +83,29 @@ async def test_a_kill_in_a_tool_is_reported_and_nothing_runs_again(tmp_path):
     assert "never started" in queued.text
     assert tool_texts(model.requests[0]) == [done.text, running.text, queued.text]
     assert lines(tmp_path / "effects") == ["first", "second"]
-    assert sorted(os.listdir(tmp_path)) == ["effects", "journal.db"]
+    assert set(os.listdir(tmp_path)) <= {"effects", "journal.db"}
 
 
-async def test_a_live_process_keeps_its_session_but_shares_the_file(tmp_path):
-    path = tmp_path / "journal.db"
-    with host("in_a_tool", tmp_path) as process:
-        with pytest.raises(SessionInUseError, match=f"'s' is open in process {process.pid}"):
-            async with journalled(path):
+async def test_a_live_process_keeps_its_session_but_shares_the_file(tmp_path, place, hosts):
+    with hosts.running("in_a_tool", tmp_path, place) as pid:
+        with pytest.raises(SessionInUseError, match=f"'s' is open in process {pid}"):
+            async with journalled(place):
                 pass
-        async with journalled(path, id="other") as session:
+        async with journalled(place, id="other") as session:
             assert (await session.call("add", {"a": 1, "b": 2})).value == 3
-        assert [call.result is None for call in stored_calls(path)] == [False, True, True]
+        assert [call.result is None for call in stored_calls(place)] == [False, True, True]
 
 
-async def test_output_that_after_hooks_have_not_seen_is_not_stored(tmp_path):
-    with host("with_redaction", tmp_path):
-        pass
-    assert not any(b"half way" in file.read_bytes() for file in tmp_path.iterdir())
-    async with journalled(tmp_path / "journal.db") as session:
+async def test_output_that_after_hooks_have_not_seen_is_not_stored(tmp_path, place, hosts):
+    crash(hosts, "with_redaction", tmp_path, place)
+    assert b"half way" not in stored_bytes(place)
+    async with journalled(place) as session:
         assert "outcome is unknown" in session.log.recovered[1].text
 
 
-async def test_an_ordinary_tools_nested_calls_are_named_but_not_quoted(tmp_path):
-    with host("beneath_a_tool", tmp_path):
-        pass
-    async with journalled(tmp_path / "journal.db") as session:
+async def test_an_ordinary_tools_nested_calls_are_named_but_not_quoted(tmp_path, place, hosts):
+    crash(hosts, "beneath_a_tool", tmp_path, place)
+    async with journalled(place) as session:
         (outer,) = session.log.recovered
     assert outer.calls[0].value == "wrote private"
     assert "append: ok" in outer.text
@@ -110,17 +114,16 @@ async def test_an_ordinary_tools_nested_calls_are_named_but_not_quoted(tmp_path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
-async def test_a_kill_in_a_program_lists_the_writes_that_it_had_made(tmp_path):
-    with host("in_a_program", tmp_path):
-        pass
-    async with journalled(tmp_path / "journal.db") as session:
+async def test_a_kill_in_a_program_lists_the_writes_that_it_had_made(tmp_path, place, hosts):
+    crash(hosts, "in_a_program", tmp_path, place)
+    async with journalled(place) as session:
         (program,) = session.log.recovered
     assert re.search(r'1\. append\(.*"one".*\): ok', program.text)
     assert re.search(r'2\. append_and_hang\(.*"two".*\): interrupted', program.text)
     assert program.output == "one is written\n"
 
 
-async def resume_task(tmp_path):
+async def resume_task(tmp_path, place):
     """Continue as a model would, from the text alone. Gives the recovered result and the child's request."""
 
     def resume(request):
@@ -130,22 +133,21 @@ async def resume_task(tmp_path):
 
     child = ScriptedModel(["All written."])
     tools = [*make_tools(tmp_path), Subagents([Agent("helper", child)])]
-    async with journalled(tmp_path / "journal.db", *tools) as session:
+    async with journalled(place, *tools) as session:
         (task,) = session.log.recovered
         run = await run_agent(session, ScriptedModel([resume, "Finished."]))
     assert run.unwrap() == "Finished."
     assert [result.value for result in run.results] == ["All written."]
-    with read_journal(tmp_path / "journal.db") as view:
+    with read_journal(place) as view:
         _, child_session = view.sessions()
     assert (task.status, task.metadata["sessions"]) == ("interrupted", [child_session.id])
     assert f'task_id="{child_session.id.removeprefix("s/")}"' in task.text
     return task, child.requests[0]
 
 
-async def test_a_kill_in_a_subagents_tool(tmp_path):
-    with host("in_a_subagents_tool", tmp_path):
-        pass
-    task, request = await resume_task(tmp_path)
+async def test_a_kill_in_a_subagents_tool(tmp_path, place, hosts):
+    crash(hosts, "in_a_subagents_tool", tmp_path, place)
+    task, request = await resume_task(tmp_path, place)
     assert [(call.name, call.status) for call in task.calls] == [
         ("append", "ok"),
         ("append_and_hang", "interrupted"),
@@ -157,16 +159,15 @@ async def test_a_kill_in_a_subagents_tool(tmp_path):
     assert lines(tmp_path / "effects") == ["one", "two"]
 
 
-async def test_a_kill_in_a_subagents_first_request(tmp_path):
-    with host("in_a_subagents_request", tmp_path):
-        pass
-    task, request = await resume_task(tmp_path)
+async def test_a_kill_in_a_subagents_first_request(tmp_path, place, hosts):
+    crash(hosts, "in_a_subagents_request", tmp_path, place)
+    task, request = await resume_task(tmp_path, place)
     assert task.calls == ()
     assert "Write two lines." in str(request.messages)
 
 
-def check_against_witnesses(folder):
-    with read_journal(folder / "journal.db") as view:
+def check_against_witnesses(folder, place):
+    with read_journal(place) as view:
         sessions = view.sessions()
         calls = [call for each in sessions if not each.parent_id for call in walk(view.calls(each.id))]
     assert len(calls) == sum(each.calls for each in sessions), "a call is missing from its tree"
@@ -183,23 +184,24 @@ def check_against_witnesses(folder):
     return calls
 
 
-def test_kills_at_random_moments(tmp_path):
-    kills = int(os.environ.get("JOURNAL_KILLS", "6"))
+@pytest.mark.parametrize("kills", [6, pytest.param(50, marks=pytest.mark.slow)])
+def test_kills_at_random_moments(tmp_path, place, hosts, kills):
     moments = random.Random(kills)
     for kill in range(kills):
-        effects = len(lines(tmp_path / "effects"))
-        with host("at_work", tmp_path) as process:
-            # Most kills land in mid-work; the others while the file is created, checked or recovered.
-            while kill % 5 and len(lines(tmp_path / "effects")) == effects and process.poll() is None:
-                time.sleep(0.005)
+        effects = lines(tmp_path / "effects")
+        with hosts.running("at_work", tmp_path, place):
+            # Most kills land in mid-work; the others while the journal is created, checked or recovered.
+            if kill % 5:
+                block_until(lambda: lines(tmp_path / "effects") != effects)  # noqa: B023
             time.sleep(moments.uniform(0, 0.06))
-        if (tmp_path / "journal.db").exists():
-            check_against_witnesses(tmp_path)
+        if kill:
+            wait_until_free(place)
+            check_against_witnesses(tmp_path, place)
+        else:
+            trio.run(enter, place)
+            wait_until_free(place)
 
-    trio.run(workload.work, tmp_path, 2)
-    calls = check_against_witnesses(tmp_path)
-    outcomes = Counter((call.result.status.value, call.result.started) for call in calls)
-    print(f"{kills} kills; {len(lines(tmp_path / 'effects'))} effects; (status, started): {dict(outcomes)}")
-    assert {status for status, _ in outcomes} == {"ok", "interrupted"}
-    with closing(sqlite3.connect(tmp_path / "journal.db")) as db:
-        assert not db.execute("SELECT * FROM calls WHERE status IS NULL").fetchall()
+    trio.run(workload.work, tmp_path, place, 2)
+    calls = check_against_witnesses(tmp_path, place)
+    assert {call.result.status for call in calls} == {"ok", "interrupted"}
+    assert not run_sql(place, "SELECT * FROM calls WHERE status IS NULL")

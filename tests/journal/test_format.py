@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 import trio
 
-from tests.journal.helpers import ROOT, contents, journalled, opened, walk
+from tests.journal.helpers import contents, enter, journalled, opened, walk
+from tests.support.processes import ROOT
 from trio_tools import Call
 from trio_tools.agent import Agent, Subagents, run_agent
-from trio_tools.journal import Journal, read_journal
+from trio_tools.journal import read_journal
 from trio_tools.results import ErrorInfo, Image, Result
 from trio_tools.testing.scripted import ScriptedModel
 
@@ -59,11 +60,6 @@ def everything(path):
 def version(path):
     with closing(sqlite3.connect(path)) as db:
         return db.execute("PRAGMA user_version").fetchone()[0]
-
-
-async def enter(path):
-    async with Journal(path):
-        pass
 
 
 @pytest.mark.parametrize("dump", ["format_1.sql", "format_1_from_0.2.0.sql"])

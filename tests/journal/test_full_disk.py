@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import trio
 
-from tests.journal.helpers import ROOT, add, journalled, stored_calls
+from tests.journal.helpers import add, journalled, stored_calls
+from tests.support.processes import ROOT
 from trio_tools import open_runtime
 from trio_tools.agent import run_agent
 from trio_tools.journal import Journal, JournalError, SessionInUseError

@@ -28,7 +28,7 @@ def witness(file: Path, line: str) -> None:
     os.close(descriptor)
 
 
-async def work(folder: Path, rounds: int) -> None:
+async def work(folder: Path, place, rounds: int) -> None:
     async def effect(label: str) -> str:
         await trio.sleep(random.random() / 500)
         witness(folder / "effects", label)
@@ -80,7 +80,7 @@ async def work(folder: Path, rounds: int) -> None:
 
     tools = [effect, both, Subagents([Agent("helper", ScriptedModel(assist))])]
     async with (
-        open_runtime(tools, journal=Journal(folder / "journal.db")) as runtime,
+        open_runtime(tools, journal=Journal(place)) as runtime,
         trio.open_nursery() as nursery,
     ):
         for id in SESSIONS:

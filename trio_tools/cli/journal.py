@@ -23,7 +23,9 @@ _STYLES = {"ok": "green", "running": "cyan", "queued": "cyan", "waiting": "cyan"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", metavar="FILE", help="the journal; it may be in use, and only --answer changes it"
+        "file",
+        metavar="FILE",
+        help="the journal's file or postgresql:// URL; it may be in use, and only --answer changes it",
     )
     parser.add_argument("session", metavar="SESSION", nargs="?", help="show all of this session's calls")
     parser.add_argument(
@@ -133,6 +135,8 @@ def _table(sessions: Sequence[StoredSession]) -> Table:
     for each in sessions:
         if each.parent_id is None:
             holder = f"process {each.held_by}" if each.held_by else ""
+            if each.host:
+                holder += f" on {each.host}"
             created = f"{datetime.fromtimestamp(each.created):%Y-%m-%d %H:%M}"
             cells = (each.id, each.agent or "", created, holder, each.messages, each.calls, children[each.id])
             table.add_row(*[_text(str(cell)) for cell in cells])

@@ -40,7 +40,7 @@ class Database(Reader, Protocol):
     """A connection that can write, and is a live holder until it is closed."""
 
     holder: str
-    """A process id, a dash, and whatever the database needs."""
+    """A process id, a dash, whatever the database needs, and perhaps `@` and the machine's name."""
     needs_tending: bool
 
     def transaction(self, size: int = 0) -> AbstractContextManager[None]:

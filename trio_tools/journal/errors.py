@@ -17,6 +17,10 @@ class BusyError(JournalError):
     """Nothing was changed, and it is worth trying again: a lock is held, or the server is restarting."""
 
 
+class UnconfirmedError(JournalError):
+    """The connection was lost during a commit, which may or may not have taken effect."""
+
+
 class DamageError(Exception):
     """The database holds something that no journal would have written."""
 

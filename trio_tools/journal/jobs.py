@@ -42,6 +42,7 @@ class Job(Generic[T]):
             except BusyError as error:
                 if time.monotonic() < self._give_up:
                     on_busy()
+                    time.sleep(0.01)
                     continue
                 self._error = error
             except Exception as error:

@@ -3,8 +3,11 @@
 import json
 import logging
 import os
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from . import questions
 from .errors import JournalError, SessionInUseError, decoding
 from .log import CallInFlight, JournalLog
 from .rows import decode_messages
+from .store import Store
 from .view import JournalView, StoredSession, locate
 from .writer import Writer
 
@@ -24,12 +28,13 @@ _RELEASE_PATIENCE = 1.0
 
 
 class Journal:
-    """Keeps calls and messages in an SQLite file, so that a session outlives its process.
+    """Keeps calls and messages in an SQLite file or on PostgreSQL, so that a session outlives its process.
 
-    Pass it as `open_runtime(journal=...)`, which enters it. A call's start is on disk before the tool runs,
-    and its result before it is delivered. Several processes may share one file.
+    `path` is a file's, or a `postgresql://` URL. Several processes may share either. Pass the journal as
+    `open_runtime(journal=...)`, which enters it. A call's start is on disk before the tool runs, and its
+    result before it is delivered. Listing and deleting sessions works from Trio and from asyncio.
 
-    Entering raises `JournalError` for a file that is newer, damaged or not a journal, and leaves it as it
+    Entering raises `JournalError` for a store that is newer, damaged or not a journal, and leaves it as it
     was. Leaving waits for the last commit even if cancelled, and raises `JournalError` if that fails.
     """
 
@@ -81,6 +86,23 @@ class Journal:
         Raises `SessionInUseError` if any of them is open. If cancelled, the removal still goes ahead.
         """
         return await self._running().submit(lambda store: store.delete(id), after=[id]).wait()
+
+    async def delete_sessions(self, *, older_than: float | timedelta) -> int:
+        """Remove the sessions that have not been used for so many seconds, with their children. Say how many.
+
+        It spares those that are open, or have an open or answered question. If cancelled, it stops early.
+        """
+        seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
+        if not seconds >= 0:
+            raise ValueError(f"older_than must be zero or more seconds, not {older_than!r}")
+        before = time.time() - seconds
+        total = 0
+        key: int | None = 0
+        while key is not None:
+            work = partial(Store.delete_unused, before=before, now=wall_time(), after_key=key)
+            deleted, key = await self._running().submit(work, after=()).wait()
+            total += deleted
+        return total
 
     async def questions(self) -> list[Question]:
         """The questions that have no answer and have not expired, oldest first."""

@@ -37,6 +37,9 @@ _SESSION = "SELECT key, id, parent_id, holder, used FROM sessions"
 _FAMILY = f"""WITH RECURSIVE family (member) AS (
     SELECT id FROM sessions WHERE id = ? UNION SELECT id FROM family JOIN sessions ON parent_id = member
 ) {_SESSION} JOIN family ON id = member"""
+# A few at a time, so that other sessions' commits come between.
+_UNUSED = """SELECT key, id FROM sessions WHERE key > ? AND parent_id IS NULL AND coalesce(used, created) < ?
+    ORDER BY key LIMIT 32"""
 _UNCHANGED = "key = ? AND coalesce(holder, '') = ? AND coalesce(used, 0) = ?"
 # A model can make up any number of children to resume.
 _IS_EMPTY_CHILD = """parent_id IS NOT NULL
@@ -138,6 +141,26 @@ class Store:
                 self._delete(member)
         return bool(family)
 
+    def delete_unused(self, before: float, now: float, after_key: int) -> tuple[int, int | None]:
+        """Go through the next few sessions. Return how many were deleted, and the key to go on after."""
+        deleted = 0
+        last = None
+        with self.db.transaction():
+            for key, id in self.db.execute(_UNUSED, (after_key, before)).fetchall():
+                last = key
+                family = self._family(id)
+                if family and not any(self._is_needed(member, before, now) for member in family):
+                    for member in family:
+                        self._delete(member)
+                    deleted += 1
+        return deleted, last
+
+    def _is_needed(self, session: _Session, before: float, now: float) -> bool:
+        if (session.used or 0) >= before or (session.holder is not None and self.db.is_alive(session.holder)):
+            return True
+        query = "SELECT 1 FROM questions WHERE session = ? AND (answer IS NOT NULL OR expires > ?) LIMIT 1"
+        return self.db.execute(query, (session.key, now)).fetchone() is not None
+
     def _mark_used(self, ids: Sequence[str]) -> list[str]:
         """Return those that are no longer ours. Until the commit, nobody can take the others."""
         lost: list[str] = []
@@ -220,7 +243,9 @@ class Store:
             raise BusyError(f"another host is using session {session.id!r}")
 
     def _refuse_if_held(self, session: _Session) -> None:
-        process = live_process(self.db, session.holder)
+        process, host = live_process(self.db, session.holder)
+        if host is not None:
+            raise SessionInUseError(f"session {session.id!r} is open in process {process} on {host}")
         if process is not None:
             raise SessionInUseError(f"session {session.id!r} is open in process {process}")
 

@@ -1,6 +1,7 @@
 """Looking into a journal without changing it."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ _SESSIONS = """SELECT id, agent, parent_id, created,
     (SELECT count(*) FROM calls WHERE session = key),
     holder
 FROM sessions ORDER BY key"""
+_MEANT_FOR_A_SERVER = re.compile(r"\w\w://|postgres[\w+]*:/|\b(dbname|password)=")
 _WHOLE = TextLimit(sys.maxsize, sys.maxsize)
 
 
@@ -38,6 +40,8 @@ class StoredSession:
     """Nested calls count too."""
     held_by: int | None
     """The id of the live process that has it open."""
+    host: str | None = None
+    """On PostgreSQL, the name of that process's machine."""
 
 
 class JournalView:
@@ -52,7 +56,7 @@ class JournalView:
             rows = self._db.execute(_SESSIONS).fetchall()
             processes = {holder: live_process(self._db, holder) for holder in {row[-1] for row in rows}}
             return [
-                StoredSession(id, agent, parent_id, created, messages, calls, processes[holder])
+                StoredSession(id, agent, parent_id, created, messages, calls, *processes[holder])
                 for id, agent, parent_id, created, messages, calls, holder in rows
             ]
 
@@ -67,7 +71,7 @@ class JournalView:
         key, holder = self._find(session_id)
         count = sys.maxsize if last is None else max(last, 0)
         with decoding(self._db.name):
-            live = live_process(self._db, holder) is not None
+            live = holder is not None and self._db.is_alive(holder)
             states = unfinished.survey(self._db, key).states
             trees = CallTrees(self._db, key, _WHOLE, states, last=count, live=live)
         return [trees[index] for index in range(len(trees))]
@@ -89,20 +93,29 @@ class JournalView:
         return row[0], row[1]
 
 
-def live_process(db: Reader, holder: str | None) -> int | None:
-    """The id of a holder's process, if that is alive."""
+def live_process(db: Reader, holder: str | None) -> tuple[int | None, str | None]:
+    """The id of a holder's process and the name of its machine, if it is alive."""
     if holder is None or not db.is_alive(holder):
-        return None
-    return int(holder.partition("-")[0])
+        return None, None
+    return int(holder.partition("-")[0]), holder.partition("@")[2] or None
 
 
 def locate(path: str | os.PathLike[str]) -> Location:
-    return File(path)
+    text = os.fspath(path).strip()
+    if not text.startswith(("postgresql://", "postgres://")):
+        if _MEANT_FOR_A_SERVER.search(text):  # Never shown, since it may hold a password.
+            raise ValueError("a journal takes a file's path, or a string that begins with postgresql://")
+        return File(path)
+    try:
+        from .postgres import Server
+    except ImportError as error:
+        raise JournalError("a journal on PostgreSQL needs: pip install 'trio_tools[postgres]'") from error
+    return Server(text)
 
 
 @contextmanager
 def read_journal(path: str | os.PathLike[str]) -> Iterator[JournalView]:
-    """Read the journal at `path`, even while other processes write it. Nothing in it changes.
+    """Read the journal at a path or URL, even while other processes write it. Nothing in it changes.
 
     This blocks: from Trio, use it in a thread.
     """

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from ..scopes import wall_time
 from . import questions
 from .database import Location
-from .errors import BusyError, JournalError, SessionInUseError, blaming
+from .errors import BusyError, JournalError, SessionInUseError, UnconfirmedError, blaming
 from .jobs import Job, own_copy, shielded
 from .questions import Listeners
 from .rows import CallRow
@@ -226,6 +226,8 @@ class Writer:
                 lost = self._store.write({session: self._unwritten[session] for session in sessions})
         except BusyError:
             raise
+        except UnconfirmedError as error:  # Writing the same again does no harm.
+            raise BusyError(*error.args) from error
         except JournalError as error:
             for session in sessions:
                 self._unwritten[session].error = error

@@ -1,0 +1,279 @@
+"""A journal on a PostgreSQL server, through one connection.
+
+The connection holds an advisory lock, which tells other hosts that its sessions are taken. The server drops
+it when the host dies, or has been silent for `LEASE` seconds.
+"""
+
+import itertools
+import os
+import re
+import secrets
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import lru_cache
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from .database import BUSY_TIMEOUT, FORMAT_VERSION, Cursor, check_version
+from .errors import BusyError, JournalError, UnconfirmedError
+
+LEASE = 30.0
+RESTART_GRACE = 10.0  # A restart drops every lock, and live hosts need a moment to take theirs again.
+_HEARTBEATS = 15  # in one lease
+_RECONNECT_PAUSE = 0.25
+_SETUP_LOCK = int.from_bytes(b"TrTl", "big")
+_CHANNEL = "trio_tools_answers"
+# The URL may override these. Without them, a server that vanished would be waited for during many minutes.
+_DEFAULTS = {
+    "application_name": "trio_tools",
+    "connect_timeout": 5,
+    "keepalives_idle": 4,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": int(BUSY_TIMEOUT * 1000),
+}
+# As in SQLite, where every table has a `rowid` that gives the order of insertion.
+_TABLES = f"""
+CREATE TABLE trio_tools_format AS SELECT {FORMAT_VERSION} AS version;
+CREATE TABLE sessions (
+    key bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id text NOT NULL UNIQUE, agent text, parent_id text,
+    created float8 NOT NULL, holder text, used float8
+);
+CREATE INDEX child_sessions ON sessions (parent_id) WHERE parent_id IS NOT NULL;
+CREATE TABLE messages (session bigint, number bigint, body text NOT NULL, PRIMARY KEY (session, number));
+CREATE TABLE calls (
+    session bigint, number bigint, parent_session bigint, parent_number bigint, messages bigint NOT NULL,
+    queued float8 NOT NULL, started float8, status text, call text NOT NULL, progress text, result text,
+    rowid bigint GENERATED ALWAYS AS IDENTITY, PRIMARY KEY (session, number)
+);
+CREATE INDEX nested_calls ON calls (parent_session, parent_number) WHERE parent_session IS NOT NULL;
+CREATE TABLE parked (session bigint, number bigint, state text NOT NULL, PRIMARY KEY (session, number));
+CREATE TABLE questions (
+    id text PRIMARY KEY, session bigint NOT NULL, number bigint NOT NULL, asked float8 NOT NULL,
+    expires float8 NOT NULL, body text NOT NULL, answer text, rowid bigint GENERATED ALWAYS AS IDENTITY
+);
+CREATE INDEX questions_of_calls ON questions (session, number);
+CREATE INDEX answered_questions ON questions (id) WHERE answer IS NOT NULL
+"""
+# Our own schema, unless the URL names one: an application is likely to have a table `sessions` too.
+# The planner overrates recursive queries, and would spend longer compiling them than running them.
+_SETTINGS = """SELECT set_config(name, CASE name WHEN 'search_path' THEN 'trio_tools' WHEN 'jit' THEN 'off'
+    ELSE 'on' END, false)
+FROM pg_settings WHERE name = 'jit' OR name = 'search_path' AND source != 'client'
+    OR name = 'synchronous_commit' AND setting = 'off'"""
+_SERVER_START = "(extract(epoch FROM pg_postmaster_start_time()) * 1000)::bigint"
+_IS_ALIVE = f"""SELECT
+    ? IN (SELECT classid::bigint << 32 | objid::bigint FROM pg_locks WHERE locktype = 'advisory')
+    OR {_SERVER_START} != ? AND extract(epoch FROM clock_timestamp() - pg_postmaster_start_time()) < ?"""
+_MALFORMED = (
+    "the journal's URL is malformed: it should be postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+    "with any @, / or % in the password percent-encoded, and only libpq's parameters after a ?"
+)
+_WORTH_RETRYING = (psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected)
+
+
+class Server:
+    """The `Location` of a URL."""
+
+    file = None
+
+    def __init__(self, url: str) -> None:
+        try:
+            given: dict[str, Any] = conninfo_to_dict(url)
+        except (psycopg.Error, UnicodeError):  # Its message may quote the password.
+            raise ValueError(_MALFORMED) from None
+        user, host, port, database = (given.get(part, "") for part in ("user", "host", "port", "dbname"))
+        # Part of a password with a bare @ or / is taken for one of these.
+        if "@" in host + port + database:
+            raise ValueError(_MALFORMED)
+        self._parameters: dict[str, Any] = _DEFAULTS | given | {"client_encoding": "utf8"}
+        self.name = f"postgresql://{user}@{host}:{port or 5432}/{database}"
+
+    @contextmanager
+    def read(self) -> Iterator["ServerReader"]:
+        with closing(ServerReader(self)) as db:
+            db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            if not db.has_tables():
+                raise JournalError(f"{self.name} has no journal")
+            yield db
+
+    def open(self) -> "ServerDatabase":
+        return ServerDatabase(self)
+
+    def connect(self, **defaults: Any) -> psycopg.Connection[Any]:
+        # Nothing is prepared: a plan made while the tables were small would be kept as they grew.
+        return psycopg.connect(
+            autocommit=True,
+            prepare_threshold=None,
+            cursor_factory=psycopg.RawCursor,
+            **defaults | self._parameters,
+        )
+
+
+class ServerReader:
+    def __init__(self, server: Server) -> None:
+        self.name = server.name
+        self._server = server
+        try:
+            self._connection = self._connect()
+        except psycopg.Error as error:
+            raise JournalError(f"{self.name} cannot be used: {error}") from error
+
+    def execute(self, sql: str, parameters: Sequence[object] = ()) -> Cursor:
+        with self._translating():
+            return self._connection.execute(_numbered(sql), parameters)
+
+    def is_alive(self, holder: str) -> bool:
+        _, lock, server_start = holder.partition("@")[0].split("-")
+        return bool(self.execute(_IS_ALIVE, (int(lock), int(server_start), RESTART_GRACE)).fetchone()[0])
+
+    def has_tables(self) -> bool:
+        query = (
+            "SELECT 1 FROM pg_tables WHERE tablename = 'trio_tools_format' AND schemaname = current_schema()"
+        )
+        if not self.execute(query).fetchone():
+            return False
+        check_version(
+            self.name, self.execute("SELECT coalesce(max(version), 0) FROM trio_tools_format").fetchone()[0]
+        )
+        return True
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _connect(self, **defaults: Any) -> psycopg.Connection[Any]:
+        with ExitStack() as on_error:
+            connection = on_error.enter_context(closing(self._server.connect(**defaults)))
+            # A pooler gives each client a made-up process id.
+            if connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,):
+                raise JournalError(
+                    f"{self.name} is a connection pooler, which could keep a dead host's locks: "
+                    "give the server's own address. A journal needs only one connection."
+                )
+            if connection.info.server_version < 140000:
+                raise JournalError(f"{self.name} cannot be used: a journal needs PostgreSQL 14 or later")
+            if connection.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
+                raise JournalError(f"{self.name} cannot be used: a journal needs a database in UTF8")
+            connection.execute(_SETTINGS)
+            on_error.pop_all()
+        return connection
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.Error as error:
+            if self._connection.closed or isinstance(error, _WORTH_RETRYING):
+                raise BusyError(f"{self.name} cannot be used: {error}") from error
+            raise JournalError(f"{self.name} cannot be used: {error}") from error
+
+
+class ServerDatabase(ServerReader):
+    needs_tending = True
+
+    def __init__(self, server: Server) -> None:
+        self._lock = secrets.randbits(63)
+        self._next_heartbeat = self._next_reconnection = 0.0
+        self._last_failure = ""
+        self._was_away = False
+        super().__init__(server)
+        with ExitStack() as on_error:
+            on_error.callback(self.close)
+            self._make_tables()
+            (server_start,) = self.execute(f"SELECT {_SERVER_START}").fetchone()
+            on_error.pop_all()
+        self.holder = f"{os.getpid()}-{self._lock}-{server_start}@{socket.gethostname()}"
+
+    def execute(self, sql: str, parameters: Sequence[object] = ()) -> Cursor:
+        # Never in mid-transaction: the statement that finds the connection lost raises, and so ends that.
+        self._reconnect_if_lost()
+        return super().execute(sql, parameters)
+
+    @contextmanager
+    def transaction(self, size: int = 0) -> Iterator[None]:
+        self.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        try:
+            yield
+        except BaseException:
+            with suppress(psycopg.Error):
+                self._connection.rollback()
+            raise
+        try:
+            super().execute("COMMIT")
+        except BusyError as error:
+            raise UnconfirmedError(
+                f"{self.name} was lost during a commit, which may have taken effect"
+            ) from error
+
+    def tend(self) -> None:
+        if time.monotonic() >= self._next_heartbeat:
+            self.execute("SELECT 1")
+            self._next_heartbeat = time.monotonic() + LEASE / _HEARTBEATS
+
+    def announce(self) -> None:
+        self.execute(f"NOTIFY {_CHANNEL}")
+
+    def has_news(self) -> bool:
+        self._reconnect_if_lost()
+        with self._translating():
+            news = bool(list(self._connection.notifies(timeout=0))) or self._was_away
+        self._was_away = False
+        return news
+
+    def erase_soon(self) -> None:
+        """That is for the server's vacuum, and for those who keep its logs and backups."""
+
+    def close(self) -> None:
+        with suppress(psycopg.Error):  # The server would notice only after we had returned.
+            self._connection.execute("SELECT pg_advisory_unlock_all()")
+        super().close()
+
+    def _connect(self, **defaults: Any) -> psycopg.Connection[Any]:
+        connection = super()._connect(target_session_attrs="read-write")
+        lease = int(LEASE * 1000)
+        with ExitStack() as on_error:
+            on_error.callback(connection.close)
+            # The lock is shared, since the server may not yet have noticed that our last connection was lost.
+            connection.execute(f"""
+                SET idle_session_timeout = {lease};
+                SET idle_in_transaction_session_timeout = {lease};
+                SET tcp_user_timeout = {lease};
+                SET tcp_keepalives_idle = 10;
+                SET tcp_keepalives_interval = 5;
+                SET lock_timeout = 50;
+                LISTEN {_CHANNEL};
+                SELECT pg_advisory_lock_shared({self._lock})
+            """)
+            on_error.pop_all()
+        self._was_away = True
+        return connection
+
+    def _reconnect_if_lost(self) -> None:
+        if self._connection.closed and time.monotonic() >= self._next_reconnection:
+            try:
+                self._connection = self._connect()
+            except psycopg.Error as error:
+                self._last_failure = str(error)
+                self._next_reconnection = time.monotonic() + _RECONNECT_PAUSE
+        if self._connection.closed:
+            raise BusyError(f"{self.name} cannot be used: {self._last_failure}")
+
+    def _make_tables(self) -> None:
+        with self.transaction():
+            self.execute(f"SET LOCAL lock_timeout = {int(BUSY_TIMEOUT * 1000)}")
+            self.execute(f"SELECT pg_advisory_xact_lock({_SETUP_LOCK})")
+            if not self.has_tables():
+                query = "SELECT current_schema() IS NULL AND current_setting('search_path') = 'trio_tools'"
+                if self.execute(query).fetchone()[0]:
+                    self.execute("CREATE SCHEMA trio_tools")
+                self.execute(_TABLES)
+
+
+@lru_cache(maxsize=256)
+def _numbered(sql: str) -> str:
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
