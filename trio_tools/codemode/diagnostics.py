@@ -91,6 +91,12 @@ def worker_lost(error: WorkerError, limits: Limits, line: int | None = None) -> 
     return _failed(error.kind, line, str(error), hints.get(error.kind, ""))
 
 
+def not_resumed(reason: str) -> Reply:
+    what = f"The program waited for an answer, and could not be resumed: {reason.removesuffix('.')}."
+    hint = "To finish its work, write a new program that leaves out the calls that were done."
+    return _failed("host_stopped", None, what, hint, status=Status.INTERRUPTED)
+
+
 def _returned(ending: Returned) -> Reply:
     if ending.value is None and ending.assigned:
         name = ending.assigned

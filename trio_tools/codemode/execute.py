@@ -97,6 +97,8 @@ class Executor:
                 return await self._run(source, ctx)
         except WorkerError as error:
             _log.error("%s", error)
+            if ctx.parked_state is not None:
+                return diagnostics.not_resumed(str(error))
             return diagnostics.worker_lost(error, self._limits)
 
     async def _folder(self, ctx: Context) -> Folder | None:

@@ -1,9 +1,11 @@
 """The calls that a program has in flight."""
 
+from base64 import b64decode, b64encode
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import pydantic_core
 import trio
@@ -44,7 +46,7 @@ class NestedCalls:
         self._passed_limit: CallLimitError | None = None
         self._waiter = trio.lowlevel.ParkingLot()
         self._responses: dict[int, Response] = {}
-        self._warnings: set[str] = set()
+        self._warnings: list[str] = []
         self.in_flight: dict[int, _Flight] = {}
         self.images: deque[Image] = deque(maxlen=MAX_IMAGES)
         self.image_count = 0
@@ -58,25 +60,52 @@ class NestedCalls:
     def start(self, step: Step) -> None:
         """Start the step's calls; or none of them, if they would pass a limit."""
         for request, callee in self._admit(step):
-            id = request.id
-            if id in self.in_flight:
-                raise WorkerError("The sandbox broke its protocol: it reused the id of a call.")
-            flight = self.in_flight[id] = _Flight(request)
-            try:
-                if callee is None:
-                    raise self._unknown_tool(request.name)
-                arguments = callee.bind(request)
-            except ToolError as error:
-                self._respond(flight, _refusal(id, error.kind, str(error)))
-            else:
-                # Even a lone call gets a task, so that the program is stopped while the call has its grace.
-                flight.call = self._ctx.start(
-                    callee.target, arguments, on_result=partial(self._on_result, flight)
-                )
+            self._start(request, callee)
+
+    def _start(self, request: Request, callee: Callee | None, resume: str | None = None) -> None:
+        if request.id in self.in_flight:
+            raise WorkerError("The sandbox broke its protocol: it reused the id of a call.")
+        flight = self.in_flight[request.id] = _Flight(request)
+        try:
+            if callee is None:
+                raise self._unknown_tool(request.name)
+            arguments = callee.bind(request)
+        except ToolError as error:
+            self._respond(flight, _refusal(request.id, error.kind, str(error)))
+            return
+        # Even a lone call gets a task, so that the program is stopped while the call has its grace.
+        on_result = partial(self._on_result, flight)
+        flight.call = self._ctx.start(callee.target, arguments, on_result=on_result, resume=resume)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._responses or self._passed_limit)
+
+    def save(self) -> dict[str, Any]:
+        """What a replay cannot tell, as JSON data."""
+        return {
+            "in_flight": {str(id): flight.call.id for id, flight in self.in_flight.items() if flight.call},
+            "results_size": self._results_size,
+            "warnings": self._warnings.copy(),
+            "images": [[b64encode(image.data).decode(), image.media_type] for image in self.images],
+            "image_count": self.image_count,
+        }
+
+    def restore(self, saved: Mapping[str, Any], replayed: Step) -> None:
+        """Count all the calls that a replayed program made, and go on with those that were in flight."""
+        self._results_size = saved["results_size"]
+        for warning in saved["warnings"]:
+            self._warn(warning)
+        self.images += [Image(b64decode(data), media_type) for data, media_type in saved["images"]]
+        self.image_count = saved["image_count"]
+        for request, callee in self._admit(replayed):
+            call_id = saved["in_flight"].get(str(request.id))
+            if call_id is not None:
+                self._start(request, callee, resume=call_id)
 
     async def wait(self, until: float | None) -> None:
         """Wait for any result, or until that time."""
-        if self._responses or self._passed_limit:
+        if self.has_news:
             await trio.lowlevel.checkpoint()
             return
         if until is None and not self.in_flight:
@@ -121,13 +150,18 @@ class NestedCalls:
             return ToolError(f"There is no {name}.", kind="unknown_tool")
         return ToolError(self._callees.no_such_tool(name.removeprefix("tools.")), kind="unknown_tool")
 
+    def _warn(self, warning: str) -> None:
+        if len(self._warnings) < _MAX_WARNINGS and warning not in self._warnings:
+            self._warnings.append(warning)
+            self._ctx.warn(warning)
+
     def _on_result(self, flight: _Flight, result: Result) -> None:
+        if result.status is Status.WAITING:  # the program is being parked with it
+            return
         # A program gets only the value, so the model would miss these; but a hook may have redacted one.
-        for each in result.warnings:
-            warning = f"{result.name}: {each}"
-            if len(self._warnings) < _MAX_WARNINGS and warning not in self._warnings and each in result.text:
-                self._warnings.add(warning)
-                self._ctx.warn(warning)
+        for warning in result.warnings:
+            if warning in result.text:
+                self._warn(f"{result.name}: {warning}")
         if result.images:
             self.images += result.images
             self.image_count += len(result.images)

@@ -1,8 +1,8 @@
 """Drives one program in lock step, and holds it to its limits."""
 
 import math
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
 
 import trio
 
@@ -15,7 +15,7 @@ from .engine import Ending, Program, Remark, Stalled, Step, Worker, WorkerError
 from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
 from .nested import CallLimitError, NestedCalls
 from .real_clock import Stopwatch, move_on_after_really, wait_until_used
-from .tape import Tape
+from .tape import ReplayError, Tape
 from .watch import Watch
 from .workspace import Access
 
@@ -46,16 +46,24 @@ class Run:
         self._virtual = is_virtual()
         self._printed = self._printed_lines = 0
         self._tape = Tape()
+        self._replayed_output: list[str] | None = None
+        """Not `None` during a replay, whose prints are held back until it has matched."""
+        self._clock_offset = 0.0
+        self._wake_at: float | None = None
         self.ending: Ending | None = None
         """Set if the program ended by itself, which leaves its worker fit for another."""
 
     async def execute(self, source: str) -> Reply:
-        program = Program(source, self._callees.paths, self._callees.functions.keys(), self._write)
-        program = program._replace(keywords=self._callees.catalog.keywords_for(source))
-        if not self._limits.keep_state:
-            program = program._replace(tape=self._tape)
+        program = Program(
+            source,
+            self._callees.paths,
+            self._callees.functions.keys(),
+            self._write,
+            show=None if self._watch is None else self._show,
+            keywords=self._callees.catalog.keywords_for(source),
+            tape=None if self._limits.keep_state else self._tape,
+        )
         if self._watch is not None:
-            program = program._replace(show=self._show)
             await self._watch.begin(self._worker.pid)
             self._ctx.nursery.start_soon(self._limit_files, self._watch)
         if self._limits.compute_time < math.inf:
@@ -65,18 +73,24 @@ class Run:
         try:
             with self._scope:
                 self.ending = await self._drive(program)
+        except ReplayError as error:
+            return diagnostics.not_resumed(str(error))
         except CallLimitError as error:
             return diagnostics.call_limit(error.limit, error.line)
         except WorkerError as error:
             line = await self._locate() if error.kind == "unusable_value" else None
             return diagnostics.worker_lost(error, self._limits, line)
         except trio.Cancelled:
-            if line := await self._locate(min(_LOCATE_SECONDS, self._ctx.grace / 4)):
+            # The runtime is ending the calls in flight. To cancel them here would withdraw their questions.
+            line = await self._ask_line(min(_LOCATE_SECONDS, self._ctx.grace / 4))
+            if line:
                 self._ctx.note(f"The program was at line {line}.", line=line)
             raise
         finally:
             if self._calls.image_count:
                 self._attach_images()
+        if self._replayed_output is not None:
+            return diagnostics.not_resumed("its replay passed a limit on computing, prints or files")
         if self._printed_too_much:
             return diagnostics.output_limit(None if self.ending else await self._locate())
         if self.ending is None and self._watch is not None and self._watch.exceeded:
@@ -89,7 +103,10 @@ class Run:
 
     async def _drive(self, program: Program) -> Ending:
         calls = self._calls
-        step = await self._compute(self._worker.start, program)
+        if self._ctx.parked_state is None:
+            step = await self._compute(self._worker.start, program)
+        else:
+            step = await self._replay(program, self._ctx.parked_state)
         while True:
             for warning in step.warnings:
                 self._ctx.warn(diagnostics.located(warning))
@@ -101,7 +118,9 @@ class Run:
                 return step.ending
             if step.calls:
                 calls.start(step)
-            await calls.wait(step.wake_at)
+            self._wake_at = step.wake_at
+            with self._ctx.parkable(self._save):
+                await calls.wait(None if step.wake_at is None else step.wake_at - self._clock_offset)
             if self._virtual:
                 # Everything due at this instant happens first, so that each run sees the same batches.
                 await wait_until_idle()
@@ -111,9 +130,41 @@ class Run:
         """Let the worker run until its next step."""
         with self._computing:
             if not self._virtual:
-                return await go(given, trio.current_time())
+                return await go(given, self._now())
             with self._ctx.frozen_time():
-                return await go(given, trio.current_time())
+                return await go(given, self._now())
+
+    def _now(self) -> float:
+        """The time on the program's clock, which stands still while it is parked."""
+        now = trio.current_time()
+        if self._wake_at is not None and now >= self._wake_at - self._clock_offset:
+            return max(now + self._clock_offset, self._wake_at)  # rounding must not leave its timer pending
+        return now + self._clock_offset
+
+    def _save(self) -> dict[str, Any] | None:
+        """What `_replay` needs; or `None`, if the program must wait in place."""
+        timer_is_due = self._wake_at is not None and self._wake_at <= self._now()
+        if self._tape.is_blank or self._calls.has_news or timer_is_due:
+            return None
+        if self._watch is not None and self._watch.has_changed():  # a replay would write again
+            return None
+        return {"tape": self._tape.save(), "calls": self._calls.save(), "now": self._now()}
+
+    async def _replay(self, program: Program, saved: Mapping[str, Any]) -> Step:
+        """Bring a new worker to where the program was parked, and only then go on with its calls."""
+        self._tape.load(saved["tape"])
+        self._replayed_output = []
+        try:
+            step = await self._compute(self._worker.start, program)
+        except WorkerError as error:
+            raise ReplayError(f"its replay failed. {error}") from error
+        self._tape.check(saved["tape"])
+        if self._replayed_output:
+            self._ctx.write("".join(self._replayed_output))
+        self._replayed_output = None
+        self._clock_offset = saved["now"] - trio.current_time()
+        self._calls.restore(saved["calls"], step)
+        return Step(wake_at=step.wake_at)
 
     async def _limit_computing(self) -> None:
         """In place of a deadline, which would never come while a `MockClock` stands still."""
@@ -129,8 +180,12 @@ class Run:
         await watch.wait_until_exceeded()
         self._scope.cancel()
 
-    async def _locate(self, seconds: float = _LOCATE_SECONDS) -> int | None:
+    async def _locate(self) -> int | None:
+        """Cancel the calls of a program that was stopped at a limit, and return its line."""
         self._calls.cancel(list(self._calls.in_flight))
+        return await self._ask_line(_LOCATE_SECONDS)
+
+    async def _ask_line(self, seconds: float) -> int | None:
         with self._ctx.frozen_time():
             async with move_on_after_really(seconds, shield=True):
                 return await self._worker.locate()
@@ -141,7 +196,10 @@ class Run:
         return self._printed > MAX_OUTPUT or self._printed_lines > MAX_OUTPUT_LINES
 
     def _write(self, text: str) -> None:
-        self._ctx.write(text)
+        if self._replayed_output is None:
+            self._ctx.write(text)
+        else:
+            self._replayed_output.append(text)
         self._tape.add_printed(text)
         self._printed += len(text)
         self._printed_lines += text.count("\n")
@@ -149,8 +207,9 @@ class Run:
             self._scope.cancel()
 
     def _show(self, png: bytes) -> None:
-        self._calls.images.append(Image(png, "image/png"))
-        self._calls.image_count += 1
+        if self._replayed_output is None:  # the pictures of the first run were saved
+            self._calls.images.append(Image(png, "image/png"))
+            self._calls.image_count += 1
 
     def _abandon_calls(self) -> None:
         for flight in list(self._calls.in_flight.values())[:20]:
@@ -159,7 +218,8 @@ class Run:
         self._calls.cancel(list(self._calls.in_flight))
 
     def _attach_images(self) -> None:
-        images, count = self._calls.images, self._calls.image_count
+        images = self._calls.images
+        count = self._calls.image_count
         for image in images:
             self._ctx.attach(image)
         if count > len(images):

@@ -1,11 +1,17 @@
 """The record from which a parked program is replayed."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 MAX_TAPE = 64 * 2**20
 _BATCH_SIZE = 2**20
 _BATCH_TURNS = 100
+_CAUSES = "It may depend on objects' addresses, or on a file or a package that has changed"
+
+
+class ReplayError(Exception):
+    """A parked program cannot go on. The message says why, as a clause."""
 
 
 class Tape:
@@ -15,24 +21,40 @@ class Tape:
     to the same place. The digest shows whether it did. A turn is UTF-8 text that only its engine reads.
     """
 
-    def __init__(self, turns: Iterable[bytes] = ()) -> None:
-        self.turns = list(turns)
-        self._size = sum(map(len, self.turns))
+    def __init__(self) -> None:
+        self.turns: list[bytes] = []
+        self._size = 0
         self._asked = hashlib.sha256()
         self._printed = hashlib.sha256()
 
     @property
-    def is_too_large(self) -> bool:
-        return self._size > MAX_TAPE
+    def is_blank(self) -> bool:
+        return not self._size
 
-    @property
-    def digest(self) -> str:
-        return self._asked.hexdigest() + self._printed.hexdigest()
+    def save(self) -> dict[str, Any]:
+        return {
+            "turns": [turn.decode() for turn in self.turns],
+            "asked": self._asked.hexdigest(),
+            "printed": self._printed.hexdigest(),
+        }
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        if not saved["turns"]:
+            raise ReplayError(f"its calls had returned more than the {MAX_TAPE // 2**20} MiB that is stored")
+        self.turns = [turn.encode() for turn in saved["turns"]]
+        self._size = sum(map(len, self.turns))
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        """Raise unless the replay did just what the first run did."""
+        if self._asked.hexdigest() != saved["asked"]:
+            raise ReplayError(f"replayed with the same results, it did not make the same calls. {_CAUSES}")
+        if self._printed.hexdigest() != saved["printed"]:
+            raise ReplayError(f"replayed with the same results, it printed something else. {_CAUSES}")
 
     def add_step(self, turn: bytes, asked: bytes | bytearray) -> None:
         self._size += len(turn)
         self.turns.append(turn)
-        if self.is_too_large:
+        if self._size > MAX_TAPE:
             self.turns.clear()
         self.add_asked(asked)
 

@@ -5,6 +5,7 @@ import math
 import os
 import stat
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
@@ -27,9 +28,10 @@ class _Contents:
     count: int = 0
     files: dict[str, tuple[int, int, int]] = field(default_factory=dict)
     """The size, time of writing and inode of each."""
+    check_cancelled: Callable[[], None] = lambda: None
 
     def add_folder(self, path: str, parent: int, prefix: str = "") -> None:
-        trio.from_thread.check_cancelled()
+        self.check_cancelled()
         # By descriptor, so that a program cannot lead the host outside by swapping a folder for a link.
         folder = os.open(path, _ONLY_A_FOLDER, dir_fd=parent)
         try:
@@ -88,6 +90,14 @@ class Watch:
             await self._scan()
             interval = max(_LEAST_SCAN_INTERVAL, 4 * (perf_counter() - started))
 
+    def has_changed(self) -> bool:
+        """Whether anything was written, made or removed since `begin`."""
+        assert self._before is not None
+        now = _Contents()
+        with contextlib.suppress(OSError):
+            now.add_folder(".", self._folder.fd)
+        return now.count != self._before.count or now.files != self._before.files
+
     async def report(self, *, cancelled: bool) -> None:
         """Add the files that were written to the call's result."""
         self._pid = None
@@ -115,7 +125,7 @@ class Watch:
                 if pid is not None:
                     now.add_nameless_files(pid)
 
-        now = _Contents()
+        now = _Contents(check_cancelled=trio.from_thread.check_cancelled)
         with frozen_time():  # or a `MockClock` would jump over the grace while a last scan ends
             await trio.to_thread.run_sync(scan, self._pid, limiter=trio.CapacityLimiter(1))
         if (before := self._before) is not None:
