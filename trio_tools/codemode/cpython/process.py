@@ -93,7 +93,13 @@ class WorkerProcess:
         self._tape = program.tape
         if program.tape is not None and program.tape.turns:
             return await self._replay(program.tape)
-        news = [program.source, program.tools, list(program.functions), program.keywords, secrets.token_hex(32)]
+        news = [
+            program.source,
+            program.tools,
+            list(program.functions),
+            program.keywords,
+            secrets.token_hex(32),
+        ]
         return await self._take_turn(pydantic_core.to_json(news), now)
 
     async def resume(self, responses: Sequence[Response], now: float) -> Step:
