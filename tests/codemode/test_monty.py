@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from datetime import timedelta
+from decimal import Decimal
 from typing import Any
 
 import psutil
@@ -120,7 +122,7 @@ value, await tools.echo(value)
     expected = [
         {"xs": [0, 1]},
         {"2024-01-02": [1, 3]},
-        "1.10",
+        Decimal("1.10"),
         "é".encode(),
         60.0,
         [[1]],
@@ -128,6 +130,16 @@ value, await tools.echo(value)
         "ValueError: bad",
     ]
     assert (await run(engine, code)).value == [[*expected, 2**70, float("inf")]] * 2
+
+
+async def test_numbers_arrive_as_numbers(engine):
+    async def order():
+        return [Decimal("9.50"), Decimal("100.25")], timedelta(minutes=9, microseconds=1), 1 - 2j
+
+    code = "prices, wait, z = await tools.order()\nsum(prices), max(prices), wait.total_seconds(), z * 2"
+    async with open_test_session(order, CodeMode(engine=engine)) as session:
+        result = await session.call("execute", {"code": code})
+    assert result.value == [Decimal("109.75"), Decimal("100.25"), 540.000001, 2 - 4j]
 
 
 async def test_replacements_in_regular_expressions(engine):
@@ -154,6 +166,7 @@ DIAGNOSTICS = [
     ("x = 1\nx +", "parse_error", 2, "Nothing ran"),
     ("x = 1\neval('1 +')", "uncaught_exception", 2, "SyntaxError"),
     ("def f():\n    return 1 / 0\nf()", "uncaught_exception", 2, "in f\n    return 1 / 0"),
+    ("x = [\n  'é',\n  1 / 0,\n]", "uncaught_exception", 3, "ZeroDivisionError"),
     ("from tools import (\n  add,\n)\n[][0]", "uncaught_exception", 4, "IndexError"),
     ("def f(): f()\nf()", "uncaught_exception", 1, "RecursionError"),
     ("add(1, 2)", "uncaught_exception", 1, "await tools.add("),

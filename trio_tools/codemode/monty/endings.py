@@ -10,6 +10,7 @@ from pydantic_monty import ExcType, Frame, MontyRuntimeError, MontySyntaxError
 
 from ..engine import Raised, Remark
 from .corrections import RE
+from .rewriting import Rewritten
 
 # Monty cannot subclass exceptions, but these three are related as ours are.
 STAND_INS: Mapping[str, ExcType] = {
@@ -28,9 +29,10 @@ _MAX_FRAMES = 20
 class Explainer:
     """Describes the endings of one program, which Monty knows as `filename`."""
 
-    def __init__(self, filename: str, source: str) -> None:
+    def __init__(self, filename: str, source: str, rewritten: Rewritten) -> None:
         self.filename = filename
         self._lines = source.rstrip().split("\n")
+        self._rewritten = rewritten
         self._failures: dict[int, str] = {}
 
     def exception_for(self, failure: str, message: str) -> ExcType:
@@ -39,13 +41,16 @@ class Explainer:
         self._failures[hash((stand_in, message))] = failure
         return stand_in
 
-    def remark(self, line: int) -> Remark:
-        line = max(1, min(line, len(self._lines)))
+    def remark(self, line: int, column: int) -> Remark:
+        """The program's line, for a place in what Monty was given. Both count from 1."""
+        line = min(self._rewritten.line_at(line, column - 1), len(self._lines))
         return Remark(line, self._lines[line - 1].strip()[:200])
 
     def explain(self, error: MontySyntaxError | MontyRuntimeError) -> Raised:
         frames = [frame for frame in error.traceback() if frame.filename.startswith("<python-input-")]
-        lines = [self.remark(frame.line).line for frame in frames if frame.filename == self.filename]
+        lines = [
+            self.remark(each.line, each.column).line for each in frames if each.filename == self.filename
+        ]
         name, _, message = error.display("type-msg").replace(RE, "re").partition(": ")
         raised = Raised(
             "uncaught_exception",
@@ -71,8 +76,8 @@ class Explainer:
     def _show_one(self, frame: Frame) -> str:
         function = (frame.function_name or "<module>")[:200]
         if frame.filename != self.filename:
-            return f'  File "<earlier program>", line {frame.line}, in {function}\n'
-        line, text = self.remark(frame.line)
+            return f'  File "<earlier program>", in {function}\n'
+        line, text = self.remark(frame.line, frame.column)
         return f'  File "<program>", line {line}, in {function}\n    {text}\n'
 
 

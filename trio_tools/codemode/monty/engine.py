@@ -32,14 +32,15 @@ LANGUAGE_NOTES = (
     "on methods (`@property`), subclasses of exceptions or of built-in types, or ordering by `__lt__`. "
     "Methods are not values: write `key=lambda k: d[k]`, not `key=d.get` or `str.lower`. An exception takes "
     "one string. Classes cannot define `__bool__`, `__len__` or `__getattr__`. `re.sub` takes no function.",
-    "Sets keep insertion order, `__del__` never runs, `hash` gives other numbers, and rare errors and "
-    "`repr`s are worded differently.",
+    "Sets keep insertion order, `__del__` never runs, and some errors and `repr`s are worded differently.",
     f"Missing built-ins: {MISSING_BUILTINS}. Also missing: {MISSING_MEMBERS}.",
     f"The only modules, some of them partial: {MODULES}. Local time is UTC.",
     f"`asyncio` has only: {ASYNCIO}. Tasks cannot be cancelled, and `gather` has no `return_exceptions`: "
     "catch errors inside an `async def` instead.",
-    "A failed call raises `ToolError`, or its subclasses `ToolTimeoutError` and `Denied`.",
-    "Arguments and the program's value leave as JSON: tuples and sets become lists, dates and decimals text.",
+    "A failed call raises `ToolError`, or its subclasses `ToolTimeoutError` and `Denied`. Their `repr`s "
+    "show OSError's family.",
+    "Values cross as JSON: tuples and sets become lists, and dates text. A tool's Decimal arrives as a "
+    "`decimal.Decimal`, which does not mix with a float, and its duration as a `timedelta`.",
 )
 
 

@@ -142,8 +142,8 @@ class Execution:
     def _stall(self, snapshot: FutureSnapshot) -> Step:
         position, waits = snapshot.position, []
         if position.filename == self._explainer.filename:
-            line = self._program.source.encode().count(b"\n", 0, position.start) + 1
-            waits.append(self._explainer.remark(line))
+            lines = self._program.source.encode()[: position.start].split(b"\n")
+            waits.append(self._explainer.remark(len(lines), len(lines[-1]) + 1))
         # Resuming with nothing makes Monty give the program up, and keep its variables.
         with contextlib.suppress(MontyRuntimeError):
             snapshot.resume({})

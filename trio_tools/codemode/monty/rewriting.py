@@ -2,138 +2,152 @@
 
 from __future__ import annotations
 
-import itertools
-import keyword
+import ast
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+import threading
+from typing import Any
 
 from ..engine import Program, Remark
-from .corrections import RE, Source, correct
-from .statements import Edit, Statement, apply, around, lines_of, split
+from .corrections import BRIDGE, Corrector, call
 
-BRIDGE = "_trio_tools"
-
-_FINISH = f"await {BRIDGE}.finish(("
-_HOLD = f"await {BRIDGE}.hold(("  # a `finally` may yet change the value that a `return` has named
 FINISH_HELD = f"await {BRIDGE}.finish({BRIDGE}.held.pop())"
-_EXPRESSION_KEYWORDS = {"await", "not", "lambda", "None", "True", "False"}
-_ASSIGNMENT = re.compile(r"(?:[-+*/%@&|^]|//|\*\*|<<|>>)?=|:")
-_MAIN_GUARD = re.compile(r"if __name__ == ")
-_IMPORT = re.compile(
-    r"from tools\b(?P<within>[\w .]*?) import (?P<names>.*)|import (?P<modules>.*\b(?:tools|re)\b.*)"
-)
+
+# `ast.parse` would print a warning in the host for each `"\d"`, and refuses a NUL, so it sees neither.
+_ESCAPE = re.compile(r"""(\\[\n\\'"abfnrtv0-3xNuU])|\\""")
+_BACKSLASH = "TrioToolsBackslash"
+_NUL = "TrioToolsNul"
+_PARSING = threading.Lock()  # Python 3.11's parser keeps one count of depth for all threads
 
 
-@dataclass(frozen=True)
 class Rewritten:
-    source: str
-    assigned: str | None
-    warnings: list[Remark]
+    """A program as Monty must be given it. Raises `Unsupported`, or whatever `ast.parse` raises."""
+
+    def __init__(self, program: Program) -> None:
+        masked = _ESCAPE.sub(lambda found: found[1] or _BACKSLASH, program.source).replace("\0", _NUL)
+        tree = _parse(masked)
+        self.warnings = _uncalled_functions(tree)
+        self.assigned = None
+        """What the last statement assigns to."""
+        block = _final_block(tree)
+        match block[-1:]:
+            case [ast.Expr(value) as last]:
+                block[-1] = ast.copy_location(ast.Return(value), last)
+            case [ast.Assign([target, *_]) | ast.AnnAssign(target) | ast.AugAssign(target)]:
+                self.assigned = ast.unparse(target)[:200]
+        tree.body.append(ast.Return())
+        Corrector(tree).generic_visit(tree)
+        _Wiring(program).generic_visit(tree)
+        self._tree = ast.fix_missing_locations(tree)
+        self.source = ast.unparse(tree)
+        self._places: list[tuple[int, int, int]] = []
+
+    def line_at(self, line: int, column: int) -> int:
+        """The program's own line, for a place in `source`. Columns count from 0."""
+        if not self._places:
+            pairs = zip(ast.walk(_parse(self.source)), ast.walk(self._tree), strict=False)
+            self._places = [
+                (new.lineno, new.col_offset, old.lineno)
+                for new, old in pairs
+                if isinstance(new, (ast.stmt, ast.expr)) and isinstance(old, (ast.stmt, ast.expr))
+            ]
+        return max((place for place in self._places if place[:2] <= (line, column)), default=(1, 0, 1))[2]
 
 
-def rewrite(program: Program) -> Rewritten:
-    """Pass the program's value through `finish`, tell calls their lines, and make `tools` importable.
-
-    Raises `Unsupported`.
-    """
-    statements = split(lines := lines_of(program.source))
-    callees = {*program.functions, *(f"tools.{path}" for path in (*program.tools, *program.functions))}
-    last, assigned = _last_statement(statements)
-    can_catch = any("except" in each.words or each.function_name == "__exit__" for each in statements)
-    whole = Source(lines, {statement.defined_name for statement in statements}, can_catch)
-    edits: list[Edit] = []
-    for statement in statements:
-        inner = [*_mark_calls(statement, callees), *correct(statement, whole)]
-        if replacement := _replace_import(statement, program.tools):
-            edits.append(replacement)
-        elif statement is last:
-            edits += around(statement.tokens, f"return {_FINISH}", "))", inner)
-        else:
-            edits += _hold_return(statement, inner)
-    source = f"{apply(edits, program.source)}\n\n{_FINISH}None))"
-    return Rewritten(source, assigned, list(_uncalled(statements)))
+def _parse(source: str) -> ast.Module:
+    with _PARSING:
+        return ast.parse(source, "<program>")
 
 
-def _last_statement(statements: list[Statement]) -> tuple[Statement | None, str | None]:
-    """The closing expression, or what the closing assignment assigns to."""
-    if not statements:
-        return None, None
-    last = statements[-1]
-    if last.parent and (last.parent.parent or not _MAIN_GUARD.match(" ".join(last.parent.words))):
-        return None, None
-    first = last.tokens[0].string
-    if keyword.iskeyword(first) and first not in _EXPRESSION_KEYWORDS:
-        return None, None
-    for token in itertools.takewhile(lambda token: token.string != "lambda", last.outer):
-        if _ASSIGNMENT.fullmatch(token.string):
-            return None, "".join(last.words[: last.tokens.index(token)])[:200]
-    return last, None
+class _Wiring(ast.NodeTransformer):
+    """Hands the program's value to the bridge, tells calls their lines, and makes `tools` importable."""
+
+    def __init__(self, program: Program) -> None:
+        self._paths = program.tools
+        self._callees = {
+            *program.functions,
+            *(f"tools.{path}" for path in (*program.tools, *program.functions)),
+        }
+        self._depth = 0  # of functions
+
+    def visit_Constant(self, node: ast.Constant) -> ast.Constant:
+        if isinstance(node.value, str):
+            node.value = node.value.replace(_BACKSLASH, "\\").replace(_NUL, "\0")
+        elif isinstance(node.value, bytes):
+            node.value = node.value.replace(_BACKSLASH.encode(), b"\\").replace(_NUL.encode(), b"\0")
+        return node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.stmt:
+        self._depth += 1
+        self.generic_visit(node)
+        self._depth -= 1
+        return node
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_Return(self, node: ast.Return) -> ast.Return:
+        self.generic_visit(node)
+        if not self._depth:  # it is only held, since a `finally` may yet change it
+            node.value = ast.Await(call(BRIDGE, "hold", node.value or ast.Constant(None)))
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        self.generic_visit(node)
+        # Only a tool's whole name: `tools` may be the program's own list, whose methods are not values.
+        if _dotted(node.func) in self._callees:
+            node.func = call(BRIDGE, "at", ast.Constant(node.lineno), node.func)
+        return node
+
+    def visit_Import(self, node: ast.Import) -> list[Any]:
+        statements: list[ast.stmt] = []
+        for alias in node.names:
+            if _is_in_tools(alias.name):
+                statements.append(_bind(alias.asname or "tools", alias.name if alias.asname else "tools"))
+            else:
+                statements.append(ast.Import([alias]))
+        return [ast.copy_location(each, node) for each in statements]
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> list[Any]:
+        if not _is_in_tools(node.module or ""):
+            return [node]
+        names = {alias.asname or alias.name: alias.name for alias in node.names}
+        if "*" in names:
+            prefix = f"{node.module}.".removeprefix("tools.")
+            below = [path.removeprefix(prefix) for path in self._paths if path.startswith(prefix)]
+            names = {name: name for name, _, _ in (path.partition(".") for path in below)}
+        return [ast.copy_location(_bind(new, f"{node.module}.{old}"), node) for new, old in names.items()]
 
 
-def _hold_return(statement: Statement, inner: list[Edit]) -> list[Edit]:
-    words = statement.words
-    if "return" not in words or any(header.function_name for header in statement.headers):
-        return inner
-    start = words.index("return")
-    if value := statement.tokens[start + 1 :]:
-        return around(value, f" {_HOLD}", "))", inner)
-    return around(statement.tokens[start:], "", f" {_HOLD}None))", inner)
+def _is_in_tools(module: str) -> bool:
+    return module.partition(".")[0] == "tools"
 
 
-def _mark_calls(statement: Statement, callees: Collection[str]) -> list[Edit]:
-    edits: list[Edit] = []
-    tokens, words = statement.tokens, ["", *statement.words, "", ""]
-    for start, token in enumerate(tokens):
-        if token.string.isidentifier() and words[start] not in (".", "def", "class", "case"):
-            end = start + 1
-            while words[end + 1] == ".":
-                end += 2
-            # Only a tool's whole name: `tools` may be the program's own list, whose methods are not values.
-            if words[end + 1] == "(" and "".join(words[start + 1 : end + 1]) in callees:
-                edits += around(tokens[start:end], f"{BRIDGE}.at({token.start[0]}, ", ")", [])
-    return edits
+def _bind(name: str, path: str) -> ast.stmt:
+    value: ast.expr = ast.Name(f"{BRIDGE}_root", ast.Load())
+    for part in path.split(".")[1:]:
+        value = ast.Attribute(value, part, ast.Load())
+    return ast.Assign([ast.Name(name, ast.Store())], value)
 
 
-def _replace_import(statement: Statement, paths: Collection[str]) -> Edit | None:
-    match = _IMPORT.fullmatch(" ".join(word for word in statement.words if word not in "()"))
-    if not match:
-        return None
-    if match["modules"]:
-        bindings = [_import_module(*_split_alias(item)) for item in match["modules"].split(",")]
-    else:
-        within = match["within"].replace(" ", "")
-        items = _children(within, paths) if match["names"] == "*" else match["names"].split(",")
-        names = [_split_alias(item) for item in items if item.strip()]
-        bindings = [f"{alias or name} = {BRIDGE}_root{within}.{name}" for name, alias in names]
-    start, end = statement.tokens[0].start, statement.tokens[-1].end
-    return start, end, "; ".join([*bindings, "(" + "\n" * (end[0] - start[0]) + ")"])
+def _dotted(node: ast.expr) -> str:
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
 
 
-def _import_module(name: str, alias: str) -> str:
-    if name == "re":
-        return f"import {RE} as {alias or name}"
-    if name.partition(".")[0] != "tools":
-        return f"import {name} as {alias}" if alias else f"import {name}"
-    return f"{alias} = {BRIDGE}_root{name.removeprefix('tools')}" if alias else f"tools = {BRIDGE}_root"
+def _final_block(tree: ast.Module) -> list[ast.stmt]:
+    match tree.body[-1:]:
+        case [ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()]), guarded)]:
+            return guarded
+    return tree.body
 
 
-def _split_alias(item: str) -> tuple[str, str]:
-    name, _, alias = item.partition(" as ")
-    return name.replace(" ", ""), alias.strip()
-
-
-def _children(within: str, paths: Collection[str]) -> list[str]:
-    prefix = f"{within}.".removeprefix(".")
-    return sorted({path.removeprefix(prefix).partition(".")[0] for path in paths if path.startswith(prefix)})
-
-
-def _uncalled(statements: list[Statement]) -> Iterator[Remark]:
-    top_level = [statement for statement in statements if not statement.parent]
-    defined = {statement.function_name: statement for statement in top_level}
-    for name, statement in defined.items():
-        if name and (name == "main" or statement is top_level[-1]):
-            mentions = sum(other.words.count(name) for other in statements)
-            if mentions == 1:
-                line = statement.tokens[0].start[0]
-                yield Remark(line, f"{name}() was defined but never called, so it did not run.")
+def _uncalled_functions(tree: ast.Module) -> list[Remark]:
+    """A `main`, or a closing definition, that nothing mentions."""
+    mentioned = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    return [
+        Remark(function.lineno, f"{function.name}() was defined but never called, so it did not run.")
+        for function in tree.body
+        if isinstance(function, (ast.FunctionDef, ast.AsyncFunctionDef))
+        and (function.name == "main" or function is tree.body[-1])
+        and function.name not in mentioned
+    ]

@@ -13,17 +13,21 @@ from typing import Any
 _MAX_JSON = 15 * 2**20
 _LISTS = ("deque", "range", "dict_keys", "dict_values", "dict_items")
 _AWAITABLES = ("coroutine", "Task")
-STAND_INS = {"OSError": "ToolError", "TimeoutError": "ToolTimeoutError", "PermissionError": "Denied"}
+_STAND_INS = {"OSError": "ToolError", "TimeoutError": "ToolTimeoutError", "PermissionError": "Denied"}
 _SCALARS = (str, int, float, bool, type(None))
+_READERS: Any = {
+    "bytes": base64.b64decode,
+    "decimal": decimal.Decimal,
+    "complex": complex,
+    "timedelta": lambda seconds: datetime.timedelta(microseconds=round(float(seconds) * 1e6)),
+}
 
 _send: Any = None
 _unstarted: dict[int, tuple[str, int | None]] = {}
 _made = 0
 held: list[Any] = []
 failures: set[int] = set()
-"""Their messages' `repr`, hashed. It tells failed calls from other errors of the classes that stand in."""
-stood_in: set[str] = set()
-"""The classes that have stood in for one."""
+"""Their messages, hashed. It tells failed calls from other errors of the classes that stand in."""
 
 
 class Callee:
@@ -75,19 +79,14 @@ async def _call(number: int, args: Any, kwargs: Any) -> Any:
     try:
         text = await _send(_encode([name, args, kwargs, line], f"An argument of {name}"))
     except OSError as error:
-        remember(type(error).__name__, str(error))
+        failures.add(hash(str(error)))
         raise
     return _restore_bytes(json.loads(text)) if '$bytes"' in text else json.loads(text)
 
 
-def remember(stand_in: str, message: str) -> None:
-    failures.add(hash(repr(message)))
-    stood_in.add(stand_in)
-
-
 def type_name(value: Any) -> str:
     name = type(value).__name__.rpartition(".")[2]
-    return STAND_INS[name] if name in STAND_INS and hash(repr(str(value))) in failures else name
+    return _STAND_INS[name] if name in _STAND_INS and hash(str(value)) in failures else name
 
 
 async def _settle(value: Any) -> Any:
@@ -146,6 +145,8 @@ def _plain_dict(value: Any) -> dict[str, Any]:
 def _plain_key(key: Any) -> str:
     if isinstance(key, str):
         return "$" + key if _is_like_bytes(key) else key
+    if isinstance(key, decimal.Decimal):
+        return str(key)
     plain = key.decode() if isinstance(key, bytes) else _plain(key)
     if not isinstance(plain, _SCALARS):
         raise TypeError(f"it has a dict key of type {type(key).__name__}; make the keys strings")
@@ -162,7 +163,7 @@ def _restore_bytes(parsed: Any) -> Any:
     if not isinstance(parsed, dict):
         return parsed
     if "$bytes" in parsed:
-        return base64.b64decode(parsed["$bytes"])
+        return _READERS[parsed.get("as", "bytes")](parsed["$bytes"])
     return {key[1:] if _is_like_bytes(key) else key: _restore_bytes(item) for key, item in parsed.items()}
 
 
@@ -178,14 +179,16 @@ def _scalar(value: Any) -> Any:
         return value.isoformat()
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
-    if isinstance(value, (decimal.Decimal, pathlib.Path)):
+    if isinstance(value, pathlib.Path):
         return str(value)
+    if isinstance(value, (decimal.Decimal, complex)):
+        return {"$bytes": str(value), "as": type_name(value).lower()}
     if isinstance(value, bytes):
         return {"$bytes": base64.b64encode(value).decode()}
     if isinstance(value, BaseException):
         return f"{type_name(value)}: {value}"
     if type(value).__name__ in _AWAITABLES:
         raise TypeError(f"it holds a {type(value).__name__} instead of its result; `await` it first")
-    if type(value).__name__ in ("map", "starmap", "filter"):
+    if type_name(value) in ("map", "chain", "filter", "list_iterator"):
         raise TypeError("it holds an iterator; make a list of it first")
     raise TypeError(f"an object of type {type(value).__name__} is not data")

@@ -20,12 +20,13 @@ import psutil
 import trio
 from pydantic_monty import MemoryFile, MontyError, MontySession, OSAccess, SyncSnapshot
 
+from ...processes import is_alive
 from ...scopes import frozen_time, is_virtual
 from ..engine import Program, Raised, Response, Step, WorkerError
-from .corrections import BUILTINS, METHODS, RE, Unsupported
+from .corrections import BRIDGE, BUILTINS, DATES, RE, Unsupported
 from .endings import STAND_INS, Explainer
 from .execution import Execution, call_the_host
-from .rewriting import BRIDGE, rewrite
+from .rewriting import Rewritten
 from .system import System
 
 T = TypeVar("T")
@@ -34,40 +35,18 @@ _SUPPORT = {
     module: resources.files(__package__)
     .joinpath(f"support{module.removeprefix(BRIDGE)}.py")
     .read_text("utf-8")
-    for module in (BRIDGE, BUILTINS, METHODS, RE)
-}
-_CORRECTED = {
-    "zip": "lazy_zip",
-    "enumerate": "lazy_enumerate",
-    "reversed": "lazy_reversed",
-    "hasattr": "has_attribute",
-    "getattr": "get_attribute",
-    "repr": "show",
-    "print": "corrected_print",
-    "format": "checked_format",
+    for module in (BRIDGE, BUILTINS, DATES, RE)
 }
 _TYPES = (
     *(str, bytes, int, bool, float, list, tuple, dict, set, frozenset, range, deque, defaultdict, Counter),
-    *(
-        date,
-        datetime,
-        time,
-        timedelta,
-        Decimal,
-        re.Match,
-        re.Pattern,
-        Exception,
-        ValueError,
-        KeyError,
-        OSError,
-    ),
+    *(date, datetime, time, timedelta, Decimal, re.Match, re.Pattern),
+    *(Exception, ValueError, KeyError, OSError),
     *map(type, (None, len, lambda: None, {}.keys(), {}.values(), {}.items())),
 )
 _NAMES = {each.__name__: dir(each) for each in _TYPES}
 _NAMES.update({name: [*dir(Exception), "kind", "value"] for name in STAND_INS})
 _NAMES.update(PosixPath=dir(Path), name=dir(builtins), module=sorted(sys.stdlib_module_names))
 _MEMBERS = {owner: f" {' '.join(names)} " for owner, names in _NAMES.items()}
-_NEEDS_BUILTINS = re.compile("|".join([BUILTINS, METHODS, *_CORRECTED]))
 _MAYBE_VARIABLE = re.compile(r"(?<![\w.])[a-z]+(?![\w(])")
 _BUILTIN_NAMES = frozenset(name for name in dir(builtins) if name.islower() and name.isalpha())
 
@@ -102,10 +81,7 @@ class MontyWorker:
 
     @property
     def is_alive(self) -> bool:
-        try:
-            return self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
+        return is_alive(self._process)
 
     async def start(self, program: Program, now: float) -> Step:
         self._write = program.write
@@ -142,21 +118,26 @@ class MontyWorker:
 
     def _start(self, program: Program, system: System) -> Step:
         try:
-            rewritten = rewrite(program)
+            rewritten = Rewritten(program)
         except Unsupported as refusal:
-            return Step([], ending=Raised("parse_error", "NotImplementedError", str(refusal), refusal.line))
+            return _refusal("NotImplementedError", str(refusal), refusal.line)
+        except SyntaxError as error:
+            return _refusal(type(error).__name__, error.msg, error.lineno)
+        except ValueError as error:  # a lone surrogate
+            return _refusal("SyntaxError", str(error), None)
+        except (RecursionError, MemoryError):
+            return _refusal("SyntaxError", "the program is nested too deeply", None)
         # Monty takes a millisecond or two to load each, so only a program that needs one waits for it.
-        if _NEEDS_BUILTINS.search(rewritten.source):
-            corrected = (f"{name} = {BUILTINS}.{function}" for name, function in _CORRECTED.items())
-            self._load(BUILTINS, f"{BUILTINS}.MEMBERS.update({_MEMBERS!r})", *corrected)
-        for module in (METHODS, RE):
+        if BUILTINS in rewritten.source:
+            self._load(BUILTINS, f"{BUILTINS}.MEMBERS.update({_MEMBERS!r})")
+        for module in (DATES, RE):
             if module in rewritten.source:
                 self._load(module)
         self._feeds += 1
         self._session.feed_run(
             _globals(program), inputs={f"{BRIDGE}_host": (call_the_host, list(program.tools))}
         )
-        explainer = Explainer(f"<python-input-{self._feeds}>", program.source)
+        explainer = Explainer(f"<python-input-{self._feeds}>", program.source, rewritten)
         self._execution = Execution(rewritten, explainer, system)
         return self._execution.start(self._feed)
 
@@ -182,6 +163,10 @@ class MontyWorker:
     def _flush(self) -> None:
         if text := "".join([self._prints.popleft() for _ in range(len(self._prints))]):
             self._write(text)
+
+
+def _refusal(type: str, message: str, line: int | None) -> Step:
+    return Step([], ending=Raised("parse_error", type, message, line))
 
 
 def _globals(program: Program) -> str:
