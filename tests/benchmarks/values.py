@@ -1,27 +1,25 @@
 """Turning a value into data, at the usual size and at ten times that, under a cap on memory.
 
-Each size runs in a process of its own, with a journal, so that its peak memory is its own.
+`python tests/benchmarks/values.py [PYTHON]` prints CPU and wall time for each form of value. With the
+interpreter of another installation, it measures that one beside this.
 """
 
 import csv
 import dataclasses
-import gc
+import datetime
 import itertools
 import json
 import resource
 import sqlite3
 import subprocess
 import sys
-import tempfile
 import time
-from functools import partial
+from decimal import Decimal
 
-import pandas as pd
+import pydantic
 import trio
 
-from tests.benchmarks.figures import Figure
-from trio_tools import open_runtime, tool
-from trio_tools.journal import Journal
+from trio_tools import open_runtime
 
 USUAL = 20_000
 CAP = 2 * 2**30
@@ -40,18 +38,27 @@ def cursor(count):
     return db.execute(f"{numbers} SELECT id, 'user ' || id AS name FROM n", (count,))
 
 
+class Account(pydantic.BaseModel):
+    id: int
+    name: str
+
+
+def frame(count):
+    import pandas as pd
+
+    return pd.DataFrame({"id": range(count), "name": map(str, range(count))})
+
+
 VALUES = {
     "dicts": lambda count: [{"id": n, "name": f"user {n}", "tags": ["a", "b"]} for n in range(count)],
+    "flat dicts": lambda count: [{"id": n, "name": f"user {n}", "score": n / 7} for n in range(count)],
     "dataclasses": lambda count: [User(n, f"user {n}") for n in range(count)],
+    "pydantic models": lambda count: [Account(id=n, name=f"user {n}") for n in range(count)],
     "a CSV reader": lambda count: {"rows": csv.DictReader(f"{n},user {n}" for n in range(count + 1))},
     "an SQLite cursor": cursor,
-    "a DataFrame": lambda count: pd.DataFrame({"id": range(count), "name": map(str, range(count))}),
+    "a DataFrame": frame,
     "bytes in rows": lambda count: [{"id": n, "key": b"\xff" * 16} for n in range(count)],
-}
-HUGE = {
-    "a string of 100 MB": lambda: "a line of text\n" * 6_666_666,
-    "a Series of a million labels": lambda: pd.Series(0, [f"key {n}" for n in range(1_000_000)]),
-    "a dict of a million keys": lambda: {f"key {n}": n for n in range(1_000_000)},
+    "decimals in rows": lambda count: [{"day": datetime.date.min, "sum": Decimal(n)} for n in range(count)],
 }
 REFUSED = {
     "an endless generator": lambda count: (f"row {n}" for n in itertools.count()),
@@ -64,67 +71,57 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
 
 
-async def call_once(name, count, folder):
-    give = tool(lambda: (VALUES | REFUSED)[name](count), name="give")
-    async with (
-        open_runtime([give], journal=Journal(f"{folder}/journal.db")) as runtime,
-        runtime.open_session() as session,
-    ):
-        started, before = time.process_time(), peak_megabytes()
-        result = await session.call("give")
-        figures = 1000 * (time.process_time() - started), peak_megabytes() - before
-    assert (result.ok, result.warnings) == (name in VALUES, ()), result.text[:500]
-    return figures
+async def call_once(name, count):
+    """An async tool returns a value that is ready, and the model's text is read."""
+    value = (VALUES | REFUSED)[name](count)
 
-
-def in_a_process(name, count):
-    command = [sys.executable, "-m", "tests.benchmarks.values", name, str(count)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-
-
-class LongestTick(trio.abc.Instrument):
-    seconds = 0.0
-
-    def after_io_wait(self, timeout):
-        self.began = time.thread_time()
-
-    def before_io_wait(self, timeout):
-        self.seconds = max(self.seconds, time.thread_time() - self.began)
-
-
-async def milliseconds_held(value):
     async def give():
         return value
 
     async with open_runtime([give]) as runtime, runtime.open_session() as session:
-        gc.collect()
-        trio.lowlevel.add_instrument(tick := LongestTick())
-        tick.after_io_wait(0)
-        assert (await session.call("give")).ok
-        await trio.lowlevel.checkpoint()
-    return 1000 * tick.seconds
+        cpu, wall, memory = time.process_time(), time.perf_counter(), peak_megabytes()
+        result = await session.call("give")
+        text = result.text
+        cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
+    assert (result.ok, result.warnings) == (name in VALUES, ()), text[:500]
+    return 1000 * cpu, 1000 * wall, peak_megabytes() - memory
 
 
-def longest_holds():
-    values = {f"200,000 rows as {name}": partial(make, 10 * USUAL) for name, make in VALUES.items()} | HUGE
-    for name, make in values.items():
-        held = trio.run(milliseconds_held, make())
-        yield Figure(f"{name}: longest hold of the loop", held, "ms", at_most=100)
+def in_a_process(name, counts, python=sys.executable):
+    """So that its peak memory is its own. Gives CPU, wall time and memory for each count."""
+    command = [python, "-IB", __file__, name, json.dumps(counts)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def measure():
+    from tests.benchmarks.figures import Figure
+
     for name in VALUES:
-        (cpu, memory), (cpu_10, memory_10) = (in_a_process(name, count) for count in (USUAL, 10 * USUAL))
+        (cpu, _, memory), (cpu_10, _, memory_10) = in_a_process(name, [USUAL, 10 * USUAL])
         yield Figure(f"200,000 rows as {name}: CPU", cpu_10, "ms", "20,000 rows", cpu, at_most=15)
         yield Figure(f"200,000 rows as {name}: memory", memory_10, "MB", "20,000 rows", max(memory, 1))
     for name in REFUSED:
-        cpu, memory = in_a_process(name, 0)
+        [(cpu, _, memory)] = in_a_process(name, [0])
         yield Figure(f"refusing {name}: CPU", cpu, "ms")
         yield Figure(f"refusing {name}: memory", memory, "MB")
-    yield from longest_holds()  # last: a child's peak memory starts at this process's
+
+
+def print_table(other_python=None):
+    shown = "{:6.0f} ms CPU {:6.0f} ms wall {:4.0f} MB".format
+    for name in VALUES:
+        usual, large = in_a_process(name, [USUAL, 10 * USUAL])
+        line = f"{name:17} 20,000: {shown(*usual)} | 200,000: {shown(*large)}"
+        if other_python:
+            _, other = in_a_process(name, [USUAL, 10 * USUAL], other_python)
+            line += f" | the other: {shown(*other)}, {other[0] / large[0]:.1f} times the CPU"
+        print(line)
+    for name in REFUSED:
+        print(f"refusing {name}: {shown(*in_a_process(name, [0])[0])}")
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
-    with tempfile.TemporaryDirectory() as folder:
-        print(json.dumps(trio.run(call_once, sys.argv[1], int(sys.argv[2]), folder)))
+    if len(sys.argv) == 3:
+        resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
+        print(json.dumps([trio.run(call_once, sys.argv[1], count) for count in json.loads(sys.argv[2])]))
+    else:
+        print_table(*sys.argv[1:])

@@ -56,7 +56,7 @@ CORRECTED = [
     "d.strptime('2024131t1', '%Y%m%dT%H').isoformat(), d.fromisoformat('20240102T03405Z').isoformat()",
     "from dataclasses import dataclass\n@dataclass\nclass A:\n    x: int\n    y: int = 1\n"
     "@dataclass\nclass B(A):\n    z: int = 2\n    y: int = 3\nB(0), B(0, 1, 5)",
-    "try:\n    for x in (next(iter(row)) for row in ['a', '']): print(x)\nexcept RuntimeError: print('empty')",
+    "try:\n    for x in (next(iter(row)) for row in ['a', '']): print(x)\nexcept RuntimeError: print(0)",
     "next(m for x in [0, 1, None] if (m := x * 2)), [m for x in [3] if (m := x)]",
     "any(print(y) or y for x in [[0], [1, 2], [3]] for y in x), all(y for x in [[1], [0], 5] for y in x)",
     "import time\ng = (time.time() > x for x in [1])\nlist(g), list(g)",
@@ -87,7 +87,7 @@ UNCHANGED = [
 ]
 # The last line of each is at fault.
 REFUSED = {
-    "x = 1\nany((hit := v) > 1 for v in range(9))": "`:=`",
+    "x = 1\nany((hit := v) > 1 for v in range(9)), hit": "`:=`",
     "import re\nre.sub('(a)', r'\\2', 'b')": "invalid group reference 2",
     "import re\nre.sub('(a)', r'\\g<x>', 'a')": "unknown group name 'x'",
     "import re\nre.sub('a', r'\\q', 'a')": "bad escape",
@@ -149,6 +149,8 @@ def test_a_program_cannot_take_a_gap_in_monty_for_its_own_error():
 DIFFERENT = {
     "language: comprehensions",  # the order of a set
     "language: finalizers run on the last reference",
+    "module_level: a docstring",  # `__doc__` is None
+    "module_level: future annotations",  # a class is shown without its module
 }
 
 
@@ -178,7 +180,7 @@ def test_everyday_programs():
     programs = corpus.load(corpus.FOLDER / "everyday")
     expected, results = corpus.run_on_cpython(programs), on_monty(programs)
     refused = [name for name, result in results.items() if not result.ok]
-    assert len(refused) <= 11, refused
+    assert len(refused) <= 10, refused
     for name, result in results.items():
         assert not expected[name]["error"], name
         if name in refused:

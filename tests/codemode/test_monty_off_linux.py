@@ -57,6 +57,28 @@ def test_function_tools_and_monty_need_no_linux_module():
     assert finished.stdout.split() == ["4", "42", "[]"], finished.stderr
 
 
+DEMO = "from trio_tools.cli import main\nraise SystemExit(main(['demo', '--engine', 'monty']))"
+ENDINGS = {"execute ok", "fetch timeout", "execute stalled", "shell interrupted"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Monty needs Python 3.11")
+@pytest.mark.parametrize(
+    ("prelude", "skipped"),
+    [
+        ("", set()),
+        (REFUSE_IMPORTS, {"shell interrupted"}),
+        ("import sys\nsys.modules['pydantic_monty'] = None\n", {"execute ok", "execute stalled"}),
+    ],
+    ids=["here", "as on Windows", "without Monty"],
+)
+def test_the_demo_shows_what_can_run_and_names_the_rest(prelude, skipped):
+    finished = run_python(prelude + DEMO)
+    assert (finished.returncode, finished.stderr) == (0, ""), finished.stdout
+    assert {ending for ending in ENDINGS if ending in finished.stdout} == ENDINGS - skipped
+    assert finished.stdout.count("Skipped: ") == len(skipped)
+
+
 def test_elsewhere_the_default_engine_names_monty():
     script = "import sys\nfrom trio_tools.codemode import CodeMode\nsys.platform = 'darwin'\nCodeMode()"
     assert 'engine="monty"' in run_python(script).stderr.splitlines()[-1]

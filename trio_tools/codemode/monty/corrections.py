@@ -61,9 +61,9 @@ class Corrector(ast.NodeTransformer):
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.ClassDef:
         for statement in node.body:
-            if isinstance(statement, ast.FunctionDef) and statement.name in _IGNORED_METHODS:
-                reason = f"{statement.name} is not supported in a class; do without it"
-                raise Unsupported(statement.lineno, reason)
+            for name in map(_name_bound_by, getattr(statement, "targets", [statement])):
+                if name in _IGNORED_METHODS:
+                    raise Unsupported(statement.lineno, f"{name} is not supported in a class; do without it")
         self.generic_visit(node)
         if any(name_of(getattr(each, "func", each)) == "dataclass" for each in node.decorator_list):
             for base in node.bases:  # Monty drops inherited fields
@@ -91,6 +91,12 @@ class Corrector(ast.NodeTransformer):
             case ast.Attribute(ast.Call(ast.Name("type"), [value]), "__name__", ast.Load()):
                 return call(BRIDGE, "type_name", self.visit(value))
         self.generic_visit(node)
+        return node
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.FormattedValue:
+        self.generic_visit(node)
+        if node.format_spec and node.conversion == -1:
+            node.value = call(BUILTINS, "formattable", node.value)
         return node
 
     def visit_Starred(self, node: ast.Starred) -> ast.Starred:

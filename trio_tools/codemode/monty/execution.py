@@ -142,7 +142,7 @@ class Execution:
     def _stall(self, snapshot: FutureSnapshot) -> Step:
         position, waits = snapshot.position, []
         if position.filename == self._explainer.filename:
-            lines = self._program.source.encode()[: position.start].split(b"\n")
+            lines = self._program.source.encode()[: position.start].decode().split("\n")
             waits.append(self._explainer.remark(len(lines), len(lines[-1]) + 1))
         # Resuming with nothing makes Monty give the program up, and keep its variables.
         with contextlib.suppress(MontyRuntimeError):

@@ -50,7 +50,9 @@ class Rewritten:
                 for new, old in pairs
                 if isinstance(new, (ast.stmt, ast.expr)) and isinstance(old, (ast.stmt, ast.expr))
             ]
-        return max((place for place in self._places if place[:2] <= (line, column)), default=(1, 0, 1))[2]
+        before = self.source.split("\n")[line - 1][:column]
+        start = (line, len(before.encode()))  # `ast` counts bytes
+        return max((place for place in self._places if place[:2] <= start), default=(1, 0, 1))[2]
 
 
 def _parse(source: str) -> ast.Module:

@@ -127,6 +127,13 @@ def _cpython_has(owner: str, name: str) -> bool:
     return f" {name} " in MEMBERS.get(owner.rpartition(".")[2], "")
 
 
+def formattable(value: Any) -> Any:
+    """Monty would pad a missing value, or raise another class of error for it."""
+    if value is None or isinstance(value, (list, tuple, dict, set)):
+        raise TypeError(f"unsupported format string passed to {type_name(value)}.__format__")
+    return value
+
+
 def own_error(error: Any, is_failure: bool) -> Any:
     """What the program raises is no gap in Monty, whatever it says."""
     message = str(error) if isinstance(error, BaseException) else ""
