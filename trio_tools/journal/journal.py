@@ -136,9 +136,7 @@ class Journal:
             raise SessionInUseError(f"session {id!r} is open in this process")
         self._open.add(id)
         try:
-            claim = await writer.submit(
-                lambda store: store.claim(id, agent, parent_id, text_limit), after=[id]
-            ).wait()
+            claim = await writer.claim(id, lambda store: store.claim(id, agent, parent_id, text_limit))
             self._note_child(writer, parent_key, id)
             log = JournalLog(writer, id, claim, await self._decode(claim.messages), self._in_flight)
             del claim  # or the session would hold its messages twice
@@ -162,14 +160,14 @@ class Journal:
                 writer.change_call(call.session_id, call.snapshot)
 
     async def _release(self, writer: Writer, id: str) -> None:
-        # Jobs run in order, so a new claim may be made at once: it will come after the release.
+        # A new claim may be made at once: it will come after the release.
         self._open.discard(id)
         try:
             release = writer.release(id)
             with trio.CancelScope(shield=True):
                 await release.wait_for_disk()
             with trio.move_on_after(_RELEASE_PATIENCE):
-                await release.wait()
+                await writer.stored(id, release)
         except JournalError as error:
             logger.warning("Session %r stays held until its records can be stored: %s", id, error)
 

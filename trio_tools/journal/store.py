@@ -109,27 +109,29 @@ class Store:
         return lost
 
     def claim(self, id: str, agent: str | None, parent_id: str | None, text_limit: TextLimit) -> Claim:
-        """Take a session, new or stored, and interrupt the calls in it that cannot go on."""
-        with self.db.transaction():
-            session = self._find(id)
-            if session is None:
-                key = self._create(id, agent, parent_id)
-            else:
-                key = self._take(session, agent, parent_id)
-            if parent_id in self._claimed and self._mark_used([parent_id]):
-                raise SessionInUseError(f"session {parent_id!r} was taken over by another host")
-            self._claimed.add(id)
-            found = unfinished.survey(self.db, key)
-            if found.states and session is not None and session.parent_id != parent_id:
-                raise JournalError(
-                    f"session {id!r} has parked calls: resume its parent, {session.parent_id!r}"
-                )
-            unfinished.interrupt(self.db, found.cut_short)
-            query = "SELECT coalesce(max(number) + 1, 0) FROM calls WHERE session = ?"
-            (next_call,) = self.db.execute(query, (key,)).fetchone()
-            messages = fetch_messages(self.db, key)
-            trees = CallTrees(self.db, key, text_limit, found.states, since=len(messages))
-            parked = trees.take_parked()
+        """Take a session, new or stored, and interrupt the calls in it that cannot go on.
+
+        The caller makes the transaction.
+        """
+        session = self._find(id)
+        if parent_id in self._claimed and self._mark_used([parent_id]):
+            raise SessionInUseError(f"session {parent_id!r} was taken over by another host")
+        self._claimed.add(id)
+        if session is None:
+            return Claim(
+                self._create(id, agent, parent_id), 0, [], CallTrees(self.db.name, text_limit), [], []
+            )
+        key = self._take(session, agent, parent_id)
+        found = unfinished.survey(self.db, key)
+        if found.states and session.parent_id != parent_id:
+            raise JournalError(f"session {id!r} has parked calls: resume its parent, {session.parent_id!r}")
+        unfinished.interrupt(self.db, found.cut_short)
+        query = "SELECT coalesce(max(number) + 1, 0) FROM calls WHERE session = ?"
+        (next_call,) = self.db.execute(query, (key,)).fetchone()
+        messages = fetch_messages(self.db, key)
+        trees = CallTrees(self.db.name, text_limit)
+        trees.load(self.db, key, found.states, since=len(messages))
+        parked = trees.take_parked()
         refused = [index for index, place in enumerate(trees.places()) if place in found.refused]
         return Claim(key, next_call, messages, trees, parked, refused)
 

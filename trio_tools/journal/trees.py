@@ -51,28 +51,31 @@ class StoredCall:
 
 
 class CallTrees:
-    """A session's top-level calls that ended, if at all, once it had `since` messages; or the `last` few.
+    """A session's top-level calls, with those below them.
 
     The rows are read at once and decoded on demand: few callers look at all of a long session.
     """
 
-    def __init__(
+    def __init__(self, name: str, text_limit: TextLimit, *, live: bool = False) -> None:
+        self._name = name
+        self._text_limit = text_limit
+        self._live = live
+        self._states: Mapping[Place, str] = {}
+        self._top: list[Any] = []
+        self._nested: defaultdict[Place, list[Any]] = defaultdict(list)
+
+    def load(
         self,
         db: Reader,
         session: int,
-        text_limit: TextLimit,
         states: Mapping[Place, str],
         *,
         since: int = 0,
         last: int = sys.maxsize,
-        live: bool = False,
     ) -> None:
-        self._name = db.name
-        self._text_limit = text_limit
+        """Read those that ended, if at all, once the session had `since` messages; or the `last` few."""
         self._states = states
-        self._live = live
         self._top = db.execute(_TOP, (session, since, last)).fetchall()[::-1]
-        self._nested: defaultdict[Place, list[Any]] = defaultdict(list)
         if self._top:
             first = CallRow(*self._top[0]).number
             for row in db.execute(_BELOW, (session, first, since)).fetchall():

@@ -73,7 +73,8 @@ class JournalView:
         with decoding(self._db.name):
             live = holder is not None and self._db.is_alive(holder)
             states = unfinished.survey(self._db, key).states
-            trees = CallTrees(self._db, key, _WHOLE, states, last=count, live=live)
+            trees = CallTrees(self._db.name, _WHOLE, live=live)
+            trees.load(self._db, key, states, last=count)
         return [trees[index] for index in range(len(trees))]
 
     def questions(self) -> list[Question]:

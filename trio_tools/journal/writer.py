@@ -20,9 +20,11 @@ from .errors import BusyError, JournalError, SessionInUseError, UnconfirmedError
 from .jobs import Job, own_copy, shielded
 from .questions import Listeners
 from .rows import CallRow
-from .store import Changes, Row, Store
+from .store import Changes, Claim, Row, Store
 
 T = TypeVar("T")
+Claiming = Callable[[Store], Claim]
+Claims = dict[str, Claim | Exception]
 logger = logging.getLogger("trio_tools.journal")
 
 # In real seconds: how long a change that nobody waits for may stay in memory, and one that failed may rest.
@@ -51,6 +53,9 @@ class Writer:
         self._next_commit: Job[dict[str, JournalError]] | None = None
         self._changed: dict[Callable[[], CallRow], str] = {}
         self._added: list[tuple[str, Row]] = []
+        self._next_claims: Job[Claims] | None = None
+        self._to_claim: dict[str, Claiming] = {}
+        self._to_release: list[str] = []
         # The thread's own. They outlast a failed commit, so nothing is lost once there is room again.
         self._unwritten: defaultdict[str, Changes] = defaultdict(Changes)
         self._lost: dict[str, JournalError] = {}  # the sessions that another host took, until they close
@@ -89,12 +94,24 @@ class Writer:
             self._added.append((session, row))
 
     async def flush(self, session: str) -> None:
+        await self.stored(session, self._commit_soon())
+
+    async def stored(self, session: str, commit: Job[dict[str, JournalError]]) -> None:
+        errors = await commit.wait()
+        if session in errors:
+            raise own_copy(errors[session])
+
+    async def claim(self, session: str, claiming: Claiming) -> Claim:
+        """Sessions that open at the same moment share a commit."""
         with self.lock:
-            if self._next_commit is None or self._closing:
-                self._next_commit = self._enqueue(self._commit)
-            job = self._next_commit
-        if error := (await job.wait()).get(session):
-            raise own_copy(error)
+            if self._next_claims is None or self._closing:
+                self._next_claims = self._enqueue(partial(self._claim, self._to_claim, {}))
+            self._to_claim[session] = claiming
+            job = self._next_claims
+        claim = (await job.wait()).pop(session)
+        if isinstance(claim, Exception):
+            raise own_copy(claim)
+        return claim
 
     def submit(self, work: Callable[[Store], T], after: Collection[str] | None = None) -> Job[T]:
         """Run `work` in the thread once the earlier changes of those sessions, or of all, are stored.
@@ -128,14 +145,18 @@ class Writer:
                 self._listeners.fall_behind()
             return await listener.wait()
 
-    def release(self, session: str) -> Job[None]:
+    def release(self, session: str) -> Job[dict[str, JournalError]]:
         """Let other processes open a session, in the same commit as its last changes, however late."""
+        with self.lock:
+            self._to_claim.pop(session, None)  # Releases come first, so a claim that was cancelled must go.
+            self._to_release.append(session)
+            return self._commit_soon()
 
-        def commit_and_release() -> None:
-            self._unwritten[session].release = True
-            self._commit_or_raise([session])
-
-        return self._submit(commit_and_release)
+    def _commit_soon(self) -> Job[dict[str, JournalError]]:
+        with self.lock:
+            if self._next_commit is None or self._closing:
+                self._next_commit = self._enqueue(self._commit)
+            return self._next_commit
 
     def _submit(self, work: Callable[[], T]) -> Job[T]:
         with self.lock:
@@ -195,13 +216,37 @@ class Writer:
                 self._unwritten[session].calls[call.number] = call
             for session, row in self._added:
                 self._unwritten[session].rows.append(row)
+            for session in self._to_release:
+                self._unwritten[session].release = True
             jobs = self._jobs
-            self._jobs, self._next_commit, self._changed, self._added = [], None, {}, []
+            self._jobs, self._changed, self._added, self._to_claim, self._to_release = [], {}, [], {}, []
+            self._next_commit = self._next_claims = None
         return jobs
 
     def _open(self) -> None:
         with blaming(self._location.name):
             self._store = Store(self._location.open())
+
+    def _claim(self, wanted: dict[str, Claiming], claims: Claims) -> Claims:
+        """Each session gets its claim or its own error. A retry goes on with those that have neither."""
+        claims.update({session: error for session, error in self._commit().items() if session in wanted})
+        rest = [session for session in wanted if session not in claims]
+        if len(rest) > 1:
+            with suppress(Exception):
+                return claims | self._claim_together({session: wanted[session] for session in rest})
+        for session in rest:
+            try:
+                claims.update(self._claim_together({session: wanted[session]}))
+            except BusyError:
+                raise
+            except Exception as error:
+                claims[session] = error
+        return claims
+
+    def _claim_together(self, wanted: dict[str, Claiming]) -> Claims:
+        assert self._store is not None
+        with blaming(self._location.name), self._store.db.transaction():
+            return {session: claiming(self._store) for session, claiming in wanted.items()}
 
     def _commit(self) -> dict[str, JournalError]:
         """Store all that can be stored, and return the errors of the sessions that failed."""
