@@ -1,17 +1,19 @@
-"""Programs with pandas and files, beside a fresh Python, Monty, and eryx if `pyeryx` is installed.
+"""Programs with packages and files, beside plain CPython, Monty, and eryx if `pyeryx` is installed.
 
-Every side gets a fresh sandbox for each program, and reads the same file from the host's disk. Neither peer
-has pandas, so each is timed on several programs in plain Python, and its quickest counts.
+Every sandbox is fresh unless a row says otherwise, and all sides read the same file from the host's disk.
+Neither Monty nor eryx has packages, so each is timed on several plain programs, and its quickest counts.
 """
 
+import contextlib
+import io
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from importlib.util import find_spec
-from pathlib import Path
+from typing import NamedTuple
 
+import duckdb
 import psutil
 import trio
 from pydantic_monty import Monty, MountDir
@@ -20,7 +22,7 @@ from tests.benchmarks.figures import Figure
 from trio_tools import CodeMode
 from trio_tools.testing import open_test_session
 
-REPEATS = 7
+REPEATS = 9
 REST = 0.1  # between programs, for each side to get its next sandbox ready
 SALES = [(n, f"region {n * 7 % 12}", f"item {n * 31 % 500}", n * 13 % 1000) for n in range(200_000)]
 
@@ -31,13 +33,24 @@ print(totals.to_dict())
 """
 SMALL_OUTPUT = "{'a': 4, 'b': 6}\n"
 WITH_PANDAS = """import pandas as pd
-types = {"region": "category", "amount": "int64"}
-sales = pd.read_csv("/data/sales.csv", usecols=list(types), dtype=types, na_filter=False)
-print(sorted(sales.groupby("region").amount.sum().items()))
-"""
-PLAIN_PANDAS = """import pandas as pd
 print(sorted(pd.read_csv("/data/sales.csv").groupby("region").amount.sum().items()))
 """
+WITH_POLARS = """import polars as pl
+sales = pl.scan_csv("/data/sales.csv")
+print(sorted(sales.group_by("region").agg(pl.col("amount").sum()).collect().rows()))
+"""
+MAKE_PARQUET = """copy (
+    select n as id, 'region ' || n * 7 % 12 as region, 'item ' || n * 31 % 500 as item,
+        n * 13 % 1000 as amount
+    from range(5000000) as numbers(n)
+) to '/data/sales.parquet'"""
+PARQUET_QUERIES = {
+    "polars": WITH_POLARS.replace("csv", "parquet"),
+    "duckdb": """import duckdb
+query = "select region, sum(amount) from '/data/sales.parquet' group by region order by region"
+print(duckdb.connect().sql(query).fetchall())
+""",
+}
 BY_LINE = """def main():
     totals = {}
     for line in open("/data/sales.csv").read().splitlines()[1:]:
@@ -56,92 +69,141 @@ print(main())
 """
 
 
-def grouped():
+def grouped(sales):
     totals = {}
-    for _, region, _, amount in SALES:
+    for _, region, _, amount in sales:
         totals[region] = totals.get(region, 0) + amount
     return f"{sorted(totals.items())}\n"
 
 
-def median_ms(run, code, output):
+class Timing(NamedTuple):
+    wall: float
+    cpu: float
+    """Of this process and all below it, so getting the next sandbox ready counts too."""
+
+
+def cpu_seconds():
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+async def timed(run, code, output):
+    assert await run(code) == output
+    await trio.sleep(REST)
     samples = []
+    used = cpu_seconds()
     for _ in range(REPEATS):
-        time.sleep(REST)
         started = time.perf_counter()
-        printed = run(code)
-        samples.append(1000 * (time.perf_counter() - started))
+        printed = await run(code)
+        samples.append(time.perf_counter() - started)
         assert printed == output, printed
-    return statistics.median(samples)
-
-
-async def time_code_mode(data, output):
-    others = set(psutil.Process().children())
-    started = time.perf_counter()
-    async with open_test_session(CodeMode(packages=["pandas"], read_only=[data])) as session:
-        opening = 1000 * (time.perf_counter() - started)
-
-        async def time_program(code, output):
-            samples = []
-            for _ in range(REPEATS):
-                await trio.sleep(REST)
-                started = time.perf_counter()
-                result = await session.call("execute", {"code": code.replace("/data", data)})
-                samples.append(1000 * (time.perf_counter() - started))
-                assert result.output == output, result.text
-            return statistics.median(samples)
-
-        programs = ((SMALL, SMALL_OUTPUT), (WITH_PANDAS, output), (PLAIN_PANDAS, output))
-        times = [await time_program(*each) for each in programs]
         await trio.sleep(REST)
-        (server,) = set(psutil.Process().children()) - others
-        worker = max(each.memory_full_info().uss for each in server.children())
-        return *times, opening, worker / 1e6, server.memory_info().rss / 1e6
+    return Timing(1000 * statistics.median(samples), 1000 * (cpu_seconds() - used) / REPEATS)
 
 
-def time_python(folder):
-    def run(code):
-        return subprocess.check_output([sys.executable, "-c", code], cwd=folder, text=True)
+def compared(name, ours, peer, theirs, at_most=None):
+    return [
+        Figure(name, ours.wall, "ms", peer, theirs.wall, at_most=at_most),
+        Figure("the same, in CPU", ours.cpu, "ms", peer, theirs.cpu),
+    ]
 
-    return median_ms(run, SMALL, SMALL_OUTPUT)
+
+async def time_code_mode(data, package, code, output, **options):
+    async def run(code):
+        return (await session.call("execute", {"code": code.replace("/data", data)})).output
+
+    async with open_test_session(CodeMode(packages=[package], read_only=[data], **options)) as session:
+        return await timed(run, code, output)
 
 
-def time_monty(data, output):
-    def run(code):
+async def time_monty(data, output):
+    async def run(code):
         printed = []
         with pool.checkout() as session:
             session.feed_run(code, mount=mount, print_callback=lambda stream, text: printed.append(text))
         return "".join(printed)
 
     with Monty() as pool, MountDir(host_path=data, virtual_path="/data", mode="read-only") as mount:
-        return min(median_ms(run, code, output) for code in (BY_LINE, BY_COLUMN))
+        return min([await timed(run, code, output) for code in (BY_LINE, BY_COLUMN)])
 
 
-def time_eryx(data, output):
+async def time_eryx(data, output):
     import eryx
 
-    def run(code):
+    async def run(code):
         sandbox = factory.create_sandbox(volumes=[(data, "/data", True)])
         return sandbox.execute(code).stdout_text.rstrip("\n") + "\n"
 
     factory = eryx.SandboxFactory()
-    return min(median_ms(run, code, output) for code in (BY_LINE, BY_COLUMN))
+    return min([await timed(run, code, output) for code in (BY_LINE, BY_COLUMN)])
+
+
+async def group_by(data):
+    lines = [",".join(map(str, row)) for row in [("id", "region", "item", "amount"), *SALES]]
+    await trio.Path(data, "sales.csv").write_text("\n".join(lines))
+    output = grouped(SALES)
+    monty = await time_monty(data, output)
+    fresh = await time_code_mode(data, "polars", WITH_POLARS, output)
+    kept = await time_code_mode(data, "polars", WITH_POLARS, output, keep_state=True)
+    pandas = await time_code_mode(data, "pandas", WITH_PANDAS, output)
+    figures = [
+        *compared("a group-by over a 200,000-row CSV file, with Polars", fresh, "Monty", monty, 1 / 10),
+        *compared("with Polars, in a kept worker", kept, "Monty", monty),
+        *compared("with pandas", pandas, "Monty", monty),
+    ]
+    if find_spec("eryx"):
+        figures += compared("with Polars", fresh, "eryx", await time_eryx(data, output))
+    return figures
+
+
+async def parquet(data):
+    async def run_here(code):
+        """The hardest comparison: the package is loaded, and its threads and memory are warm."""
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(code.replace("/data", data), {})
+        return printed.getvalue()
+
+    duckdb.connect().sql(MAKE_PARQUET.replace("/data", data))
+    figures = []
+    for package, code in PARQUET_QUERIES.items():
+        output = await run_here(code)
+        ours = await time_code_mode(data, package, code, output)
+        plain = await timed(run_here, code, output)
+        name = f"a group-by over a 5,000,000-row Parquet file, with {package}"
+        figures += compared(name, ours, "plain CPython", plain, 1.3)
+    return figures
+
+
+async def small_program(data):
+    async def run_python(code):
+        finished = await trio.run_process([sys.executable, "-c", code], cwd=data, capture_stdout=True)
+        return finished.stdout.decode()
+
+    ours = await time_code_mode(data, "pandas", SMALL, SMALL_OUTPUT)
+    python = await timed(run_python, SMALL, SMALL_OUTPUT)
+    return compared("a fresh pandas program", ours, "starting Python", python, 1 / 10)
+
+
+async def footprint(data):
+    others = set(psutil.Process().children())
+    started = time.perf_counter()
+    async with open_test_session(CodeMode(packages=["pandas"], read_only=[data])) as session:
+        opening = 1000 * (time.perf_counter() - started)
+        await session.call("execute", {"code": SMALL})
+        await trio.sleep(5 * REST)
+        (server,) = set(psutil.Process().children()) - others
+        worker = max(each.memory_full_info().uss for each in server.children())
+        return [
+            Figure("opening, with pandas", opening, "ms"),
+            Figure("private memory of an idle worker, with pandas", worker / 1e6, "MB"),
+            Figure("memory of the fork server, which workers share", server.memory_info().rss / 1e6, "MB"),
+        ]
 
 
 def measure():
-    output, name = grouped(), "a group-by over a 200,000-row CSV file"
     with tempfile.TemporaryDirectory() as data:
-        lines = [",".join(map(str, row)) for row in [("id", "region", "item", "amount"), *SALES]]
-        Path(data, "sales.csv").write_text("\n".join(lines))
-        small, tuned, plain, opening, worker, server = trio.run(time_code_mode, data, output)
-        yield Figure(
-            "a fresh pandas program", small, "ms", "starting Python", time_python(data), at_most=1 / 10
-        )
-        peers = [("Monty", time_monty(data, output), 1 / 5)]
-        if find_spec("eryx"):
-            peers.append(("eryx", time_eryx(data, output), 1 / 2))
-    for peer, peer_time, at_most in peers:
-        yield Figure(name, tuned, "ms", peer, peer_time, at_most=at_most)
-        yield Figure("the same, with no options to read_csv", plain, "ms", peer, peer_time)
-    yield Figure("opening, with pandas", opening, "ms")
-    yield Figure("private memory of an idle worker, with pandas", worker, "MB")
-    yield Figure("memory of the fork server, which workers share", server, "MB")
+        for part in (group_by, parquet, small_program, footprint):
+            yield from trio.run(part, data)

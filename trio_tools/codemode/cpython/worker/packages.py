@@ -10,6 +10,7 @@ import io
 import os
 import sys
 import zoneinfo
+from collections.abc import Callable
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -80,7 +81,7 @@ class Packages:
                 importlib.import_module(name)
             except (Exception, SystemExit) as error:
                 return f"the package {name!r} could not be imported ({type(error).__name__}: {error})"[:300]
-        for name, prepare in _PREPARATIONS.items():
+        for name, prepare in _PREPARATIONS:
             if name in self._modules:
                 with contextlib.suppress(Exception):  # a program that needs the same will report it
                     prepare()
@@ -119,6 +120,11 @@ def _use_matplotlib() -> None:
     pyplot.plot([0, 1])
     pyplot.savefig(io.BytesIO(), format="png")
     pyplot.close("all")
+
+
+def _use_pyarrow() -> None:
+    for part in ("csv", "dataset", "parquet"):
+        importlib.import_module(f"pyarrow.{part}")
 
 
 def _use_sklearn() -> None:
@@ -160,15 +166,16 @@ def _adapt_xlsxwriter() -> None:
     workbook.__init__ = in_memory
 
 
-_PREPARATIONS = {
-    "pyarrow": _adapt_pyarrow,
-    "joblib": _adapt_joblib,
-    "polars": _adapt_polars,
-    "xlsxwriter": _adapt_xlsxwriter,
-    "numpy": lambda: importlib.import_module("numpy.random"),
-    "pandas": _use_pandas,
-    "scipy": lambda: importlib.import_module("scipy.stats"),
-    "PIL": lambda: importlib.import_module("PIL.Image").preinit(),
-    "matplotlib": _use_matplotlib,
-    "sklearn": _use_sklearn,
-}
+_PREPARATIONS: list[tuple[str, Callable[[], object]]] = [
+    ("pyarrow", _adapt_pyarrow),
+    ("joblib", _adapt_joblib),
+    ("polars", _adapt_polars),
+    ("xlsxwriter", _adapt_xlsxwriter),
+    ("numpy", lambda: importlib.import_module("numpy.random")),
+    ("pyarrow", _use_pyarrow),
+    ("pandas", _use_pandas),
+    ("scipy", lambda: importlib.import_module("scipy.stats")),
+    ("PIL", lambda: importlib.import_module("PIL.Image").preinit()),
+    ("matplotlib", _use_matplotlib),
+    ("sklearn", _use_sklearn),
+]
