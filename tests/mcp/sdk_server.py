@@ -11,7 +11,7 @@ import sys
 import anyio
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
+from mcp.types import ElicitRequest, InputRequiredResult, ListRootsRequest, ToolAnnotations
 from pydantic import BaseModel
 
 server = MCPServer("sample", log_level="CRITICAL")
@@ -83,6 +83,33 @@ async def learn(name: str, ctx: Context) -> str:
 @server.tool()
 async def die() -> str:
     os._exit(3)
+
+
+@server.tool()
+async def book(ctx: Context) -> str | InputRequiredResult:
+    """Needs input in the style of protocol 2026-07-28."""
+    if ctx.request_state is None:
+        form = {"message": "Which seat?", "requestedSchema": {"type": "object", "properties": {}}}
+        return InputRequiredResult(input_requests={"seat": ElicitRequest(params=form)}, request_state="asked")
+    return ctx.input_responses["seat"].model_dump_json(exclude_none=True)
+
+
+@server.tool()
+async def first_root(ctx: Context) -> str | InputRequiredResult:
+    if ctx.input_responses is None:
+        return InputRequiredResult(input_requests={"roots": ListRootsRequest()})
+    return str(ctx.input_responses["roots"].roots[0].uri)
+
+
+@server.resource("note://today")
+async def note() -> str:
+    return "rain"
+
+
+@server.tool()
+async def touch(ctx: Context) -> str:
+    await ctx.notify_resource_updated("note://today")
+    return "touched"
 
 
 def serve_http(listener):

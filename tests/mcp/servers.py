@@ -1,15 +1,20 @@
 """Starting the test servers, and seeing what reached them."""
 
 import json
+import math
+import os
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-import psutil
 import trio
+from mcp import Client
+from mcp.shared.message import SessionMessage
+from mcp.types import jsonrpc_message_adapter
 
-from trio_tools.mcp import McpServer
-from trio_tools.scopes import real_time
+from trio_tools.mcp import McpServer, serve
+from trio_tools.scopes import open_plain_nursery
 from trio_tools.testing import assert_no_leaks, open_test_session
 
 UNRULY_SERVER = str(Path(__file__).with_name("unruly_server.py"))
@@ -49,17 +54,81 @@ async def open_checked_session(*tools, **options):
         yield session
 
 
-async def until(condition):
-    with real_time(), trio.fail_after(60):
-        while not condition():  # noqa: ASYNC110 (the change happens in another process)
-            await trio.sleep(0.01)
+@asynccontextmanager
+async def open_gateway(tools, *, mode, serving=None, **options):
+    """The SDK's client, and `serve` in this process. `serving` has the options of `serve`."""
+
+    @asynccontextmanager
+    async def streams():
+        async def write():
+            async for item in written:
+                await requests.send_all(
+                    item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n"
+                )
+
+        async def read():
+            unread = b""
+            async for chunk in replies:
+                *lines, unread = (unread + chunk).split(b"\n")
+                for line in lines:
+                    with suppress(trio.BrokenResourceError):
+                        await inbox.send(SessionMessage(jsonrpc_message_adapter.validate_json(line)))
+
+        inbox, incoming = trio.open_memory_channel(math.inf)
+        outgoing, written = trio.open_memory_channel(math.inf)
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(write)
+            nursery.start_soon(read)
+            yield incoming, outgoing
+            nursery.cancel_scope.cancel()
+
+    async with (
+        open_pipes_to_gateway(tools, **serving or {}) as (requests, replies),
+        Client(streams(), mode=mode, cache=None, **options) as client,
+    ):
+        yield client
 
 
-def is_running(pid):
+@asynccontextmanager
+async def open_pipes_to_gateway(tools, **options):
+    (stdin, requests), (replies, stdout) = os.pipe(), os.pipe()
     try:
-        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+        async with (
+            trio.lowlevel.FdStream(replies) as replies,
+            open_plain_nursery() as nursery,
+            trio.lowlevel.FdStream(requests) as requests,
+        ):
+            nursery.start_soon(partial(serve, tools, stdin=stdin, stdout=stdout, **options))
+            yield requests, replies
+    finally:
+        os.close(stdin)
+        os.close(stdout)
+
+
+def sdk_server(name="s", **options):
+    return McpServer.stdio(name, sys.executable, [SDK_SERVER, "stdio"], **options)
+
+
+def text_of(result):
+    return "\n".join(block.text for block in result.content if block.type == "text")
+
+
+def plain(model):
+    return model.model_dump(by_alias=True, mode="json", exclude_unset=True)
+
+
+async def list_tools(client):
+    return {tool.name: tool for tool in (await client.list_tools()).tools}
+
+
+class Reports(list):
+    """A callback that keeps what it is given."""
+
+    def __bool__(self):
+        return True
+
+    async def __call__(self, *report):
+        self.append(report)
 
 
 def names(session):

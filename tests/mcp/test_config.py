@@ -1,6 +1,7 @@
 """Settings files."""
 
 import json
+import math
 import os
 import re
 import sys
@@ -125,7 +126,8 @@ def test_a_file_that_is_not_understood_is_refused_with_the_place(load, content, 
         ({"s": "serve"}, "'s': expected an object"),
         ({"s": {"cmd": "serve"}}, '\'s\': needs "command" or "url".*cmd'),
         ({"s": {"command": "serve", "arguments": []}}, "'s': arguments: not a setting"),
-        ({"s": {"command": "serve", "sandboxEnabled": True}}, "'s': sandboxEnabled: not a setting"),
+        ({"s": {"command": "serve", "sandboxEnabled": True}}, "'s': sandboxEnabled: .*False"),
+        ({"s": {"url": URL, "oauth": {"issuer": "secret"}}}, "'s': oauth.*issuer: not a setting"),
         ({"s": {"command": "serve", "url": URL}}, "'s': url: not a setting"),
         ({"s": {"url": URL, "httpUrl": URL + "2"}}, "'s': httpUrl: not a setting"),
         ({"s": {"command": "serve", "args": "-v"}}, "'s': args: .*list"),
@@ -186,9 +188,9 @@ async def test_the_settings_of_opencode(load, unruly, tmp_path, monkeypatch, ver
         settings["mcp"] = {"servers": servers, "timeout": {"startup": 60_000, "execution": 90_000}}
     async with open_checked_session(*load(json.dumps(settings))) as session:
         seen = json.loads((await session.call("plain.surroundings")).unwrap())["env"]
-        assert {(tool.metadata["server"], tool.timeout) for tool in session.tools} == {
-            ("servers", 45),
-            ("plain", 90),
+        assert {(tool.metadata["server"], tool.stall_after, tool.timeout) for tool in session.tools} == {
+            ("servers", 45, math.inf),
+            ("plain", 90, math.inf),
         }
     assert [seen[name] for name in env] == ["<t>", "from a file", "", "${TOKEN}"]
     assert load_timeouts(tmp_path / "mcp.json") == Timeouts(tool=120, agents={"plan": 0.5})
@@ -201,7 +203,8 @@ async def test_the_settings_of_opencode(load, unruly, tmp_path, monkeypatch, ver
     ("rules", "left"),
     [
         ({"tools": {"my_u_p*": False, "my_u_pid": True, "bash": False}}, {"echo", "pid"}),
-        ({"tools": {"my_u_park": False}, "permission": {"*": "ask"}}, {"echo", "pid"}),
+        ({"tools": {"my_u_*": False}, "permission": {"my_u_e*": "allow"}}, {"echo"}),
+        ({"tools": {"*": False, "my_u_pid": False}, "permission": {"*": "allow"}}, {"echo", "park"}),
         ({"permission": {"*": "deny", "my_u_e*": "allow", "my_u_pid": {"*": "ask"}}}, {"echo", "pid"}),
         ({"permission": {"my_u_*": {"/etc/*": "deny"}, "other_*": "deny"}}, {"echo", "pid", "park"}),
         ({"permission": "deny"}, set()),
@@ -214,24 +217,22 @@ async def test_tools_that_opencode_denies_are_left_out(load, unruly, rules, left
         assert {name for name in ("echo", "pid", "park") if f"my u.{name}" in names(session)} == left
 
 
-@pytest.mark.parametrize("host_asks", [False, True])
-async def test_a_rule_that_asks_allows_nothing_in_silence(load, unruly, host_asks):
-    entry = {"type": "local", "command": [sys.executable, *unruly.arguments()]}
-    settings = {"mcp": {"u": entry}, "tools": {"*": True}, "permission": {"*": "ask", "u_pid": "allow"}}
-    asked = []
+async def test_opencodes_timeout_is_also_for_a_servers_start(load, unruly):
+    entry = {"type": "local", "command": [sys.executable, *unruly.arguments("silent")], "timeout": 200}
+    (server,) = load(json.dumps({"mcp": {"u": entry}}))
+    async with open_checked_session(server):
+        assert "did not start within 0.2 s" in server.error
 
-    async def approve(call, ctx):
-        if ctx.tool.metadata.get("ask"):
-            asked.append(call.name)
 
-    async with open_checked_session(
-        *load(json.dumps(settings), host_asks=host_asks), before=approve
-    ) as session:
-        assert (await session.call("u.pid")).ok
-        result = await session.call("u.echo")
-    assert (asked, unruly.calls()) == (["u.echo"], ["pid", "echo"] if host_asks else ["pid"])
-    assert (result.status, result.started) == (("ok", True) if host_asks else ("denied", False))
-    assert host_asks or '"ask" for u_echo' in result.text
+@pytest.mark.parametrize(("stated", "folder"), [({}, "."), ({"cwd": ".vscode"}, ".vscode")])
+async def test_vs_code_starts_a_server_in_the_workspace(unruly, tmp_path, stated, folder):
+    path = tmp_path / ".vscode" / "mcp.json"
+    path.parent.mkdir()
+    entry = {"command": sys.executable, "args": unruly.arguments(), "sandboxEnabled": False, **stated}
+    path.write_text(json.dumps({"servers": {"s": entry}}))
+    async with open_checked_session(*load_servers(path)) as session:
+        seen = json.loads((await session.call("s.surroundings")).unwrap())
+    assert seen["cwd"] == str((tmp_path / folder).resolve())
 
 
 @pytest.mark.parametrize("place", ["${workspaceFolder}/.env", ".env"])

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.mcp.servers import open_checked_session, until
+from tests.mcp.servers import open_checked_session
+from tests.support.waiting import until
 from trio_tools import Call
 from trio_tools.agent import anthropic_messages
 from trio_tools.codemode import CodeMode
@@ -103,6 +104,7 @@ async def test_text_that_a_hook_redacts_does_not_return_as_a_warning(unruly):
 
 @needs_sandbox
 @pytest.mark.skipif(shutil.which("git") is None, reason="the git server needs git")
+@pytest.mark.slow
 def test_the_example_combines_two_published_servers(tmp_path):
     example = Path(__file__).parents[2] / "notes" / "examples" / "mcp_time_and_git.py"
     done = subprocess.run(

@@ -10,7 +10,9 @@ import sys
 import pytest
 import trio
 
-from tests.mcp.servers import is_running, names, open_checked_session, until
+from tests.mcp.servers import names, open_checked_session
+from tests.support.processes import is_alive
+from tests.support.waiting import until
 from trio_tools import Call
 from trio_tools.mcp import McpServer
 from trio_tools.mcp.connection import backoff
@@ -34,7 +36,7 @@ async def test_exit_mid_call_fails_with_stderr_and_the_next_call_reconnects(unru
         assert (server.state, server.error) == ("ready", None)
         assert unruly.calls() == ["pid", "crash", "pid"]
         heirs = [entry["heir"] for entry in unruly.entries() if "heir" in entry]
-        assert [is_running(pid) for pid in heirs] == [False] * heir
+        assert [is_alive(pid) for pid in heirs] == [False] * heir
 
 
 async def test_every_call_in_flight_fails_and_waiting_calls_share_one_replacement(unruly):
@@ -66,9 +68,10 @@ async def test_a_server_that_closes_stdout_and_lives_on_is_replaced(unruly):
         first = (await session.call("u.pid")).value
         assert "closed its stdin or stdout" in (await session.call("u.hang_up")).text
         assert (await session.call("u.echo")).ok
-        assert not is_running(first)
+        assert not is_alive(first)
 
 
+@pytest.mark.slow
 async def test_calls_end_on_time_when_stdin_is_full_and_the_server_is_restarted(unruly):
     async with open_checked_session(unruly.server(probe_timeout=0.5)) as session:
         wedged = (await session.call("u.wedge")).value
@@ -78,7 +81,7 @@ async def test_calls_end_on_time_when_stdin_is_full_and_the_server_is_restarted(
         assert [(result.status, result.still_running) for result in results] == [("timeout", False)] * 8
 
         assert (await session.call("u.pid")).unwrap() != wedged
-        assert not is_running(wedged)
+        assert not is_alive(wedged)
         assert unruly.calls() == ["wedge", "pid"]
 
 
@@ -146,7 +149,7 @@ async def test_cancelling_start_up_ends_the_server(unruly):
         nursery.start_soon(open_for_ever)
         await until(lambda: unruly.received("launched"))
         nursery.cancel_scope.cancel()
-    assert not is_running(unruly.received("launched")[0]["pid"])
+    assert not is_alive(unruly.received("launched")[0]["pid"])
 
 
 async def test_a_missing_program_is_reported(tmp_path):
@@ -168,6 +171,7 @@ async def test_a_server_that_never_started_can_be_tried_again(unruly):
         assert (await session.call("u.echo")).ok
 
 
+@pytest.mark.slow
 async def test_a_server_that_never_started_is_retried_ever_less_often(unruly, autojump_clock):
     unruly.refuse_to_start()
     server = unruly.server()
@@ -243,6 +247,7 @@ def test_backoff_doubles_up_to_a_limit():
     assert [backoff(failures) for failures in (1, 2, 3, 4, 9, 10_000)] == [0, 0.25, 0.5, 1, 30, 30]
 
 
+@pytest.mark.slow
 async def test_progress_is_activity_and_becomes_events(unruly):
     events = []
     async with open_checked_session(unruly.server(stall_after=1), on_event=events.append) as session:
@@ -284,6 +289,7 @@ async def test_the_reply_arrives_through_noise(unruly):
         assert (await session.call("u.garbled", timeout=60)).text.startswith("a\ufffdb ")
 
 
+@pytest.mark.slow
 async def test_a_large_reply_arrives_and_an_enormous_one_is_refused(unruly):
     async with open_checked_session(unruly.server()) as session:
         assert len((await session.call("u.flood", {"mebibytes": 8})).unwrap()) == 8 * 2**20
@@ -295,10 +301,11 @@ async def test_closing_asks_first_then_ends_the_whole_tree(unruly):
     async with open_checked_session(unruly.server()) as session:
         daemon = (await session.call("u.spawn")).value
     assert unruly.received("end of input")
-    assert not is_running(daemon)
+    assert not is_alive(daemon)
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 async def test_no_mix_of_crashes_and_timeouts_replays_a_call_or_swaps_a_reply(unruly, seed):
     chance = random.Random(seed)
 
@@ -359,15 +366,16 @@ trio.run(main)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems get process groups only")
+@pytest.mark.slow
 async def test_servers_end_when_the_host_is_killed(unruly):
     command = [sys.executable, "-c", HOST, *unruly.arguments()]
     async with assert_no_leaks():
         host = await trio.lowlevel.open_process(command, stdout=subprocess.PIPE)
         try:
             pids = json.loads(await host.stdout.receive_some())
-            assert [is_running(pid) for pid in pids] == [True, True]
+            assert [is_alive(pid) for pid in pids] == [True, True]
         finally:
             host.kill()
             await host.wait()
             await host.stdout.aclose()
-        await until(lambda: not any(map(is_running, pids)))
+        await until(lambda: not any(map(is_alive, pids)))

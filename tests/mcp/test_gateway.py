@@ -12,7 +12,9 @@ import pytest
 import trio
 from mcp import Client, MCPError, StdioServerParameters, types
 
-from tests.mcp.servers import SDK_SERVER, is_running, until
+from tests.mcp.servers import SDK_SERVER, Reports, list_tools, text_of
+from tests.support.processes import is_alive
+from tests.support.waiting import until
 
 SERVE = ["-m", "trio_tools", "serve"]
 TOOLS = """
@@ -84,19 +86,6 @@ def connect(arguments, **options):
     return Client(StdioServerParameters(command=sys.executable, args=arguments), cache=None, **options)
 
 
-async def list_tools(client):
-    return {tool.name: tool for tool in (await client.list_tools()).tools}
-
-
-def text_of(result):
-    return "\n".join(block.text for block in result.content if block.type == "text")
-
-
-class Reports(list):
-    async def __call__(self, *report):
-        self.append(report)
-
-
 class Pipe:
     """A client with no SDK, which sees every byte."""
 
@@ -136,6 +125,7 @@ async def open_pipe(arguments):
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
+@pytest.mark.slow
 async def test_what_a_server_says_passes_through(settings, unruly, mode):
     changed = trio.Event()
 
@@ -182,6 +172,7 @@ async def test_what_a_server_says_passes_through(settings, unruly, mode):
             await client.call_tool("u_ecoh")
 
 
+@pytest.mark.slow
 async def test_a_hung_call_times_out_and_a_dead_server_is_replaced(settings, unruly):
     async with connect([*settings(), "--tool-timeout", "3"]) as client:
         result = await client.call_tool("u_park")
@@ -202,9 +193,6 @@ async def test_cancellation_reaches_the_server_and_a_broken_schema_loses_nothing
             nursery.cancel_scope.cancel()
         await until(lambda: unruly.received("notifications/cancelled"))
 
-        result = await client.call_tool("u_reply", {"result": {"content": [{"type": "chart"}]}})
-        assert (result.is_error, text_of(result)) == (False, '{"type": "chart"}')
-
         for data in (None, {"n": "one"}):
             sent = {"content": [{"type": "text", "text": "Created order 812"}], "structuredContent": data}
             result = await client.call_tool("u_typed", {"result": sent})
@@ -212,13 +200,15 @@ async def test_cancellation_reaches_the_server_and_a_broken_schema_loses_nothing
             assert (result.is_error, result.structured_content) == (False, data or {"_text": ANY})
 
 
+@pytest.mark.slow
 async def test_a_server_that_never_starts_does_not_keep_the_others_from_the_client(settings, unruly):
     async with connect(settings(mute=unruly.arguments("silent")), mode="legacy") as client:
         assert not (await client.call_tool("u_echo")).is_error
-        assert [is_running(entry["pid"]) for entry in unruly.received("launched")] == [True, True]
+        assert [is_alive(entry["pid"]) for entry in unruly.received("launched")] == [True, True]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the default engine needs Linux")
+@pytest.mark.slow
 async def test_code_mode_offers_one_tool(settings):
     async with connect([*settings(), "--code-mode"]) as client:
         ((name, execute),) = (await list_tools(client)).items()
@@ -254,6 +244,7 @@ async def test_the_users_own_tools_cannot_corrupt_the_stream(tmp_path):
     assert pipe.process.returncode == 0
 
 
+@pytest.mark.slow
 async def test_the_end_of_a_call_that_lingered_comes_with_a_later_result(tmp_path):
     (tmp_path / "mine.py").write_text(TOOLS)
     async with connect([*SERVE, "--tools", str(tmp_path / "mine.py")]) as client:
@@ -264,14 +255,17 @@ async def test_the_end_of_a_call_that_lingered_comes_with_a_later_result(tmp_pat
                 pass
 
 
+@pytest.mark.slow
 async def test_odd_schemas_are_listed_in_a_form_that_strict_clients_take(settings):
     async with open_pipe(settings("dialects")) as pipe:
         await pipe.send("tools/list", 2)
         schemas = {tool["name"]: tool["inputSchema"] for tool in (await pipe.receive())["result"]["tools"]}
     assert schemas["u_empty"] == {"type": "object", "properties": {}}
+    assert schemas["u_draft4"]["type"] == "object"
     assert schemas["u_dangling"]["properties"] == {"n": {}, "any": {}}
 
 
+@pytest.mark.slow
 async def test_hooks_see_all_that_reaches_the_client(unruly):
     async with connect(["-c", REDACTING_HOST, *unruly.arguments()]) as client:
         await client.list_tools()
@@ -283,6 +277,7 @@ async def test_hooks_see_all_that_reaches_the_client(unruly):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems get process groups only")
 @pytest.mark.parametrize("ending", ["end of input", "SIGTERM", "SIGKILL"])
+@pytest.mark.slow
 async def test_it_ends_with_its_client_and_leaves_nothing(settings, unruly, ending):
     async with open_pipe(settings()) as pipe:
         pids = []
@@ -294,11 +289,12 @@ async def test_it_ends_with_its_client_and_leaves_nothing(settings, unruly, endi
             pipe.process.send_signal(getattr(signal, ending))
             await pipe.process.wait()
     if ending == "SIGKILL":
-        await until(lambda: not any(map(is_running, pids)))
+        await until(lambda: not any(map(is_alive, pids)))
     else:
-        assert (pipe.process.returncode, [is_running(pid) for pid in pids]) == (0, [False, False])
+        assert (pipe.process.returncode, [is_alive(pid) for pid in pids]) == (0, [False, False])
 
 
+@pytest.mark.slow
 async def test_a_tool_that_will_not_stop_does_not_keep_it_alive(tmp_path):
     (tmp_path / "mine.py").write_text(TOOLS)
     async with open_pipe([*SERVE, "--tools", str(tmp_path / "mine.py")]) as pipe:
@@ -307,11 +303,55 @@ async def test_a_tool_that_will_not_stop_does_not_keep_it_alive(tmp_path):
     assert pipe.process.returncode == 1
 
 
+@pytest.mark.slow
+async def test_a_second_signal_ends_it_at_once(tmp_path):
+    (tmp_path / "mine.py").write_text(TOOLS)
+    async with open_pipe([*SERVE, "--tools", str(tmp_path / "mine.py")]) as pipe:
+        await pipe.send("tools/call", 2, name="stubborn", _meta={"progressToken": 1})
+        await pipe.receive()
+        pipe.process.send_signal(signal.SIGINT)
+        pipe.process.send_signal(signal.SIGTERM)
+        assert await pipe.process.wait() == 130
+
+
+@pytest.mark.slow
+async def test_with_stall_after_only_silence_ends_a_call(settings):
+    async with connect([*settings(), "--stall-after", "2"]) as client:
+        assert text_of(await client.call_tool("u_tick", {"count": 30, "interval": 0.1})) == "done"
+        result = await client.call_tool("u_park")
+        assert (result.is_error, "2 s" in text_of(result)) == (True, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the default engine needs Linux")
+@pytest.mark.slow
+async def test_the_description_of_execute_is_not_cut_by_claude_code(settings):
+    async with connect([*settings("many"), "--code-mode"]) as client:
+        description = (await list_tools(client))["execute"].description
+    assert 2500 < len(description) <= 4096
+    assert "search" in description
+
+
+@pytest.mark.slow
+def test_check_reports_each_server_and_fails_if_one_did(settings):
+    def check(arguments):
+        return subprocess.run([sys.executable, *arguments, "--check"], capture_output=True, text=True)
+
+    done = check(settings())
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("u: ready\n  u.echo, u.pid")
+    done = check(settings(broken=["-c", "raise SystemExit('no licence')"]))
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "broken: failed\n  MCP server 'broken' exited with code 1" in done.stdout
+    assert "no licence" in done.stdout
+    assert "The client gets: u_echo" in done.stdout
+
+
+@pytest.mark.slow
 async def test_a_file_that_lists_the_gateway_does_not_start_it_again(settings, unruly, tmp_path):
     command = settings()
     hidden = ["-c", f"import os, sys; os.execv(sys.executable, [sys.executable, *{command}])"]
     async with connect(settings(plain=command, hidden=hidden)) as client:
-        assert {name.partition("_")[0] for name in await list_tools(client)} == {"u"}
+        assert {name.partition("_")[0] for name in await list_tools(client)} == {"u", "gateway"}
     assert len(unruly.received("launched")) == 1
 
 
@@ -320,6 +360,7 @@ async def test_a_file_that_lists_the_gateway_does_not_start_it_again(settings, u
     [
         ([], "nothing to serve"),
         (["--mcp", "absent.json"], "absent.json"),
+        (["--code-mode", "--stall-after", "-1"], "--stall-after"),
         (["--mcp", "a.json", "--timeout", "5"], "--tool-timeout"),
         pytest.param(
             ["--code-mode", "--package", "absent"],
@@ -328,6 +369,7 @@ async def test_a_file_that_lists_the_gateway_does_not_start_it_again(settings, u
         ),
     ],
 )
+@pytest.mark.slow
 def test_bad_usage_names_the_cause(arguments, cause):
     done = subprocess.run([sys.executable, *SERVE, *arguments], input="", capture_output=True, text=True)
     assert (done.returncode, done.stdout, cause in done.stderr) == (2, "", True)

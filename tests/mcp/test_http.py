@@ -11,7 +11,8 @@ import pytest
 import trio
 from mcp.client.auth import OAuthTokenError
 
-from tests.mcp.servers import SDK_SERVER, names, open_checked_session, until
+from tests.mcp.servers import SDK_SERVER, names, open_checked_session
+from tests.support.waiting import until
 from trio_tools import Call
 from trio_tools.mcp import McpServer, load_servers
 
@@ -68,6 +69,7 @@ async def test_calls_progress_and_list_changes(site, dialect):
 
 
 @pytest.mark.parametrize("dialect", ["current", "sessions"])
+@pytest.mark.slow
 async def test_an_image_larger_than_the_sdks_default_limit(site, dialect):
     async with open_checked_session(site.server(dialect)) as session:
         (image,) = (await session.call(f"{dialect}.picture", {"size": 2_000_000})).images
@@ -193,6 +195,7 @@ async def test_nobody_listening_is_reported():
             assert "did not start: ConnectError" in server.error
 
 
+@pytest.mark.slow
 async def test_a_frozen_server_holds_no_call_and_is_reconnected(site):
     servers = [site.server(dialect, probe_timeout=0.3) for dialect in PATHS]
     calls = [
@@ -210,6 +213,7 @@ async def test_a_frozen_server_holds_no_call_and_is_reconnected(site):
             assert (await session.call(f"{dialect}.origin")).ok
 
 
+@pytest.mark.slow
 async def test_calls_fail_when_the_server_dies_and_work_once_it_is_back(site):
     events = []
     async with open_checked_session(*map(site.server, PATHS), on_event=events.append) as session:
@@ -232,6 +236,7 @@ async def test_calls_fail_when_the_server_dies_and_work_once_it_is_back(site):
     site.start()
 
 
+@pytest.mark.slow
 async def test_servers_from_a_file(site, tmp_path, monkeypatch):
     monkeypatch.setenv("PASSWORD", "sesame")
     headers = {"Authorization": "Bearer ${PASSWORD}"}

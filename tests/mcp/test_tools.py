@@ -8,7 +8,8 @@ import sys
 import pytest
 import trio
 
-from tests.mcp.servers import SDK_SERVER, names, open_checked_session, until
+from tests.mcp.servers import SDK_SERVER, names, open_checked_session
+from tests.support.waiting import until
 from trio_tools import Call, Image, open_runtime
 from trio_tools.mcp import McpServer
 from trio_tools.testing import assert_no_leaks
@@ -137,6 +138,7 @@ async def test_a_result_that_breaks_its_schema_is_kept_with_a_warning(unruly):
             assert result.text.startswith("Created order 812")
 
 
+@pytest.mark.slow
 async def test_many_rows_are_checked_for_repeats(unruly):
     async with open_checked_session(unruly.server()) as session:
         # Comparing each pair of so many would take hours.
@@ -146,6 +148,7 @@ async def test_many_rows_are_checked_for_repeats(unruly):
     assert (repeated.status, len(repeated.warnings)) == ("ok", 1)
 
 
+@pytest.mark.slow
 async def test_a_result_too_large_to_check_is_not_said_to_break_its_schema(unruly):
     async with open_checked_session(unruly.server()) as session:
         result = await session.call("u.table", {"length": 400_000, "distinct": 400_000})
@@ -209,6 +212,7 @@ async def test_all_pages_are_read(unruly):
 
 
 @pytest.mark.parametrize(("mode", "cause"), [("endless", "1000 pages"), ("vast", "10000 tools")])
+@pytest.mark.slow
 async def test_paging_has_a_bound(unruly, mode, cause):
     server = unruly.server(mode, startup_timeout=100)
     async with open_checked_session(server):
@@ -229,7 +233,7 @@ async def test_what_servers_often_leave_out_is_supplied(unruly):
 
 
 async def test_tools_are_chosen_by_pattern_and_a_misspelt_one_is_reported(unruly, caplog):
-    server = unruly.server(include=["echo", "re*"], exclude=["*tire", "ehco"])
+    server = unruly.server(include=["echo", "re*"], exclude=["*tire", "*port", "ehco"])
     async with open_checked_session(server) as session:
         assert names(session) == ["u.echo", "u.reply"]
     assert caplog.messages == ["MCP server 'u' has no tool like 'ehco'"]

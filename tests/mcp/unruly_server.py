@@ -28,6 +28,8 @@ ODD_SCHEMAS = {
 }
 TOOLS = {}
 parked = []
+asked = {}  # by the id of a request of ours, the call that waits for its answer
+roots = []
 
 
 def record(entry):
@@ -181,12 +183,46 @@ def grow(request):
     say(request, "grown")
 
 
+@tool
+def report(request, steps):
+    token = request["params"]["_meta"]["progressToken"]
+    for step in steps:
+        send(method="notifications/progress", params={"progressToken": token, "progress": step, "total": 1})
+    say(request, "done")
+
+
+@tool
+def announce(request, **notification):
+    send(**notification)
+    say(request, "announced")
+
+
+@tool
+def ask(request, **question):
+    asked[f"ask {request['id']}"] = request
+    send(id=f"ask {request['id']}", **question)
+
+
+@tool
+def known_roots(request):
+    say(request, json.dumps(roots))
+
+
+@tool
+def guarded(request):
+    say(request, "it ran")
+
+
 def mirror(request, **arguments):
     send(id=request["id"], result={"structuredContent": arguments})
 
 
 def describe(name):
     listed = {"name": name, "inputSchema": {"type": "object"}}
+    if name == "guarded":
+        listed["_meta"] = {"anthropic/requiresUserInteraction": True}
+        listed["icons"] = [{"src": "data:image/png;base64,AAAA"}]
+        listed["fieldOfTheFuture"] = 1
     if name == "table":
         rows = {"type": "array", "uniqueItems": True}
         listed["outputSchema"] = {"type": "object", "properties": {"rows": rows}}
@@ -236,13 +272,57 @@ def list_tools(request):
     send(id=request["id"], result=result)
 
 
+def handle_library(request, method, params):
+    """In the modes "library A" and "library B" it has resources and prompts, a page for each."""
+    shelf = MODE.split()[1]
+    uri = params.get("uri", "")
+    if method == "resources/list":
+        page = params.get("cursor", "1")
+        result = {"resources": [{"name": page, "uri": f"book://{shelf}/{page}"}]}
+        result |= {"nextCursor": "2"} if page == "1" else {}
+    elif method == "resources/templates/list":
+        result = {"resourceTemplates": [{"name": "loan", "uriTemplate": f"loan://{shelf}/{{id}}"}]}
+    elif method == "resources/read" and uri.endswith("/hang"):
+        return
+    elif method == "resources/read" and (shelf in uri or uri.startswith("both:")):
+        result = {"contents": [{"uri": uri, "text": f"from {shelf}"}], "_meta": {"shelf": shelf}}
+    elif method == "prompts/list":
+        result = {"prompts": [{"name": "review"}]}
+    elif method == "prompts/get":
+        text = f"{shelf} {params['name']} {params.get('arguments')}"
+        result = {"messages": [{"role": "user", "content": {"type": "text", "text": text}}]}
+    elif method == "completion/complete":
+        result = {"completion": {"values": [shelf, params["ref"].get("name", "")]}}
+    elif method in ("resources/subscribe", "resources/unsubscribe", "logging/setLevel", f"shelf/{shelf}"):
+        result = {}
+    else:
+        code = -32002 if method == "resources/read" else -32601
+        send(id=request["id"], error={"code": code, "message": f"Not on {shelf}"})
+        return
+    send(id=request["id"], result=result)
+
+
 def handle(request):
     method = request.get("method")
-    if method == "initialize":
+    if method is None and request["id"] == "roots":
+        roots[:] = request.get("result", {}).get("roots", [])
+    elif method is None:
+        say(asked.pop(request["id"]), json.dumps(request.get("result") or request["error"]))
+    elif MODE == "rooted" and method in ("notifications/initialized", "notifications/roots/list_changed"):
+        send(id="roots", method="roots/list")
+    elif method == "initialize":
         capabilities = {} if MODE == "toolless" else {"tools": {"listChanged": True}}
+        if MODE.startswith("library"):
+            capabilities |= {
+                "resources": {"subscribe": True},
+                "prompts": {},
+                "completions": {},
+                "logging": {},
+            }
+        advice = "Handle with care. " * 150 + "The end." if MODE == "wordy" else "Handle with care."
         about = {"name": "unruly", "version": "1"}
         greeting = {"protocolVersion": "2025-11-25", "capabilities": capabilities, "serverInfo": about}
-        send(id=request["id"], result={**greeting, "instructions": "Handle with care."})
+        send(id=request["id"], result={**greeting, "instructions": advice})
     elif method == "tools/list" and parked and MODE == "overloaded":
         send(id=request["id"], error={"code": -32603, "message": "Try later"})
         if LOG.read_text().count("tools/list") == 4:
@@ -257,6 +337,8 @@ def handle(request):
     elif MODE == "brittle" and method == "server/discover":
         sys.stdin.buffer.readline()  # as the SDK's reading thread does
         sys.exit("a request before initialize")
+    elif MODE.startswith("library") and "id" in request:
+        handle_library(request, method, request.get("params", {}))
     elif "id" in request:
         send(id=request["id"], error={"code": -32601, "message": "Method not found"})
 
@@ -272,6 +354,8 @@ def main():
     if MODE == "odd":
         TOOLS.clear()
         TOOLS.update(dict.fromkeys(ODD_NAMES, lambda request: say(request, request["params"]["name"])))
+    if MODE == "many":
+        TOOLS.update({f"get_{n}_things_from_the_store": mirror for n in range(120)})
     if MODE == "dialects":
         TOOLS.update(dict.fromkeys(ODD_SCHEMAS, mirror))
     for line in sys.stdin.buffer:

@@ -18,8 +18,11 @@ from ..scopes import open_plain_nursery
 from .loading import UsageError
 from .options import add_options, load_options
 
-_FAILED, _BAD_USAGE = 1, 2
+_FAILED = 1
+_BAD_USAGE = 2
+_INTERRUPTED = 130
 _LONGEST_EXIT = 10.0
+_DESCRIPTION_TOKENS = 1_000  # Claude Code cuts a description at 4,096 characters
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--show-errors", action="store_true", help="let the model read exceptions and a dead server's stderr"
+    )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="start each server, log in where needed, print its tools, and exit",
     )
     add_options(parser)
 
@@ -44,19 +52,34 @@ def main(args: argparse.Namespace) -> int:
         # Collecting among the SDK's many classes would take a third of the time to start and exit.
         gc.disable()
         try:
-            from ..mcp.gateway import serve, take_standard_streams
+            from ..mcp.check import check
+            from ..mcp.gateway import serve
         finally:
             gc.freeze()
             gc.enable()
 
-        take_standard_streams()  # importing the user's tools may print, or start something that does
-        tools, timeouts = load_options(args, code_mode=args.code_mode)
+        stdin, stdout = _take_standard_streams()  # importing the user's tools may print
+        tools, timeouts = load_options(args, code_mode=args.code_mode, description_tokens=_DESCRIPTION_TOKENS)
         tools.append(_bounded_exit())
-        trio.run(_until_signalled, partial(serve, tools, timeouts=timeouts, show_errors=args.show_errors))
+        if args.check:
+            with open(stdout, "w", errors="backslashreplace", buffering=1) as report:
+                return 0 if trio.run(check, tools, report) else _FAILED
+        options = {"timeouts": timeouts, "show_errors": args.show_errors}
+        trio.run(_until_signalled, partial(serve, tools, stdin=stdin, stdout=stdout, **options))
     except (UsageError, ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return _BAD_USAGE
     return 0
+
+
+def _take_standard_streams() -> tuple[int, int]:
+    """Move the client's two streams to descriptors that no other code, and no child, will use."""
+    taken = os.dup(0), os.dup(1)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return taken
 
 
 @asynccontextmanager
@@ -72,11 +95,15 @@ async def _bounded_exit() -> AsyncIterator[list[Tool]]:
 
 async def _until_signalled(serve: Callable[[], Awaitable[None]]) -> None:
     async def stop_at_signal() -> None:
-        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            await anext(signals)
-        nursery.cancel_scope.cancel()
+        await anext(signals)
+        serving.cancel()
+        await anext(signals)
+        os._exit(_INTERRUPTED)
 
-    async with open_plain_nursery() as nursery:
-        nursery.start_soon(stop_at_signal)
-        await serve()
-        nursery.cancel_scope.cancel()
+    serving = trio.CancelScope()
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(stop_at_signal)
+            with serving:
+                await serve()
+            nursery.cancel_scope.cancel()

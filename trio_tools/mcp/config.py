@@ -5,8 +5,10 @@ from __future__ import annotations
 import io
 import json
 import logging
+import math
 import os
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,6 +30,7 @@ from pydantic import (
 )
 
 from ..settings import Timeouts
+from .login import CAN_LOG_IN, Login
 from .permissions import read_permissions
 from .server import McpServer, MisconfiguredServer, ServerOptions
 
@@ -67,7 +70,7 @@ def load_servers(
         inputs: The values of VS Code's `${input:ID}`, by ID.
         timeout: The deadline of each call, in place of any that the file gives.
         host_asks: A `before` hook of yours asks about each tool that has `metadata["ask"]`, which opencode's
-            "ask" rules set. Otherwise nobody can approve a call of one, so it is denied.
+            "ask" rules and a server's own mark set. Otherwise each call of one is a `Context.ask`.
 
     Raises:
         OSError: The file cannot be read.
@@ -77,7 +80,7 @@ def load_servers(
     document = _read(Path(path), number=str)
     try:
         entries, shared_timeout = _find_entries(document)
-        permission = read_permissions(_opencodes(document))
+        permission = read_permissions(_opencodes(document) or {"permission": document.get("permission")})
         if os.path.realpath(path) in os.environ.get(_ANCESTRY, "").split(os.pathsep):
             raise ValueError("one of its own servers is loading it, and would do so for ever")
     except ValueError as error:
@@ -174,7 +177,12 @@ class _File:
         except ValueError as error:
             return MisconfiguredServer(name, f"{self.path}: server {name!r}: {_explain(error)}")
         if server is not None:
-            server._settings = replace(server._settings, permission=self.permission, host_asks=self.host_asks)
+            server._settings = replace(
+                server._settings,
+                permission=self.permission,
+                host_asks=self.host_asks,
+                always_load=switch.always_load,
+            )
         return server
 
     def _build(self, name: str, entry: dict[str, Any]) -> McpServer | None:
@@ -192,7 +200,10 @@ class _File:
             remote = _Remote.model_validate(settings, context=expand)
             path = urlsplit(remote.url).path.rstrip("/")
             sse = remote.type == "sse" if remote.type else path.endswith("/sse")
-            return McpServer.http(name, remote.url, headers=remote.headers, sse=sse, **remote.add(timeouts))
+            login = self._login(remote, is_opencode)
+            return McpServer.http(
+                name, remote.url, headers=remote.headers, auth=login, sse=sse, **remote.add(timeouts)
+            )
 
         stated = _Environment.model_validate(settings, context=expand)
         env = {**self._read_env_file(stated.env_file), **stated.env}
@@ -200,6 +211,8 @@ class _File:
         local = _Local.model_validate(settings, context=expand if is_opencode else partial(self._expand, env))
         command, *args = *local.command, *local.args
         cwd = local.cwd and os.path.expanduser(local.cwd)
+        if self.path.parent.name == ".vscode":
+            cwd = str(self._workspace / (cwd or ""))
         if self._is_served_by(args, cwd):
             return None
         # For a gateway that a script hides from the check above.
@@ -210,11 +223,33 @@ class _File:
 
     def _timeouts(self, own: _Timeout) -> ServerOptions:
         options = ServerOptions(timeout=self.callers_timeout)
-        if self.callers_timeout is None and (call := own.call or self.shared_timeout.call):
-            options["timeout"] = call / 1000
+        call = own.call or self.shared_timeout.call
+        if call and self.callers_timeout is None:  # in opencode, progress resets it without end
+            options = ServerOptions(timeout=math.inf, stall_after=call / 1000)
         if startup := own.startup or self.shared_timeout.startup:
             options["startup_timeout"] = startup / 1000
         return options
+
+    def _login(self, remote: _Remote, is_opencode: bool) -> Login | None:
+        has_key = "authorization" in map(str.lower, remote.headers) or "@" in urlsplit(remote.url).netloc
+        if remote.oauth is False or (remote.oauth is None and (has_key or not CAN_LOG_IN)):
+            return None
+        if not CAN_LOG_IN:
+            raise ValueError("oauth: logins need Python 3.11 or later")
+        oauth = remote.oauth or _OAuth.model_validate({})
+        redirect_uri = oauth.redirect_uri
+        # A client that is registered already has the address that its own application listens on.
+        if redirect_uri is None and is_opencode and (oauth.port or oauth.client_id):
+            redirect_uri = f"http://127.0.0.1:{oauth.port or 19876}/mcp/oauth/callback"
+        elif redirect_uri is None and (oauth.port or oauth.client_id):
+            redirect_uri = f"http://localhost:{oauth.port or 0}/callback"
+        return Login(
+            remote.url,
+            shlex.join(["trio-tools", "serve", "--check", "--mcp", str(self.path)]),
+            client=(oauth.client_id, oauth.client_secret) if oauth.client_id else None,
+            scopes=oauth.scopes.split() if oauth.scopes else None,
+            redirect_uri=redirect_uri,
+        )
 
     def _is_served_by(self, args: list[str], cwd: str | None) -> bool:
         words = [word for arg in args for word in arg.split("=", 1)]
@@ -241,7 +276,9 @@ class _File:
         def substitute(reference: re.Match[str]) -> str:
             if reference[1].startswith("input:"):
                 if (given := self.inputs.get(reference[1].removeprefix("input:"))) is None:
-                    raise ValueError(f"no value was given for {reference[0]}; pass it in `inputs` or --input")
+                    raise ValueError(
+                        f"no value was given for {reference[0]} with --input (in Python, inputs=)"
+                    )
                 return given
             variable = _VARIABLE.fullmatch(reference[1])
             if variable is None:
@@ -283,14 +320,17 @@ def _stated(entry: dict[str, Any]) -> dict[str, Any]:
     }
     # Some clients write every key for every kind of server, and leave the unused ones empty.
     for key in ("command", "args", "env", "environment", "envFile", "cwd", "headers", "oauth", *_URL_KEYS):
-        if settings.get(key) in ("", [], {}, False):
+        if settings.get(key) in ("", [], {}):
             del settings[key]
     return settings
 
 
 def _read_timeout(key: str, value: object) -> _Timeout:
     try:
-        return _Timeout.model_validate(value if isinstance(value, dict) else {"execution": value})
+        if isinstance(value, dict):
+            return _Timeout.model_validate(value)
+        # A server's own number is for its start too.
+        return _Timeout.model_validate({"execution": value, "startup": value if key == "timeout" else None})
     except ValidationError:
         raise ValueError(f"{key} must be a positive number of milliseconds, not {value!r}") from None
 
@@ -335,6 +375,7 @@ class _Environment(BaseModel):
 class _Switch(BaseModel):
     enabled: bool = True
     disabled: bool = False
+    always_load: bool = Field(False, validation_alias="alwaysLoad")
 
 
 class _Entry(_Switch):
@@ -357,6 +398,18 @@ class _Local(_Entry):
     env: object = Field(None, validation_alias=_ENV_KEYS)  # `_Environment` reads these two first
     env_file: object = Field(None, validation_alias="envFile")
     cwd: _Text | None = None
+    sandbox: Literal[False] = Field(False, validation_alias="sandboxEnabled")  # there is none to give
+    oauth: Literal[False] = False
+
+
+class _OAuth(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    client_id: _Text | None = Field(None, validation_alias="clientId")
+    client_secret: _Text | None = Field(None, validation_alias="clientSecret")
+    scopes: _Text | None = Field(None, validation_alias=AliasChoices("scope", "scopes"))
+    port: int | None = Field(None, validation_alias="callbackPort")
+    redirect_uri: _Text | None = Field(None, validation_alias="redirectUri")
 
 
 class _Remote(_Entry):
@@ -365,3 +418,4 @@ class _Remote(_Entry):
     )
     url: _Text = Field(validation_alias=AliasChoices(*_URL_KEYS))
     headers: dict[str, _Text] = {}
+    oauth: _OAuth | Literal[False] | None = None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -12,16 +14,25 @@ from typing import Any, NoReturn
 import httpx2
 import trio
 from mcp import Client, MCPError, types
-from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
-from mcp.shared.dispatcher import ProgressFnT
+from mcp.client.subscriptions import SubscriptionLost
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import TypeAdapter
 
+from ..runtime import Context
 from ..scopes import leaves, real_time
-from .transport import Inbox, Outbox, Transport, Wire
+from .calls import Calls
+from .content import as_sent, mend
+from .downstream import Downstream
+from .transport import Inbox, Json, Outbox, Transport, Wire
 
 MAX_PAGES = 1_000
 MAX_TOOLS = 10_000
-FAREWELL = 2.0  # seconds for a server to exit by itself, or to hear that its HTTP session is over
-_CURT_FAREWELL = 0.25  # the same after a failure
+GRACE = 2.0  # seconds for a server to exit by itself, or to hear that its HTTP session is over
+_GRACE_AFTER_FAILURE = 0.25
+_POLL_INTERVAL = 0.25  # for a server that wants a request repeated, with no input
+_RESULT: TypeAdapter[Any] = TypeAdapter(Json)
+_Request = types.Request[Json, str]
+_Notification = types.Notification[Json, str]
 _RELIST_INTERVAL = 0.1
 ABOUT = types.Implementation(name="trio_tools", version=version("trio_tools"))
 
@@ -41,9 +52,10 @@ def describe(error: BaseException) -> str:
 
 
 @dataclass(frozen=True)
-class Patience:
-    startup: float
-    probe: float
+class ConnectionOptions:
+    startup_timeout: float
+    probe_timeout: float
+    downstream: Downstream | None = None  # the client, behind the gateway
 
 
 class Connection:
@@ -52,26 +64,29 @@ class Connection:
     def __init__(
         self,
         transport: Transport,
-        patience: Patience,
-        on_tools: Callable[[list[types.Tool]], Awaitable[None]],
+        options: ConnectionOptions,
+        subscribed: set[str],
+        on_tools: Callable[[list[Json]], Awaitable[None]],
         on_end: Callable[[Connection], None],
     ) -> None:
         self.transport = transport
         self.started = False
         self.fallback: Connection | None = None  # the attempt in an older way that took its place
         self.instructions: str | None = None
+        self.capabilities = types.ServerCapabilities()
         self.answered = False  # has answered at least one call
         self.reason: str | None = None  # why it ended, as a predicate: "exited with status 3"
         self.finished = trio.Event()
-        self._patience = patience
+        self._options = options
+        self._subscribed = subscribed  # the URIs of resources, which outlast the connection
         self._on_tools = on_tools
         self._on_end = on_end
         self._client: Client
         self._settled = trio.Event()  # unset while starting or in doubt
         self._stale = trio.Event()
-        self._calls = 0
-        self._idle = trio.Event()
-        self._idle.set()
+        self._calls = Calls(options.downstream)
+        self._listening = trio.CancelScope()
+        self._heard = trio.Event()  # the server has answered the latest request to listen
         self._talking = trio.CancelScope()
         self._whole = trio.CancelScope(shield=True)
 
@@ -85,29 +100,68 @@ class Connection:
     def ready(self) -> bool:
         return self._settled.is_set() and self.reason is None
 
-    async def call(self, name: str, arguments: dict[str, Any], progress: ProgressFnT) -> types.CallToolResult:
-        if not self._calls:
-            self._idle = trio.Event()
-        self._calls += 1
-        try:
-            result = await self._client.call_tool(name, arguments, progress_callback=progress)
-        except BaseException:
-            self._doubt()
-            raise
-        finally:
-            self._calls -= 1
-            if not self._calls:
-                self._idle.set()
+    @property
+    def _is_modern(self) -> bool:
+        return self._client.protocol_version in MODERN_PROTOCOL_VERSIONS
+
+    async def request(self, method: str, params: Json, ctx: Context[Any]) -> Json:
+        """The server's final result, once it has had any input that it needs."""
+        if method in ("resources/subscribe", "resources/unsubscribe"):
+            return await self._change_subscription(method, params)
+        with self._calls.track(ctx) as token:
+            if self._calls.missed_roots:
+                await self._calls.offer_roots(ctx, self.notify)
+            params = {**params, "_meta": {**params.get("_meta", {}), "progressToken": token}}
+            try:
+                result = await self._send(method, params)
+                while result.get("resultType") == "input_required":
+                    result = await self._send(method, {**params, **await self._gather_input(result, ctx)})
+            except BaseException:
+                self._doubt()
+                raise
         self.answered = True
         return result
 
-    def end(self, reason: str, *, farewell: float = _CURT_FAREWELL) -> None:
+    async def notify(self, method: str, params: Json) -> None:
+        if self.ready and not self._is_modern:
+            notification: Any = _Notification(method=method, params=params)
+            await self._client.session.send_notification(notification)
+
+    async def _send(self, method: str, params: Json) -> Json:
+        return as_sent(
+            await self._client.session.send_request(_Request(method=method, params=params), _RESULT)
+        )
+
+    async def _gather_input(self, result: Json, ctx: Context[Any]) -> Json:
+        """What to add to a request, to repeat it."""
+        inputs = {}
+        for key, each in (result.get("inputRequests") or {}).items():
+            inputs[key] = await self._calls.answer(each["method"], each.get("params") or {}, ctx)
+        if not inputs:
+            await trio.sleep(_POLL_INTERVAL)
+        added = {"inputResponses": inputs or None, "requestState": result.get("requestState")}
+        return {key: value for key, value in added.items() if value is not None}
+
+    async def _change_subscription(self, method: str, params: Json) -> Json:
+        result = {} if self._is_modern else await self._send(method, params)
+        if method == "resources/subscribe":
+            self._subscribed.add(params["uri"])
+        else:
+            self._subscribed.discard(params["uri"])
+        if self._is_modern:
+            if self._heard.is_set():
+                self._heard = trio.Event()
+            self._listening.cancel()
+            await self._heard.wait()
+        return result
+
+    def end(self, reason: str, *, grace: float = _GRACE_AFTER_FAILURE) -> None:
         """Fail the calls in flight and release the server. The first reason given is kept."""
         if self.reason is None:
             self.reason = reason
             self._settled.set()
             self._talking.cancel()
-            self._whole.deadline = trio.current_time() + farewell
+            self._whole.deadline = trio.current_time() + grace
             self._on_end(self)
 
     async def run(self) -> None:
@@ -116,7 +170,9 @@ class Connection:
             with self._whole, ExitStack() as teardown:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._limit_startup)
-                    async with self.transport.open(self.end) as wire:
+                    # Behind the gateway, this process has what the client would have given the server.
+                    inherited = os.environ if self._options.downstream else {}
+                    async with self.transport.open(self.end, inherited) as wire:
                         try:
                             with self._talking:
                                 await self._talk(wire)
@@ -134,28 +190,29 @@ class Connection:
 
     async def _limit_startup(self) -> None:
         try:
-            with real_time(), trio.fail_after(self._patience.startup):
+            with real_time(), trio.fail_after(self._options.startup_timeout):
                 await self._settled.wait()
         except trio.TooSlowError:
-            self.end(f"did not start within {self._patience.startup:g} s")
+            self.end(f"did not start within {self._options.startup_timeout:g} s")
 
     async def _talk(self, wire: Wire) -> NoReturn:
         outbox = Outbox(on_close=self._on_session_closed)
 
         @asynccontextmanager
         async def streams() -> AsyncIterator[tuple[Any, Outbox]]:
-            yield Inbox(wire.incoming), outbox
+            yield Inbox(wire.incoming, self._inspect), outbox
 
         self._client = Client(
             streams(),
             mode="legacy" if self.transport.handshake_first else "auto",
-            message_handler=self._hear,
             client_info=ABOUT,
             cache=None,
+            **self._calls.client_options(),
         )
         async with trio.open_nursery() as nursery:
             nursery.start_soon(outbox.deliver, wire.send)
             async with self._client, trio.open_nursery() as listening:
+                self.capabilities = self._client.server_capabilities
                 await self._subscribe(listening)
                 await self._read_tools()
                 self.instructions = self._client.instructions
@@ -169,40 +226,60 @@ class Connection:
         if self.started:
             self.end("closed the connection")
 
-    async def _hear(self, message: object) -> None:
-        if isinstance(message, types.ToolListChangedNotification):
-            self._stale.set()
+    def _inspect(self, message: types.JSONRPCMessage) -> bool:
+        """The SDK would hear each notification in a task of its own, and so in any order."""
+        match message:
+            case types.JSONRPCResponse():
+                mend(message.result)
+            case types.JSONRPCNotification(method="notifications/progress"):
+                self._calls.report_progress(message.params or {})
+                return False
+            case types.JSONRPCNotification(method="notifications/tools/list_changed"):
+                self._stale.set()
+            case types.JSONRPCNotification(
+                method="notifications/cancelled" | "notifications/subscriptions/acknowledged"
+            ):
+                pass
+            case types.JSONRPCNotification():
+                if self._options.downstream and self._options.downstream.hears_servers:
+                    self._options.downstream.announce(message.method, message.params)
+        return True
 
     async def _subscribe(self, nursery: trio.Nursery) -> None:
-        tools = self._client.server_capabilities.tools
-        if tools and tools.list_changed:
-            tried = trio.Event()
-            nursery.start_soon(self._keep_listening, tried)
-            with trio.move_on_after(self._patience.probe):
-                await tried.wait()
+        with trio.move_on_after(self._options.probe_timeout):
+            if self._is_modern:
+                nursery.start_soon(self._keep_listening)
+                await self._heard.wait()
+            else:
+                for uri in list(self._subscribed):
+                    with suppress(MCPError):
+                        await self._send("resources/subscribe", {"uri": uri})
 
-    async def _keep_listening(self, tried: trio.Event) -> None:
+    async def _keep_listening(self) -> NoReturn:
         """Since protocol 2026-07-28, only a client that asks is told of changes."""
+        lists: Json = {"tools_list_changed": self.capabilities.tools}
+        if self._options.downstream:
+            lists["prompts_list_changed"] = self.capabilities.prompts
+            lists["resources_list_changed"] = self.capabilities.resources
+        wanted: Json = {key: True for key, each in lists.items() if each and each.list_changed}
         failures = 1
-        try:
-            while True:
-                with suppress(MCPError, SubscriptionLost):
-                    async with self._client.listen(tools_list_changed=True) as changes:
-                        if not changes.honored.tools_list_changed:
-                            return
-                        if self.started:  # changes made while nobody listened are not replayed
-                            self._stale.set()
-                        tried.set()
-                        failures = 1
-                        async for _ in changes:
-                            pass  # `_hear` is told too
-                tried.set()
+        while True:
+            with trio.CancelScope() as self._listening:  # cancelled when the subscriptions change
+                uris = list(self._subscribed)
+                is_worth_it = bool(wanted or uris)
+                if is_worth_it:
+                    with suppress(MCPError, SubscriptionLost):
+                        async with self._client.listen(**wanted, resource_subscriptions=uris) as changes:
+                            is_worth_it = bool(changes.honored.model_dump(exclude_none=True))
+                            if self.started:  # changes made while nobody listened are not replayed
+                                self._stale.set()
+                            self._heard.set()
+                            failures = 1
+                            async for _ in changes:
+                                pass  # `_inspect` is told too
+                self._heard.set()
                 failures += 1
-                await trio.sleep(backoff(failures))
-        except ListenNotSupportedError:
-            pass
-        finally:
-            tried.set()
+                await trio.sleep(backoff(failures) if is_worth_it else math.inf)
 
     async def _read_tools(self) -> None:
         await self._on_tools(await _list_tools(self._client))
@@ -236,21 +313,21 @@ class Connection:
                     if not self._calls:  # calls in flight may yet be answered
                         self._fail(error)
                 with trio.move_on_after(backoff(failures)):
-                    await self._idle.wait()
+                    await self._calls.idle.wait()
             nursery.cancel_scope.cancel()
 
     async def _end_if_silent(self) -> NoReturn:
         # A server that does one thing at a time is rightly silent while it has a call to work on.
         while True:
-            idle = self._idle
+            idle = self._calls.idle
             await idle.wait()
-            await trio.sleep(self._patience.probe)
-            if self._idle is idle:
-                self.end(f"gave no answer for {self._patience.probe:g} s")
+            await trio.sleep(self._options.probe_timeout)
+            if self._calls.idle is idle:
+                self.end(f"gave no answer for {self._options.probe_timeout:g} s")
 
 
-async def _list_tools(client: Client) -> list[types.Tool]:
-    tools: list[types.Tool] = []
+async def _list_tools(client: Client) -> list[Json]:
+    tools: list[Json] = []
     cursor = None
     for _ in range(MAX_PAGES):
         try:
@@ -259,7 +336,7 @@ async def _list_tools(client: Client) -> list[types.Tool]:
             if error.code == types.METHOD_NOT_FOUND and client.server_capabilities.tools is None:
                 return []
             raise
-        tools += page.tools
+        tools += [as_sent(each.meta or {}) for each in page.tools]
         if len(tools) > MAX_TOOLS:
             raise ValueError(f"it lists more than {MAX_TOOLS} tools")
         # Some servers end a list with an empty cursor, and answer that cursor with the same page.

@@ -8,31 +8,20 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from email.message import Message
-from typing import Any, NamedTuple
+from typing import Any
 
 import pydantic_core
-from mcp import types
 
 from ..results import ErrorInfo, Image, Reply, Status, clip, render_value
 from ..runtime import Context
 from ..tools import SchemaChecker, read_schema
+from .transport import Json
 
-ORIGINALS = object()
-"""The key of a dict in `session.state`. A call whose id is in it puts its `Original` there."""
-
-_SCHEMAS = "trio_tools/schemas"
+_ORIGINAL = "trio_tools/original"
 _WHOLE = "_whole"  # an argument that is ours: it asks for a dict, with room for what came beside the value
 _HOW_TO_READ_IT = f'With {_WHOLE}=True it returns {{"result": value, "_text": ...}}, and any "_blobs".'
 _TEXT_TYPES = ("json", "xml", "yaml", "javascript")
 _LONGEST_ASIDE = 1_000, 20  # bytes, lines
-
-
-class Original(NamedTuple):
-    """A result as its server sent it."""
-
-    blocks: list[Any]
-    data: Any
-    is_error: bool
 
 
 def mend(result: dict[str, Any]) -> None:
@@ -40,19 +29,26 @@ def mend(result: dict[str, Any]) -> None:
 
     For one odd schema the SDK refuses a whole list; for one odd block, the result of a tool that has run.
     """
-    blocks = result.get("content") or []
-    if isinstance(blocks, list) and ("content" in result or "structuredContent" in result):
-        result["structuredContent"] = {"blocks": blocks, "data": result.get("structuredContent")}
+    if isinstance(result.get("content") or [], list) and (
+        "content" in result or "structuredContent" in result
+    ):
+        result[_ORIGINAL] = dict(result)
         result["content"] = []
+        result.pop("structuredContent", None)
     listing = result.get("tools")
     for listed in listing if isinstance(listing, list) else ():
         if isinstance(listed, dict):
-            schemas = _mapping(listed.get("inputSchema")), listed.pop("outputSchema", None)
-            listed["_meta"] = {**_mapping(listed.get("_meta")), _SCHEMAS: schemas}
+            listed["_meta"] = {_ORIGINAL: dict(listed)}
+            listed.pop("outputSchema", None)
             # It still needs the parameters, to copy those marked `x-mcp-header` into headers.
-            parameters = _mapping(schemas[0].get("properties")).items()
+            parameters = _mapping(_mapping(listed.get("inputSchema")).get("properties")).items()
             properties = {name: _mapping(schema) for name, schema in parameters}
             listed["inputSchema"] = {"type": "object", "properties": properties}
+
+
+def as_sent(mended: Json) -> Json:
+    """A result, or given its `_meta` a listed tool, as it was before `mend`."""
+    return _mapping(mended.get(_ORIGINAL, mended))
 
 
 def _mapping(value: object) -> dict[str, Any]:
@@ -64,24 +60,20 @@ def safe_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)
 
 
-def is_for_a_model(listed: types.Tool) -> bool:
+def is_for_a_model(listed: Json) -> bool:
     """False for a tool that runs only as an MCP task, or that only the server's own app may call."""
-    audience = _mapping(_mapping(listed.meta).get("ui")).get("visibility")
-    needs_task = listed.execution is not None and listed.execution.task_support == "required"
+    audience = _mapping(_mapping(listed.get("_meta")).get("ui")).get("visibility")
+    needs_task = _mapping(listed.get("execution")).get("taskSupport") == "required"
     return not needs_task and (not isinstance(audience, list) or "model" in audience)
 
 
 class RemoteTool:
     """The handler of one of a server's tools."""
 
-    def __init__(
-        self,
-        listed: types.Tool,
-        send: Callable[[str, dict[str, Any], Context[Any]], Awaitable[types.CallToolResult]],
-    ) -> None:
-        given_input, given_output = _mapping(listed.meta)[_SCHEMAS]
+    def __init__(self, listed: Json, send: Callable[[Json, Context[Any]], Awaitable[Json]]) -> None:
+        given_input = _mapping(listed.get("inputSchema"))
+        given_output = listed.get("outputSchema")
         self.listed = listed
-        self.dialect = given_input.get("$schema")
         self.input_schema = {**read_schema(given_input), "type": "object"}
         output_schema = self.output_schema = (
             read_schema(given_output) if isinstance(given_output, dict) else None
@@ -105,23 +97,22 @@ class RemoteTool:
             and self.input_schema.get("additionalProperties") is False
             and self.value_schema
             and self.value_schema.get("type") != "object"
-            and "x-fastmcp-wrap-result" not in given_output
+            and "x-fastmcp-wrap-result" not in _mapping(given_output)
         ):
             self.input_schema["properties"] = {**properties, _WHOLE: {"type": "boolean"}}
 
     async def __call__(self, arguments: dict[str, Any], ctx: Context[Any]) -> Reply:
         arguments = dict(arguments)
         whole = self._takes_whole and arguments.pop(_WHOLE, False)
-        result = await self._send(self.listed.name, arguments, ctx)
-        blocks, data = result.structured_content["blocks"], result.structured_content["data"]
-        problem = self._checker.explain(data) if self._checker and not result.is_error else None
+        result = await self._send({"name": self.listed["name"], "arguments": arguments}, ctx)
+        data = result.get("structuredContent")
+        is_error = result.get("isError")
+        problem = self._checker.explain(data) if self._checker and not is_error else None
         if problem and not problem.startswith("too much to check"):
             problem = "it sent no structured content" if data is None else problem
             ctx.warn(f"The tool succeeded, but its result does not fit its output schema: {problem}")
-        if ctx.call_id in (originals := ctx.session.state.get(ORIGINALS, ())):
-            originals[ctx.call_id] = Original(blocks, data, result.is_error)
 
-        texts, images, blobs = _read_blocks(blocks)
+        texts, images, blobs = _read_blocks(result.get("content") or [])
         text = "\n".join(texts)
         if data is None:
             parts = [text, *blobs] if len(texts) > len(blobs) else blobs
@@ -143,11 +134,11 @@ class RemoteTool:
             elif beside:  # programs are written for the shape that its schema promises
                 if blobs:
                     ctx.metadata["blobs"] = blobs
-                if "_text" in beside and not result.is_error:
+                if "_text" in beside and not is_error:
                     said = clip(beside["_text"], *_LONGEST_ASIDE)
                     ctx.warn(f"Beside its value, the tool said: {said}\n{_HOW_TO_READ_IT}")
 
-        if result.is_error:
+        if is_error:
             error = ErrorInfo("tool_error", text or "The tool reported an error.")
             value = None if data is None else value
             return Reply(value, text="" if text else None, images=images, status=Status.FAILED, error=error)

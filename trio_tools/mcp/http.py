@@ -16,6 +16,7 @@ from mcp import MCPError, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
+from .login import Login
 from .transport import MAX_MESSAGE_BYTES, Wire
 
 logger = logging.getLogger("trio_tools.mcp")
@@ -27,6 +28,7 @@ _NO_SESSION = re.compile(
 )
 _PLAINLY_NO_SESSION = re.compile(rb"no valid session id|session not found", re.IGNORECASE)
 _EXPIRED = "its session has expired"
+UNAUTHORIZED = "Authorization failed"
 
 
 def check_endpoint(url: str, headers: Mapping[str, str]) -> None:
@@ -67,19 +69,28 @@ class _Client(httpx2.AsyncClient):
     on_refusal: Callable[[str], None] | None = None
     refusal: httpx2.Response | None = None  # of the last POST
     accepted = False  # any POST
+    advice = ""  # after a failure to authorize
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        if request.method != "POST":
-            return await super().send(request, **options)
         try:
             response = await super().send(request, **options)
+            self.advice = ""
+        except httpx2.RequestError:
+            raise
         except Exception as error:
-            if isinstance(error, httpx2.RequestError) or not self.accepted:
+            if isinstance(self.auth, Login):
+                self.advice = self.auth.advise(error)
+            elif self.accepted:
+                # Only the host reads why: an authorization server's answer may hold a token.
+                logger.warning("Authorization with an MCP server failed: %s: %s", type(error).__name__, error)
+                self.advice = (
+                    f"Authorization failed ({type(error).__name__}). The user may have to sign in again."
+                )
+            else:
                 raise
-            # Only the host reads why: an authorization server's answer may hold a token.
-            logger.warning("Authorization with an MCP server failed: %s: %s", type(error).__name__, error)
-            message = f"Authorization failed ({type(error).__name__}). The user may have to sign in again."
-            response = _error_response(401, request, types.INTERNAL_ERROR, message)
+            response = _error_response(401, request, types.INTERNAL_ERROR, UNAUTHORIZED)
+        if request.method != "POST":
+            return response
         self.refusal = response if response.is_error else None
         self.accepted |= response.is_success
         if response.is_error and self.on_refusal is not None:
@@ -101,7 +112,7 @@ class HttpTransport:
         self.secrets = [*urlsplit(url)[1:], *headers.values()]
 
     @asynccontextmanager
-    async def open(self, lost: Callable[[str], None]) -> AsyncIterator[Wire]:
+    async def open(self, lost: Callable[[str], None], inherited: object) -> AsyncIterator[Wire]:
         # No timeouts and no pool limit: each call has its own deadline, and the runtime limits calls.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
         client = self._client = _Client(
@@ -126,8 +137,11 @@ class HttpTransport:
         )
 
     def clues(self, *, private: bool) -> str:
-        refusal = self._client and self._client.refusal
-        return f"Its last HTTP status was {refusal.status_code} {refusal.reason_phrase}." if refusal else ""
+        if self._client is None:
+            return ""
+        refusal = self._client.refusal
+        status = f"Its last HTTP status was {refusal.status_code} {refusal.reason_phrase}." if refusal else ""
+        return f"{status} {self._client.advice}".strip()
 
     def _open_streams(self, client: httpx2.AsyncClient) -> AbstractAsyncContextManager[Any]:
         opener: Callable[..., AbstractAsyncContextManager[Any]]

@@ -12,17 +12,18 @@ _Rule = tuple[str, str]  # a pattern of `server_tool` names, and "allow", "ask" 
 
 
 def read_permissions(document: dict[str, Any]) -> Callable[[str], str]:
-    """The strictest verdict of `tools`, `permission` and version 2's `permissions` on a `server.tool`."""
-    lists = [_read_rules(key, document.get(key)) for key in ("tools", "permission", "permissions")]
+    """The verdict on a `server.tool`. As in opencode, the last rule that matches wins."""
+    tools, permission, version_2 = (
+        _read_rules(key, document.get(key)) for key in ("tools", "permission", "permissions")
+    )
+    # A pattern that is in both keeps its place in `tools`, and takes its effect from `permission`.
+    rules = [*dict(tools + permission).items(), *version_2]
 
-    def permission(name: str) -> str:
-        matches = (
-            [effect for pattern, effect in rules if name_matches(safe_name(name), pattern)] for rules in lists
-        )
-        verdicts = {each[-1] for each in matches if each}  # in each list, the last rule that matches wins
-        return "deny" if "deny" in verdicts else "ask" if "ask" in verdicts else "allow"
+    def verdict(name: str) -> str:
+        matches = [effect for pattern, effect in rules if name_matches(safe_name(name), pattern)]
+        return matches[-1] if matches else "allow"
 
-    return permission
+    return verdict
 
 
 def _read_rules(key: str, setting: object) -> list[_Rule]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -17,8 +19,10 @@ from typing_extensions import TypedDict, Unpack
 from ..processes import check_environment
 from ..settings import check_seconds
 from ..tools import ToolList
-from .connection import Patience
+from .connection import ConnectionOptions
+from .downstream import Downstream
 from .http import HttpTransport, check_endpoint
+from .login import Login
 from .stdio import StdioTransport
 from .supervisor import Settings, Supervisor, open_supervisor, settled
 from .transport import Transport
@@ -55,6 +59,7 @@ class McpServer:
     """
 
     _wait_on_entry = math.inf  # seconds, after which it goes on starting in the background
+    _login: Login | None = None
 
     def __init__(
         self,
@@ -73,7 +78,9 @@ class McpServer:
         self._settings = Settings(
             name,
             ways,
-            Patience(_seconds("startup_timeout", startup_timeout), _seconds("probe_timeout", probe_timeout)),
+            ConnectionOptions(
+                _seconds("startup_timeout", startup_timeout), _seconds("probe_timeout", probe_timeout)
+            ),
             _strings("include", include),
             _strings("exclude", exclude),
             check_seconds("timeout", timeout),
@@ -117,9 +124,11 @@ class McpServer:
         headers = dict(headers or {})
         check_endpoint(url, headers)
         transport = partial(HttpTransport, url, headers, auth)
-        return cls(
-            name, [partial(transport, sse=each) for each in ([True] if sse else [False, True])], **options
-        )
+        ways = [partial(transport, sse=each) for each in ([True] if sse else [False, True])]
+        server = cls(name, ways, **options)
+        if isinstance(auth, Login):
+            server._login = auth
+        return server
 
     @property
     def name(self) -> str:
@@ -156,6 +165,14 @@ class McpServer:
             await supervisor.connect()
         return self.state == "ready"
 
+    def _behind_gateway(self, downstream: Downstream, wait: float) -> McpServer:
+        """A copy that serves this client. It shares the state of the original."""
+        server = copy.copy(self)
+        connection = replace(self._settings.connection, downstream=downstream)
+        server._settings = replace(self._settings, connection=connection)
+        server._wait_on_entry = wait
+        return server
+
     @property
     def _latest(self) -> Supervisor | None:
         return next((supervisor for _, supervisor in reversed(self._entries.values())), None)
@@ -185,13 +202,9 @@ class MisconfiguredServer(McpServer):
     """Stands for an entry of a settings file that is not understood. It never starts."""
 
     def __init__(self, name: str, problem: str) -> None:
-        self._name = name
+        self._settings = Settings(name, [], ConnectionOptions(0, 0), [], [], None, None)
         self._problem = problem
         self._entries = {}
-
-    @property
-    def name(self) -> str:
-        return self._name
 
     @property
     def state(self) -> Literal["failed"]:

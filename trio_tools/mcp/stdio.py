@@ -1,4 +1,4 @@
-"""Local servers: a process tree, and one JSON message a line.
+"""One JSON message a line: to a local server's process tree, and to the gateway's client.
 
 The SDK's own stdio transport does not notice a server's death while a child holds its
 stdout, and leaves the server running if the host is killed.
@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import subprocess
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -18,15 +19,16 @@ import trio
 from mcp import types
 from mcp.shared.message import SessionMessage
 
-from ..processes import ProcessTree, describe_exit, open_process_tree
-from ..scopes import real_time
-from .transport import MAX_MESSAGE_BYTES, Wire
+from ..processes import INHERITED_VARIABLES, ProcessTree, describe_exit, open_process_tree
+from ..scopes import open_plain_nursery, real_time
+from .transport import MAX_MESSAGE_BYTES, Json, Outbox, Wire
 
 logger = logging.getLogger("trio_tools.mcp")
 
 _STDERR_TAIL = 2000
 _DRAIN = 0.25  # seconds to read what a dead server wrote, when a child keeps its pipes open
 _EXIT_AFTER_HANG_UP = 1.0
+_READ_AHEAD = 16  # messages
 _NUDGE_INTERVAL = 1.0
 _NUDGE = b'{"jsonrpc":"2.0","method":"notifications/trio_tools/waiting"}\n'
 
@@ -43,7 +45,8 @@ class StdioTransport:
         self.handshake_first = handshake_first
         self._has_spoken = self._has_complied = False
         self._name = name
-        self._open_tree = partial(open_process_tree, command, env=env, cwd=cwd, stdin=subprocess.PIPE)
+        self._env = env
+        self._open_tree = partial(open_process_tree, command, cwd=cwd, stdin=subprocess.PIPE)
         self.secrets = [*command[1:], *filter(None, env.values())]
         self._stderr = b""
         self._leaving = trio.Event()
@@ -51,9 +54,10 @@ class StdioTransport:
         self._stderr_ended = trio.Event()
 
     @asynccontextmanager
-    async def open(self, lost: Callable[[str], None]) -> AsyncIterator[Wire]:
+    async def open(self, lost: Callable[[str], None], inherited: Mapping[str, str]) -> AsyncIterator[Wire]:
+        self.secrets += [value for name, value in inherited.items() if name not in INHERITED_VARIABLES]
         inbox, incoming = trio.open_memory_channel[SessionMessage](0)
-        async with self._open_tree() as tree:
+        async with self._open_tree(env={**inherited, **self._env}) as tree:
             try:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._read_stdout, tree, inbox, lost)
@@ -133,6 +137,70 @@ class StdioTransport:
                 await self._stdout_ended.wait()
                 await self._stderr_ended.wait()
         lost("closed its stdin or stdout" if tree.returncode is None else describe_exit(tree.returncode))
+
+
+@asynccontextmanager
+async def open_client_wire(stdin: int, stdout: int, outbox: Outbox) -> AsyncIterator[tuple[Json, Wire]]:
+    """Wait for the client's first request, and give its parameters too."""
+    inbox, incoming = trio.open_memory_channel[SessionMessage](_READ_AHEAD)
+    openings: list[Json] = []
+    opened = trio.Event()
+
+    async def receive(line: bytearray) -> None:
+        message = parse(line)
+        if isinstance(message, types.JSONRPCRequest) and not openings:
+            openings.append(message.params or {})
+            opened.set()
+        if message is not None and openings:
+            await outbox.wait_for_room()  # a client that does not read is not read either
+            await inbox.send(SessionMessage(message))
+
+    async def read() -> None:
+        with inbox, suppress(trio.BrokenResourceError):
+            if not await read_lines(reading, receive):
+                logger.error("The client sent a message that is too large.")
+        openings.append({})
+        opened.set()
+
+    async def send(item: SessionMessage) -> None:
+        await writing.send_all(encode(item))
+
+    # The SDK's own streams hop through a thread for each line, and take over the standard descriptors.
+    async with (
+        _Pipe(os.dup(stdin)) as reading,
+        _Pipe(os.dup(stdout)) as writing,
+        open_plain_nursery() as nursery,
+    ):
+        nursery.start_soon(read)
+        await opened.wait()
+        yield openings[0], Wire(incoming, send)
+        nursery.cancel_scope.cancel()
+
+
+if sys.platform == "win32":
+
+    class _Pipe(trio.abc.Stream):
+        """Windows cannot wait on a pipe that it was handed, except in a thread."""
+
+        def __init__(self, descriptor: int) -> None:
+            self._file = open(descriptor, "rb+", buffering=0)  # noqa: SIM115
+
+        async def receive_some(self, max_bytes: int | None = None) -> bytes:
+            return await trio.to_thread.run_sync(self._file.read, max_bytes or 2**16, abandon_on_cancel=True)
+
+        async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+            try:
+                await trio.to_thread.run_sync(self._file.write, data, abandon_on_cancel=True)
+            except OSError as error:
+                raise trio.BrokenResourceError from error
+
+        async def wait_send_all_might_not_block(self) -> None:
+            await trio.lowlevel.checkpoint()
+
+        async def aclose(self) -> None:
+            await trio.lowlevel.checkpoint()  # closing would wait for a thread that still reads
+else:
+    _Pipe = trio.lowlevel.FdStream
 
 
 async def read_lines(stream: trio.abc.ReceiveStream, receive: Callable[[bytearray], Awaitable[None]]) -> bool:

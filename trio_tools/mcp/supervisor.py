@@ -8,6 +8,7 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import mcp
@@ -18,10 +19,11 @@ from ..results import Denied, ToolError
 from ..runtime import Context
 from ..scopes import open_plain_nursery
 from ..tools import Tool, ToolList, name_matches
-from .connection import FAREWELL, Connection, Patience, backoff, describe
-from .content import RemoteTool, is_for_a_model, safe_name
-from .http import is_expiry
-from .transport import Transport
+from .connection import GRACE, Connection, ConnectionOptions, backoff, describe
+from .content import RemoteTool, is_for_a_model
+from .downstream import Downstream, exchange_of
+from .http import UNAUTHORIZED, is_expiry
+from .transport import Json, Transport
 
 logger = logging.getLogger("trio_tools.mcp")
 
@@ -30,6 +32,7 @@ _SDK_HTTP_ERROR = "Server returned an error response"
 _SHORTEST_SECRET = 8
 _PART_OF_SETTING = re.compile(r"""[^\s=:@/&,"']+""")
 _FIRST_RETRY = 1.0
+_NEEDS_A_PERSON = "anthropic/requiresUserInteraction"
 # SDK 2.3 cannot tell a lost connection from a server's own use of the same error code.
 _ConnectionClosed: type[MCPError] = getattr(mcp, "ConnectionClosedError", MCPError)
 
@@ -38,13 +41,14 @@ _ConnectionClosed: type[MCPError] = getattr(mcp, "ConnectionClosedError", MCPErr
 class Settings:
     name: str
     ways: Sequence[Callable[[], Transport]]  # to reach it, newest first
-    patience: Patience
+    connection: ConnectionOptions
     include: Sequence[str]
     exclude: Sequence[str]
     timeout: float | None
     stall_after: float | None
     permission: Callable[[str], str] = lambda name: "allow"  # a settings file's, for `server.tool`
     host_asks: bool = False
+    always_load: bool = False  # Claude Code's setting, which a tool can also state for itself
 
     def offers(self, tool: str) -> bool:
         included = any(name_matches(tool, pattern) for pattern in self.include)
@@ -79,11 +83,13 @@ class Supervisor:
 
     def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
         self.tools = ToolList()
+        self.capabilities = types.ServerCapabilities()
         self._settings = settings
         self._nursery = nursery
-        self._known: dict[str, tuple[types.Tool, Tool | None]] = {}
+        self._known: dict[str, tuple[Json, Tool | None]] = {}
+        self._subscribed: set[str] = set()
         self._closed = False
-        self._has_started = False
+        self.has_started = False
         self._failures = 0
         self._retry_at = trio.current_time()
         self._last_failed: Connection | None = None
@@ -107,10 +113,10 @@ class Supervisor:
         await settled(self.current)
         # No ceiling: most such servers are misconfigured, and some open a browser with each start.
         delay = _FIRST_RETRY
-        while not self._has_started:
+        while not self.has_started:
             await trio.sleep(delay)
             delay *= 2
-            if not self._has_started:
+            if not self.has_started:
                 await self.connect()
 
     async def connect(self) -> Connection:
@@ -127,18 +133,26 @@ class Supervisor:
 
     def close(self) -> None:
         self._closed = True
-        self.current.end("was closed", farewell=FAREWELL if self.current.started else 0)
+        self.current.end("was closed", grace=GRACE if self.current.started else 0)
 
-    def _report(self, connection: Connection, ctx: Context[Any] | None, what: str | None = None) -> str:
-        """What went wrong, for the host or else for a call's model: a dying server often prints secrets."""
+    def explain(self, *, show_errors: bool) -> str | None:
+        """`failure`, for a model."""
+        if self._last_failed is None or self.failure is None:
+            return None
+        return self._report(self._last_failed, show_errors)
+
+    def _report(self, connection: Connection, show_errors: bool | None, what: str | None = None) -> str:
+        """What went wrong, for a model or, given `None`, the host: a dying server often prints secrets."""
         summary = f"{what or connection.reason}".rstrip(".")
-        details = f"{summary}. {connection.transport.clues(private=ctx is None or ctx.show_errors)}".rstrip()
-        secrets = () if ctx is None else connection.transport.secrets
+        details = f"{summary}. {connection.transport.clues(private=show_errors is not False)}".rstrip()
+        secrets = () if show_errors is None else connection.transport.secrets
         return f"MCP server {self._settings.name!r} {_mask(details, secrets)}"
 
     def _launch(self, previous: Connection | None) -> Connection:
         transport = self._settings.ways[self._way]()
-        connection = Connection(transport, self._settings.patience, self._offer, self._ended)
+        connection = Connection(
+            transport, self._settings.connection, self._subscribed, self._offer, self._ended
+        )
         self._nursery.start_soon(self._run, connection, previous)
         return connection
 
@@ -151,120 +165,150 @@ class Supervisor:
 
     def _ended(self, connection: Connection) -> None:
         report = self._report(connection, None)
-        can_fall_back = not (self._closed or self._has_started) and self._way + 1 < len(self._settings.ways)
+        can_fall_back = not (self._closed or self.has_started) and self._way + 1 < len(self._settings.ways)
         if can_fall_back and connection.transport.may_be_older:
             self._way, self._first_report = self._way + 1, report
             self.current = connection.fallback = self._launch(connection)
             return
-        if not self._has_started:
+        if not self.has_started:
             if self._way and report != self._first_report:
                 report = f"{self._first_report}\nTried again as an older server: {report}"
             self._way = 0
+        is_news = report != self.failure
         self._last_failed, self._failure = connection, report
         if not self._closed:
             self._failures = 1 if connection.answered else self._failures + 1
             self._retry_at = trio.current_time() + backoff(self._failures)
-            logger.warning("%s", report)
+            if is_news:
+                logger.warning("%s", report)
 
-    async def _offer(self, listing: list[types.Tool]) -> None:
-        if not self._has_started:
-            for pattern in self._settings.unmatched([listed.name for listed in listing]):
+    async def _offer(self, listing: list[Json]) -> None:
+        if not self.has_started:
+            for pattern in self._settings.unmatched([listed["name"] for listed in listing]):
                 logger.warning("MCP server %r has no tool like %r", self._settings.name, pattern)
         # Unchanged tools stay the same objects, so that what was derived from them stays valid.
-        known: dict[str, tuple[types.Tool, Tool | None]] = {}
+        known: dict[str, tuple[Json, Tool | None]] = {}
         for listed in listing:
-            if listed.name not in known and self._settings.offers(listed.name) and is_for_a_model(listed):
-                before, tool = self._known.get(listed.name, (None, None))
+            name = listed["name"]
+            if name not in known and self._settings.offers(name) and is_for_a_model(listed):
+                before, tool = self._known.get(name, (None, None))
                 if listed != before:
-                    tool = self._try_tool(listed)
+                    try:
+                        tool = self._make_tool(listed)
+                    except (TypeError, ValueError, RecursionError) as error:
+                        logger.warning("MCP server %r: left out %r: %s", self._settings.name, name, error)
+                        tool = None
                     await trio.lowlevel.checkpoint()  # reading a large schema takes milliseconds
-                known[listed.name] = listed, tool
-        self._known, self._has_started = known, True
+                known[name] = listed, tool
+        self._known = known
+        self.capabilities = self.current.capabilities
+        downstream = self._settings.connection.downstream
+        if downstream is not None and not self.has_started:  # it may have joined late
+            for name in ("prompts", "resources"):
+                if getattr(self.capabilities, name):
+                    downstream.announce(f"notifications/{name}/list_changed")
+        self.has_started = True
         tools = [tool for _, tool in known.values() if tool is not None]
         if tools != list(self.tools):
             self.tools.replace(tools)
 
-    def _try_tool(self, listed: types.Tool) -> Tool | None:
-        try:
-            return self._make_tool(listed)
-        except (TypeError, ValueError, RecursionError) as error:
-            logger.warning("MCP server %r: left out %r: %s", self._settings.name, listed.name, error)
-            return None
+    def _make_tool(self, listed: Json) -> Tool:
+        name = f"{self._settings.name}.{listed['name']}"
+        meta = dict(listed.get("_meta") or {})
+        if self._settings.always_load:
+            listed = {**listed, "_meta": {**meta, "anthropic/alwaysLoad": True}}
+        has_rule = self._settings.permission(name) == "ask"
+        needs_a_person = meta.get(_NEEDS_A_PERSON) is True
 
-    def _make_tool(self, listed: types.Tool) -> Tool:
-        name = f"{self._settings.name}.{listed.name}"
-        needs_approval = self._settings.permission(name) == "ask"
-        handler = RemoteTool(
-            listed, self._refuse if needs_approval and not self._settings.host_asks else self._call
-        )
-        hints = listed.annotations.model_dump(by_alias=True, exclude_none=True) if listed.annotations else {}
-        metadata = {"server": self._settings.name, "title": listed.title, "annotations": hints}
+        async def send(params: Json, ctx: Context[Any]) -> Json:
+            params = _as_json(params)
+            # A client that calls the tool itself has seen the server's mark, but not the file's rule.
+            if (has_rule or (needs_a_person and not exchange_of(ctx))) and not self._settings.host_asks:
+                await _get_approval(name, params["arguments"], ctx)
+            return await self.request("tools/call", params, ctx)
+
+        handler = RemoteTool(listed, send)
+        hints = listed.get("annotations") or {}
+        metadata = {"server": self._settings.name, "title": listed.get("title"), "annotations": hints}
+        if meta:
+            metadata["_meta"] = meta
+        if has_rule or needs_a_person:
+            metadata["ask"] = True
         return Tool.from_schema(
             handler,
             name=name,
-            description=listed.description or listed.title or "",
+            description=listed.get("description") or listed.get("title") or "",
             input_schema=handler.input_schema,
             output_schema=handler.value_schema,
-            metadata={**metadata, "ask": True} if needs_approval else metadata,
+            metadata=metadata,
             timeout=self._settings.timeout,
             stall_after=self._settings.stall_after,
         )
-
-    async def _refuse(self, name: str, arguments: dict[str, Any], ctx: Context[Any]) -> types.CallToolResult:
-        rule = safe_name(f"{self._settings.name}.{name}")
-        with ctx.waiting_for("approval"):
-            raise Denied(
-                f'The settings file says "ask" for {rule}, and nobody can be asked here. '
-                'The user can change that rule to "allow", and have their client ask instead.'
-            )
 
     async def _connect_for(self, ctx: Context[Any]) -> Connection:
         with ctx.waiting_for(f"MCP server {self._settings.name!r}, so it was never sent"), ctx.busy():
             connection = await self.connect()
             if connection.reason is not None:
-                message = f"The call was never sent. {self._report(connection, ctx)}"
+                message = f"The call was never sent. {self._report(connection, ctx.show_errors)}"
                 raise ToolError(message, kind="mcp_unavailable")
         return connection
 
-    async def _call(
-        self, name: str, arguments: dict[str, Any], ctx: Context[Any], *, resend: bool = True
-    ) -> types.CallToolResult:
-        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
-            ctx.progress(progress, total, message)
-
-        _check_sendable(arguments)
+    async def request(self, method: str, params: Json, ctx: Context[Any], *, resend: bool = True) -> Json:
+        """The server's result. Any failure is a `ToolError`."""
+        exchange = exchange_of(ctx)
+        if exchange is not None:
+            params = {**params, "_meta": exchange.request.params.get("_meta", {})}
         connection = self.current if self.current.ready else await self._connect_for(ctx)
-        if self._last_called not in (None, connection):
+        if method == "tools/call" and self._last_called not in (None, connection):
             ctx.warn(
                 f"MCP server {self._settings.name!r} was started anew, so any state it held may be gone."
             )
-        self._last_called = connection
+        if method == "tools/call":
+            self._last_called = connection
         try:
             with ctx.real_time():
-                return await connection.call(name, arguments, on_progress)
+                result = await connection.request(method, params, ctx)
         except trio.Cancelled:
             ctx.note("The MCP server was told to cancel the call, but may still carry it out.")
             raise
         except MCPError as error:
-            if not (resend and is_expiry(error)):
-                raise self._explain(connection, error, ctx) from error
+            if resend and is_expiry(error):  # it never ran
+                return await self.request(method, params, ctx, resend=False)
+            raise self._explain(connection, error, ctx) from error
         except (RuntimeError, ValueError) as error:  # the SDK's checks of a result
             message = f"The tool ran, but MCP server {self._settings.name!r} sent an invalid result: {error}"
             raise ToolError(message, kind="mcp_error") from error
-        return await self._call(name, arguments, ctx, resend=False)  # it never ran
+        if exchange is not None:
+            exchange.reply = result
+        return result
 
     def _explain(self, connection: Connection, error: MCPError, ctx: Context[Any]) -> ToolError:
         if connection.reason is not None:
-            return ToolError(f"{self._report(connection, ctx)}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
+            return ToolError(
+                f"{self._report(connection, ctx.show_errors)}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected"
+            )
         if isinstance(error, _ConnectionClosed) and error.code == types.CONNECTION_CLOSED:
-            lost = self._report(connection, ctx, f"gave no result: {describe(error)}")
+            lost = self._report(connection, ctx.show_errors, f"gave no result: {describe(error)}")
             return ToolError(f"{lost}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
-        if error.message == _SDK_HTTP_ERROR:
-            return ToolError(self._report(connection, ctx, "answered with an error"), kind="mcp_error")
+        if error.message in (_SDK_HTTP_ERROR, UNAUTHORIZED):
+            return ToolError(
+                self._report(connection, ctx.show_errors, "answered with an error"), kind="mcp_error"
+            )
+        if exchange := exchange_of(ctx):
+            exchange.reply = error
         message = f"MCP error {error.code}: {describe(error)}"
         if error.data:
             message += f" {json.dumps(error.data)}"
         return ToolError(message, kind="mcp_error")
+
+
+async def _get_approval(name: str, arguments: Json, ctx: Context[Any]) -> None:
+    downstream: Downstream | None = ctx.session.state.get(Downstream)
+    with ctx.waiting_for("approval"):
+        if downstream is not None and downstream.capabilities.elicitation is None:
+            raise Denied(f"{name} needs the user's approval, and this MCP client cannot ask for it.")
+        if await ctx.ask(f"Allow {name} with {json.dumps(arguments, ensure_ascii=False)}?") is not True:
+            raise Denied(f"The user did not approve this call of {name}.")
 
 
 def _mask(text: str, secrets: Iterable[str]) -> str:
@@ -275,9 +319,16 @@ def _mask(text: str, secrets: Iterable[str]) -> str:
     return text
 
 
-def _check_sendable(arguments: dict[str, Any]) -> None:
+def _as_json(params: Json) -> Json:
     """Fail this call now, rather than the connection that all calls share."""
+
+    def as_number(value: object) -> float:
+        if not isinstance(value, Decimal):
+            raise TypeError(f"JSON has no {type(value).__name__}")
+        return int(value) if value.as_tuple().exponent == 0 else float(value)
+
     try:
-        json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
+        text = json.dumps(params, ensure_ascii=False, allow_nan=False, default=as_number)
+        return dict(json.loads(text.encode()))
     except (TypeError, ValueError) as error:
         raise ToolError(f"The arguments cannot be sent as JSON: {error}", kind="invalid_input") from error

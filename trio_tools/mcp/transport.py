@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 import trio
 from mcp.shared.message import SessionMessage
-from mcp.types import JSONRPCNotification, JSONRPCRequest, JSONRPCResponse
+from mcp.types import JSONRPCMessage, JSONRPCNotification, JSONRPCRequest
 from typing_extensions import Self
 
-from .content import mend
-
 MAX_MESSAGE_BYTES = 64 * 2**20
+_FULL, _FLOODED = 32, 1_000  # unsent messages
 
+Json = dict[str, Any]
 Send = Callable[[SessionMessage], Awaitable[None]]
 
 
@@ -36,8 +36,10 @@ class Transport(Protocol):
     def may_be_older(self) -> bool:
         """Whether a failure to start looks like that of a server which wants an older way."""
 
-    def open(self, lost: Callable[[str], None]) -> AbstractAsyncContextManager[Wire]:
-        """Reach the server, and call `lost` with the reason if it goes away."""
+    def open(
+        self, lost: Callable[[str], None], inherited: Mapping[str, str]
+    ) -> AbstractAsyncContextManager[Wire]:
+        """Reach the server, and call `lost` with the reason if it goes away. A process gets `inherited`."""
 
     def clues(self, *, private: bool) -> str:
         """What the server gave away that may explain a failure. What is `private` may hold any secret."""
@@ -48,18 +50,17 @@ class Transport(Protocol):
 
 
 class Inbox(trio.abc.ReceiveChannel["SessionMessage | Exception"]):
-    """The SDK's read stream, with each result mended before the SDK checks it."""
+    """The SDK's read stream. `inspect` sees each message first, and says whether the SDK gets it."""
 
-    def __init__(self, incoming: Any) -> None:
-        self._incoming = incoming
+    def __init__(self, incoming: Any, inspect: Callable[[JSONRPCMessage], bool]) -> None:
+        self._incoming: trio.abc.ReceiveChannel[SessionMessage | Exception] = incoming
+        self._inspect = inspect
 
     async def receive(self) -> SessionMessage | Exception:
-        item: SessionMessage | Exception | None = await anext(self._incoming, None)
-        if item is None:
-            raise trio.EndOfChannel
-        if isinstance(item, SessionMessage) and isinstance(item.message, JSONRPCResponse):
-            mend(item.message.result)
-        return item
+        async for item in self._incoming:
+            if isinstance(item, Exception) or self._inspect(item.message):
+                return item
+        raise trio.EndOfChannel
 
     async def aclose(self) -> None:
         await self._incoming.aclose()
@@ -76,15 +77,21 @@ class Outbox:
         self._on_close = on_close
         self._waiting: OrderedDict[object, SessionMessage] = OrderedDict()
         self._filled = trio.Event()
+        self._emptied = trio.Event()
 
     @property
-    def backlog(self) -> int:
-        return len(self._waiting)
+    def is_flooded(self) -> bool:
+        return len(self._waiting) > _FLOODED
+
+    async def wait_for_room(self) -> None:
+        while len(self._waiting) > _FULL:
+            await self._emptied.wait()
 
     async def send(self, item: SessionMessage, /) -> None:
         self.put(item)
 
-    def put(self, item: SessionMessage) -> None:
+    def put(self, item: SessionMessage, key: str | None = None) -> None:
+        """It replaces an unsent message with the same `key`."""
         match item.message:
             case JSONRPCRequest(id=request_id):
                 self._waiting[request_id] = item
@@ -94,13 +101,15 @@ class Outbox:
                 # Withdrawn, so that a server that wakes up does not run a call that has timed out.
                 del self._waiting[request_id]
             case _:
-                self._waiting[object()] = item
+                self._waiting[key or object()] = item
         self._filled.set()
 
     async def deliver(self, send: Send) -> NoReturn:
         while True:
             while self._waiting:
                 await send(self._waiting.popitem(last=False)[1])
+            self._emptied.set()
+            self._emptied = trio.Event()
             self._filled = trio.Event()
             await self._filled.wait()
 
