@@ -39,7 +39,8 @@ import pytest
 import sqlalchemy
 from dateutil.tz import tzutc
 
-from tests.journal.helpers import ROOT, journalled, stored_calls
+from tests.journal.helpers import journalled, stored_calls
+from tests.support.processes import ROOT
 from trio_tools import CodeMode, Reply, Result, Status, tool
 from trio_tools.codemode.cpython.worker.values import encode
 from trio_tools.results import TextLimit, as_data, clip, render_value, restore_bytes
@@ -112,6 +113,7 @@ def random_value(rng, depth):
     return (lambda: wrap(map(lambda make: make(), makers))), data  # noqa: C417
 
 
+@pytest.mark.slow
 @needs_sandbox
 async def test_random_values_read_the_same_everywhere(tmp_path):
     rng = random.Random(11)
@@ -441,6 +443,7 @@ def test_a_programs_own_values_become_the_same_rows():
         assert json.loads(encode(make(), "It")) == data
 
 
+@pytest.mark.slow
 @needs_sandbox
 async def test_a_programs_results_are_bounded_in_total():
     text = "x" * 5_000_000
@@ -539,6 +542,10 @@ ODD = [
     ({"a": math.inf}, {"a": math.inf}),
     ({"$bytes": 1, b"k": 2, (1, 2): 3, 4: 4}, {"$bytes": 1, "k": 2, "1,2": 3, "4": 4}),
     ({"$bytes": "9.5", "as": "decimal"}, {"$bytes": "9.5", "as": "decimal"}),
+    (
+        [math.inf, (0.5,) * 600 + (-math.inf, "\ud800", b"x"), {"a": [[1] * 1100, []]}],
+        [math.inf, [0.5] * 600 + [-math.inf, "\ud800", b"x"], {"a": [[1] * 1100, []]}],
+    ),
     (MultiDict(a=[1, 2]), {"a": [1, 2]}),
     (np.ones((1, 2)).view(np.matrix), [[1, 1]]),
     (np.zeros(0), []),

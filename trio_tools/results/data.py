@@ -22,7 +22,8 @@ from .writing import UnreadError, Writer, dump, safe_repr
 _NOT_DATA = (ValueError, TypeError, OverflowError, RecursionError, pydantic_core.PydanticSerializationError)
 # A quote inside a string is escaped, so these match nothing there.
 _BYTES = re.compile(rb'{"\$bytes":"([^"]*)"}')
-_NUMBER = re.compile(rb'{"\$bytes":("[^"]*"),"as":"(\w+)"}')
+_NUMBER = re.compile(rb'{"\$bytes":("[^"]*"),"as":"(?:decimal|complex)"}')
+_DURATION = re.compile(rb'{"\$bytes":"([^"]*)","as":"timedelta"}')
 _ESCAPED_KEY = re.compile(rb'(?<=[{,]")\$(?=\$+bytes":)')
 
 
@@ -56,7 +57,9 @@ class Data:
     def plain_json(self) -> bytes:
         """`json` for other software to read: decimals, complex numbers and durations are strings."""
         json = self.json
-        return _NUMBER.sub(_show_number, json) if _has_mark(json) else json
+        if not _has_mark(json):
+            return json
+        return _DURATION.sub(_show_duration, b"".join(_NUMBER.split(json)))
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -173,10 +176,8 @@ def _has_mark(json: bytes) -> bool:
     return b"$" in json and BYTES_MARK.encode() in json  # one character is far quicker to find
 
 
-def _show_number(spelled: re.Match[bytes]) -> bytes:
-    if spelled[2] == b"timedelta":
-        return pydantic_core.to_json(datetime.timedelta(seconds=float(spelled[1][1:-1])))
-    return spelled[1]
+def _show_duration(spelled: re.Match[bytes]) -> bytes:
+    return pydantic_core.to_json(datetime.timedelta(seconds=float(spelled[1])))
 
 
 def _show_bytes(spelled: re.Match[bytes]) -> bytes:

@@ -80,9 +80,7 @@ class Reader:
         for item in iterator:
             if len(items) == _MAX_ITEMS:
                 raise unusable(f"it holds an iterator of over {_MAX_ITEMS:,} items")
-            if type(item) in (dict, list):
-                item = item.copy()  # it may be refilled for the next turn
-            items.append(self.read(item))
+            items.append(self._read_item(item))
             self._budget.spend(ITEM_SIZE)
             self._budget.check_cancelled()
         # One that is met again stands for what it gave before, unless it is a cursor with a new query.
@@ -90,6 +88,15 @@ class Reader:
             return self._items[id(iterator)][1]
         self._items[id(iterator)] = iterator, items
         return items
+
+    def _read_item(self, item: Any) -> object:
+        """A dict or a list is copied, since the iterator may refill it for its next turn."""
+        if type(item) is dict:
+            self._budget.size += ITEM_SIZE * len(item)
+            row = item.copy()
+            row.update(self._changes(row.items()))
+            return row
+        return self.read(item.copy() if type(item) is list else item)
 
 
 def _with_items(collection: Any, changes: dict[int, object]) -> object:

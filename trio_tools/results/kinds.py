@@ -79,8 +79,11 @@ def fields_of(record: Any) -> dict[str, Any]:
     kind: Any = type(record)
     if kind is SimpleNamespace:
         return dict(vars(record))
-    fields = {name: getattr(record, name, None) for name in _field_names(kind)}
-    fields.update(getattr(record, "__pydantic_extra__", None) or ())
+    fields = {}
+    for name in _field_names(kind):
+        fields[name] = getattr(record, name, None)
+    if extra := getattr(record, "__pydantic_extra__", None):
+        fields.update(extra)
     return fields
 
 

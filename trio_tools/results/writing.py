@@ -1,4 +1,4 @@
-"""Writing a value as JSON, in one pass of msgspec's encoder.
+"""Writing a value as JSON, with msgspec's encoder.
 
 No fast encoder can be given a value unseen. Each writes bytes, decimals or NaN as something else without
 asking, and none stops at a size. So `Writer` first looks at the types, and replaces what is not plain JSON.
@@ -34,7 +34,7 @@ _AS_THEY_ARE = frozenset({NoneType, bool, datetime.date, uuid.UUID})
 # msgspec may crash if another thread changes a list under it, so it must never call Python code.
 _BUILT_IN_ZONES = frozenset({NoneType, datetime.timezone, zoneinfo.ZoneInfo})
 _LONG_INTEGER = 2048  # bits. Past this, `str` may refuse it
-_BATCH = 1024  # items that stay in the processor's cache from one look to the next
+_BATCH = 512
 
 
 class UnreadError(Exception):
@@ -48,8 +48,12 @@ def dump(plain: object, *, is_finite: bool = True) -> bytes:
         except (ValueError, TypeError):
             pass
     # Only the standard library writes NaN, and the lone surrogates that a file's name may hold.
-    text = json.dumps(plain, default=msgspec.to_builtins, ensure_ascii=False, separators=(",", ":"))
+    text = json.dumps(plain, default=_as_builtins, ensure_ascii=False, separators=(",", ":"))
     return text.encode(errors="backslashreplace")
+
+
+def _as_builtins(value: object) -> object:
+    return json.loads(msgspec.json.encode(value))
 
 
 class Writer:
@@ -71,10 +75,6 @@ class Writer:
         return dump(plain, is_finite=self._is_finite)
 
     def _column(self, items: list[Any]) -> list[Any]:
-        if len(items) > _BATCH:
-            batches = [items[start : start + _BATCH] for start in range(0, len(items), _BATCH)]
-            written = list(map(self._column, batches))
-            return items if all(map(operator.is_, written, batches)) else _joined(written)
         kinds = set(map(type, items))
         if len(kinds) == 1:
             return self._alike(kinds.pop(), items)
@@ -111,13 +111,31 @@ class Writer:
         return [msgspec.Raw(pydantic_core.to_json(each)) for each in integers]
 
     def _lists(self, lists: list[Any]) -> list[Any]:
-        self._budget.spend(ITEM_SIZE * sum(map(len, lists)))
+        count = sum(map(len, lists))
+        self._budget.spend(ITEM_SIZE * count)
+        if count > _BATCH * len(lists):
+            return list(map(self._long_list, lists))
         items = _joined(lists)
         plain = self._column(items)
         if plain is items:
             return lists
         source = iter(plain)
         return [list(islice(source, len(each))) for each in lists]
+
+    def _long_list(self, items: list[Any]) -> msgspec.Raw:
+        """Each batch is written while it is in the processor's cache, and its copies are dropped at once."""
+        was_finite = self._is_finite
+        source = iter(items)
+        written = bytearray(b"[")
+        while batch := list(islice(source, _BATCH)):
+            self._is_finite = True
+            plain = self._column(batch)
+            written += dump(plain, is_finite=self._is_finite)[1:-1] + b","
+        self._is_finite = was_finite
+        if written.endswith(b","):
+            written.pop()
+        written += b"]"
+        return msgspec.Raw(written)
 
     def _dicts(self, dicts: list[Any]) -> list[Any]:
         count = sum(map(len, dicts))
