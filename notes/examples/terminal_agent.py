@@ -1,33 +1,37 @@
-"""A terminal agent: it asks before each shell command, shows calls live, and can be steered.
+"""A terminal agent: it asks before each call, shows calls live, and can be steered.
 
     python notes/examples/terminal_agent.py                    # no key: a script runs what you type
-    python notes/examples/terminal_agent.py --anthropic MODEL  # or --openai MODEL
+    python notes/examples/terminal_agent.py --anthropic MODEL  # or --openai MODEL, or --chat MODEL
 
-While it works, a line that you type reaches the model at its next step, and Esc interrupts it. Commands are
-confined: they may write only here and in temporary and cache folders. Where that is not possible, pass
---unconfined. The SDKs read their keys and base URLs from the environment. Needs a POSIX terminal.
+--openai uses the Responses API, and --chat uses Chat Completions, which most other servers speak. The SDKs
+read their keys and base URLs from the environment.
+
+While it works, a line that you type reaches the model at its next step, and Esc or Ctrl-C interrupts it.
+Commands are confined: they may write only here and in temporary and cache folders. Where that is not
+possible, pass --unconfined. Needs a POSIX terminal.
 """
 
 import argparse
 import logging
 import os
+import signal
 import sys
 import termios
 import tty
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import trio
-from exceptiongroup import catch
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from trio_tools import Call, Denied, Timeouts, open_runtime
-from trio_tools.agent import AnthropicModel, OpenAIResponsesModel, run_agent
+from trio_tools import AnswerError, Call, Denied, Timeouts, open_runtime
+from trio_tools.agent import AnthropicModel, OpenAIChatModel, OpenAIResponsesModel, run_agent
 from trio_tools.shell import Shell
 from trio_tools.testing import ScriptedModel
 
 STDIN, ESCAPE, BACKSPACE = 0, "\x1b", "\x7f"
+LINES_OF_A_FAILURE = 20
 console = Console(highlight=False)
 
 
@@ -52,17 +56,40 @@ def single_keys():
         termios.tcsetattr(STDIN, termios.TCSAFLUSH, settings)
 
 
+async def approve(call, ctx):
+    """Every call needs a yes, so that a tool that you add is covered too, unless it is let through here."""
+    if call.name == "shell_job" and call.arguments.get("input") is None:  # input can run anything
+        return
+    question = f"{call.name} {call.arguments}"
+    if call.name == "shell":
+        details = {key: value for key, value in call.arguments.items() if value and key != "command"}
+        question = f"$ {call.arguments['command']}  {details or ''}"
+    if not await ctx.ask(question):
+        raise Denied("The user said no.")
+
+
 class Screen:
     """Prints what has finished, above a live view of what has not."""
 
-    def __init__(self):
+    def __init__(self, runtime):
+        self.runtime = runtime
         self.streaming = ""
         self.running = {}
         self.last_line = {}
-        self.asking = trio.StrictFIFOLock()
-        self.question = None  # where the answer goes, while a question is on the screen
-        self.typed, self.typed_for = "", None
+        self.questions = {}  # by call; the first is on the screen
+        self.typed = ""
+        self.typed_for = None
         self.steering = []
+
+    @property
+    def question(self):
+        return next(iter(self.questions.values()), None)
+
+    def drop_question(self, key):
+        was_shown = self.question
+        self.questions.pop(key, None)
+        if self.question not in (None, was_shown):
+            console.print(shown(self.question.content, "yellow"))
 
     def on_text(self, text):
         self.streaming += text
@@ -75,6 +102,10 @@ class Screen:
     def on_event(self, event):
         if event.kind == "started":
             self.running[event.key] = event
+        elif event.kind == "asked":
+            self.questions[event.key] = event.question
+            if event.question is self.question:
+                console.print(shown(self.question.content, "yellow"))
         elif event.kind == "output" and event.text.strip():
             self.last_line[event.key] = event.text.strip().splitlines()[-1]
         elif event.kind == "finished":
@@ -82,6 +113,10 @@ class Screen:
             self.last_line.pop(event.key, None)
             result = event.result
             console.print(shown(f"{result.name}: {result.status}", "green" if result.ok else "red"))
+            if result.started and not result.ok:
+                lines = result.text.splitlines()
+                console.print(shown("\n".join(lines[-LINES_OF_A_FAILURE:]), "dim"))
+            self.drop_question(event.key)
 
     def view(self):
         lines = [shown(self.streaming[-1000:])] if self.streaming else []
@@ -97,23 +132,6 @@ class Screen:
                 live.update(self.view(), refresh=True)
                 await trio.sleep(0.1)
 
-    async def approve(self, call, ctx):
-        # Input to a job can run anything too.
-        if call.name != "shell" and call.arguments.get("input") is None:
-            return
-        with ctx.paused():  # a person's thinking time is not the command's
-            async with self.asking:
-                details = {key: value for key, value in call.arguments.items() if value and key != "command"}
-                console.print(
-                    shown(f"$ {call.arguments.get('command', call.name)}  {details or ''}", "yellow")
-                )
-                self.question, answers = trio.open_memory_channel(1)
-                try:
-                    if not await answers.receive():
-                        raise Denied("The user said no.")
-                finally:
-                    self.question = None
-
     async def steer(self, step):
         while self.steering:
             step.add(self.steering.pop(0))
@@ -123,10 +141,10 @@ class Screen:
             if keys == ESCAPE:
                 session.interrupt()
             elif not keys.startswith(ESCAPE):  # as an arrow key does
-                self.take_keys(keys)
+                await self.take_keys(keys)
         session.interrupt()  # the terminal has gone
 
-    def take_keys(self, keys):
+    async def take_keys(self, keys):
         if not self.typed:
             self.typed_for = self.question
         for key in keys:
@@ -134,17 +152,24 @@ class Screen:
         if keys.endswith("\n"):  # pasted lines stay one message
             line, self.typed = self.typed.strip(), ""
             if line:
-                self.take_line(line)
+                await self.take_line(line)
 
-    def take_line(self, line):
+    async def take_line(self, line):
         """Only a whole "y" or "yes", begun after the question appeared, approves. Other words also steer."""
         is_answer = self.question is not None and self.question is self.typed_for
-        if is_answer:
-            self.question.send_nowait(line.lower() in ("y", "yes"))
-            self.question = None
         if not (is_answer and line.lower() in ("y", "yes", "n", "no")):
             console.print(shown(f"You: {line}", "blue"))
             self.steering.append(line)
+        if is_answer:
+            key, question = next(iter(self.questions.items()))
+            self.drop_question(key)
+            with suppress(AnswerError):  # it has just expired
+                await self.runtime.answer(question.id, line.lower() in ("y", "yes"))
+
+
+async def interrupt_on_ctrl_c(signals, session):
+    async for _ in signals:
+        session.interrupt()
 
 
 async def take_turn(session, model, screen, prompt):
@@ -184,30 +209,37 @@ async def open_model(options):
 
         async with AsyncAnthropic() as client:
             yield AnthropicModel(client, options.anthropic)
-    elif options.openai:
+    elif options.openai or options.chat:
         from openai import AsyncOpenAI
 
         async with AsyncOpenAI() as client:
-            yield OpenAIResponsesModel(client, options.openai)
+            adapter = OpenAIChatModel if options.chat else OpenAIResponsesModel
+            yield adapter(client, options.chat or options.openai)
     else:
         console.print("No model was chosen, so a script will run what you type as a command.")
         yield ScriptedModel(run_what_was_typed)
 
 
+async def converse(session, model, screen):
+    console.print("Ctrl-D to leave.\n> ", end="")
+    while line := await read_input():
+        if prompt := line.strip():
+            await take_turn(session, model, screen, prompt)
+        while screen.steering:  # typed during the last reply, after which there was no step
+            await take_turn(session, model, screen, screen.steering.pop(0))
+        console.print("> ", end="")
+
+
 async def main(options):
-    screen = Screen()
-    async with (
-        open_model(options) as model,
-        open_runtime([Shell(confine=not options.unconfined)], timeouts=Timeouts(tool=120)) as runtime,
-        runtime.open_session(before=screen.approve, on_event=screen.on_event) as session,
-    ):
-        console.print("Ctrl-D to leave.\n> ", end="")
-        while line := await read_input():
-            if prompt := line.strip():
-                await take_turn(session, model, screen, prompt)
-            while screen.steering:  # typed during the last reply, after which there was no step
-                await take_turn(session, model, screen, screen.steering.pop(0))
-            console.print("> ", end="")
+    tools = [Shell(confine=not options.unconfined)]
+    async with open_model(options) as model, open_runtime(tools, timeouts=Timeouts(tool=120)) as runtime:
+        screen = Screen(runtime)
+        async with runtime.open_session(before=approve, on_event=screen.on_event) as session:
+            with trio.open_signal_receiver(signal.SIGINT) as signals:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(interrupt_on_ctrl_c, signals, session)
+                    await converse(session, model, screen)
+                    nursery.cancel_scope.cancel()
 
 
 if __name__ == "__main__":
@@ -215,10 +247,10 @@ if __name__ == "__main__":
     provider = parser.add_mutually_exclusive_group()
     provider.add_argument("--anthropic", metavar="MODEL")
     provider.add_argument("--openai", metavar="MODEL")
+    provider.add_argument("--chat", metavar="MODEL")
     parser.add_argument("--unconfined", action="store_true")
     arguments = parser.parse_args()
     if not os.isatty(STDIN):
         sys.exit("This example needs a terminal, to ask before it runs a command.")
     logging.getLogger("trio_tools.agent").addHandler(logging.NullHandler())  # the screen shows its errors
-    with catch({KeyboardInterrupt: lambda group: sys.exit(130)}):
-        trio.run(main, arguments)
+    trio.run(main, arguments)

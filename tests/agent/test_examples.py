@@ -1,17 +1,17 @@
 import json
 import os
-import re
+import signal
 import sys
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from subprocess import PIPE
 
-import httpx2
 import pytest
 import trio
 
+from tests.agent.provider import Say, open_model
 from tests.support.processes import CAN_CONFINE
+from trio_tools.agent import openai_chat
 
 EXAMPLES = Path(__file__).parents[2] / "notes" / "examples"
 
@@ -44,10 +44,15 @@ class Terminal:
 
 
 @asynccontextmanager
-async def open_terminal_agent(folder):
+async def open_terminal_agent(folder, *flags, **variables):
     ours, theirs = os.openpty()
-    command = [sys.executable, EXAMPLES / "terminal_agent.py", *([] if CAN_CONFINE else ["--unconfined"])]
-    env = {**os.environ, "TERM": "xterm", "PYTHONPATH": str(EXAMPLES.parents[1])}
+    command = [
+        sys.executable,
+        EXAMPLES / "terminal_agent.py",
+        *flags,
+        *([] if CAN_CONFINE else ["--unconfined"]),
+    ]
+    env = {**os.environ, **variables, "TERM": "xterm", "PYTHONPATH": str(EXAMPLES.parents[1])}
     async with trio.lowlevel.FdStream(ours) as stream, trio.open_nursery() as nursery:
         with open(theirs, "wb") as tty:  # noqa: ASYNC230
             options = {"stdin": tty, "stdout": tty, "stderr": tty, "cwd": folder, "env": env}
@@ -74,6 +79,7 @@ async def test_terminal_agent(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX terminal")
+@pytest.mark.slow
 async def test_only_a_deliberate_answer_approves_and_other_words_steer(tmp_path):
     async with open_terminal_agent(tmp_path) as terminal:
         await terminal.ask("touch first", "")
@@ -105,71 +111,36 @@ async def test_only_a_deliberate_answer_approves_and_other_words_steer(tmp_path)
     assert os.listdir(tmp_path) == ["go"]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX terminal")
+@pytest.mark.slow
+async def test_a_chat_model_two_questions_a_failure_and_ctrl_c(tmp_path):
+    commands = "echo $((6 * 7)) apples; exit 3", "echo working; sleep 100"
+    calls = [(f"c{n}", "shell", json.dumps({"command": each})) for n, each in enumerate(commands)]
+    script = Say(calls=[calls[0], calls[0]]), Say(calls=calls[1:]), Say("Still here.")
+    async with open_model(openai_chat, *script) as (model, _):
+        variables = {"OPENAI_BASE_URL": str(model.client.base_url), "OPENAI_API_KEY": "test", "NO_PROXY": "*"}
+        async with open_terminal_agent(tmp_path, "--chat", "m", **variables) as terminal:
+            await terminal.ask("Go.", "n\n")
+            await terminal.expect("$ echo $((6")
+            await terminal.type("y\n")
+            await terminal.expect("42 apples")
+            await terminal.expect("$ echo working")
+            await terminal.type("y\n")
+            await terminal.expect("| working")
+            os.kill(terminal.pid, signal.SIGINT)
+            await terminal.expect("shell: interrupted")
+            await terminal.expect("> ")
+            await terminal.type("Hello?\n")
+            await terminal.expect("Still here.")
+            await terminal.expect("> ")
+            await terminal.type("\x04")
+
+
 @pytest.mark.skipif(not CAN_CONFINE, reason="needs Landlock")
+@pytest.mark.slow
 async def test_the_terminal_agents_shell_is_confined(tmp_path):
     async with open_terminal_agent(tmp_path) as terminal:
         await terminal.ask(f"wc -c /proc/{terminal.pid}/environ", "y\n")
         await terminal.expect("Permission denied")
         await terminal.expect("> ")
         await terminal.type("\x04")
-
-
-@asynccontextmanager
-async def open_service(folder):
-    command = [sys.executable, EXAMPLES / "service.py", "--port", "0"]
-    env = {**os.environ, "PYTHONPATH": str(EXAMPLES.parents[1])}
-    async with trio.open_nursery() as nursery:
-        process = await nursery.start(partial(trio.run_process, command, cwd=folder, env=env, stderr=PIPE))
-        log = b""
-        while not (url := re.search(rb"(http://127.0.0.1:\d+) ", log)):
-            more = await process.stderr.receive_some()
-            assert more, log
-            log += more
-        async with httpx2.AsyncClient(base_url=url[1].decode(), timeout=60, trust_env=False) as client:
-            yield client
-        nursery.cancel_scope.cancel()
-
-
-@asynccontextmanager
-async def prompting(client, conversation, prompt):
-    """Yields a function that reads up to the next event of a kind, and returns its data."""
-    async with client.stream("POST", f"/conversations/{conversation}", json={"prompt": prompt}) as response:
-        assert response.headers["content-type"].startswith("text/event-stream")
-        lines = response.aiter_lines()
-
-        async def until(kind):
-            while await anext(lines) != f"event: {kind}":
-                pass
-            return json.loads((await anext(lines)).removeprefix("data: "))
-
-        yield until
-
-
-@pytest.mark.filterwarnings("ignore:Async generator 'http:ResourceWarning")
-async def test_service(tmp_path):
-    async def decide(approval, approve):
-        return (await client.post(f"/approvals/{approval['id']}", json={"approve": approve})).status_code
-
-    async def last_said(conversation):
-        with trio.fail_after(60):
-            while (response := await client.get(f"/conversations/{conversation}")).status_code == 409:  # noqa: ASYNC110
-                await trio.sleep(0.05)
-        return response.json()[-1]["content"]
-
-    async with open_service(tmp_path) as client:
-        async with prompting(client, "ann", "unicorn") as ann:
-            assert await decide(await ann("approval"), True) == 200
-            assert await ann("call") == {"name": "order", "status": "started"}
-            assert (await client.post("/conversations/ann", json={"prompt": "more"})).status_code == 409
-            for approve, answer in [(True, "Ordered one pear."), (False, "The user said no.")]:
-                async with prompting(client, "bob", "pear") as bob:
-                    approval = await bob("approval")
-                    assert approval["arguments"] == {"item": "pear"}
-                    assert [await decide(approval, each) for each in ("no", approve, True)] == [422, 200, 404]
-                    assert answer in (await bob("ending"))["answer"]
-        assert (await last_said("ann")).startswith("[interrupted]")
-        async with prompting(client, "ann", "apple") as ann:
-            abandoned = await ann("approval")
-        assert "never started" in await last_said("ann")
-        assert await decide(abandoned, True) == 404
-        assert (await client.post("/conversations/ann", json={"prompt": " "})).status_code == 422

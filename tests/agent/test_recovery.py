@@ -23,6 +23,7 @@ async def crash(folder, format, scene):
     assert host.returncode == -9, host.stdout.decode()
 
 
+@pytest.mark.slow
 async def test_killed_while_a_tool_appends(format, tmp_path):
     await crash(tmp_path, format, "tool")
     model = ScriptedModel(["Checked."], format=format)

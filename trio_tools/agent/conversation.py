@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import trio
 
-from ..results import ErrorInfo, Result, Status
+from ..results import Result, Status
 from ..runtime import Session
 from ..scopes import frozen_time
 from ..tools import Call, Tool
 from .formats import FORMATS, Format, Message, Seen, check_format, common, repair
 from .model import ModelReply, Usage
+from .open_step import OpenStep
 from .shortening import drop_stale_thinking, last_prompt, share_budget
 
-Kind = Literal["history", "prompt", "addition", "note", "reply", "results", "interruption"]
+Kind = Literal["history", "prompt", "addition", "note", "reply", "waiting", "results", "interruption"]
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 T = TypeVar("T")
 
-_NEVER_STARTED = "The run ended before this call."
 _MANY_MESSAGES = 100
 
 
@@ -29,10 +28,15 @@ def read_conversation(session: Session) -> list[Message]:
     """A copy of the session's conversation, in the format in which it was last used.
 
     With a journal, this includes what was stored before the session was reopened. It changes nothing.
+    While calls wait for answers, it ends before the reply that made them.
     """
+    records = list(_records_of(session))
+    if records and (session.parked or records[-1].get("kind") == "waiting"):
+        while records and (records[-1].get("kind") == "waiting" or records[-1].get("calls")):
+            records.pop()
     messages: list[Message] = []
     name = ""
-    for record in _records_of(session):
+    for record in records:
         _replay(record, messages)
         name = record.get("format", name)
     return FORMATS[name].repair(messages) if name in FORMATS else repair(messages)
@@ -42,7 +46,11 @@ class Conversation:
     """Messages are added a step at a time, as one record, so that a crash never stores half a step."""
 
     def __init__(self, session: Session, format: Format) -> None:
+        self._session = session
         self._log = session.log
+        self.open_step: OpenStep | None = None
+        self.offered: Sequence[Tool] = ()
+        """The tools of this run's latest request."""
         self.log_error: Exception | None = None
         self.prompts: list[str | list[Message]] = []
         """The content of the user's latest prompt, and of the hook's latest addition to it."""
@@ -63,7 +71,8 @@ class Conversation:
 
     async def history(self) -> list[Message]:
         """The messages, as the provider accepts them. Each step is repaired once, so a run stays linear."""
-        new = self._messages[self._repaired_up_to :]
+        end = len(self._messages) if self.open_step is None else self.open_step.start
+        new = self._messages[self._repaired_up_to : end]
         self._repaired += await off_loop(lambda: self._format.repair(new, self._seen), len(new))
         self._repaired_up_to += len(new)
         return self._repaired.copy()
@@ -73,15 +82,22 @@ class Conversation:
         """The last record, if it is a reply that nothing has followed."""
         return self._records[-1] if self._records and self._records[-1].get("kind") == "reply" else None
 
-    async def resume(self, messages: Iterable[Any] | None, has_prompt: bool) -> None:
-        """Answer the calls that a crash left open, then take the caller's history."""
-        if messages is None and self._stored_format != self._format.NAME:
+    def check_format(self) -> None:
+        if self._stored_format != self._format.NAME:
             raise ValueError(
                 f"this conversation is in the {self._stored_format} format but the model uses "
                 f"{self._format.NAME}; pass messages= to replace it"
             )
-        self.add_results(() if self._log is None else self._log.recovered)
-        history = None if messages is None else await self._checked(messages)
+
+    def recover(self) -> None:
+        """Take the results that were stored just before the session was reopened. They are valid once."""
+        if self._log is not None and Conversation.recover not in self._session.state:
+            self._session.state[Conversation.recover] = True
+            if self.open_step is not None:
+                self.open_step.take(self._log.recovered)
+
+    async def start(self, history: list[Message] | None, has_prompt: bool) -> None:
+        """Take the caller's history, if it gave one."""
         if not (has_prompt or (self._messages if history is None else history)):
             raise ValueError("there is no conversation to continue; pass a prompt")
         if history is not None:
@@ -91,9 +107,9 @@ class Conversation:
             self.prompts = [last_prompt(await self.history())]
 
     async def edit(self, messages: Iterable[Any]) -> None:
-        await self.replace(await self._checked(messages), self.model_state)
+        await self.replace(await self.checked(messages), self.model_state)
 
-    async def _checked(self, messages: Iterable[Any]) -> list[Message]:
+    async def checked(self, messages: Iterable[Any]) -> list[Message]:
         given = list(messages)
 
         def check() -> list[Message]:
@@ -115,24 +131,31 @@ class Conversation:
 
     def add_prompt(self, prompt: Prompt, kind: Kind = "prompt") -> None:
         check_prompt(prompt, self._format)
-        self._add(kind, [{"role": "user", "content": common.plain(prompt, mend=True)}])
+        content = common.plain(prompt, mend=True)
+        if self.open_step is None:
+            self._add(kind, [{"role": "user", "content": content}])
+        else:
+            self._add("waiting", [], results=self.open_step.news(), prompts=[content])
 
     def add_reply(self, reply: ModelReply, messages: list[Message], calls: Sequence[Call]) -> None:
         names = [[call.id, call.name] for call in calls]
         self._add("reply", messages, calls=names, stop=reply.stop, usage=vars(reply.usage), state=reply.state)
 
-    def add_results(self, results: Iterable[Result], tools: Sequence[Tool] = ()) -> list[Result]:
-        """Answer the last reply's calls. Every start is reported, so a call with no result never ran."""
-        reply = self.last_reply
-        if reply is None or not reply["calls"] or self._stored_format != self._format.NAME:
+    def add_results(self, results: Sequence[Result], *, more_may_come: bool = False) -> list[Result] | None:
+        """Answer the open step and return its results. If calls wait, keep those so far and return `None`."""
+        step = self.open_step
+        if step is None or self._stored_format != self._format.NAME:
             return []
-        by_id: defaultdict[str, deque[Result]] = defaultdict(deque)
-        for result in results:
-            by_id[result.id].append(result)
-        answers = [
-            by_id[id].popleft() if by_id[id] else _never_started(id, name) for id, name in reply["calls"]
-        ]
-        self._add("results", self._format.result_messages(share_budget(answers), tools))
+        step.take(results)
+        waits = any(result.status is Status.WAITING for result in results) or bool(self._session.parked)
+        if not step.is_whole and (waits or (more_may_come and step.has_waited)):
+            if step.news() or not step.has_waited:
+                self._add("waiting", [], results=step.news(), prompts=[])
+            return None
+        answers = step.results()
+        messages = self._format.result_messages(share_budget(answers), self.offered or self._session.tools)
+        messages += ({"role": "user", "content": content} for content in step.prompts)
+        self._add("results", messages)
         return answers
 
     def add_interrupted_text(self, text: str) -> None:
@@ -157,16 +180,28 @@ class Conversation:
         self._apply(record)
 
     def _apply(self, record: Mapping[str, Any]) -> None:
+        kind = record.get("kind")
+        step = self.open_step
+        if step is not None and kind == "waiting":
+            step.apply(record)
+            return
+        self.open_step = None
+        if record.get("calls"):
+            self.open_step = OpenStep(record["calls"], len(self._messages), self._session.text_limit)
         _replay(record, self._messages)
         self._stored_format = record.get("format", self._stored_format)
         self.model_state = record.get("state", self.model_state)
-        if (kind := record.get("kind")) in ("reply", "history"):
+        if kind in ("reply", "history"):
             self.last_usage = Usage(**record.get("usage", {}))
-        if kind in ("prompt", "addition"):
-            earlier = self.prompts[:1] if kind == "addition" else []
-            self.prompts = [*earlier, record["messages"][0]["content"]]
-        if kind not in ("reply", "results"):
-            self._start_repair()  # the user's words can close what the provider's own tools left open
+        if kind == "prompt":
+            self.prompts = [record["messages"][0]["content"]]
+        elif kind == "addition":
+            self.prompts = [*self.prompts[:1], record["messages"][0]["content"]]
+        elif step is not None and step.prompts:
+            self.prompts = step.prompts
+        elif kind in ("reply", "results"):
+            return
+        self._start_repair()  # the user's words can close what the provider's own tools left open
 
 
 async def off_loop(work: Callable[[], T], messages: int) -> T:
@@ -216,8 +251,3 @@ def _records_of(session: Session) -> list[Mapping[str, Any]]:
         return list(session.log.messages)
     records: list[Mapping[str, Any]] = session.state.setdefault(Conversation, [])
     return records
-
-
-def _never_started(id: str, name: str) -> Result:
-    error = ErrorInfo("interrupted", _NEVER_STARTED)
-    return Result(id=id, name=name, status=Status.INTERRUPTED, error=error, started=False)

@@ -6,12 +6,12 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import trio
 
-from ..results import Result
+from ..results import Question, Result
 from ..runtime import Session
 from ..settings import check_count, check_seconds
 from ..tools import Call, Tool, adopt
@@ -24,7 +24,16 @@ from .steps import BetweenSteps, Repeats, Step, call_hook, late_note, repeat_not
 logger = logging.getLogger("trio_tools.agent")
 
 AgentStatus = Literal[
-    "ok", "interrupted", "timeout", "failed", "step_limit", "repeating", "stopped", "truncated", "refused"
+    "ok",
+    "waiting",
+    "interrupted",
+    "timeout",
+    "failed",
+    "step_limit",
+    "repeating",
+    "stopped",
+    "truncated",
+    "refused",
 ]
 
 _FINAL: dict[Stop, tuple[AgentStatus, str | None]] = {
@@ -55,6 +64,8 @@ class AgentResult:
     exception: Exception | None = None
     subagent_usage: Usage = field(default_factory=Usage)
     """The same for its sub-agents, at any depth."""
+    questions: tuple[Question, ...] = ()
+    """What a "waiting" run waits for. Answer them, and run it again."""
 
     @property
     def ok(self) -> bool:
@@ -92,6 +103,9 @@ async def run_agent(
     "interrupted". Cancellation from outside propagates. Either way every call is answered in the
     conversation first, so the next `run_agent` on the session goes on from there.
 
+    If calls are parked, the run returns as "waiting". The next run resumes them, and its `prompt` reaches
+    the model after their results.
+
     Args:
         prompt: Text, or content parts in the model's format. `None` continues where the last run
             stopped; if that had its answer, the answer is returned with no request.
@@ -119,7 +133,8 @@ async def run_agent(
     _check_callbacks(
         on_text=on_text, on_thinking=on_thinking, on_retry=on_retry, on_reply=on_reply, on_usage=on_usage
     )
-    model, between_steps = adopt(model, "model"), adopt(between_steps, "hook")
+    model = adopt(model, "model")
+    between_steps = adopt(between_steps, "hook")
     conversation = Conversation(session, model.format)
     seconds = check_seconds("request_timeout", request_timeout)
     run = _Run(session, conversation, between_steps, max_steps, max_repeats, seconds, on_reply, on_usage)
@@ -128,10 +143,7 @@ async def run_agent(
     try:
         async with session.turn() as turn:
             session.state[_Run] = run
-            await conversation.resume(messages, has_prompt=prompt is not None)
-            if prompt is not None:
-                run.tell_of_late_results()
-                conversation.add_prompt(prompt)
+            await run.begin(prompt, messages)
             await run.until_answered(asker)
     finally:
         # Only now, with the turn over, does a call that was cancelled from outside have its result.
@@ -186,6 +198,47 @@ class _Run:
     usage: Usage = field(default_factory=Usage)
     subagent_usage: Usage = field(default_factory=Usage)
     repeats: Repeats = field(default_factory=Repeats)
+    questions: tuple[Question, ...] = ()
+
+    async def begin(self, prompt: Prompt | None, messages: Iterable[Any] | None) -> None:
+        """Finish the step that the last run left open, then take the caller's history and prompt."""
+        conversation = self.conversation
+        conversation.recover()
+        history = None if messages is None else await conversation.checked(messages)
+        if history is None or self.session.parked:
+            conversation.check_format()
+        if self.session.parked:
+            await self._check_parked_calls(history)
+            history = None
+            if prompt is not None:
+                conversation.add_prompt(prompt)
+                prompt = None
+                if not await self._save():
+                    return
+        if conversation.open_step is not None:
+            resumed = await self.session.resume()
+            self.results += resumed
+            if conversation.add_results(resumed) is None:
+                self._wait(resumed)
+                return
+        await conversation.start(history, has_prompt=prompt is not None)
+        if prompt is not None:
+            self.tell_of_late_results()
+            conversation.add_prompt(prompt)
+
+    async def _check_parked_calls(self, history: list[Message] | None) -> None:
+        """Were they left out of the conversation, the model would make them again, and both could run."""
+        step = self.conversation.open_step
+        if step is None or not {call.id for call in self.session.parked} <= set(step.ids):
+            raise ValueError(
+                "this session has parked calls that are not in its conversation; "
+                "finish them with session.resume(), or end them with session.interrupt()"
+            )
+        if history is not None and history != await self.conversation.history():
+            raise ValueError(
+                "messages= cannot replace a conversation whose calls wait for answers; "
+                "leave it out, or end them with session.interrupt()"
+            )
 
     async def until_answered(self, asker: Asker) -> None:
         while not self.status and not self._answered():
@@ -195,16 +248,29 @@ class _Run:
             await self._call_hook()
             if self.status or not await self._save():
                 return None
-            tools = tuple(self.session.tools)
+            tools = self.conversation.offered = tuple(self.session.tools)
             calls = await self._next_reply(asker, tools)
             if self.conversation.log_error and not await self._save():
                 return None
             if calls:
-                results = self.conversation.add_results(await self.session.run(calls), tools)
-                self.results += results
-                await trio.lowlevel.checkpoint_if_cancelled()
-                self._check_repeats(calls, results)
+                await self._run_calls(calls)
         return None
+
+    async def _run_calls(self, calls: list[Call]) -> None:
+        assert self.conversation.open_step is not None
+        named = zip(calls, self.conversation.open_step.ids, strict=True)
+        results = await self.session.run(
+            call if call.id == id else replace(call, id=id) for call, id in named
+        )
+        self.results += results
+        if self.conversation.add_results(results) is None:
+            return self._wait(results)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return self._check_repeats(calls, results)
+
+    def _wait(self, results: Sequence[Result]) -> None:
+        self.questions = tuple(question for result in results for question in result.questions)
+        self._end("waiting", "The run waits for answers to its questions.")
 
     def _answered(self) -> bool:
         reply = self.conversation.last_reply
@@ -221,7 +287,8 @@ class _Run:
     async def _call_hook(self) -> None:
         if self.between_steps is None:
             return
-        last, history = self.conversation.last_usage, await self.conversation.history()
+        last = self.conversation.last_usage
+        history = await self.conversation.history()
         step = Step(self.session, self.steps, self.usage, self.subagent_usage, last, history)
         try:
             if (reason := await call_hook(self.between_steps, step, self.conversation)) is not None:
@@ -266,8 +333,13 @@ class _Run:
 
     def wrap_up(self, turn_results: list[Result], partial_text: str) -> None:
         known = set(map(id, self.results))
-        unanswered = (result for result in turn_results if id(result) not in known)
-        self.results += self.conversation.add_results(unanswered, self.session.tools)
+        unanswered = [result for result in turn_results if id(result) not in known]
+        step = self.conversation.open_step
+        if step is not None and self.status != "waiting":
+            answers = self.conversation.add_results(unanswered, more_may_come=True)
+            self.results += unanswered if answers is None or step.has_waited else answers
+            if any(result.questions for result in unanswered):  # the session has closed, and parked them
+                self._wait(unanswered)
         if partial_text.strip():
             self.text = partial_text
             self.conversation.add_interrupted_text(partial_text)
@@ -281,7 +353,8 @@ class _Run:
         return True
 
     def _end(self, status: AgentStatus, error: str | None) -> None:
-        self.status, self.error = status, error
+        self.status = status
+        self.error = error
 
     def _fail(self, what: str, error: Exception) -> None:
         logger.error("%s in session %s", what, self.session.id, exc_info=error)
@@ -291,7 +364,7 @@ class _Run:
         self.exception = error
 
     async def finish(self) -> AgentResult:
-        if self.status in (None, "failed"):
+        if self.status in (None, "failed", "waiting"):
             # The first cause stands. Closing a session interrupts its run and also closes its log.
             with suppress(Exception):
                 await self.conversation.flush()
@@ -307,4 +380,5 @@ class _Run:
             self.error,
             self.exception,
             self.subagent_usage,
+            self.questions,
         )

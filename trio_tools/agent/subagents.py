@@ -110,7 +110,9 @@ class Subagents:
         pass
 
     async def _task(self, arguments: dict[str, Any], ctx: Context[Any]) -> Reply:
-        agent, resumed = self._agents[arguments["agent"]], arguments.get("task_id")
+        agent = self._agents[arguments["agent"]]
+        parked = ctx.parked_state
+        resumed = parked["task_id"] if parked else arguments.get("task_id")
         if ctx.session.depth >= self._max_depth:
             raise ToolError(
                 f"Agents may nest only {self._max_depth} deep. Do this work yourself.", kind="depth"
@@ -129,12 +131,14 @@ class Subagents:
             history = read_conversation(child) if resumed else []
             if resumed and not history:
                 raise _unknown_task(agent, task_id)
+            if child.parked and not parked:
+                raise ToolError(f"Task {task_id} is waiting for an answer.", kind="task_running")
             if child.log is None:
                 tasks.states[task_id] = child.state
             ctx.metadata["task_id"] = task_id
             ctx.note(f'To continue this task, call {self._tool.name} with task_id="{task_id}".')
             reminder = _RESUMED if agent.model.format.calls_in(history, ()) else ""
-            result = await _run(agent, child, reminder + arguments["prompt"], ctx)
+            result = await _run(agent, child, None if parked else reminder + arguments["prompt"], ctx)
         return _reply(agent, result)
 
 
@@ -177,31 +181,43 @@ async def _claim(tasks: _Tasks, task_id: str, grace: float) -> AsyncIterator[Non
         tasks.running.pop(task_id).set()
 
 
-async def _run(agent: Agent, child: Session, prompt: str, ctx: Context[Any]) -> AgentResult:
+async def _run(agent: Agent, child: Session, prompt: str | None, ctx: Context[Any]) -> AgentResult:
     """Run the child, writing its words and usage as they come so that they outlive a timeout or a crash."""
+    said: list[str] = []
+
+    def write(text: str) -> None:
+        said.append(text)
+        ctx.write(text)
 
     def end_line(text: str, calls: Sequence[Call]) -> None:
         if text:
-            ctx.write("\n")
+            write("\n")
 
     def add_usage(usage: Usage) -> None:
         ctx.metadata["usage"] = vars(Usage(**ctx.metadata.get("usage", {})) + usage)
 
+    def save() -> dict[str, Any]:
+        return {"task_id": ctx.metadata["task_id"], "said": "".join(said), "usage": ctx.metadata["usage"]}
+
     add_usage(Usage())
-    return await run_agent(
-        child,
-        agent.model,
-        prompt,
-        system=agent.system,
-        between_steps=agent.between_steps,
-        max_steps=agent.max_steps,
-        max_repeats=agent.max_repeats,
-        request_timeout=agent.request_timeout,
-        on_text=ctx.write,
-        on_retry=lambda error: ctx.write("\n[The reply broke off and was asked for again.]\n"),
-        on_reply=end_line,
-        on_usage=add_usage,
-    )
+    if ctx.parked_state:
+        add_usage(Usage(**ctx.parked_state["usage"]))
+        write(ctx.parked_state["said"])
+    with ctx.parkable(save):
+        return await run_agent(
+            child,
+            agent.model,
+            prompt,
+            system=agent.system,
+            between_steps=agent.between_steps,
+            max_steps=agent.max_steps,
+            max_repeats=agent.max_repeats,
+            request_timeout=agent.request_timeout,
+            on_text=write,
+            on_retry=lambda error: write("\n[The reply broke off and was asked for again.]\n"),
+            on_reply=end_line,
+            on_usage=add_usage,
+        )
 
 
 def _reply(agent: Agent, result: AgentResult) -> Reply:
