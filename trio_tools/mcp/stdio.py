@@ -19,7 +19,7 @@ import trio
 from mcp import types
 from mcp.shared.message import SessionMessage
 
-from ..processes import INHERITED_VARIABLES, ProcessTree, describe_exit, open_process_tree
+from ..processes import ProcessTree, describe_exit, open_process_tree
 from ..scopes import open_plain_nursery, real_time
 from .transport import MAX_MESSAGE_BYTES, Json, Outbox, Wire
 
@@ -55,7 +55,7 @@ class StdioTransport:
 
     @asynccontextmanager
     async def open(self, lost: Callable[[str], None], inherited: Mapping[str, str]) -> AsyncIterator[Wire]:
-        self.secrets += [value for name, value in inherited.items() if name not in INHERITED_VARIABLES]
+        self.secrets += [value for value in inherited.values() if not os.path.isabs(value)]
         inbox, incoming = trio.open_memory_channel[SessionMessage](0)
         async with self._open_tree(env={**inherited, **self._env}) as tree:
             try:
