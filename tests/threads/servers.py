@@ -35,13 +35,5 @@ def silent(connection):
 
 def half_a_reply(connection):
     connection.recv(65536)
-    connection.sendall(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nhalf")
+    connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 8\r\n\r\nhalf")
     silent(connection)
-
-
-def over_tls(context, handle):
-    def secured(connection):
-        with context.wrap_socket(connection, server_side=True) as stream:
-            handle(stream)
-
-    return secured

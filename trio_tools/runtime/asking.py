@@ -44,6 +44,7 @@ async def ask(call: LiveCall, stage: Stage, content: object) -> Any:
             if answer is None:
                 parking.drop_snapshots(call)
                 questions.withdraw(question.id)
+            parking.settle(call)  # its hook may have other questions open
     if answer is None:
         stage.cancel(unanswered(approval, trio.current_time()))
         await trio.lowlevel.checkpoint()

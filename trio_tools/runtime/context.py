@@ -252,6 +252,7 @@ class Context(Injected, Generic[Deps]):
             yield
         finally:
             self._stage.save = None
+        parking.drop_snapshots(self._call)  # it goes on, and may do what must not be done twice
 
     # Saying things that outlive a timeout
 

@@ -110,7 +110,7 @@ async def open_runtime(
     if not isinstance(text_limit, TextLimit | None):
         raise TypeError(f"text_limit must be a TextLimit, such as TextLimit(bytes=9000), not {text_limit!r}")
     if journal is not None and not hasattr(journal, "open_session"):
-        raise TypeError(f"journal must be a trio_tools.journal.Journal(path), not {journal!r}")
+        raise TypeError(f"journal must be a trio_tools.journal.Journal, not a {type(journal).__name__}")
     check_environment(worker_env or {})
     check_count("max_argument_bytes", max_argument_bytes, 1)
     slots = Limit(check_concurrency(max_concurrency))

@@ -62,6 +62,7 @@ class Stage:
         self.scope = self.deadline.move_on()
         self.cancel_callbacks: set[Callable[[], None]] = set()
         self._approval = approval
+        self._clock = trio.lowlevel.current_clock()
 
     @property
     def running(self) -> bool:
@@ -81,7 +82,10 @@ class Stage:
 
     @property
     def cancel_called(self) -> bool:
-        return self.scope.cancel_called and not self.shielded
+        """Whether its code has been cancelled, or is about to be. Unlike a scope, it answers any thread."""
+        if self.shielded:
+            return False
+        return not self.running or self._clock.current_time() >= self.deadline.at
 
     # The supervisor's side
 
