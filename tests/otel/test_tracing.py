@@ -172,3 +172,27 @@ async def test_one_listener_serves_two_runtimes(provider, exporter, autojump_clo
 async def test_it_is_harmless_with_no_sdk_set_up(caplog):
     (result,) = await run([Call("c", "echo", {"text": "hi"})], [echo], Tracing())
     assert (result.value, caplog.records) == ("hi", [])
+
+
+async def test_a_parked_call_ends_its_span_and_gets_another(provider, exporter):
+    async def approve(call, ctx):
+        await ctx.ask("a secret")
+
+    async with (
+        open_runtime([echo], before=approve, on_event=Tracing(provider)) as runtime,
+        runtime.open_session(wait=False) as session,
+    ):
+        [question] = (await session.call("echo", {"text": "hi"}, id="c1")).questions
+        [parked] = exporter.get_finished_spans()
+        await runtime.answer(question.id, True)
+        await session.resume()
+    assert [(event.name, dict(event.attributes)) for event in parked.events] == [
+        ("trio_tools.asked", {"trio_tools.question.id": question.id}),
+        ("trio_tools.parked", {}),
+    ]
+    assert parked.status.status_code is trace.StatusCode.UNSET
+    spans = [span.attributes for span in exporter.get_finished_spans()]
+    assert [(each["gen_ai.tool.call.id"], each["trio_tools.status"]) for each in spans] == [
+        ("c1", "waiting"),
+        ("c1", "ok"),
+    ]

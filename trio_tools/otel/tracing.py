@@ -11,7 +11,8 @@ class Tracing:
     """A listener that traces calls: `open_runtime(tools, on_event=Tracing())`.
 
     A span lasts from the moment a call is queued until its result, however it ends. Its parent is the span
-    of the call that made it, or else the span that was current for the caller.
+    of the call that made it, or else the span that was current for the caller. A call that is
+    parked ends its span, and gets another when it is resumed.
 
     Arguments, results and error messages often hold secrets, so spans have none of them unless
     `capture_arguments` or `capture_results` is set. `tracer_provider` defaults to the global one.
@@ -32,14 +33,22 @@ class Tracing:
     def __call__(self, event: Event) -> None:
         if event.kind == "queued":
             self._spans[event.key] = self._start(event)
-        elif event.kind == "started" and (span := self._spans.get(event.key)):
+        span = self._spans.get(event.key)
+        if span is None:
+            return
+        if event.kind == "started":
             span.add_event("trio_tools.started")
             # So that the tool's own spans fall under this one. The context ends with the tool's task.
             context.attach(trace.set_span_in_context(span))
-        elif event.kind == "finished" and (span := self._spans.pop(event.key, None)):
-            if event.result is not None and span.is_recording():
-                self._describe(span, event.result)
-            span.end()
+        elif event.kind == "asked" and event.question is not None:
+            span.add_event("trio_tools.asked", {"trio_tools.question.id": event.question.id})
+        elif event.kind == "parked":
+            span.add_event("trio_tools.parked")
+            span.set_attribute("trio_tools.status", Status.WAITING.value)
+        elif event.kind == "finished" and event.result is not None and span.is_recording():
+            self._describe(span, event.result)
+        if event.kind in ("parked", "finished"):
+            self._spans.pop(event.key).end()
 
     def _start(self, event: Event) -> trace.Span:
         name = _bounded(event.name, 256)  # A model can make up any name and id.
