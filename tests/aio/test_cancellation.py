@@ -4,12 +4,13 @@ import asyncio
 import re
 import sys
 import threading
+from contextlib import AsyncExitStack
 
 import pytest
 import trio
 
 from tests.support.waiting import until
-from trio_tools import Call, Context, Timeouts, aio, open_runtime
+from trio_tools import Call, Context, Timeouts, aio, open_runtime, tool
 from trio_tools.aio import on_asyncio
 
 
@@ -129,3 +130,99 @@ def test_of_calls_that_are_cancelled_together_each_names_its_own_tasks(run):
         await until(lambda: len(written) == 10)
 
     run(scenario, save)
+
+
+@pytest.mark.parametrize("form", ["with", "async with"])
+def test_on_cancel_runs_once_off_the_loop_before_its_block_is_left(run, form):
+    stops = []
+
+    def stop():
+        stops.append(threading.current_thread())
+
+    async def work(ctx: Context, hang: bool) -> None:
+        threads.append(threading.current_thread())
+        try:
+            async with AsyncExitStack() as exits:
+                if form == "with":
+                    exits.enter_context(ctx.on_cancel(stop))
+                else:
+                    await exits.enter_async_context(ctx.on_cancel(stop))
+                if hang:
+                    await be_interrupted(ctx)
+        finally:
+            at_exit.append(len(stops))
+
+    async def scenario(session):
+        assert (await session.call("work", {"hang": False})).ok
+        for _ in range(20):
+            result = await session.call("work", {"hang": True})
+            assert (result.status, result.still_running) == ("interrupted", False)
+
+    threads, at_exit = [], []
+    run(scenario, work)
+    assert at_exit == list(range(21))
+    assert not set(stops) & set(threads)
+
+
+def test_the_loop_turns_while_async_with_waits_for_the_callback(run):
+    async def work(ctx: Context) -> None:
+        loop = asyncio.get_running_loop()
+
+        def stop():
+            answers.append(asyncio.run_coroutine_threadsafe(asyncio.sleep(0.05, "stopped"), loop).result(30))
+
+        async with ctx.on_cancel(stop):
+            await be_interrupted(ctx)
+
+    async def scenario(session):
+        result = await session.call("work")
+        assert (result.status, result.still_running, answers) == ("interrupted", False, ["stopped"])
+
+    answers = []
+    run(scenario, work)
+
+
+def test_a_shielded_tool_is_never_cancelled_and_its_ending_is_told(run):
+    release, late = threading.Event(), []
+
+    @tool(shield=True)
+    async def pay(ctx: Context) -> str:
+        ctx.session.interrupt()
+        while not release.is_set():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        return "paid"
+
+    async def scenario(session):
+        try:
+            result = await session.call("pay")
+        finally:
+            release.set()
+        assert (result.status, result.still_running) == ("interrupted", True)
+        assert re.search(r"test_cancellation.py:\d+ in pay", result.text)
+        await until(lambda: late.extend(session.take_late_results()) or late)
+        assert (late[0].status, late[0].value) == ("ok", "paid")
+
+    run(scenario, pay, grace=0.05)
+
+
+def test_a_pool_of_postgres_connections_that_opens_at_first_use(run, postgres):
+    pool = pytest.importorskip("psycopg_pool").AsyncConnectionPool(postgres.url, min_size=1, open=False)
+
+    async def query(sql: str) -> list:
+        await pool.open()
+        async with pool.connection() as db:
+            return await (await db.execute(sql)).fetchall()
+
+    async def close() -> None:
+        await pool.close()
+
+    async def scenario(session):
+        first = await session.call("query", {"sql": "select 1"})
+        assert (first.text, first.still_running) == ("[[1]]", False)
+        slow = await session.call("query", {"sql": "select pg_sleep(60)"}, timeout=0.3)
+        assert (slow.status, slow.still_running) == ("timeout", False)
+        sleepers = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'"
+        assert (await session.call("query", {"sql": sleepers})).text == "[[0]]"
+        (await session.call("close")).unwrap()
+
+    run(scenario, query, close)

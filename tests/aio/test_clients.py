@@ -106,6 +106,7 @@ trio.run(main)
         "async with aiosqlite.connect(':memory:'): pass",
     ],
 )
+@pytest.mark.slow
 def test_without_on_asyncio_the_error_names_it(line):
     # In a process of its own, since the libraries are left half made.
     done = subprocess.run(

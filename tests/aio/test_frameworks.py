@@ -79,6 +79,7 @@ def quiet(monkeypatch):
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
 
 
+@pytest.mark.slow
 @linux_only
 @each_framework
 @on_each_loop

@@ -241,6 +241,7 @@ async def test_a_turn_lets_other_cancellations_and_errors_through():
             pass
 
 
+@pytest.mark.slow
 @linux_only
 @on_each_loop
 async def test_a_deadline_holds_while_the_hosts_loop_is_blocked(tmp_path):

@@ -358,6 +358,7 @@ async def test_a_toolset_that_hangs_as_it_starts_can_be_cancelled():
     assert scope.cancelled_caught
 
 
+@pytest.mark.slow
 async def test_a_cancelled_close_gives_up_on_a_toolset_that_never_ends(caplog):
     @asynccontextmanager
     async def toolset():

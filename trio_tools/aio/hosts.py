@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 
 from .. import agent, runtime
 from ..agent import AgentResult, Model, ModelRequest, Step
-from ..results import Statistics
+from ..results import Question, Statistics
 from ..runtime import SessionOptions
 from ..tools import ToolSource, adopter
 from .bridge import Bridge
@@ -41,7 +41,7 @@ class Runtime:
         adopted = adopt_callbacks(options, self._bridge)
         starting = self._bridge.to_trio(lambda: self._target.start_session(id, **adopted))
         try:
-            return Session(await starting, self._bridge)
+            return Session(await starting, self._bridge, self._target)
         except BaseException:
             if starting.done() and not starting.cancelled() and starting.exception() is None:
                 await Session(starting.result(), self._bridge).aclose()  # cancelled just as it opened
@@ -50,6 +50,14 @@ class Runtime:
     def statistics(self) -> Statistics:
         """A snapshot of the calls that are running, queued and lingering."""
         return self._bridge.call_in_trio(self._target.statistics)
+
+    async def questions(self) -> list[Question]:
+        """The questions that wait for an answer, oldest first."""
+        return await self._bridge.to_trio(self._target.questions)
+
+    async def answer(self, id: str, value: object) -> None:
+        """Answer a question with any JSON value, or raise `AnswerError`."""
+        await self._bridge.to_trio(lambda: self._target.answer(id, value))
 
 
 @asynccontextmanager

@@ -6,9 +6,14 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp
+from langgraph.types import interrupt
+from pydantic import BaseModel
 
 from ..agent.formats.images import as_url
+from ..results import Result, Status
+from ..tools import Call
 from .offering import content, offered_tools
+from .pausing import answer_and_resume, call_or_resume, describe_questions
 from .sessions import Session
 
 __all__ = ["as_tools"]
@@ -18,7 +23,10 @@ _call_id: ContextVar[str | None] = ContextVar("trio_tools langchain call")
 
 
 def as_tools(session: Session) -> list[BaseTool]:
-    """For `create_agent` or `ToolNode`: the session's tools as they are now. They are async only."""
+    """For `create_agent` or `ToolNode`: the session's tools as they are now. They are async only.
+
+    A waiting call interrupts the graph with `{"questions": [...]}`. Resume with `{"answers": {id: value}}`.
+    """
     return [
         _SessionTool(
             name=each.name,
@@ -29,6 +37,12 @@ def as_tools(session: Session) -> list[BaseTool]:
         )
         for each in offered_tools(session)
     ]
+
+
+class Answers(BaseModel):
+    """What resumes a graph that a waiting call has interrupted: the answers, by the ids of its questions."""
+
+    answers: dict[str, Any]
 
 
 class _SessionTool(BaseTool):
@@ -44,7 +58,7 @@ class _SessionTool(BaseTool):
 
     async def _arun(self, /, *args: Any, **arguments: Any) -> ToolMessage | str:
         id = _call_id.get()
-        result = await self.session.call(self.real_name, arguments, id=id)
+        result = await self._call(id, arguments)
         if isinstance(result.exception, GraphBubbleUp):
             raise result.exception
         text, images = content(self.session, result)
@@ -57,3 +71,13 @@ class _SessionTool(BaseTool):
             name=self.name,
             status="success" if result.ok else "error",
         )
+
+    async def _call(self, id: str | None, arguments: dict[str, Any]) -> Result:
+        if id is None:
+            result = await self.session.call(self.real_name, arguments)
+        else:
+            result = await call_or_resume(self.session, Call(id, self.real_name, arguments))
+        while result.status is Status.WAITING:
+            reply = interrupt(describe_questions(result), response_schema=Answers)
+            result = await answer_and_resume(self.session, result, reply.answers)
+        return result

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -30,16 +31,19 @@ def _call_of(task: Task) -> object:
 
 
 async def leftover_tasks(timeout: float) -> list[Task]:
-    """The other tasks of the current call that do not end within `timeout`."""
+    """The other tasks of the current call that do not end within `timeout`.
+
+    The call's cancellation may arrive only now, after its tool has returned. That must not lose the value.
+    """
     loop = asyncio.get_running_loop()
     found = _searches.setdefault(loop, {}).setdefault(current_call.get(), [])
-    try:
+    with suppress(asyncio.CancelledError):
         await asyncio.sleep(0)  # a search reads every task, so calls that are cancelled together share one
-    finally:
-        if calls := _searches.pop(loop, None):
-            for task in asyncio.all_tasks(loop):
-                calls.get(_call_of(task), []).append(task)
+    if calls := _searches.pop(loop, None):
+        for task in asyncio.all_tasks(loop):
+            calls.get(_call_of(task), []).append(task)
     others = [task for task in found if task is not asyncio.current_task()]
     if others:
-        await asyncio.wait(others, timeout=timeout)
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait(others, timeout=timeout)
     return [task for task in others if not task.done()]

@@ -47,9 +47,10 @@ def running_call(target: RunningCall, bridge: Bridge) -> RunningCall:
 class Session:
     """A `trio_tools.Session` for asyncio. Its members mean the same."""
 
-    def __init__(self, target: runtime.Session, bridge: Bridge) -> None:
+    def __init__(self, target: runtime.Session, bridge: Bridge, owner: runtime.Runtime | None = None) -> None:
         self._target = target
         self._bridge = bridge
+        self._owner = owner
         self.id: str = target.id
         self.agent: str | None = target.agent
         self.depth: int = target.depth
@@ -94,12 +95,25 @@ class Session:
         batch = list(calls)
         return await self._wait(lambda: self._target.run(batch))
 
+    @property
+    def parked(self) -> Sequence[Call]:
+        """Its calls that wait to be resumed."""
+        return self._bridge.call_in_trio(lambda: self._target.parked)
+
+    async def resume(self, id: str | None = None) -> list[Result]:
+        """Go on with its parked calls, or with one of them. Cancellation is as for `call`."""
+        return await self._wait(lambda: self._target.resume(id))
+
+    def withdraw(self, id: str | None = None) -> None:
+        """Interrupt the parked calls, or the one with this `id`. `resume` gives their results."""
+        self._bridge.call_in_trio(lambda: self._target.withdraw(id))
+
     def turn(self) -> "Turn":
         """The block that `interrupt` cancels, for `async with`. One at a time."""
         return Turn(self)
 
     def interrupt(self) -> None:
-        """Cancel the turn and every call in flight. Call it from any task or any thread."""
+        """Cancel the turn, and every call in flight or parked. Call it from any task or any thread."""
         self._bridge.catch_up()
         self._bridge.call_in_trio(self._target.interrupt)
 
@@ -116,7 +130,7 @@ class Session:
         await self._bridge.to_trio(self._target.wait_tools_changed)
 
     async def aclose(self) -> None:
-        """Interrupt its calls and, after their results, close what it owns."""
+        """Park the calls that only wait for answers, and interrupt the rest. Then close what it owns."""
         try:
             closing = self._bridge.to_trio(self._target.aclose)
         except trio.ClosedResourceError:

@@ -186,6 +186,9 @@ class _AsyncioContext:
         async with self._bridge.enter_on_trio(lambda: self._target.open_session(id, **options)) as child:
             yield Session(child, self._bridge)
 
+    async def ask(self, content: object) -> Any:
+        return await self._bridge.to_trio(lambda: self._target.ask(content))
+
     async def run_process(self, command: Any, **options: Any) -> Any:
         return await self._bridge.to_trio(lambda: self._target.run_process(command, **options))
 
