@@ -145,6 +145,18 @@ async def test_a_package_that_would_leave_a_thread_unconfined_is_refused(tmp_pat
         await run_once("1", packages=["eager"])
 
 
+def test_where_the_fork_server_cannot_be_asked_there_are_no_threads():
+    host = """import pyseccomp, sys, trio_tools.cli
+rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+rules.add_rule(pyseccomp.NOTIFY, "acct")  # as a container's runtime may; there can be only one listener
+rules.load()
+sys.exit(trio_tools.cli.main())
+"""
+    command = [sys.executable, "-c", host, "run", "-", "--package", "json"]
+    program = f"{WITHOUT_END}print('started', multiply())"
+    assert "started 0" in subprocess.check_output(command, input=program, text=True)
+
+
 @pytest.mark.slow
 def test_all_this_and_the_confinement_hold_for_an_ordinary_user():
     if os.getuid() != 0:
