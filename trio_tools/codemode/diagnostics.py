@@ -47,7 +47,8 @@ def reply_for(ending: Ending, callees: Callees, limits: Limits, access: Access) 
         return _memory_limit(limits, ending.line, ending.traceback)
     if ending.kind == "unknown_tool":
         what = callees.no_such_tool(ending.name or "")
-        kind, hint = ending.kind, ""
+        kind = "unknown_tool"
+        hint = ""
     else:
         what = f"{ending.type}: {ending.message}".removesuffix(": ")
         kind, hint = _kind_and_hint(ending, callees, access)
@@ -149,7 +150,8 @@ def _hint(error: Raised, callees: Callees, access: Access) -> str:
         return "If that list went to `asyncio.gather`, unpack it: `asyncio.gather(*calls)`."
     if "coroutine" in error.message and error.type in ("TypeError", "AttributeError"):
         return "A call gives its result only when awaited: write `await tools.name(...)`."
-    if error.type == "AttributeError" and (missing := re.match(r"'dict' object .*'(\w+)'", error.message)):
+    missing = re.match(r"'dict' object .*'(\w+)'", error.message)
+    if missing and error.type == "AttributeError":
         if hasattr(dict, missing[1]):  # only on Monty, where a method can only be called
             return f"A method is not a value here: write `lambda x: d.{missing[1]}(x)`."
         return 'Results are plain dicts: write `item["key"]`.'

@@ -24,7 +24,9 @@ class Library:
 
     async def supply(self, what: str, name: str) -> bytes:
         """Return the marshalled reply to a worker's request."""
-        key = what, "" if what == "zones" else name
+        if what == "zones":
+            name = ""
+        key = (what, name)
         if key not in self._found:
             found = await trio.to_thread.run_sync(
                 self._find, *key, abandon_on_cancel=True, limiter=self._limiter
@@ -50,10 +52,10 @@ class Library:
 
 
 def _find_module(name: str) -> Any:
-    *packages, _ = parts = name.split(".")
+    parts = name.split(".")
     if parts[0] not in sys.stdlib_module_names or not all(part.isidentifier() for part in parts):
         return None
-    spec = FileFinder(str(Path(sysconfig.get_path("stdlib"), *packages)), *_LOADERS).find_spec(name)
+    spec = FileFinder(str(Path(sysconfig.get_path("stdlib"), *parts[:-1])), *_LOADERS).find_spec(name)
     if spec is None or not isinstance(spec.loader, (SourceFileLoader, SourcelessFileLoader)):
         return None
     return spec.loader.get_code(name), spec.submodule_search_locations is not None

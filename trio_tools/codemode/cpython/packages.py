@@ -25,19 +25,20 @@ def locate(names: Sequence[str]) -> dict[str, Any]:
     # An editable install lists none of its modules, so it is known only by its name.
     named = [name for name in installed if name in map(_normal, tops) or tops & _modules(entries[name])]
     readable: set[str] = set()
-    needed = _with_requirements(named, installed)
-    for name in needed:
+    for name in _with_requirements(named, installed):
         root = str(installed[name].locate_file(""))
         readable.update(os.path.join(root, entry) for entry in entries[name])
         for module in _modules(entries[name]) - sys.stdlib_module_names:
             if spec := PathFinder.find_spec(module, [root]):
                 specs.setdefault(module, spec)
-    modules = {
-        name: (spec.origin, None if (folders := spec.submodule_search_locations) is None else list(folders))
-        for name, spec in specs.items()
-    }
-    for origin, folders in modules.values():
-        readable.update(folders or [origin or ""])
+    modules: dict[str, Any] = {}
+    for name, spec in specs.items():
+        if spec.submodule_search_locations is None:
+            modules[name] = (spec.origin, None)
+            readable.add(spec.origin or "")
+        else:
+            modules[name] = (spec.origin, list(spec.submodule_search_locations))
+            readable.update(spec.submodule_search_locations)
     return {"names": names, "modules": modules, "readable": sorted(filter(os.path.exists, readable))}
 
 

@@ -1,7 +1,5 @@
 """JSON Schemas as Python annotations, with a `TypedDict` for each kind of object."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
@@ -157,7 +155,8 @@ class Annotator:
         return _SCALARS.get(kind, "Any")
 
     def _array(self, schema: Schema, root: Schema, hint: str) -> str:
-        fixed, rest = schema.get("prefixItems", ()), schema.get("items", True)
+        fixed = schema.get("prefixItems", ())
+        rest = schema.get("items", True)
         if fixed and rest in (True, False, {}):
             return f"tuple[{', '.join(self.annotate(item, root, hint) for item in fixed)}]"
         return f"list[{self.annotate({'anyOf': [*fixed, rest]}, root, f'{hint} item')}]"
@@ -191,19 +190,21 @@ class Annotator:
         properties, required = shape
         fields = [self._field(key, properties[key], key in required, root) for key in properties]
         # A type that the input and the output share is found once in each.
-        twins = [other for other, known in self._fields.items() if known == fields]
-        if twin := next((other for other in twins if name.endswith(other)), None):
-            del self._fields[name]
-            self._seen[position] = (shape, root, twin)
-            return twin
+        for twin, known in self._fields.items():
+            if known == fields and name.endswith(twin):
+                del self._fields[name]
+                self._seen[position] = (shape, root, twin)
+                return twin
         self._fields[name] = fields
         self.classes[name] = _typed_dict(name, fields)
         return name
 
     def _field(self, key: str, schema: object, required: bool, root: Schema) -> _Field:
         annotation = self.annotate(schema, root, key)
+        if not required:
+            annotation = f"NotRequired[{annotation}]"
         comment = remark(schema, root) if self._detail.remarks else ""
-        return key, annotation if required else f"NotRequired[{annotation}]", comment and f"  # {comment}"
+        return key, annotation, comment and f"  # {comment}"
 
 
 def _typed_dict(name: str, fields: list[_Field]) -> str:

@@ -1,7 +1,5 @@
 """The tools that a program can call, by their Python paths."""
 
-from __future__ import annotations
-
 import bisect
 import re
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """The description of `execute`: all that a model knows before it writes a program."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Mapping, Sequence
 
 from ...tools import Tool
@@ -16,7 +14,7 @@ their results before you read them.
 
 - Use top-level `await`: `await tools.<name>(arg=...)`. Run independent calls together with `asyncio.gather`.
 - You get back what the program prints, and its value: a top-level `return`, or the last expression.
-- Tools return plain JSON data: write `item["key"]`, not `item.key`.
+- Tools return plain data: write `item["key"]`, not `item.key`.
 - Do not use this tool to wait or poll: no sleeping until something changes, no loops that check a status."""
 
 _SEARCH = """\
@@ -49,8 +47,9 @@ def describe(
 
     Raises `ValueError` if the budget cannot hold the instructions, which does not depend on `catalog`.
     """
-    rules = "\n- ".join([_INSTRUCTIONS, access, *language_notes])
-    opening = "\n\n".join([rules, "\n- ".join(["Limits:", *limits])] if limits else [rules])
+    opening = "\n- ".join([_INSTRUCTIONS, access, *language_notes])
+    if limits:
+        opening += "\n- ".join(["\n\nLimits:", *limits])
     fixed = estimate_tokens(f"{opening}\n\n{_FRAME}")
     if budget < fixed:
         raise ValueError(
@@ -76,7 +75,9 @@ def _fit(globals_: Mapping[str, Tool], tools: Mapping[str, Tool], room: int) -> 
     hidden_globals = sum(not listing.add(name) for name in globals_)
     listing.share(list(namespaces.values()))
     remarks = [_SHORTENED, _not_shown(namespaces, len(tools), listing.shown)] if tools else []
-    return listing, [*remarks, _HIDDEN_GLOBALS.format(hidden_globals) if hidden_globals else ""]
+    if hidden_globals:
+        remarks.append(_HIDDEN_GLOBALS.format(hidden_globals))
+    return listing, remarks
 
 
 def _by_namespace(tools: Mapping[str, Tool]) -> dict[str, list[str]]:

@@ -1,7 +1,5 @@
 """Choosing which stubs fit in a budget."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -42,29 +40,20 @@ class Listing:
 
     def share(self, groups: Sequence[Sequence[str]]) -> None:
         """Fill the room, always serving the group that will then have spent least."""
-        waiting = [self._candidates(group) for group in groups]
-        queue: list[tuple[int, int, str, int]] = []
-
-        def enqueue(index: int, spent: int) -> None:
-            if candidate := next(waiting[index], None):
-                call, cost = candidate
-                heapq.heappush(queue, (spent + cost, index, call, spent))
-
-        for index in range(len(groups)):
-            enqueue(index, 0)
-        while queue:
-            _, index, call, spent = heapq.heappop(queue)
-            before = self._room
+        for _, call in heapq.merge(*map(self._offers, groups)):
             self.add(call)
-            enqueue(index, spent + before - self._room)
 
-    def _candidates(self, group: Sequence[str]) -> Iterator[tuple[str, int]]:
-        misses = 0
+    def _offers(self, group: Sequence[str]) -> Iterator[tuple[int, str]]:
+        """Each call that may still fit, after what its group will have spent if it is shown."""
+        spent = misses = 0
         for call in group:
             cost = self._cost(call, self._write(call))
             if cost <= self._room:
-                yield call, cost
-            misses += call not in self.shown
+                yield spent + cost, call
+            if call in self.shown:
+                spent += cost
+            else:
+                misses += 1
             if misses == _MAX_MISSES:
                 return
 
@@ -77,8 +66,9 @@ class Listing:
 
     def _cost(self, call: str, stub: Stub) -> int:
         new = [text for name, text in stub.classes.items() if name not in self._classes]
-        heading = [] if _parent(call) in self._parents else [_heading(_parent(call))]
-        return sum(map(_line_cost, [*heading, *new, stub.function]))
+        if _parent(call) not in self._parents:
+            new.append(_heading(_parent(call)))
+        return sum(estimate_tokens(text) + 1 for text in [*new, stub.function])
 
     def lines(self) -> Iterator[str]:
         defined: set[str] = set()
@@ -99,7 +89,3 @@ def _parent(call: str) -> str:
 
 def _heading(parent: str) -> str:
     return f"# Call as {parent}.<name>(...)" if parent else "# Globals: call as <name>(...)"
-
-
-def _line_cost(text: str) -> int:
-    return estimate_tokens(text) + 1

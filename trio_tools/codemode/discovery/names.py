@@ -1,7 +1,5 @@
 """Python spellings for the names of tools, parameters and types."""
 
-from __future__ import annotations
-
 import keyword
 import re
 import unicodedata
@@ -24,9 +22,7 @@ def is_identifier(name: str) -> bool:
 def to_identifier(name: str) -> str:
     if is_identifier(name):
         return name
-    word = name.replace("-", "_")
-    if not (word.isascii() and word.isidentifier()):
-        word = "".join(c if f"_{c}".isidentifier() else "_" for c in unicodedata.normalize("NFKC", word))
+    word = "".join(c if f"_{c}".isidentifier() else "_" for c in unicodedata.normalize("NFKC", name))
     word = word.lstrip("_") or "unnamed"
     if keyword.iskeyword(word):
         return f"{word}_"

@@ -1,7 +1,5 @@
 """Putting other people's words into Python source, where they must stay words."""
 
-from __future__ import annotations
-
 import math
 import re
 

@@ -4,8 +4,6 @@ There is no inverted index: building one would hold the event loop for longer th
 and most sessions never search. Each tool is one normalized string, which a term scans at the speed of C.
 """
 
-from __future__ import annotations
-
 import math
 import re
 import string
@@ -52,13 +50,16 @@ class Ranking:
         return matches
 
     def _score(self, word: str, stem: str, among: Sequence[int], scores: list[float]) -> None:
-        names, texts = self._names, self._texts
-        matches = [position for position in among if stem in texts[position]]
+        matches = [position for position in among if stem in self._texts[position]]
         rarity = math.log(1 + len(among) / (len(matches) or 1))
-        whole, start, elsewhere = rarity * _WHOLE_NAME_WORD, rarity * _START_OF_NAME_WORD, rarity * _ELSEWHERE
         for position in matches:
-            name = names[position]
-            scores[position] += elsewhere if stem not in name else whole if word in name else start
+            name = self._names[position]
+            if stem not in name:
+                scores[position] += rarity * _ELSEWHERE
+            elif word in name:
+                scores[position] += rarity * _WHOLE_NAME_WORD
+            else:
+                scores[position] += rarity * _START_OF_NAME_WORD
 
 
 def _details(tool: Tool, share: int) -> str:

@@ -1,7 +1,5 @@
 """A tool as a typed Python stub."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Container, Mapping
 from dataclasses import dataclass

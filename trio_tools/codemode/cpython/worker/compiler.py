@@ -30,24 +30,21 @@ def compile_program(
     check(tree)
     statements = _top_level(tree.body)
     returns = [statement for statement in statements if isinstance(statement, ast.Return)]
-    givers = returns + (_block_ending_in_expression(tree.body) or [])[-1:]
-    facts = (
-        givers[0].lineno if len(givers) == 1 else None,
-        _last_assigned(tree.body),
-        _uncalled_functions(tree),
-    )
+    givers = returns + _block_ending_in_expression(tree.body)[-1:]
+    value_line = givers[0].lineno if len(givers) == 1 else None
+    assigned = _last_assigned(tree.body)
+    uncalled = _uncalled_functions(tree)
     if not keep_globals and any(isinstance(statement, _LOOPS) for statement in statements):
         _return_last_expression(tree.body)
         if code := compile_with_fast_locals(tree, filename):
-            return Compiled(code, *facts)
+            return Compiled(code, value_line, assigned, uncalled)
         tree = ast.parse(source, filename)  # the attempt rewrote it
     if block := _block_ending_in_expression(tree.body):
         block[-1] = _assign(VALUE, block[-1].value, block[-1])
     if returns:
         _allow_return(tree, filename)
-    return Compiled(
-        compile(tree, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True), *facts
-    )
+    code = compile(tree, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    return Compiled(code, value_line, assigned, uncalled)
 
 
 def _allow_return(tree: ast.Module, filename: str) -> None:
@@ -105,9 +102,9 @@ def _return_last_expression(body: list[ast.stmt]) -> None:
         block[-1] = _at(ast.Return(block[-1].value), block[-1])
 
 
-def _block_ending_in_expression(body: list[ast.stmt]) -> list[Any] | None:
+def _block_ending_in_expression(body: list[ast.stmt]) -> list[Any]:
     block = _final_block(body)
-    return block if block and isinstance(block[-1], ast.Expr) else None
+    return block if block and isinstance(block[-1], ast.Expr) else []
 
 
 def _final_block(body: list[ast.stmt]) -> list[ast.stmt]:

@@ -20,11 +20,10 @@ _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
 
 
 def unparsable(error: Exception) -> dict[str, Any]:
-    line, shown, message = None, "", summary(error).partition(": ")[2]
-    if isinstance(error, SyntaxError):
-        line, message = error.lineno, error.msg
-        shown = "".join(traceback.format_exception_only(error)[:-1])[:_MAX_MESSAGE]
-    return _raised("parse_error", error, message, line=line, traceback=shown)
+    if not isinstance(error, SyntaxError):
+        return _raised("parse_error", error, _message(error))
+    shown = "".join(traceback.format_exception_only(error)[:-1])[:_MAX_MESSAGE]
+    return _raised("parse_error", error, error.msg, line=error.lineno, traceback=shown)
 
 
 def mistyped(typo: TypoError, keywords: dict[str, list[str]]) -> dict[str, Any]:

@@ -106,5 +106,6 @@ def _as_png(picture: Any, longest_side: int = sys.maxsize) -> bytes:
             return png.getvalue()
     picture = picture.copy() if picture.mode in _PNG_MODES else picture.convert("RGB")
     picture.thumbnail((longest_side, longest_side))
-    picture.save(png := io.BytesIO(), format="PNG")
+    png = io.BytesIO()
+    picture.save(png, format="PNG")
     return png.getvalue()
