@@ -7,12 +7,13 @@ from pathlib import Path
 
 import trio
 
-from tests.journal import workload
+from tests.journal import tickets, workload
+from tests.journal.helpers import lines
 from tests.support.waiting import until
 from trio_tools import Call, Context, open_runtime
 from trio_tools.agent import Agent, Subagents, run_agent
 from trio_tools.codemode import CodeMode
-from trio_tools.journal import Journal, JournalError
+from trio_tools.journal import Journal, JournalError, SessionInUseError
 from trio_tools.testing.scripted import ScriptedModel
 from trio_tools.tools import tool
 
@@ -150,3 +151,27 @@ async def to_be_frozen(folder: Path, place) -> None:
         log((await session.call("append", {"line": "after"})).error.kind)
     log("closed")
     await trio.sleep_forever()
+
+
+at_the_tickets = tickets.work
+
+
+async def advancing(folder: Path, place, id: str) -> None:
+    desk = tickets.Desk(folder)
+    async with desk.open(place, programs=True) as runtime:
+        for result in await desk.advance(runtime, id):
+            desk.log(f"result {result.status.value}")
+
+
+async def racing(folder: Path, place, ids: list[str]) -> None:
+    """Try to resume each session at the moment when the other host does."""
+    desk = tickets.Desk(folder)
+    async with desk.open(place, programs=True) as runtime:
+        for id in ids:
+            desk.log(f"ready {id}")
+            while lines(folder / "log").count(f"ready {id}") < 2:  # noqa: ASYNC110
+                await trio.sleep(0.001)
+            try:
+                await desk.advance(runtime, id)
+            except SessionInUseError:
+                desk.log(f"refused {id}")
