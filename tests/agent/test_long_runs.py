@@ -241,28 +241,6 @@ async def test_an_overflow_keeps_what_is_attached_to_the_latest_prompt(format, k
     assert all(json.dumps(request.messages).count("precious") == 1 for request in model.requests)
 
 
-async def test_other_tasks_run_while_a_long_history_is_shortened(format, autojump_clock):
-    ticks, seen = itertools.count(), []
-
-    async def tick():
-        while True:
-            next(ticks)
-            await trio.lowlevel.checkpoint()
-
-    def respond(request):
-        seen.append(next(ticks))
-        return ContextOverflowError("too large") if len(seen) == 1 else "Done."
-
-    async with open_test_session(read) as session, trio.open_nursery() as nursery:
-        first = await run_agent(session, ScriptedModel([reading(1, 1000), "So."], format=format), "Go.")
-        nursery.start_soon(tick)
-        model = ScriptedModel(respond, format=format)
-        result = await run_agent(session, model, "More.", messages=first.messages * 500)
-        nursery.cancel_scope.cancel()
-    assert result.ok and seen[1] - seen[0] > 10
-    assert trio.current_time() == 0
-
-
 async def test_an_interrupt_loses_nothing_of_a_long_history_that_is_being_stored():
     history = [{"role": role, "content": "So."} for role in ("user", "assistant") * 200]
 

@@ -41,6 +41,7 @@ async def test_killed_while_a_tool_appends(format, tmp_path):
     assert (tmp_path / "lines").read_text() == "once\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scene", ["child_tool", "child_request"])
 async def test_killed_inside_a_sub_agent(scene, tmp_path):
     def resume(request):

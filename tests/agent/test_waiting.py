@@ -154,6 +154,20 @@ async def test_an_interrupt_withdraws_the_questions_and_the_model_is_told(office
     assert all(text.startswith("[interrupted]") and "never started" in text for text in withdrawn)
 
 
+async def test_so_does_one_that_comes_while_a_sibling_still_runs(office):
+    async def stop() -> None:
+        await until(lambda: office.session.parked)
+        office.session.interrupt()
+
+    model = acting_once([WORK[1], Call("s", "stop", {})])
+    async with office.open(stop):
+        first = await office.run(model, "Go.")
+        assert (first.status, first.questions) == ("interrupted", ())
+        assert (first.results[0].status, len(rules.result_texts(first.messages))) == ("interrupted", 2)
+        assert (await office.run(model)).ok
+    assert "never started" in seen(model)[0]
+
+
 async def test_a_question_that_expires_is_a_timeout(office, mock_clock):
     model = acting_once(WORK[1])
     async with office.open(timeouts=Timeouts(approval=3600)):

@@ -10,7 +10,7 @@ from typing import Any
 import trio
 
 from ..tools import Call, Tool
-from .conversation import Conversation, off_loop
+from .conversation import Conversation
 from .formats import Message, common
 from .model import (
     BrokenReplyError,
@@ -27,6 +27,7 @@ from .shortening import drop_stale_thinking, shorten, without_older_images, with
 
 logger = logging.getLogger("trio_tools.agent")
 
+_NO_USAGE = Usage()
 _OVERLOAD_SECONDS = 60
 _FIRST_DELAY = 0.5
 _LONGEST_DELAY = 16
@@ -84,13 +85,14 @@ class Asker:
 
         A changed history is stored only once it has earned a reply, so a failure loses none of it.
         """
-        history = original = await self.conversation.history()
+        history = original = self.conversation.history()
         backoff = _Backoff(self.retries)
         while True:
             try:
                 reply = await self._request(history, tools)
                 messages = self.model.format.reply_messages(reply.body)
-                text, calls = common.reply_text(messages), self.model.format.calls_in(messages, tools)
+                text = common.reply_text(messages)
+                calls = self.model.format.calls_in(messages, tools)
                 if reply.stop == "end" and not (calls or text.strip()):
                     raise _EmptyReplyError("the reply was empty")
             except BrokenReplyError as error:
@@ -102,18 +104,18 @@ class Asker:
                     history = [*history, _AFTER_EMPTY]  # the same request would get the same silence
                 await backoff.wait()
             except (ContextOverflowError, ImageRefusedError, StaleThinkingError) as error:
-                history = await self._shortened(history, error)
+                history = self._shortened(history, error)
                 await trio.lowlevel.checkpoint()
             else:
                 if history is not original:
-                    await self.conversation.replace(history, self.conversation.model_state)
+                    self.conversation.replace(history, self.conversation.model_state)
                 self.conversation.add_reply(reply, messages, calls)
                 self.streamed.clear()
                 self.last_failure = None
                 return reply, text, calls
 
     async def _request(self, history: list[Message], tools: tuple[Tool, ...]) -> ModelReply:
-        reported = [Usage()]
+        reported: list[Usage] = []
         state = self.conversation.model_state
         request = ModelRequest(
             history, tools, self.system, self._text, self._thinking, reported.append, state, self._notes
@@ -122,31 +124,26 @@ class Asker:
             reply = await self.model.respond(request)
             reported.append(reply.usage)
         finally:
-            if used := next((usage for usage in reversed(reported) if usage != Usage()), None):
-                self.on_usage(used)
+            counted = [usage for usage in reported if usage != _NO_USAGE]
+            if counted:
+                self.on_usage(counted[-1])
         if reply.stop not in ("end", "paused", "truncated", "refused"):
             raise ValueError(f"a ModelReply cannot have stop={reply.stop!r}")
         return reply
 
-    async def _shortened(self, history: list[Message], error: Exception) -> list[Message]:
-        def make_shorter() -> list[Message] | None:
-            if isinstance(error, ImageRefusedError):
-                shorter = without_older_images(history)
-            elif isinstance(error, StaleThinkingError):
-                shorter = without_thinking(history)
-            else:
-                shorter = shorten(history, self.conversation.prompts)
-            if not shorter or shorter == history:
-                return None
-            return self.model.format.repair(drop_stale_thinking(history, shorter))
-
-        shorter = await off_loop(make_shorter, len(history))
-        if shorter is None:
+    def _shortened(self, history: list[Message], error: Exception) -> list[Message]:
+        if isinstance(error, ImageRefusedError):
+            shorter = without_older_images(history)
+        elif isinstance(error, StaleThinkingError):
+            shorter = without_thinking(history)
+        else:
+            shorter = shorten(history, self.conversation.prompts)
+        if not shorter or shorter == history:
             raise error
         logger.warning("Asking again with a shorter history, because %s", error)
         if self.streamed:
             self._void_text(BrokenReplyError(str(error)))
-        return shorter
+        return self.model.format.repair(drop_stale_thinking(history, shorter))
 
     def _void_text(self, error: BrokenReplyError) -> None:
         self.streamed.clear()

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
-
-import trio
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 from ..results import Result, Status
 from ..runtime import Session
-from ..scopes import frozen_time
 from ..tools import Call, Tool
 from .formats import FORMATS, Format, Message, Seen, check_format, common, repair
 from .model import ModelReply, Usage
@@ -18,10 +15,6 @@ from .shortening import drop_stale_thinking, last_prompt, share_budget
 
 Kind = Literal["history", "prompt", "addition", "note", "reply", "waiting", "results", "interruption"]
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
-
-T = TypeVar("T")
-
-_MANY_MESSAGES = 100
 
 
 def read_conversation(session: Session) -> list[Message]:
@@ -69,11 +62,11 @@ class Conversation:
         self._repaired_up_to = 0
         self._seen = Seen()
 
-    async def history(self) -> list[Message]:
+    def history(self) -> list[Message]:
         """The messages, as the provider accepts them. Each step is repaired once, so a run stays linear."""
         end = len(self._messages) if self.open_step is None else self.open_step.start
         new = self._messages[self._repaired_up_to : end]
-        self._repaired += await off_loop(lambda: self._format.repair(new, self._seen), len(new))
+        self._repaired += self._format.repair(new, self._seen)
         self._repaired_up_to += len(new)
         return self._repaired.copy()
 
@@ -96,37 +89,26 @@ class Conversation:
             if self.open_step is not None:
                 self.open_step.take(self._log.recovered)
 
-    async def start(self, history: list[Message] | None, has_prompt: bool) -> None:
+    def start(self, history: list[Message] | None, has_prompt: bool) -> None:
         """Take the caller's history, if it gave one."""
         if not (has_prompt or (self._messages if history is None else history)):
             raise ValueError("there is no conversation to continue; pass a prompt")
         if history is not None:
             # A caller's own history may be another conversation, which must not get this one's container.
-            await self.replace(history, state={})
+            self.replace(history, state={})
         if not has_prompt and (history is not None or not self.prompts):
-            self.prompts = [last_prompt(await self.history())]
+            self.prompts = [last_prompt(self.history())]
 
-    async def edit(self, messages: Iterable[Any]) -> None:
-        await self.replace(await self.checked(messages), self.model_state)
+    def checked(self, messages: Iterable[Any]) -> list[Message]:
+        history = common.copy_history(messages)
+        check_format(history, self._format)
+        return self._format.repair(history)
 
-    async def checked(self, messages: Iterable[Any]) -> list[Message]:
-        given = list(messages)
-
-        def check() -> list[Message]:
-            history = common.copy_history(given)
-            check_format(history, self._format)
-            return self._format.repair(history)
-
-        return await off_loop(check, len(given))
-
-    async def replace(self, history: list[Message], state: Mapping[str, Any]) -> None:
+    def replace(self, history: list[Message], state: Mapping[str, Any]) -> None:
         """Store a history that is already repaired."""
-        old = await self.history() if self._stored_format == self._format.NAME else None
+        old = self.history() if self._stored_format == self._format.NAME else None
         if history != old:
-            changes = await off_loop(
-                lambda: _as_changes(self._messages, drop_stale_thinking(old or (), history)),
-                len(self._messages) + len(history),
-            )
+            changes = _as_changes(self._messages, drop_stale_thinking(old or (), history))
             self._add("history", changes, state=state)
 
     def add_prompt(self, prompt: Prompt, kind: Kind = "prompt") -> None:
@@ -202,15 +184,6 @@ class Conversation:
         elif kind in ("reply", "results"):
             return
         self._start_repair()  # the user's words can close what the provider's own tools left open
-
-
-async def off_loop(work: Callable[[], T], messages: int) -> T:
-    """Work on a long history in a thread. Cancelling waits for it, so that no reply or prompt is lost."""
-    if messages < _MANY_MESSAGES:
-        return work()
-    with trio.CancelScope(shield=True), frozen_time():
-        return await trio.to_thread.run_sync(work, limiter=trio.CapacityLimiter(1))
-    raise AssertionError("nothing cancels that scope")
 
 
 def _as_changes(stored: list[Message], history: list[Message]) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import trio
 
-from ..results import Question, Result
+from ..results import Question, Result, Status
 from ..runtime import Session
 from ..settings import check_count, check_seconds
 from ..tools import Call, Tool, adopt
@@ -189,7 +189,7 @@ class _Run:
     on_usage: Callable[[Usage], object] | None
 
     status: AgentStatus | None = None
-    """It stays `None` if the run is interrupted."""
+    """It stays `None` if an interrupt cancels the run."""
     error: str | None = "The run was interrupted."
     exception: Exception | None = None
     text: str = ""
@@ -204,11 +204,11 @@ class _Run:
         """Finish the step that the last run left open, then take the caller's history and prompt."""
         conversation = self.conversation
         conversation.recover()
-        history = None if messages is None else await conversation.checked(messages)
+        history = None if messages is None else conversation.checked(messages)
         if history is None or self.session.parked:
             conversation.check_format()
         if self.session.parked:
-            await self._check_parked_calls(history)
+            self._check_parked_calls(history)
             history = None
             if prompt is not None:
                 conversation.add_prompt(prompt)
@@ -216,17 +216,15 @@ class _Run:
                 if not await self._save():
                     return
         if conversation.open_step is not None:
-            resumed = await self.session.resume()
-            self.results += resumed
-            if conversation.add_results(resumed) is None:
-                self._wait(resumed)
+            await self._take_results(await self.session.resume())
+            if self.status:
                 return
-        await conversation.start(history, has_prompt=prompt is not None)
+        conversation.start(history, has_prompt=prompt is not None)
         if prompt is not None:
             self.tell_of_late_results()
             conversation.add_prompt(prompt)
 
-    async def _check_parked_calls(self, history: list[Message] | None) -> None:
+    def _check_parked_calls(self, history: list[Message] | None) -> None:
         """Were they left out of the conversation, the model would make them again, and both could run."""
         step = self.conversation.open_step
         if step is None or not {call.id for call in self.session.parked} <= set(step.ids):
@@ -234,7 +232,7 @@ class _Run:
                 "this session has parked calls that are not in its conversation; "
                 "finish them with session.resume(), or end them with session.interrupt()"
             )
-        if history is not None and history != await self.conversation.history():
+        if history is not None and history != self.conversation.history():
             raise ValueError(
                 "messages= cannot replace a conversation whose calls wait for answers; "
                 "leave it out, or end them with session.interrupt()"
@@ -262,11 +260,20 @@ class _Run:
         results = await self.session.run(
             call if call.id == id else replace(call, id=id) for call, id in named
         )
+        await self._take_results(results)
+        if not self.status:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self._check_repeats(calls, results)
+
+    async def _take_results(self, results: list[Result]) -> None:
+        if any(result.status is Status.WAITING for result in results) and not self.session.parked:
+            # An interrupt has withdrawn them since they were parked.
+            with trio.CancelScope(shield=True), suppress(trio.ClosedResourceError):
+                withdrawn = {result.id: result for result in await self.session.resume()}
+                results = [withdrawn.get(result.id, result) for result in results]
         self.results += results
         if self.conversation.add_results(results) is None:
-            return self._wait(results)
-        await trio.lowlevel.checkpoint_if_cancelled()
-        return self._check_repeats(calls, results)
+            self._wait(results)
 
     def _wait(self, results: Sequence[Result]) -> None:
         self.questions = tuple(question for result in results for question in result.questions)
@@ -288,10 +295,11 @@ class _Run:
         if self.between_steps is None:
             return
         last = self.conversation.last_usage
-        history = await self.conversation.history()
+        history = self.conversation.history()
         step = Step(self.session, self.steps, self.usage, self.subagent_usage, last, history)
         try:
-            if (reason := await call_hook(self.between_steps, step, self.conversation)) is not None:
+            reason = await call_hook(self.between_steps, step, self.conversation)
+            if reason is not None:
                 self._end("stopped", reason)
         except Exception as error:
             self._fail("The between_steps hook failed", error)
@@ -373,7 +381,7 @@ class _Run:
         return AgentResult(
             self.status or "interrupted",
             self.text,
-            await self.conversation.history(),
+            self.conversation.history(),
             self.results,
             self.steps,
             self.usage,

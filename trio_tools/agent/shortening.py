@@ -58,7 +58,8 @@ def share_budget(results: list[Result]) -> list[Result]:
     left = _RESULTS_IN_A_BUDGET * results[0].text_limit.bytes
     sizes = [len(result.text.encode(errors="replace")) for result in results]
     for index, size in enumerate(sorted(sizes)):
-        if size > (share := max(left // (len(sizes) - index), _SHORTEST)):
+        share = max(left // (len(sizes) - index), _SHORTEST)
+        if size > share:
             note = "\n[Shortened, because the results of one reply share a budget. Make fewer calls at once.]"
             return [
                 replace(result, text=_clip(result.text, share, note)) if size > share else result
@@ -79,14 +80,18 @@ def without_older_images(messages: Sequence[Message]) -> list[Message] | None:
 
 def shorten(messages: Sequence[Message], prompts: Sequence[str | list[Message]]) -> list[Message] | None:
     """A smaller copy with `prompts` whole, by the gentlest way that saves a fifth, or else the best."""
-    size, kept = _size(messages), _Kept(*prompts)
-    best, best_size = None, 0.99 * size
-    for way in (_clip_old_results, _halve_long_texts, _drop_old_steps, _drop_every_step):
-        if best is not None and (best_size < 0.8 * size or way is _drop_every_step):
+    size = _size(messages)
+    kept = _Kept(*prompts)
+    best = None
+    best_size = 0.99 * size
+    for cut in (_clip_old_results, _halve_long_texts, _drop_old_steps, _drop_every_step):
+        if best is not None and (best_size < 0.8 * size or cut is _drop_every_step):
             break
-        way(copy := common.plain(messages), kept)
-        if (copy_size := _size(copy)) < best_size:
-            best, best_size = copy, copy_size
+        copy = common.plain(messages)
+        cut(copy, kept)
+        if _size(copy) < best_size:
+            best = copy
+            best_size = _size(copy)
     return best
 
 
@@ -138,7 +143,8 @@ def _halve_long_texts(history: list[Message], prompt: _Kept) -> None:
 
 def _drop_old_steps(history: list[Message], prompt: _Kept) -> None:
     """Up to half of the history."""
-    size, dropped, end = _size(history), 0, 0
+    size = _size(history)
+    dropped = end = 0
     for start in _reply_starts(history):
         dropped += _size(history[end:start])
         end = start

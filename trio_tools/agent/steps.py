@@ -17,7 +17,8 @@ from .formats import Message, common
 from .model import Usage
 
 _TOLD_EVERY = 3
-_LATE_BYTES, _LATE_LINES = 2000, 50
+_LATE_BYTES = 2000
+_LATE_LINES = 50
 
 
 @dataclass
@@ -65,7 +66,7 @@ async def call_hook(hook: BetweenSteps, step: Step, conversation: Conversation) 
     if step._history is not None:
         if not (step._history or step._prompts or step._stop_reason is not None):
             raise ValueError("between_steps left no message to send")
-        await conversation.edit(step._history)
+        conversation.replace(conversation.checked(step._history), conversation.model_state)
     for prompt in step._prompts:
         conversation.add_prompt(prompt, "addition")
     return step._stop_reason

@@ -56,7 +56,8 @@ def _mark_for_caching(parameters: Message) -> None:
     The system prompt's mark serves other sessions. The provider looks back only 20 blocks from a mark,
     so the end of the previous request keeps its own.
     """
-    messages, system = list(parameters["messages"]), {"content": parameters.get("system")}
+    messages = list(parameters["messages"])
+    system = {"content": parameters.get("system")}
     holders = (system, {"content": parameters.get("tools")}, *messages)
     if any("cache_control" in block for each in holders for block in anthropic_messages.blocks_of(each)):
         return  # a request may have only four
@@ -125,7 +126,8 @@ class _MessageCollector:
             self._request.on_thinking(thinking)
 
     def _take_block(self, index: int) -> Message:
-        block, deltas = self._starts.pop(index), finish(self._deltas.pop(index))
+        block = self._starts.pop(index)
+        deltas = finish(self._deltas.pop(index))
         if streamed := deltas.pop("partial_json", ""):  # Anthropic streams nothing for `{}`
             block["input"] = common.arguments_object(streamed) or ({} if "{" in streamed else None)
         elif index in self._open and block["type"] == "tool_use":
@@ -151,7 +153,8 @@ class _MessageCollector:
 
 
 def _usage(counts: Message) -> Usage:
-    read, written = counts.get("cache_read_input_tokens") or 0, counts.get("cache_creation_input_tokens") or 0
+    read = counts.get("cache_read_input_tokens") or 0
+    written = counts.get("cache_creation_input_tokens") or 0
     total = (counts.get("input_tokens") or 0) + read + written
     thinking = (counts.get("output_tokens_details") or {}).get("thinking_tokens") or 0
     # The provider leaves these out of its own totals.
