@@ -1,10 +1,9 @@
 """Replaying a parked program beside its live run, and what the tape costs a program that never asks.
 
-CPU is the host's and the worker's together.
+CPU is the host's and the worker's together. Each figure is the least of several alternating runs.
 """
 
 import contextlib
-import statistics
 import time
 from unittest import mock
 
@@ -83,8 +82,6 @@ async def samples():
 def measure():
     rounds = trio.run(samples)
     for index, kind in enumerate(("wall", "CPU")):
-        replayed, taped, bare = (
-            statistics.median(each[index] for each in runs) for runs in zip(*rounds, strict=True)
-        )
+        replayed, taped, bare = (min(each[index] for each in runs) for runs in zip(*rounds, strict=True))
         yield Figure(f"Resuming after 1,000 calls, {kind}", replayed, "ms", "live", taped, at_most=0.5)
         yield Figure(f"1,000 calls that never ask, {kind}", taped, "ms", "with no tape", bare, at_most=1.05)

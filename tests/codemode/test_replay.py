@@ -216,6 +216,40 @@ async def test_a_program_that_no_replay_could_get_right_waits_in_place(autojump_
     assert (value_of(result), result.elapsed) == (RECEIPT, DAY)
 
 
+@needs_landlock
+async def test_a_file_written_while_it_waited_in_place_is_not_written_again(autojump_clock, tmp_path):
+    program = """
+        refund = asyncio.create_task(tools.refund(order=1, amount=2))
+        await asyncio.sleep(5)
+        open('log', 'a', 1).write('once\\n')
+        await refund
+    """
+    async with open_shop(tmp_path / "a.db", workspace=tmp_path / "out") as runtime:
+        async with runtime.open_session("one") as session:
+            with trio.move_on_after(10):
+                await run_in(session, program)
+        async with runtime.open_session("one") as session:
+            await answer_all(runtime)
+            await session.resume()
+    assert (tmp_path / "out/log").read_text() == "once\n"
+
+
+async def test_a_program_that_polls_while_it_waits_is_not_stored_without_end(autojump_clock):
+    program = """
+        await tools.echo('x' * 2**23)
+        refund = asyncio.create_task(tools.refund(order=1, amount=2))
+        while not refund.done():
+            await asyncio.sleep(1)
+    """
+    for seconds, parked in [(2.5, 1), (40.5, 0)]:
+        async with open_shop() as runtime, trio.open_nursery() as nursery:
+            async with runtime.open_session("one") as session:
+                nursery.start_soon(run_in, session, program)
+                await trio.sleep(seconds)
+            async with runtime.open_session("one") as session:
+                assert len(session.parked) == parked
+
+
 async def test_closing_parks_a_program_that_waits_in_place(autojump_clock, tmp_path):
     async with open_shop(tmp_path / "a.db") as runtime, runtime.open_session("one") as session:
         with trio.move_on_after(10):

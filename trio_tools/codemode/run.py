@@ -50,6 +50,8 @@ class Run:
         """Not `None` during a replay, whose prints are held back until it has matched."""
         self._clock_offset = 0.0
         self._wake_at: float | None = None
+        self._saved: dict[str, Any] | None = None
+        """For the present step. The runtime asks once for each question."""
         self.ending: Ending | None = None
         """Set if the program ended by itself, which leaves its worker fit for another."""
 
@@ -119,6 +121,7 @@ class Run:
             if step.calls:
                 calls.start(step)
             self._wake_at = step.wake_at
+            self._saved = None
             with self._ctx.parkable(self._save):
                 await calls.wait(None if step.wake_at is None else step.wake_at - self._clock_offset)
             if self._virtual:
@@ -144,11 +147,16 @@ class Run:
     def _save(self) -> dict[str, Any] | None:
         """What `_replay` needs; or `None`, if the program must wait in place."""
         timer_is_due = self._wake_at is not None and self._wake_at <= self._now()
-        if self._tape.is_blank or self._calls.has_news or timer_is_due:
+        if self._calls.has_news or timer_is_due:
             return None
+        if self._saved is None and self._can_be_replayed():
+            self._saved = {"tape": self._tape.save(), "calls": self._calls.save(), "now": self._now()}
+        return self._saved
+
+    def _can_be_replayed(self) -> bool:
         if self._watch is not None and self._watch.has_changed():  # a replay would write again
-            return None
-        return {"tape": self._tape.save(), "calls": self._calls.save(), "now": self._now()}
+            return False
+        return self._tape.can_be_saved
 
     async def _replay(self, program: Program, saved: Mapping[str, Any]) -> Step:
         """Bring a new worker to where the program was parked, and only then go on with its calls."""

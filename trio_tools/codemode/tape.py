@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 MAX_TAPE = 64 * 2**20
+_MAX_SAVED = 4 * MAX_TAPE
 _BATCH_SIZE = 2**20
 _BATCH_TURNS = 100
 _CAUSES = "It may depend on objects' addresses, or on a file or a package that has changed"
@@ -24,14 +25,17 @@ class Tape:
     def __init__(self) -> None:
         self.turns: list[bytes] = []
         self._size = 0
+        self._saved_size = 0
         self._asked = hashlib.sha256()
         self._printed = hashlib.sha256()
 
     @property
-    def is_blank(self) -> bool:
-        return not self._size
+    def can_be_saved(self) -> bool:
+        """Not if the engine records nothing, nor without end for a program that polls while it waits."""
+        return self._size > 0 and self._saved_size < _MAX_SAVED
 
     def save(self) -> dict[str, Any]:
+        self._saved_size += sum(map(len, self.turns))
         return {
             "turns": [turn.decode() for turn in self.turns],
             "asked": self._asked.hexdigest(),
