@@ -8,18 +8,9 @@ from importlib.util import find_spec
 import pytest
 import trio
 
-from tests.codemode.harness import (
-    add,
-    echo,
-    is_alive,
-    open_programs,
-    run_in,
-    run_once,
-    slow,
-    until,
-    value_of,
-    worker_of,
-)
+from tests.codemode.harness import add, echo, open_programs, run_in, run_once, slow, value_of, worker_of
+from tests.support.processes import is_alive
+from tests.support.waiting import until
 from trio_tools import Context, Timeouts, open_runtime
 from trio_tools.codemode import CodeMode
 from trio_tools.testing import assert_no_leaks, open_test_session

@@ -10,7 +10,9 @@ import psutil
 import pytest
 import trio
 
-from tests.codemode.harness import is_alive, open_programs, run_in, slow, until, value_of, worker_of
+from tests.codemode.harness import open_programs, run_in, slow, value_of, worker_of
+from tests.support.processes import is_alive
+from tests.support.waiting import until
 from trio_tools import Call, Context, open_runtime
 from trio_tools.codemode import CodeMode
 from trio_tools.testing import assert_no_leaks, open_test_session

@@ -14,17 +14,9 @@ from pathlib import Path
 import pytest
 import trio
 
-from tests.codemode.harness import (
-    ending_of,
-    is_alive,
-    needs_landlock,
-    open_programs,
-    run_in,
-    run_once,
-    until,
-    value_of,
-    worker_of,
-)
+from tests.codemode.harness import ending_of, open_programs, run_in, run_once, value_of, worker_of
+from tests.support.processes import is_alive, needs_landlock
+from tests.support.waiting import until
 from trio_tools import CodeMode, Context, open_runtime, tool
 from trio_tools.processes import landlock, scratch_root
 from trio_tools.testing import assert_no_leaks, open_test_session

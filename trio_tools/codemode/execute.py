@@ -151,8 +151,6 @@ def _clean_source(text: str) -> str:
             "Fetch large data with a tool instead of writing it into the program.",
             kind="source_limit",
         )
-    if text[:1].isalpha() and "\r" not in text:
-        return text
     lines = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
     _blank_fence(lines)
     indent = _indentation(lines)
@@ -161,15 +159,18 @@ def _clean_source(text: str) -> str:
 
 def _blank_fence(lines: list[str]) -> None:
     filled = [index for index, line in enumerate(lines) if line.strip()]
-    if not filled or not (opening := _FENCE.fullmatch(lines[filled[0]].strip())):
+    if not filled:
         return
-    lines[filled[0]] = ""
-    lines[filled[-1]] = lines[filled[-1]].rstrip().removesuffix(opening[1])
+    opening = _FENCE.fullmatch(lines[filled[0]].strip())
+    if opening:
+        lines[filled[0]] = ""
+        lines[filled[-1]] = lines[filled[-1]].rstrip().removesuffix(opening[1])
 
 
 def _indentation(lines: list[str]) -> str:
     # The first statement decides: the lines of a string further down may be indented any way.
     for line in lines:
-        if (code := line.lstrip(" \t")) and not code.startswith("#"):
+        code = line.lstrip(" \t")
+        if code and not code.startswith("#"):
             return line.removesuffix(code)
     return ""

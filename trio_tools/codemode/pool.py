@@ -78,7 +78,10 @@ class Slots:
             self._decide(claim)
 
     def _share_out(self) -> None:
-        while len(self._granted) < self._total and (owners := list(filter(self._may_take, self._queues))):
+        while len(self._granted) < self._total:
+            owners = list(filter(self._may_take, self._queues))
+            if not owners:
+                break
             claim = self._queues[min(owners, key=self._held.__getitem__)][0]
             self._granted.add(claim)
             self._held[claim.owner] += 1
@@ -87,7 +90,8 @@ class Slots:
             self._decide(self._queues[next(iter(self._held))][0])
 
     def _may_take(self, owner: Session) -> bool:
-        held, left = self._held[owner], self._total - len(self._granted) - 1
+        held = self._held[owner]
+        left = self._total - len(self._granted) - 1
         return not held or held < _HELD_FOR_EACH_FREE * left or self._is_stuck(owner)
 
     def _is_stuck(self, owner: Session) -> bool:

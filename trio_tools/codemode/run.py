@@ -67,11 +67,11 @@ class Run:
         )
         if self._watch is not None:
             await self._watch.begin(self._worker.pid)
-            self._ctx.nursery.start_soon(self._limit_files, self._watch)
+            self._stop_when(self._watch.wait_until_exceeded)
         if self._limits.compute_time < math.inf:
-            self._ctx.nursery.start_soon(self._limit_computing)
-        if self._access.packages and self._limits.compute_time < math.inf:
-            self._ctx.nursery.start_soon(self._limit_threads)
+            self._stop_when(self._computing.wait_until, self._limits.compute_time)
+            if self._access.packages:  # their threads use several cores, and go on while the program waits
+                self._stop_when(wait_until_used, self._worker.pid, self._limits.compute_time)
         try:
             with self._scope:
                 self.ending = await self._drive(program)
@@ -174,19 +174,14 @@ class Run:
         self._calls.restore(saved["calls"], step)
         return Step(wake_at=step.wake_at)
 
-    async def _limit_computing(self) -> None:
-        """In place of a deadline, which would never come while a `MockClock` stands still."""
-        await self._computing.wait_until(self._limits.compute_time)
-        self._scope.cancel()
+    def _stop_when(self, wait: Callable[..., Awaitable[None]], *args: object) -> None:
+        """Hold the program to a limit that is no deadline, and so holds while a `MockClock` stands still."""
 
-    async def _limit_threads(self) -> None:
-        """A package's threads use several cores at once, and may go on while the program waits."""
-        await wait_until_used(self._worker.pid, self._limits.compute_time)
-        self._scope.cancel()
+        async def stop() -> None:
+            await wait(*args)
+            self._scope.cancel()
 
-    async def _limit_files(self, watch: Watch) -> None:
-        await watch.wait_until_exceeded()
-        self._scope.cancel()
+        self._ctx.nursery.start_soon(stop)
 
     async def _locate(self) -> int | None:
         """Cancel the calls of a program that was stopped at a limit, and return its line."""

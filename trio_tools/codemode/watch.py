@@ -53,7 +53,8 @@ class _Contents:
         """Such as those of `tempfile.TemporaryFile`."""
         for descriptor in Path(f"/proc/{pid}/fd").iterdir():
             with contextlib.suppress(OSError):
-                if not (found := descriptor.stat()).st_nlink:
+                found = descriptor.stat()
+                if found.st_nlink == 0:
                     self.size += found.st_size
 
 
@@ -128,7 +129,8 @@ class Watch:
         now = _Contents(check_cancelled=trio.from_thread.check_cancelled)
         with frozen_time():  # or a `MockClock` would jump over the grace while a last scan ends
             await trio.to_thread.run_sync(scan, self._pid, limiter=trio.CapacityLimiter(1))
-        if (before := self._before) is not None:
+        before = self._before
+        if before is not None:
             # What a folder of the host's held is not the program's doing. One that only deletes passes.
             base = _Contents() if self._folder.is_scratch else before
             self.exceeded |= now.size > before.size and now.size - base.size >= MAX_SIZE

@@ -131,7 +131,8 @@ class Connection:
             data = os.read(self._output, _PIPE_CAPACITY)
         except BlockingIOError:
             return True
-        if self.write is not None and (text := self._decoder.decode(data, final=not data)):
+        text = self._decoder.decode(data, final=not data)
+        if text and self.write is not None:
             self.write(text)
         return bool(data)
 

@@ -59,7 +59,8 @@ class CPythonEngine:
             with frozen_time():
                 settings["files"] = await _file_settings(self._options.access)
             settings["files"]["home"] = await self._exits.enter_async_context(open_scratch_folder())
-        self._server, self._library = Orders(settings), Library()
+        self._server = Orders(settings)
+        self._library = Library()
         # Killing and forking take longer than a small program, so its result goes out first.
         self._tidy_delay = 0 if is_virtual() else _TIDY_DELAY
         self._nursery = await self._exits.enter_async_context(open_plain_nursery())
@@ -80,7 +81,7 @@ class CPythonEngine:
         # If the server has died, so has every spare; the last try is with a new server.
         for _ in range(_SPARES + 2):
             try:
-                worker = self._take_spare() if self._spares else self._fork(wire.FORK)
+                worker = self._spares.popleft() if self._spares else self._fork(wire.FORK)
             except OSError as error:
                 raise unavailable(str(error)) from error
             try:
@@ -93,10 +94,6 @@ class CPythonEngine:
                 raise
             self._close(worker)
         raise unavailable(str(self._server.launch_error or "its fork server keeps exiting"))
-
-    def _take_spare(self) -> WorkerProcess:
-        """The one that rehearsed last, whose memory the processor still holds; else the first to be ready."""
-        return self._spares.pop() if self._spares[-1].greeted.is_set() else self._spares.popleft()
 
     async def _greet(self, worker: WorkerProcess) -> bool:
         """Wait until it is confined, and return whether it is still alive."""
@@ -111,8 +108,8 @@ class CPythonEngine:
         return worker.is_alive
 
     def _fork(self, verb: bytes) -> WorkerProcess:
-        number, keep_state = next(self._numbers), self._options.keep_state
-        worker = WorkerProcess(number, self._server, self._library, keep_state, self._retire)
+        number = next(self._numbers)
+        worker = WorkerProcess(number, self._server, self._library, self._options.keep_state, self._retire)
         self._server.order(verb, number, *worker.connection.worker_ends)
         self._workers.add(worker)
         self._nursery.start_soon(worker.attend)

@@ -95,7 +95,8 @@ class Calls:
                 future.set_result(value)
             else:
                 error = _BY_KIND.get(failure, ToolError)(value[0])
-                error.kind, error.value = failure, value[1]
+                error.kind = failure
+                error.value = value[1]
                 future.set_exception(error)
 
     def clear(self) -> None:

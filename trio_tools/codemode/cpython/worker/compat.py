@@ -101,7 +101,8 @@ def _adapt_asyncio(loop: HostLoop, run: Callable[..., Any]) -> None:
 
     def all_tasks(_: object = None) -> "set[asyncio.Task[Any]]":
         # Code under `asyncio.run` must not find, and wait for, the task that called it.
-        current, tasks = asyncio.current_task(), asyncio.tasks.all_tasks()
+        current = asyncio.current_task()
+        tasks = asyncio.tasks.all_tasks()
         return {
             task for task in tasks if task is current or not getattr(task.get_coro(), "cr_running", False)
         }

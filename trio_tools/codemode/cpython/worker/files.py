@@ -37,7 +37,8 @@ def do_without(warn: Warn) -> None:
     def with_warning(function: Callable[..., Any], name: str) -> Callable[..., Any]:
         @functools.wraps(function)
         def look(*args: Any, **kwargs: Any) -> Any:
-            if in_program(caller := sys._getframe(1)):
+            caller = sys._getframe(1)
+            if in_program(caller):
                 warn(caller.f_lineno, f"{name}() can find nothing: programs have no files here. Use a tool.")
             return function(*args, **kwargs)
 

@@ -64,11 +64,6 @@ class HostLoop(asyncio.BaseEventLoop):
     def time(self) -> float:
         return self._clock.monotonic()
 
-    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
-        handle = asyncio.Handle(callback, args, self, context)
-        self._ready.append(handle)
-        return handle
-
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
         if math.isnan(when):
             raise ValueError("Invalid delay: NaN (not a number)")
@@ -125,8 +120,10 @@ class HostLoop(asyncio.BaseEventLoop):
     def run_ready(self) -> None:
         ready = self._ready
         for _ in range(len(ready)):
-            # A handle that re-enters the loop runs the ones behind it.
-            if ready and not (handle := ready.popleft()).cancelled():
+            if not ready:  # a handle that re-entered the loop has run the ones behind it
+                break
+            handle = ready.popleft()
+            if not handle.cancelled():
                 handle._run()
 
     def sleep(self, seconds: float) -> None:
@@ -229,7 +226,8 @@ def _awaited_from(task: Any) -> dict[Any, list[Any]]:
     graph: dict[Any, list[Any]] = {}
     unvisited = [task]
     while unvisited:
-        if (future := unvisited.pop()) not in graph:
+        future = unvisited.pop()
+        if future not in graph:
             waiter = getattr(future, "_fut_waiter", None)
             graph[future] = [waiter] if waiter is not None else list(getattr(future, "_children", ()))
             unvisited += graph[future]

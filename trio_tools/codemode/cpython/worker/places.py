@@ -26,7 +26,7 @@ def source_of(frame: FrameType) -> str:
 def calling_frame() -> FrameType | None:
     """The program's innermost frame on the current stack."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not frame.f_code.co_filename.startswith(FILENAME_PREFIX):
+    while frame is not None and not in_program(frame):
         frame = frame.f_back
     return frame
 

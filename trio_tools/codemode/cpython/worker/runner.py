@@ -36,19 +36,12 @@ from .values import CONVERTERS, encode
 
 _RESERVE = 8 * 2**20
 _UNWIND_ITERATIONS = 100
-# One with a top-level loop and one without, as those are compiled in different ways.
-_REHEARSALS = (
-    """
-found = []
+_REHEARSAL = """
+found = [await tools.echo(value=1)]
 for n in range(2):
     found += await asyncio.gather(tools.echo(n), tools.echo(value=[n]))
 {"all": [each for each in found if each]}
-""",
-    """
-first = await tools.echo(value=1)
-await tools.echo(value=first)
-""",
-)
+"""
 
 _to_json = json.JSONEncoder().encode
 
@@ -90,9 +83,8 @@ class Runner:
 
     def rehearse(self) -> None:
         self._loop.activate()
-        for program in _REHEARSALS:
-            self._host = PretendHost(program)
-            self._run_program(_new_main_module(), 1)
+        self._host = PretendHost(_REHEARSAL)
+        self._run_program(_new_main_module(), 1)
 
     def serve(self, channel: Channel) -> NoReturn:
         self._host = channel
@@ -114,7 +106,8 @@ class Runner:
         self._streams.restore()
         self._generators.watch()
         self._loop.set_exception_handler(self._loose_ends.on_loop_error)
-        self._ending, self._value_is_optional = None, False
+        self._ending = None
+        self._value_is_optional = False
         self._filename = self._loose_ends.filename = filename
         source, paths, functions, keywords, seed = self._next_turn()
         if number == 1:  # a replay must not depend on whether this worker has rehearsed
@@ -163,7 +156,7 @@ class Runner:
             if compiled.code.co_flags & inspect.CO_COROUTINE:
                 value = await value
             value = variables.pop(VALUE, value)
-            while _is_awaitable(value):
+            while inspect.isawaitable(value):
                 self._value_is_optional = isinstance(value, asyncio.Task)
                 value = await value
             self._return(value, compiled.assigned)
@@ -256,12 +249,6 @@ class Runner:
         self._calls.clear()
         self._host.send(wire.STEP, b"[%b,null,%b,%b]" % (self._calls.take_news(), self._ending, remarks))
         self._loop.clear()
-
-
-def _is_awaitable(value: object) -> bool:
-    # An abstract base class is slow to judge a type that it has not met, as in a fresh worker.
-    may_be = hasattr(type(value), "__await__") or type(value) is types.GeneratorType
-    return may_be and inspect.isawaitable(value)
 
 
 def _diagnostic(data: object) -> bytes:

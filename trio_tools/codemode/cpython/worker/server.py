@@ -26,10 +26,12 @@ _SIGNALS = {wire.PAUSE: signal.SIGSTOP, wire.CONTINUE: signal.SIGCONT, wire.LOCA
 
 def main() -> NoReturn:
     os.open(os.devnull, os.O_WRONLY)  # or, if the host has no standard error, a channel would take its number
-    settings, environment, control = json.loads(sys.argv[1]), dict(os.environ), socket.socket(fileno=0)
+    settings = json.loads(sys.argv[1])
+    environment = dict(os.environ)
+    control = socket.socket(fileno=0)
     Server(**settings).serve(control)
-    if (given := settings.get("files")) and _has_died(control):
-        os.execve(sys.executable, given["sweep"], environment)
+    if "files" in settings and _has_died(control):
+        os.execve(sys.executable, settings["files"]["sweep"], environment)
     os._exit(0)
 
 
