@@ -258,6 +258,40 @@ async def test_closing_parks_a_program_that_waits_in_place(autojump_clock, tmp_p
         assert value_of(await resume(runtime, session)) == [3, RECEIPT]
 
 
+@needs_landlock
+async def test_no_question_is_stored_where_a_program_could_answer_it(tmp_path):
+    for workspace in (tmp_path, lambda session: tmp_path):
+        async with (
+            open_shop(tmp_path / "a.db", workspace=workspace) as runtime,
+            runtime.open_session() as session,
+        ):
+            assert "execute could write the journal's file" in (await run_in(session, REFUND)).text
+            assert await runtime.questions() == []
+
+
+@needs_landlock
+async def test_a_picture_that_it_showed_comes_once():
+    program = f"from PIL import Image\nImage.new('L', (4, 4)).show()\n{REFUND}"
+    async with open_shop(packages=["PIL"]) as runtime, runtime.open_session(wait=False) as session:
+        assert (await run_in(session, program)).status == "waiting"
+        result = await resume(runtime, session)
+    assert (value_of(result), len(result.images)) == (RECEIPT, 1)
+
+
+@needs_landlock
+async def test_one_that_gets_no_sandbox_on_resuming_does_not_claim_that_nothing_ran(tmp_path):
+    (tmp_path / "data").touch()
+    async with (
+        open_shop(read_only=[tmp_path / "data"]) as runtime,
+        runtime.open_session(wait=False) as session,
+    ):
+        await run_in(session, f"await tools.add(1, 2)\n{REFUND}")
+        (tmp_path / "data").unlink()
+        result = await resume(runtime, session)
+    assert (result.status, result.started, outcomes(result)[0]) == ("interrupted", True, ("add", "ok"))
+    assert "Nothing ran" not in result.text
+
+
 async def test_an_extension_can_be_what_waits():
     async def ask_first(call, ctx):
         if call.name == "publish":

@@ -4,6 +4,7 @@ import itertools
 import subprocess
 import sys
 import time
+from decimal import Decimal
 from pathlib import Path
 
 import psutil
@@ -40,7 +41,7 @@ async def test_kept_state_survives_errors_and_stalls(autojump_clock):
         assert (
             await run("import decimal\ndecimal.getcontext().prec = 3\nprint('heard')")
         ).output == "heard\n"
-        assert value_of(await run("decimal.Decimal(1) / 3")) == "0.333"
+        assert value_of(await run("decimal.Decimal(1) / 3")) == Decimal("0.333")
         failed = await run("pass\nawait more(0)")
         assert failed.error.line == 2
         assert "6 // k" in failed.text
