@@ -92,6 +92,7 @@ def test_a_failure_goes_to_standard_error_with_a_non_zero_exit(run):
         "# -*- coding: cp1252 -*-\nx = 'é'\nx".encode("cp1252"),
     ],
 )
+@pytest.mark.slow
 def test_a_program_as_editors_save_it(run, tmp_path, saved):
     (tmp_path / "program.py").write_bytes(saved)
     assert run("program.py").stdout == "é\n"
@@ -109,6 +110,7 @@ def test_a_program_as_editors_save_it(run, tmp_path, saved):
         (["-", "--mcp", "absent.json"], "absent.json"),
     ],
 )
+@pytest.mark.slow
 def test_bad_usage_names_the_cause(run, tmp_path, arguments, cause):
     (tmp_path / "wide.py").write_text("1", encoding="utf-16")
     done = run(*arguments)

@@ -64,6 +64,7 @@ async def test_a_worker_follows_the_hosts_directory_and_gets_no_secrets_or_input
         assert (await session.call("surroundings")).value == [os.getcwd(), None, "1", ""]
 
 
+@pytest.mark.slow
 async def test_it_is_killed_inside_c_code_with_its_children_never_early(
     tmp_path, monkeypatch, autojump_clock
 ):
@@ -81,6 +82,7 @@ async def test_it_is_killed_inside_c_code_with_its_children_never_early(
         await trio.sleep(3600)  # An idle worker does not hold the clock.
 
 
+@pytest.mark.slow
 async def test_hung_calls_do_not_hold_up_others():
     count = min((os.cpu_count() or 1) + 2, 32)
     printed = set()
@@ -101,6 +103,7 @@ async def test_hung_calls_do_not_hold_up_others():
 
 
 @pytest.mark.parametrize("what", ["thread", "orphan"])
+@pytest.mark.slow
 async def test_what_a_function_leaves_running_is_stopped(what, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     async with assert_no_leaks(), open_test_session(isolated(functions.leave)) as session:
@@ -129,6 +132,7 @@ async def test_exceptions_arrive_as_themselves_with_the_workers_traceback():
     ("how", "said"),
     [("die", "exited with code 7"), ("signal", "killed by SIGKILL"), ("lock", "could not be sent back")],
 )
+@pytest.mark.slow
 async def test_a_lost_value_is_explained_and_the_next_call_works(how, said):
     tools = isolated(functions.misbehave), isolated(functions.pid)
     async with assert_no_leaks(), open_test_session(*tools) as session:
@@ -158,6 +162,7 @@ def load(path, source, monkeypatch):
     return module.work
 
 
+@pytest.mark.slow
 async def test_imports_slower_than_the_deadline_do_not_starve_a_tool(tmp_path, monkeypatch):
     gate, log = tmp_path / "gate", tmp_path / "log"
     source = f"""if in_worker:
@@ -191,6 +196,7 @@ async def test_an_idle_worker_flushes_its_files_when_the_runtime_closes(tmp_path
 
 
 @pytest.mark.parametrize("how", ["buffer", "replace", "close"])
+@pytest.mark.slow
 async def test_what_one_call_does_to_stdout_does_not_reach_the_next(how):
     async with assert_no_leaks(), open_test_session(isolated(functions.spoil_stdout)) as session:
         first = await session.call("spoil_stdout", {"how": how})
@@ -251,6 +257,7 @@ GUARDED = 'if __name__ == "__main__":\n    trio.run(main)\n'
         "no file",
     ],
 )
+@pytest.mark.slow
 async def test_functions_in_a_main_script(tmp_path, ending, arguments, said):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/sibling.py").touch()
@@ -267,11 +274,13 @@ async def test_functions_in_a_main_script(tmp_path, ending, arguments, said):
     assert said in (done.stdout if said == "True" else done.stderr).decode()
 
 
+@pytest.mark.slow
 async def test_a_generator_is_read_in_the_worker():
     async with open_test_session(isolated(functions.rows)) as session:
         assert (await session.call("rows", {"count": 2})).value == {"rows": [{"n": 0}, {"n": 1}]}
 
 
+@pytest.mark.slow
 async def test_a_session_does_not_wait_behind_all_the_calls_of_another(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 1)  # Workers then start one at a time.
     running = set()
@@ -295,6 +304,7 @@ async def test_a_session_does_not_wait_behind_all_the_calls_of_another(monkeypat
 
 
 @linux_only
+@pytest.mark.slow
 async def test_a_reused_worker_has_the_hosts_present_umask():
     async with open_test_session(isolated(functions.umask)) as session:
         for mask in (0o022, 0o077):

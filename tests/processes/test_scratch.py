@@ -47,6 +47,7 @@ def make_a_mess(folder, outside):
     os.close(level)
 
 
+@pytest.mark.slow
 async def test_it_is_private_and_goes_whatever_it_holds_even_when_cancelled(root, tmp_path):
     (tmp_path / "kept").touch()
     async with assert_no_leaks():

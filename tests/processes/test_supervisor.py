@@ -145,6 +145,7 @@ async def test_a_command_that_kills_its_parent_at_once_has_started(sh):
             assert tree.pid > 0
 
 
+@pytest.mark.slow
 async def test_cancelling_at_any_moment_of_a_launch_leaves_nothing(sh, tmp_path):
     rng = random.Random(4)
     async with assert_no_leaks(), open_launcher() as launcher:
@@ -171,6 +172,7 @@ async def test_the_server_outgrows_the_limit_on_descriptors_but_commands_keep_it
             await trees.enter_async_context(sh("exec sleep 60", launcher=launcher))
 
 
+@pytest.mark.slow
 async def test_a_fork_of_the_host_keeps_no_sandbox_alive():
     program = (
         "import multiprocessing, os, sys, trio\n"
@@ -242,6 +244,7 @@ async def test_the_tree_ends_with_a_killed_host_whose_fork_holds_its_sockets(tmp
 
 
 @pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs to change user")
+@pytest.mark.slow
 async def test_a_process_that_we_may_not_signal_is_named(tmp_path):
     script = "exec setpriv --reuid 65534 sh -c 'echo; exec sleep 60'"
     async with assert_no_leaks():

@@ -46,6 +46,7 @@ STUBBORN = "(trap '' TERM; echo partial; sleep 5; touch marker) & wait"
     "command", [STUBBORN, pytest.param(f'setsid -f bash -c "{STUBBORN}"; sleep 300', marks=linux_only)]
 )
 @pytest.mark.parametrize("limit", ["host", "model"])
+@pytest.mark.slow
 async def test_a_tree_that_ignores_term_is_killed_never_early(
     open_shell, tmp_path, autojump_clock, command, limit
 ):
@@ -78,6 +79,7 @@ async def test_output_streams_and_survives_an_interrupt_with_the_commands_last_w
     assert result.output.split() == ["ready", *map(str, range(1, 50001))]
 
 
+@pytest.mark.slow
 async def test_a_flood_is_held_in_constant_memory(open_shell):
     async with open_shell() as session:
         tracemalloc.start()
@@ -164,6 +166,7 @@ async def test_a_hook_can_refuse_a_command(open_shell, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 async def test_many_commands_interrupted_together_leave_no_process(open_shell, tmp_path):
     ready = set()
 

@@ -252,6 +252,7 @@ async def test_a_command_has_the_hosts_present_umask_and_limits(open_confined, c
 
 @needs_landlock
 @needs("localedef")
+@pytest.mark.slow
 async def test_a_refusal_is_recognised_on_a_german_host(open_confined, tmp_path):
     await trio.run_process(["localedef", "-i", "de_DE", "-f", "UTF-8", tmp_path / "de_DE.UTF-8"], check=False)
     env = {"LOCPATH": str(tmp_path), "LC_ALL": "de_DE.UTF-8"}

@@ -32,6 +32,7 @@ trio.run(main)
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.slow
 async def test_prompts_fail_at_once_even_when_the_host_has_a_terminal(tmp_path):
     commit = "git init -q && git -c user.name=a -c user.email=a@example.com commit --allow-empty"
     async with assert_no_leaks():
@@ -80,6 +81,7 @@ trio.run(main)
 
 @linux_only
 @pytest.mark.parametrize("victim", ["process", "group"])
+@pytest.mark.slow
 async def test_commands_jobs_and_workers_end_when_the_host_is_killed(tmp_path, victim):
     async with assert_no_leaks():
         host = await trio.lowlevel.open_process(

@@ -121,6 +121,7 @@ async def test_the_same_long_output_gives_the_same_text_so_that_a_loop_can_notic
         assert named_file(await run(session, "seq 9000; echo a")).read_text() == first.output
 
 
+@pytest.mark.slow
 async def test_a_job_and_a_command_that_timed_out_name_their_files_too(open_shell):
     async with open_shell(text_limit=TextLimit(bytes=2048)) as session:
         job = await start(session, "seq 900; echo last; sleep 300")

@@ -43,6 +43,7 @@ async def test_a_session_in_python(open_shell, tmp_path):
 
 
 @pytest.mark.parametrize("cursor", ["", r"\033[?25l"])
+@pytest.mark.slow
 async def test_a_wait_for_the_next_prompt_is_not_ended_by_the_last(open_shell, cursor):
     script = f"printf '{cursor}hello\\n'; while read -p 'ready> ' n; do sleep 0.2; echo got $n; done"
     async with open_shell({"executable": "bash"}) as session:

@@ -22,7 +22,7 @@ __all__ = [
     "swallows_cancellation",
 ]
 
-_RUNTIME_OPTIONS = ("timeouts", "show_errors", "text_limit", "journal", "worker_env")
+_RUNTIME_OPTIONS = ("timeouts", "show_errors", "text_limit", "max_argument_bytes", "journal", "worker_env")
 
 
 @asynccontextmanager

@@ -1,6 +1,5 @@
 """Tools that hang in each known way. Those that cannot be cancelled end after `seconds`, so that tests do."""
 
-import threading
 import time
 from contextlib import suppress
 
@@ -40,7 +39,7 @@ async def shields_cleanup(seconds: float = 30) -> None:
 @tool
 def blocks_thread(seconds: float = 30) -> str:
     """Block a thread for real seconds."""
-    threading.Event().wait(seconds)  # a sleep would be cancelled
+    time.sleep(seconds)
     return "done"
 
 
