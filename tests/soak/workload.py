@@ -3,17 +3,17 @@
 import asyncio
 import http.client
 import socket
-import subprocess
 import sys
 import threading
 import time
 from contextlib import asynccontextmanager, closing
+from functools import partial
 from pathlib import Path
 
 import trio
 
 from tests.support.processes import CAN_CONFINE
-from trio_tools import Call, CodeMode, Context, Shell, tool
+from trio_tools import Call, CodeMode, Context, Denied, Shell, tool
 from trio_tools.agent import Agent, Subagents
 from trio_tools.aio import on_asyncio
 from trio_tools.mcp import McpServer
@@ -24,6 +24,9 @@ from trio_tools.testing import (
     leaks_task,
     shields_cleanup,
 )
+
+FAULTS = []
+TICKETS = {}  # What has been done for each call that is under way, by its id.
 
 
 async def add(a: int, b: int) -> int:
@@ -40,27 +43,61 @@ def isolated(seconds: float) -> float:
     return seconds
 
 
-def builds(command: str) -> str:
-    return subprocess.run(command, shell=True, capture_output=True, text=True, check=True).stdout
+def builds(ctx: Context, command: str) -> str:
+    return trio.from_thread.run(ctx.run_process, ["sh", "-c", command]).stdout
 
 
-def fetches() -> None:
+def fetches(ctx: Context) -> None:
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         closing(http.client.HTTPConnection(*silent.getsockname())) as connection,
     ):
         connection.request("GET", "/")
-        connection.getresponse()
+        with ctx.on_cancel(partial(connection.sock.shutdown, socket.SHUT_RDWR)):
+            connection.getresponse()
+
+
+def races(ctx: Context, seconds: float) -> str:
+    """Leaves its block at about its deadline."""
+    stopped, left = threading.Event(), threading.Event()
+
+    def stop():
+        if stopped.is_set() or left.is_set():
+            FAULTS.append("a callback of on_cancel ran twice, or after its block")
+        stopped.set()
+
+    with ctx.on_cancel(stop):
+        stopped.wait(seconds)
+    left.set()
+    return "stopped" if stopped.is_set() else "done"
 
 
 def polls() -> None:
     while True:
+        trio.from_thread.check_cancelled()
         time.sleep(0.1)
 
 
 def waits_then_polls() -> None:
-    threading.Event().wait(2)
+    time.sleep(2)
     polls()
+
+
+async def notify(ticket: str) -> None:
+    take_step(ticket, "notified")
+
+
+async def refund(ticket: str) -> str:
+    if "approved" not in TICKETS.get(ticket, ()):
+        FAULTS.append(f"{ticket} was refunded without approval")
+    take_step(ticket, "refunded")
+    return "refunded"
+
+
+def take_step(ticket, step):
+    if ticket not in TICKETS or step in TICKETS[ticket]:
+        FAULTS.append(f"{ticket} was {step} twice, or after its result")
+    TICKETS.get(ticket, set()).add(step)
 
 
 @tool(shield=True)
@@ -71,8 +108,8 @@ def commits() -> str:
 
 @on_asyncio
 async def asyncio_sleeps(seconds: float) -> float:
-    forgotten = asyncio.create_task(asyncio.sleep(600))  # noqa: F841, RUF006
-    return await asyncio.sleep(seconds, seconds)
+    await asyncio.gather(asyncio.sleep(seconds), asyncio.sleep(0))
+    return seconds
 
 
 @on_asyncio
@@ -81,9 +118,8 @@ async def asyncio_shields() -> str:
 
 
 @on_asyncio
-async def asyncio_builds() -> None:
-    child = await asyncio.create_subprocess_exec("sleep", "600")
-    raise OSError(await child.wait())
+async def asyncio_builds(ctx: Context) -> None:
+    await ctx.run_process(["sleep", "600"])
 
 
 async def converses(ctx: Context) -> bool:
@@ -112,6 +148,8 @@ async def approve(call, ctx):
     if call.name == "shell" and ctx.parent_id is None:
         with ctx.paused():
             await trio.sleep(0.05)
+    if call.name == "refund" and not await ctx.ask(call.arguments):
+        raise Denied("No.")
 
 
 def all_tools():
@@ -120,7 +158,7 @@ def all_tools():
         *(add, nested, isolated, blocks_thread, dead_await, leaks_task, shields_cleanup),
         *(builds, fetches, polls, waits_then_polls, commits, asyncio_sleeps, asyncio_shields, asyncio_builds),
         *([analysis()] if CAN_CONFINE else []),
-        converses,
+        *(converses, races, notify, refund),
         Shell(confine=CAN_CONFINE),
         CodeMode(compute_time=0.2),
         McpServer.stdio("sample", sys.executable, [server, "stdio"]),
@@ -151,6 +189,8 @@ MENU = [
     (10, ("builds", {"command": "echo hi"}), "hi\n"),
     (10, ("builds", {"command": "sleep 600 | cat && false"}), None),
     (10, ("fetches", None), None),
+    (20, ("races", {"seconds": 0.02}), "done"),
+    (20, ("races", {"seconds": 0.2}), "done"),
     (10, ("polls", None), None),
     (5, ("waits_then_polls", None), None),
     (5, ("commits", None), "done"),
@@ -176,7 +216,15 @@ MENU = [
 ]
 if CAN_CONFINE:
     SAVES = "import numpy, os\nname = f'{os.urandom(8).hex()}.npy'\nnumpy.save(name, numpy.arange(5))\n"
+    # A question needs a journal that the shell cannot write.
     MENU += [
+        (30, ("refund", {"ticket": "TICKET"}), "refunded"),
+        (20, program("await tools.notify('TICKET')\nawait tools.refund('TICKET')"), "refunded"),
+        (
+            10,
+            program("(await asyncio.gather(tools.notify('TICKET'), tools.refund('TICKET')))[1]"),
+            "refunded",
+        ),
         (10, ("analyse", {"code": SAVES + "int(numpy.load(name).sum())"}), 10),
         (3, ("analyse", {"code": SAVES + "await asyncio.sleep(600)"}), None),
     ]
@@ -185,4 +233,11 @@ if CAN_CONFINE:
 def random_call(rng, id):
     """A call, and the value that it must have if it is `ok`."""
     [(_, (name, arguments), value)] = rng.choices(MENU, [weight for weight, *_ in MENU])
-    return Call(id, name, arguments, timeout=rng.choice([0.02, 0.2, 1, 1, 3])), value
+    return new_call(id, name, arguments, rng.choice([0.02, 0.2, 1, 1, 3])), value
+
+
+def new_call(id, name, arguments, timeout):
+    if "TICKET" in str(arguments):
+        arguments = {key: text.replace("TICKET", id) for key, text in arguments.items()}
+        TICKETS[id] = set()
+    return Call(id, name, arguments, timeout=timeout)
