@@ -125,6 +125,9 @@ class Soak:
             while expected:
                 self.counts["reopenings"] += 1
                 async with runtime.open_session(session.id, wait=False) as session:
+                    withdrawn = [result for result in session.log.recovered if result.id in expected]
+                    assert all(result.status == "interrupted" for result in withdrawn), withdrawn
+                    self.check(withdrawn, expected)
                     await self.resume(session, expected)
 
     async def turn(self, session, expected):

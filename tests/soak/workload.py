@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 import time
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -53,7 +53,7 @@ def fetches(ctx: Context) -> None:
         closing(http.client.HTTPConnection(*silent.getsockname())) as connection,
     ):
         connection.request("GET", "/")
-        with ctx.on_cancel(partial(connection.sock.shutdown, socket.SHUT_RDWR)):
+        with ctx.on_cancel(partial(connection.sock.shutdown, socket.SHUT_RDWR)), suppress(ConnectionError):
             connection.getresponse()
 
 
