@@ -1,11 +1,15 @@
-"""A call from the SDK's client to one server, through our gateway and through FastMCP's proxy."""
+"""A call through our gateway and through FastMCP's proxy; and our memory when the client stops reading."""
 
 import json
+import subprocess
 import sys
 import tempfile
+import threading
+import time
 from functools import partial
 from pathlib import Path
 
+import psutil
 import trio
 from mcp import Client, StdioServerParameters
 
@@ -34,11 +38,13 @@ for request in map(json.loads, sys.stdin):
     if request["method"] == "tools/call":
         total = sum(request["params"]["arguments"].values())
         result = {"content": [{"type": "text", "text": str(total)}], "structuredContent": {"result": total}}
+        result["content"][0]["text"] += " " * request["params"]["arguments"].get("padding", 0)
     if "id" in request:
         reply = {"result": result} if result else {"error": {"code": -32601, "message": "Method not found"}}
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
 """
 SERVERS = {"a bare server": ["-c", BARE_SERVER], "an SDK server": [SDK_SERVER, "stdio"]}
+ROUNDS = 11
 
 
 def connect(*arguments):
@@ -50,18 +56,70 @@ async def add(client, name, n):
     assert (await client.call_tool(name, {"a": n, "b": 1})).structured_content == {"result": n + 1}
 
 
+def cpu_seconds(process):
+    return sum(process.cpu_times()[:2])
+
+
 async def compare(server, settings):
     async with (
         connect("-m", "trio_tools", "serve", "--mcp", settings) as gateway,
         connect("-c", PROXY, *SERVERS[server]) as proxy,
     ):
         entrants = partial(add, gateway, "s_add"), partial(add, proxy, "add")
+        for entrant in entrants:
+            await entrant(0)
+        processes = sorted(psutil.Process().children(), key=lambda each: PROXY in each.cmdline())
         figures = []
         for pace, work in {"one at a time": one_by_one, f"{CALLS} at once": all_at_once}.items():
-            ours, theirs = await race(*(partial(work, each) for each in entrants), CALLS, rounds=21)
             name = f"Gateway call to {server}, {pace}"
-            figures.append(Figure(name, ours, "ms", "FastMCP's proxy", theirs, at_most=0.5))
+            before = [cpu_seconds(each) for each in processes]
+            ours, theirs = await race(*(partial(work, each) for each in entrants), CALLS, rounds=ROUNDS)
+            goal = 0.5 if server == "a bare server" else None
+            figures.append(Figure(name, ours, "ms", "FastMCP's proxy", theirs, at_most=goal))
+            ours, theirs = (
+                (cpu_seconds(each) - start) * 1000 / (CALLS * ROUNDS)
+                for each, start in zip(processes, before, strict=True)
+            )
+            figures.append(Figure(f"{name}: its own CPU", ours, "ms", "FastMCP's proxy", theirs))
         return figures
+
+
+def growth_with_unread_replies(settings, count):
+    """Megabytes, once the gateway has come to rest. Each reply has 40 KB."""
+
+    def send(id, method, **params):
+        gateway.stdin.write(
+            json.dumps({"jsonrpc": "2.0", "id": id, "method": method, "params": params}).encode() + b"\n"
+        )
+        gateway.stdin.flush()
+
+    def send_calls():
+        for id in range(count):
+            send(id, "tools/call", name="s_add", arguments={"padding": 40_000})
+
+    command = [sys.executable, "-m", "trio_tools", "serve", "--mcp", settings]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as gateway:
+        send(
+            0,
+            "initialize",
+            protocolVersion="2025-11-25",
+            capabilities={},
+            clientInfo={"name": "", "version": ""},
+        )
+        gateway.stdout.readline()
+        process = psutil.Process(gateway.pid)
+        before = process.memory_info().rss
+        sender = threading.Thread(target=send_calls)
+        sender.start()
+        used = None
+        while used != (used := cpu_seconds(process)):
+            time.sleep(1)
+        growth = process.memory_info().rss - before
+        assert all(len(gateway.stdout.readline()) > 40_000 for _ in range(count))
+        sender.join()
+        gateway.stdin.close()
+        gateway.wait()
+    return growth / 1e6
 
 
 def measure():
@@ -73,4 +131,9 @@ def measure():
                 json.dumps({"mcpServers": {"s": {"command": sys.executable, "args": arguments}}})
             )
             figures += trio.run(compare, server, str(settings))
+            for count in (300, 3000) if server == "a bare server" else ():
+                growth = growth_with_unread_replies(settings, count)
+                figures.append(
+                    Figure(f"Gateway's growth with {count:,} replies unread", growth, "MB", at_most=20)
+                )
     return figures

@@ -196,11 +196,12 @@ async def test_roots_reach_servers_of_either_style(unruly, mode):
     async def list_roots(_):
         return types.ListRootsResult(roots=roots)
 
-    servers = [unruly.server("rooted"), sdk_server()]
+    servers = [unruly.server("library A rooted"), sdk_server()]
     async with open_gateway(servers, mode=mode, list_roots_callback=list_roots) as client:
         await until(lambda: servers[1].state == "ready")
         if mode == "legacy":
             await until(lambda: any(entry.get("id") == "roots" for entry in unruly.entries()))
+        await client.list_resources()
         assert json.loads(text_of(await client.call_tool("u_known_roots"))) == roots
         assert text_of(await client.call_tool("s_first_root")) == "file:///project"
         if mode == "legacy":

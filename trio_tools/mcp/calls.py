@@ -108,13 +108,13 @@ class Calls:
 
     async def offer_roots(self, ctx: Context[Any], notify: Callable[[str, Json], Awaitable[None]]) -> None:
         """Have an older server ask again, now that there is a request in which to ask a newer client."""
-        with suppress(MCPError):
+        with suppress(MCPError):  # not every request can carry a question
             self._roots_on_offer = await self.answer("roots/list", {}, ctx)
             await notify("notifications/roots/list_changed", {})
             with trio.move_on_after(_WAIT_TO_BE_ASKED):
                 await self._roots_taken.wait()
             await trio.sleep(_TIME_TO_APPLY_ROOTS)
-        self.missed_roots = False
+            self.missed_roots = False
         self._roots_on_offer = None
         self._roots_taken = trio.Event()
 
