@@ -385,8 +385,9 @@ async def test_git_works_from_any_folder_of_a_repository(open_confined, tmp_path
         async with open_confined(f"{top}/apps/web") as session:
             (await run(session, commit)).unwrap()
             assert not (await run(session, "touch ../new")).ok
-    async with open_confined("home/apps/web") as session:
-        assert not (await run(session, "touch ~/.git/hooks/new")).ok
+    for env in ({}, {"HOME": str(tmp_path / "tmp")}):
+        async with open_confined("home/apps/web", env=env) as session:
+            assert "Permission denied" in (await run(session, "touch ../../.git/hooks/new")).output
 
 
 @needs("git", "ssh-keygen")

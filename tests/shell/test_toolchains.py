@@ -152,3 +152,10 @@ async def test_nothing_is_made_for_a_program_that_is_not_installed(open_confined
     monkeypatch.setenv("PATH", str(tmp_path / "outside"))
     async with open_confined():
         assert sorted(os.listdir(tmp_path / "home")) == [".cache", ".gradle", ".local"]
+
+
+async def test_commands_with_a_home_of_their_own_share_no_cache(open_confined, installed, tmp_path):
+    (tmp_path / "home/.cache").mkdir()
+    async with open_confined(env={"HOME": str(tmp_path / "outside")}) as session:
+        assert len(await writable(session, "~/{.cache,.cargo/registry}/x")) == 2
+        assert await writable(session, "../home/{.cache,.cargo/registry}/x") == []

@@ -16,19 +16,20 @@ class Caches:
     """The caches of the programs that are on `PATH` or, like `gradlew`, in `cwd`.
 
     Attributes:
-        home: The home folder of commands.
+        homes: The host's home folder and that of commands, which `env` may make another.
         paths: As in `toolchains.CACHES`, a folder ends in a slash.
         env: What commands need in order to use them.
     """
 
     def __init__(self, cwd: str, env: Mapping[str, str]) -> None:
         variables = {**os.environ, **env}
-        self.home = os.path.realpath(variables.get("HOME") or os.path.expanduser("~"))
+        self._home = os.path.realpath(variables.get("HOME") or os.path.expanduser("~"))
+        self.homes = [Path(os.path.realpath(os.path.expanduser("~"))), Path(self._home)]
         self.paths: list[str] = []
         self.env: dict[str, str] = {}
         self._search_path = [*os.get_exec_path(variables), cwd]
         programs = filter(os.path.isabs, [*os.get_exec_path(), *os.get_exec_path(variables)])
-        self._protected = {Path(os.path.realpath(folder)) for folder in (self.home, *programs)}
+        self._protected = {Path(os.path.realpath(folder)) for folder in (*self.homes, *programs)}
         locations = self._locate(variables)
         for names, templates in toolchains.CACHES.items():
             if self._is_installed(names):
@@ -40,13 +41,13 @@ class Caches:
         if option := re.search(r"-Dmaven\.repo\.local=(/\S+)", variables.get("MAVEN_OPTS", "")):
             self._add(f"{option[1]}/")
             self.env["MAVEN_OPTS"] = option[0]
-        if not _is_ours(self.home):
+        if not _is_ours(self._home):
             # As under sudo. A folder that we made there would lock its owner out.
-            in_home = {path for path in self.paths if Path(path).is_relative_to(self.home)}
+            in_home = {path for path in self.paths if Path(path).is_relative_to(self._home)}
             self.paths = [path for path in self.paths if path not in in_home or os.path.exists(path)]
 
     def _locate(self, variables: Mapping[str, str]) -> dict[str, str]:
-        locations = {"HOME": self.home}
+        locations = {"HOME": self._home}
         caches = {template for templates in toolchains.CACHES.values() for template in templates}
         for name, default in toolchains.LOCATIONS.items():
             path = variables.get(name, "").partition(os.pathsep)[0]  # GOPATH is a list.
@@ -54,7 +55,7 @@ class Caches:
                 path = default.format_map(locations)
             if f"{{{name}}}/" in caches and self._is_protected(path):
                 # As when the host runs under `uvx` or `npx`. Commands get another cache.
-                path = os.path.join(self.home, ".cache", "trio-tools", name.lower())
+                path = os.path.join(self._home, ".cache", "trio-tools", name.lower())
                 self.env[name] = path
             locations[name] = path
         return locations

@@ -42,7 +42,7 @@ class CommandRules:
         temporary = env.get("TMPDIR", os.environ.get("TMPDIR", ""))
         if os.path.isabs(temporary):
             wanted.append(temporary)
-        if git := git_directory(Path(os.path.realpath(cwd)), Path(caches.home)):
+        if git := git_directory(Path(os.path.realpath(cwd)), caches.homes):
             wanted.append(str(git))
         self._paths = self._resolve(wanted)
         root = scratch_root()

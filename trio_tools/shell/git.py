@@ -10,10 +10,10 @@ from pathlib import Path
 _LARGEST_FILE = 1024 * 1024
 
 
-def git_directory(cwd: Path, home: Path) -> Path | None:
+def git_directory(cwd: Path, homes: list[Path]) -> Path | None:
     """That of the nearest repository, worktree or submodule at or above `cwd`, which is free of links."""
     for top in (cwd, *cwd.parents):
-        if top != cwd and home.is_relative_to(top):
+        if top != cwd and any(home.is_relative_to(top) for home in homes):
             break  # A repository of dotfiles is above every project, and is none of theirs.
         if os.path.isfile(top / ".git/HEAD"):
             return top / ".git"
