@@ -332,8 +332,8 @@ async def test_old_sessions_are_deleted_unless_they_are_still_needed(place, monk
             await elsewhere.__aenter__()
         try:
             await use("used again")
-            assert await journal.delete_sessions(older_than=datetime.timedelta(hours=1)) == 0
-            assert await journal.delete_sessions(older_than=500) == 41
+            assert await journal.delete_sessions(older_than=datetime.timedelta(hours=1)) == []
+            assert await journal.delete_sessions(older_than=500) == [*map(str, range(40)), "expired"]
         finally:
             await elsewhere.__aexit__(None, None, None)
         kept = [each.id for each in await journal.sessions()]
@@ -357,7 +357,7 @@ def test_sessions_can_be_listed_and_deleted_from_asyncio(place):
             assert await journal.delete_session("a")
             assert [each.id for each in await journal.sessions()] == ["b", "c"]
         async with Journal(place) as alone:
-            assert await alone.delete_sessions(older_than=0) == 2
+            assert await alone.delete_sessions(older_than=0) == ["b", "c"]
 
     asyncio.run(main())
 

@@ -52,8 +52,6 @@ class Journal:
         """Its SQLite file, if it has one."""
         return self._location.file
 
-    path = file
-
     async def __aenter__(self) -> "Journal":
         if self._writer is not None:
             raise JournalError(f"{self!r} is open already: give each runtime a Journal of its own")
@@ -87,22 +85,23 @@ class Journal:
         """
         return await self._running().submit(lambda store: store.delete(id), after=[id]).wait()
 
-    async def delete_sessions(self, *, older_than: float | timedelta) -> int:
-        """Remove the sessions that have not been used for so many seconds, with their children. Say how many.
+    async def delete_sessions(self, *, older_than: float | timedelta) -> list[str]:
+        """Remove the sessions that have not been used for so many seconds, and return their ids.
 
-        It spares those that are open, or have an open or answered question. If cancelled, it stops early.
+        Child sessions go with them. It spares those that are open, or have an open or answered question.
+        If cancelled, it stops early.
         """
         seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
         if not seconds >= 0:
             raise ValueError(f"older_than must be zero or more seconds, not {older_than!r}")
         before = time.time() - seconds
-        total = 0
+        ids: list[str] = []
         key: int | None = 0
         while key is not None:
             work = partial(Store.delete_unused, before=before, now=wall_time(), after_key=key)
             deleted, key = await self._running().submit(work, after=()).wait()
-            total += deleted
-        return total
+            ids += deleted
+        return ids
 
     async def questions(self) -> list[Question]:
         """The questions that have no answer and have not expired, oldest first."""

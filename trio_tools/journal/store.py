@@ -143,9 +143,9 @@ class Store:
                 self._delete(member)
         return bool(family)
 
-    def delete_unused(self, before: float, now: float, after_key: int) -> tuple[int, int | None]:
-        """Go through the next few sessions. Return how many were deleted, and the key to go on after."""
-        deleted = 0
+    def delete_unused(self, before: float, now: float, after_key: int) -> tuple[list[str], int | None]:
+        """Go through the next few sessions. Return the ids of those deleted, and the key to go on after."""
+        deleted = []
         last = None
         with self.db.transaction():
             for key, id in self.db.execute(_UNUSED, (after_key, before)).fetchall():
@@ -154,7 +154,7 @@ class Store:
                 if family and not any(self._is_needed(member, before, now) for member in family):
                     for member in family:
                         self._delete(member)
-                    deleted += 1
+                    deleted.append(id)
         return deleted, last
 
     def _is_needed(self, session: _Session, before: float, now: float) -> bool:
