@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
-from tests.support.processes import ROOT  # noqa: F401
 from tests.support.waiting import block_until
 from trio_tools import Session, open_runtime
 from trio_tools.journal import Journal, StoredCall, read_journal

@@ -13,6 +13,7 @@ T = TypeVar("T")
 FORMAT_VERSION = 2
 BUSY_TIMEOUT = 10.0
 _ROWS_PER_STATEMENT = 64  # Old SQLite builds allow 999 parameters.
+_STATEMENT_SIZE = 2**20  # Past this, rows go singly: PostgreSQL hangs up on a statement of 1 GiB.
 
 
 class Cursor(Protocol):
@@ -91,8 +92,13 @@ def check_version(name: str, version: int) -> None:
 def insert(db: Reader, table: str, rows: Sequence[Sequence[object]], on_conflict: str) -> None:
     # Not executemany: it gives up the GIL for each row, and a busy event loop is slow to give it back.
     for chunk in chunks(rows):
-        values = ",".join([marks(chunk[0])] * len(chunk))
-        db.execute(f"INSERT INTO {table} VALUES {values} ON CONFLICT {on_conflict}", [*chain(*chunk)])
+        parameters = [*chain(*chunk)]
+        if len(chunk) > 1 and sum([len(each) for each in parameters if type(each) is str]) > _STATEMENT_SIZE:
+            for row in chunk:
+                insert(db, table, [row], on_conflict)
+        else:
+            values = ",".join([marks(chunk[0])] * len(chunk))
+            db.execute(f"INSERT INTO {table} VALUES {values} ON CONFLICT {on_conflict}", parameters)
 
 
 def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:

@@ -19,7 +19,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from .database import BUSY_TIMEOUT, FORMAT_VERSION, Cursor, check_version
-from .errors import BusyError, JournalError, UnconfirmedError
+from .errors import BusyError, JournalError, UnconfirmedError, blaming
 
 LEASE = 30.0
 RESTART_GRACE = 10.0  # A restart drops every lock, and live hosts need a moment to take theirs again.
@@ -97,8 +97,9 @@ class Server:
     def read(self) -> Iterator["ServerReader"]:
         with closing(ServerReader(self)) as db:
             db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            if not db.has_tables():
-                raise JournalError(f"{self.name} has no journal")
+            with blaming(self.name):
+                if not db.has_tables():
+                    raise JournalError(f"{self.name} has no journal")
             yield db
 
     def open(self) -> "ServerDatabase":
@@ -205,6 +206,8 @@ class ServerDatabase(ServerReader):
         try:
             super().execute("COMMIT")
         except BusyError as error:
+            if not self._connection.closed:
+                raise
             raise UnconfirmedError(
                 f"{self.name} was lost during a commit, which may have taken effect"
             ) from error
