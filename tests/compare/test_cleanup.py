@@ -5,13 +5,13 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
-from contextlib import suppress
 
 import psutil
 import pytest
 import trio
 
+from tests.support.processes import ROOT, is_alive
+from tests.support.waiting import block_until
 from trio_tools.compare import STRATEGIES, Answer, Env, Scenario, Strategy, Work, compare
 
 RACE = STRATEGIES[2]
@@ -25,19 +25,6 @@ def leaves_a_daemon(record, **options):
         await env.run(f"trap '' TERM; (setsid sh -c {shlex.quote(note)} &)")
 
     return Scenario("daemon", [Work("shell", body)], real_time=True, **options)
-
-
-def wait_until(condition):
-    give_up_at = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < give_up_at
-        time.sleep(0.02)
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_nothing_is_left_after_a_comparison(tmp_path):
@@ -69,6 +56,7 @@ def test_an_error_in_the_callback_ends_the_trials_under_way():
     assert set(psutil.Process().children(recursive=True)) <= children
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("signum", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
 def test_nothing_is_left_if_the_command_is_stopped(tmp_path, signum, status):
     record = tmp_path / "record"
@@ -78,10 +66,9 @@ def test_nothing_is_left_if_the_command_is_stopped(tmp_path, signum, status):
         f"daemon = leaves_a_daemon({str(record)!r}, watch=600)\n"
     )
     command = [sys.executable, "-m", "trio_tools", "compare", "--strategy=race", f"--load={tmp_path}/mine.py"]
-    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    with subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE) as harness:
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE) as harness:
         try:
-            wait_until(record.exists)
+            block_until(record.exists)
             pid, folder = record.read_text().split()
             started = psutil.Process(harness.pid).children(recursive=True)
             assert int(pid) in [each.pid for each in started]
@@ -90,7 +77,7 @@ def test_nothing_is_left_if_the_command_is_stopped(tmp_path, signum, status):
             assert harness.returncode == status
         finally:
             harness.kill()
-    wait_until(lambda: all(map(is_gone, started)) and not os.path.exists(folder))
+    block_until(lambda: not any(map(is_alive, started)) and not os.path.exists(folder))
 
 
 CTRL_C_WHILE_FORKING = """
@@ -107,6 +94,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_a_trial_starts_is_not_lost_and_leaves_nothing():
     ran = subprocess.run([sys.executable, "-c", CTRL_C_WHILE_FORKING], capture_output=True, timeout=60)
     assert (ran.stdout, ran.stderr) == (b"interrupted []\n", b"")

@@ -75,6 +75,7 @@ def test_what_a_loaded_file_prints_stays_out_of_the_json(run, tmp_path):
     assert "loading" in err
 
 
+@pytest.mark.slow
 def test_json_for_a_reader_that_has_gone():
     command = [sys.executable, "-m", "trio_tools", "compare", "--json", "--scenario=dead await"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -117,6 +117,7 @@ def test_a_tool_may_be_aborted_or_fail_inside_its_own_nursery():
     assert verdicts(refuses) == ["ok"] * 6
 
 
+@pytest.mark.slow
 def test_a_loop_that_never_turns_again_hangs():
     async def blocks(env):
         time.sleep(3600)  # noqa: ASYNC251
@@ -125,6 +126,7 @@ def test_a_loop_that_never_turns_again_hangs():
     assert (cell.verdict, cell.frozen) == ("hangs", True)
 
 
+@pytest.mark.slow
 def test_a_tool_that_spins_on_cancellation_lingers():
     async def spins(env):
         while True:

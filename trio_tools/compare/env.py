@@ -8,8 +8,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import trio
@@ -24,7 +24,7 @@ class Env:
 
     As it stands, it behaves like an ordinary event loop: a spawned task belongs to nobody. A strategy with
     its own way to start tasks or commands overrides `start_task` or `run_arguments`. `sleep`, `abortable`,
-    `spawn` and `run` are for a body on Trio; a sync or asyncio one uses its own libraries.
+    `spawn` and `run` are for a body on Trio; a sync or asyncio one uses its own libraries, and `on_cancel`.
 
     Args:
         nursery: Where spawned tasks run; by default, `trial.background`.
@@ -44,7 +44,7 @@ class Env:
         self.limit = trial.timing.limit
         """The scenario's time limit, in seconds."""
         self.signal = Signal()
-        """Stops the tool's `abortable` blocks, commands and programs, if the strategy fires it."""
+        """Stops the tool's `abortable` and `on_cancel` blocks, commands and programs, if it is fired."""
         self.calls_in_flight = 0
         self.abandoned = False
         """Whether `perform` gave up a thread or an asyncio task that had not ended."""
@@ -66,6 +66,16 @@ class Env:
     def abortable(self) -> AbstractContextManager[None]:
         """Listen to the abort signal, as a well-written tool would: the block then raises `Aborted`."""
         return self.signal.listening()
+
+    @contextmanager
+    def on_cancel(self, stop: Callable[[], object]) -> Iterator[None]:
+        """For a sync body: if the call is given up, `stop()` is called, and the block raises `Aborted`."""
+        try:
+            with self.signal.calling(lambda reason: stop()):
+                yield
+        finally:
+            if self.signal.reason is not None:
+                raise Aborted(self.signal.reason)
 
     def progress(self) -> None:
         """Report that the work is getting on."""
@@ -100,7 +110,7 @@ class Env:
     # For strategies
 
     async def perform(self, work: Work) -> object:
-        """Run `work` with no limit. Cancelling abandons a thread, kills a program, and reaches asyncio."""
+        """Run `work` with no limit. Cancelling signals a thread, kills a program, and reaches asyncio."""
         body = work.body
         if isinstance(body, str):
             with self.trial.probe.running("program"), self.abortable():
@@ -111,28 +121,40 @@ class Env:
             return await body(self)
         if work.kind == "asyncio":
             with self.abortable():
-                return await self._on_asyncio(functools.partial(body, self))
-        try:
-            return await trio.to_thread.run_sync(body, self, abandon_on_cancel=True)
-        except trio.Cancelled:
-            self.abandoned = True
-            raise
+                return await self._on_asyncio(body)
+        return await self._in_thread(body)
 
-    async def _on_asyncio(self, body: Callable[[], Coroutine[Any, Any, object]]) -> object:
-        """A bridge as a careful user would write it: it cancels the task, and lets it unwind."""
+    async def _in_thread(self, body: Callable[["Env"], object]) -> object:
+        ended = trio.Event()
+
+        def run() -> object:
+            try:
+                return body(self)
+            finally:
+                self.trial.token.run_sync_soon(ended.set)
+
+        return await self._wait(run, functools.partial(self.signal.abort, "interrupted"), ended)
+
+    async def _on_asyncio(self, body: Callable[["Env"], Awaitable[object]]) -> object:
         ended = trio.Event()
 
         async def run() -> object:
             try:
-                return await body()
+                return await body(self)
             finally:
                 self.trial.token.run_sync_soon(ended.set)
 
         future = asyncio.run_coroutine_threadsafe(run(), _asyncio_loop())
+        return await self._wait(future.result, future.cancel, ended)
+
+    async def _wait(
+        self, block: Callable[[], object], stop: Callable[[], object], ended: trio.Event
+    ) -> object:
+        """As a careful user would wait for another thread: pass a cancellation on, and let it unwind."""
         try:
-            return await trio.to_thread.run_sync(future.result, abandon_on_cancel=True)
+            return await trio.to_thread.run_sync(block, abandon_on_cancel=True)
         except trio.Cancelled:
-            future.cancel()
+            stop()
             with trio.move_on_after(self.trial.timing.grace / 2, shield=True):
                 await ended.wait()
             self.abandoned = not ended.is_set()

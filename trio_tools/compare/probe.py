@@ -1,7 +1,6 @@
 """Watching a scenario's own code and processes, without asking the strategy."""
 
 import dataclasses
-import functools
 import math
 import os
 import time
@@ -59,7 +58,6 @@ class Probe:
         if isinstance(body, str):
             return work
 
-        @functools.wraps(body)
         async def in_task(env: Any) -> object:
             with self._call(work):
                 return self._note(work, await body(env), env)

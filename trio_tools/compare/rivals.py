@@ -7,9 +7,10 @@ open-ended tool reports progress, keep a value that arrives in time, and admit t
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
-from functools import partial, wraps
+from functools import wraps
 
 import trio
+from trio_util import run_and_cancelling
 
 from .env import Env
 from .scenario import TIE_BREAK, Aborted, Signal, Work
@@ -64,7 +65,7 @@ async def watchdog(trial: Trial, work: Work) -> Answer:
         task = _Task(env, work, counter)
         try:
             with trial.interrupt.calling(stop.abort), stop.calling(task.scope.cancel):
-                async with _alongside(partial(_sample, env, counter, trial.limit_of(work) / 2, stop)):
+                async with run_and_cancelling(_sample, env, counter, trial.limit_of(work) / 2, stop):
                     return await task.answer_within_grace(stop)
         finally:
             task.scope.cancel()
@@ -121,7 +122,7 @@ class _Timer:
             signal.abort("timeout")
 
         with self._trial.interrupt.calling(signal.abort):
-            async with _alongside(run_out):
+            async with run_and_cancelling(run_out):
                 yield
 
 
@@ -173,11 +174,3 @@ class _StepCounter(trio.abc.Instrument):
 
 
 _COUNTER = ContextVar[_StepCounter | None]("the step counter of the current call")
-
-
-@asynccontextmanager
-async def _alongside(task: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(task)
-        yield
-        nursery.cancel_scope.cancel()

@@ -2,13 +2,15 @@
 
 import asyncio
 import http.client
+import os
 import shlex
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 
 from .env import Env
@@ -81,18 +83,27 @@ async def _works_quietly(env: Env) -> str:
     return "done"
 
 
-def _builds_and_deploys(env: Env) -> str:
-    subprocess.run(env.arguments(_write_later(env)))
+def _builds_and_deploys(env: Env, *, stoppable: bool = False) -> str:
+    with subprocess.Popen(env.arguments(_write_later(env)), start_new_session=True) as build:
+
+        def kill_group() -> None:
+            assert sys.platform == "linux"
+            os.killpg(build.pid, signal.SIGKILL)
+
+        with env.on_cancel(kill_group) if stoppable else nullcontext():
+            build.wait()
     env.effect("deploy")
     return "done"
 
 
-def _requests(env: Env) -> str:
+def _requests(env: Env, *, stoppable: bool = False) -> str:
     with socket.create_server(("127.0.0.1", 0)) as silent, suppress(TimeoutError):
         host, port = silent.getsockname()
         with closing(http.client.HTTPConnection(host, port, timeout=3 * env.limit)) as connection:
             connection.request("GET", "/")
-            connection.getresponse()
+            hang_up = partial(connection.sock.shutdown, socket.SHUT_RDWR)
+            with env.on_cancel(hang_up) if stoppable else nullcontext():
+                connection.getresponse()
     env.effect("write")
     return "done"
 
@@ -104,8 +115,10 @@ def _polls(env: Env) -> str:
     return "done"
 
 
-def _waits_for_a_lock(env: Env) -> str:
-    threading.Event().wait(3 * env.limit)
+def _waits_for_a_lock(env: Env, *, stoppable: bool = False) -> str:
+    event = threading.Event()
+    with env.on_cancel(event.set) if stoppable else nullcontext():
+        event.wait(3 * env.limit)
     env.effect("write")
     return "done"
 
@@ -158,6 +171,7 @@ _DETACH = shlex.join(
 _hang = partial(Scenario, group="Calls that hang")
 _process = partial(Scenario, group="Programs and commands that hang", real_time=True)
 _ordinary = partial(Scenario, group="Blocking and asyncio tools that hang", real_time=True)
+_stoppable = partial(Scenario, group="Blocking tools with on_cancel", real_time=True)
 _healthy = partial(Scenario, group="Healthy work", healthy=True)
 
 SCENARIOS = (
@@ -225,7 +239,7 @@ SCENARIOS = (
     _ordinary(
         "blocking command",
         [Work("build", _builds_and_deploys)],
-        about="A sync function waits in subprocess.run, then deploys.",
+        about="A sync function waits for a command, then deploys.",
     ),
     _ordinary(
         "blocking request",
@@ -260,6 +274,21 @@ SCENARIOS = (
         "blocked asyncio loop",
         [Work("save", _blocks_the_loop, asyncio=True)],
         about="An asyncio function blocks without awaiting, then writes.",
+    ),
+    _stoppable(
+        "stoppable command",
+        [Work("build", partial(_builds_and_deploys, stoppable=True))],
+        about="The blocking command, which on_cancel kills.",
+    ),
+    _stoppable(
+        "stoppable request",
+        [Work("fetch", partial(_requests, stoppable=True))],
+        about="The blocking request, whose socket on_cancel shuts.",
+    ),
+    _stoppable(
+        "stoppable wait",
+        [Work("save", partial(_waits_for_a_lock, stoppable=True))],
+        about="The thread on a lock, which on_cancel wakes.",
     ),
     _healthy(
         "slow approval",

@@ -1,6 +1,5 @@
 """The six strategies, each with the same limit, grace and facts about a tool. Ours follows its manual."""
 
-import inspect
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -69,10 +68,10 @@ def _as_tool(trial: Trial, work: Work) -> Tool:
         return await body(Env(trial, on_progress=ctx.progress))
 
     def in_thread(ctx: Context[Any]) -> object:
-        return body(Env(trial, on_progress=ctx.progress))
+        env = Env(trial, on_progress=ctx.progress)
+        with ctx.on_cancel(lambda: env.signal.abort("interrupted")):
+            return body(env)
 
-    # `on_asyncio` looks through decorators for the function whose tasks are the call's own.
-    vars(in_asyncio).update(__signature__=inspect.signature(in_asyncio), __wrapped__=body)
     made = tool(
         {"task": in_task, "asyncio": in_asyncio, "thread": in_thread}[work.kind],
         name=work.name,

@@ -5,7 +5,6 @@
 The keeper adopts the trial's orphans. When the harness lets go of it, or dies, it kills its descendants.
 """
 
-import ctypes
 import dataclasses
 import logging
 import os
@@ -20,6 +19,7 @@ from pathlib import Path
 
 import psutil
 
+from ..processes import adopt_orphans
 from .observation import Observation
 from .observer import nothing_seen, observe
 from .probe import first_traceback
@@ -27,8 +27,6 @@ from .scenario import Scenario, Timing
 from .strategy import Strategy
 
 assert sys.platform == "linux"
-
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 class TrialProcess:
@@ -62,7 +60,7 @@ class TrialProcess:
                 each._let_go()
             os.setsid()  # Ctrl-C is for the harness
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            adopt_orphans()
             with tempfile.TemporaryDirectory(prefix="trio_tools-compare-") as folder:
                 try:
                     _fork(lambda: trial(Path(folder)))
