@@ -27,7 +27,8 @@ def check_seconds(setting: str, value: object, *, zero: float = math.inf) -> flo
 
 
 def check_call_timeout(timeout: float | None) -> float | None:
-    if (seconds := check_seconds("a call's timeout", timeout, zero=0.0)) == 0:
+    seconds = check_seconds("a call's timeout", timeout, zero=0.0)
+    if seconds == 0:
         raise ValueError("a call's timeout cannot be 0, which may be a spent budget; math.inf is no limit")
     return seconds
 
@@ -58,7 +59,7 @@ class Timeouts:
     stall_after: float | None = None
     """The stall tracker's window for tools that set none."""
     approval: float = _DEFAULTS["approval"]
-    """A `Context.paused()` block."""
+    """A question, or a `Context.paused()` block."""
     grace: float = _DEFAULTS["grace"]
     """How long cancelled code may take to unwind before its result goes out without it."""
 
@@ -76,7 +77,11 @@ class Timeouts:
     def inherited(self, agent: str | None, *, task: bool = False) -> float:
         """The limit of a call that, like its tool, sets none."""
         override = None if agent is None else self.agents.get(agent)
-        return override or (task and self.task) or self.tool or _DEFAULTS["tool"]
+        if override is not None:
+            return override
+        if task and self.task is not None:
+            return self.task
+        return self.tool or _DEFAULTS["tool"]
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Timeouts":

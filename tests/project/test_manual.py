@@ -20,6 +20,8 @@ EXAMPLES = [
 
 @pytest.mark.parametrize(("code", "output"), EXAMPLES)
 def test_an_example_runs(code, output, tmp_path):
+    if "pydantic_ai" in code:
+        pytest.importorskip("pydantic_ai")
     script = tmp_path / "example.py"
     script.write_text(code, "utf-8")
     is_test = re.search(r"(?m)^async def test_", code)

@@ -6,7 +6,7 @@ from .draft import Draft, add_warning, failure
 from .events import CallState, Event, EventKind, Listener, ParkedCall, Recorder, SessionLog, Statistics
 from .questions import AnswerError, Question
 from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError, ToolTimeoutError
-from .result import Result, compose_text, describe_calls
+from .result import Result, plain_result
 from .text import OutputBuffer, Section, TextLimit, clip, fit, printable
 
 __all__ = [
@@ -37,11 +37,10 @@ __all__ = [
     "add_warning",
     "as_data",
     "clip",
-    "compose_text",
-    "describe_calls",
     "failure",
     "fit",
     "peek",
+    "plain_result",
     "printable",
     "render_value",
     "restore_bytes",

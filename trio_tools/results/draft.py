@@ -36,13 +36,19 @@ class Draft:
     """What each nested call was given."""
     _body: str | None = None  # stands in for the value in the text
     _show_output: bool = True
-    _text_is_a_hooks: bool = False
+    _hook_set_text: bool = False
 
     def finish(self, data: Data, problem: Reply | None, **fields: Any) -> Result:
         """The result for what the tool returned. A `problem` overrides the status of that."""
         reply = data.reply or Reply()
-        self._body, self._show_output = reply.text, reply.show_output
-        status, error = Status((problem or reply).status), (problem or reply).error
+        self._body = reply.text
+        self._show_output = reply.show_output
+        ending = problem or reply
+        status = Status(ending.status)
+        error = ending.error
+        metadata = dict(self.metadata)
+        if status is Status.TIMEOUT:
+            metadata["timeout"] = True
         if error is None and status is not Status.OK:
             error = ErrorInfo(str(status), f"{self.name}: {status}.")
         if error is not None and error.line is None and self.line is not None:
@@ -57,7 +63,7 @@ class Draft:
             error=error,
             calls=tuple(self.calls),
             warnings=(*self.warnings, *data.warnings),
-            metadata={**self.metadata, **({"timeout": True} if status is Status.TIMEOUT else {})},
+            metadata=metadata,
             text_limit=self.text_limit,
             data=data,
             **fields,
@@ -70,24 +76,32 @@ class Draft:
 
         `dataclasses.replace(result, value=redacted)` carries the old text along, secret and all.
         """
-        changed = {name for name in _TOLD_IN_TEXT if getattr(new, name) is not getattr(old, name)}
-        if new is not old and "text" not in vars(new):  # made from scratch
-            changed, self._text_is_a_hooks = set(_TOLD_IN_TEXT), False
-        elif new.text is not old.text:
-            changed, self._text_is_a_hooks = set(), True
-        added = [each for each in new.warnings if each not in old.warnings] if new.text is old.text else []
+        is_from_scratch = new is not old and "text" not in vars(new)
+        has_new_text = not is_from_scratch and new.text is not old.text
+        if is_from_scratch:
+            changed = set(_TOLD_IN_TEXT)
+            self._hook_set_text = False
+        elif has_new_text:
+            changed = set()
+            self._hook_set_text = True
+        else:
+            changed = {name for name in _TOLD_IN_TEXT if getattr(new, name) is not getattr(old, name)}
+        added_warnings = [each for each in new.warnings if each not in old.warnings]
+
         data = await _refreshed(new.data)
         warnings = [each for each in new.warnings if each not in old.data.warnings]
-        warnings += data.warnings if self._body is None or "value" in changed else ()
+        if self._body is None or "value" in changed:  # the text shows the value
+            warnings += data.warnings
         new = dataclasses.replace(
             new, id=self.id, text_limit=self.text_limit, data=data, warnings=tuple(warnings)
         )
-        if self._text_is_a_hooks:
+
+        if self._hook_set_text:
             if changed:
                 raise ValueError(
                     f"an earlier hook set this result's text, so a hook that changes {min(changed)} must too"
                 )
-            return _with_warnings_in_text(new, added)
+            return _with_warnings_in_text(new, [] if has_new_text else added_warnings)
         if changed & {"status", "error"}:
             self.notes.clear()
         if changed & {"status", "error", "value"}:
@@ -95,8 +109,10 @@ class Draft:
         return dataclasses.replace(new, text=self._compose(new))
 
     def _compose(self, result: Result) -> str:
-        detailed = self.shows_calls and not result.ok and len(result.calls) == len(self.arguments)
-        calls = describe_calls(result.calls, self.arguments) if detailed else None
+        calls = None
+        arguments_match = len(result.calls) == len(self.arguments)  # unless a hook has changed the calls
+        if self.shows_calls and not result.ok and arguments_match:
+            calls = describe_calls(result.calls, self.arguments)
         return compose_text(
             result, body=self._body, notes=self.notes, calls=calls, show_output=self._show_output
         )

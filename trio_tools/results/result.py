@@ -11,9 +11,11 @@ from .questions import Question
 from .reply import Denied, ErrorInfo, Image, Status, ToolError, ToolTimeoutError
 from .text import Section, TextLimit, clip, fit
 
-_FIRST_CALLS, _LAST_CALLS = 20, 30
+_FIRST_CALLS = 20
+_LAST_CALLS = 30
 _BRIEF = 160
 _NOTHING = as_data(None)
+_ERROR_TYPES = {Status.TIMEOUT: ToolTimeoutError, Status.DENIED: Denied}
 _ADVICE = {
     "timeout": "Do not repeat the same call: try a different way, such as a smaller piece of work.",
     "stalled": "Check what it was waiting for before you repeat it, or try a different way.",
@@ -94,8 +96,25 @@ class Result:
             return self.value
         if self.status is Status.STALLED:
             raise StalledError(self.text) from self.exception
-        error_type = {Status.TIMEOUT: ToolTimeoutError, Status.DENIED: Denied}.get(self.status, ToolError)
-        raise error_type(self.text, kind=self.error.kind if self.error else self.status) from self.exception
+        error_type = _ERROR_TYPES.get(self.status, ToolError)
+        kind = self.status if self.error is None else self.error.kind
+        raise error_type(self.text, kind=kind) from self.exception
+
+
+def plain_result(id: str, name: str, data: Data, elapsed: float, text_limit: TextLimit) -> Result:
+    """An `ok` result with nothing but a value. Most are, and a frozen dataclass is slow to make."""
+    result = object.__new__(Result)
+    vars(result).update(
+        id=id,
+        name=name,
+        status=Status.OK,
+        value=data.value,
+        data=data,
+        elapsed=elapsed,
+        metadata={},
+        text_limit=text_limit,
+    )
+    return result
 
 
 def compose_text(
@@ -110,51 +129,62 @@ def compose_text(
     if body is None:
         body = result.data.text(result.text_limit)
     output = result.output if show_output else ""
-    if result.ok and body.strip() and not (output or notes or result.warnings or result.still_running):
-        return clip(body, result.text_limit.bytes, result.text_limit.lines)  # the usual case, made quick
-    remarks = "\n".join([*notes, *(f"Warning: {warning}" for warning in result.warnings), *_state(result)])
+    remarks = [*notes, *(f"Warning: {warning}" for warning in result.warnings), *_state(result)]
     if result.ok:
-        sections = [
-            Section(output),
-            Section(body, "Result:" if output else ""),
-            Section(remarks),
-        ]
-        text = fit(sections, result.text_limit)
-        return text if text.strip() else _nothing(result)
+        return _success_text(result, output, body, remarks)
+    advice = _advice(result)
+    if advice:
+        remarks.append(advice)
+    message = "" if result.error is None else result.error.message.strip()
+    if calls is None:
+        calls = describe_calls(result.calls)
     sections = [
-        Section((result.error and result.error.message.strip()) or f"{result.name}: {result.status}."),
+        Section(message or f"{result.name}: {result.status}."),
         Section(output, "Output:"),
         Section(body),
-        Section(describe_calls(result.calls) if calls is None else calls, "Calls that it made:"),
-        Section(remarks),
+        Section(calls, "Calls that it made:"),
+        Section("\n".join(remarks)),
     ]
     return fit(sections, result.text_limit)
 
 
-def _nothing(result: Result) -> str:
+def _success_text(result: Result, output: str, body: str, remarks: list[str]) -> str:
+    limit = result.text_limit
+    if output or remarks:
+        heading = "Result:" if output else ""
+        text = fit([Section(output), Section(body, heading), Section("\n".join(remarks))], limit)
+    else:
+        text = clip(body, limit.bytes, limit.lines)
+    if text.strip():
+        return text
     if result.images:
         return f"{result.name} returned {len(result.images)} image(s) and no text."
     return f"{result.name} finished with no output."
 
 
 def _state(result: Result) -> list[str]:
+    """What may have been done, and what may still be."""
     lines = []
+    was_cancelled = result.status in (Status.TIMEOUT, Status.STALLED, Status.INTERRUPTED)
     if not result.started and not result.ok:
         lines.append("The call never started: the tool did not run.")
-    elif result.status in ("timeout", "stalled", "interrupted") and not result.still_running:
+    elif was_cancelled and not result.still_running:
         lines.append("The call had started, so part of its work may be done.")
     if result.still_running:
         what = "The call had started, and some of its work" if result.started else "A hook"
         lines.append(f"{what} is still running and may yet take effect.")
-    unanswered = result.error is not None and result.error.kind == "unanswered"
-    advice = _ADVICE.get("unanswered" if unanswered else result.status)
-    if result.status is Status.TIMEOUT and not (result.started or unanswered):
-        advice = "You may try the same call again later."
-    elif result.status is Status.TIMEOUT:
-        advice = result.metadata.get("timeout_advice", advice)
-    if advice:
-        lines.append(str(advice))
     return lines
+
+
+def _advice(result: Result) -> str:
+    """What the model should do next."""
+    if result.error is not None and result.error.kind == "unanswered":
+        return _ADVICE["unanswered"]
+    if result.status is not Status.TIMEOUT:
+        return _ADVICE.get(result.status, "")
+    if not result.started:
+        return "You may try the same call again later."
+    return str(result.metadata.get("timeout_advice", _ADVICE["timeout"]) or "")
 
 
 def describe_calls(results: Sequence[Result], arguments: Sequence[object] | None = None) -> str:
@@ -173,12 +203,15 @@ def describe_calls(results: Sequence[Result], arguments: Sequence[object] | None
 
 
 def _describe_call(result: Result, arguments: str | None) -> str:
-    state = "" if result.started else ", never started"
-    state += ", still running" if result.still_running else ""
+    state = str(result.status)
+    if not result.started:
+        state += ", never started"
+    if result.still_running:
+        state += ", still running"
     if arguments is None:
-        return f"{result.name}: {result.status}{state}"
-    detail = _brief(result.error.message if result.error else result.text)
-    return f"{result.name}({_brief(arguments)}): {result.status}{state}: {detail}"
+        return f"{result.name}: {state}"
+    detail = result.text if result.error is None else result.error.message
+    return f"{result.name}({_brief(arguments)}): {state}: {_brief(detail)}"
 
 
 def _brief(text: str) -> str:

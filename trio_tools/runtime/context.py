@@ -11,6 +11,7 @@ from contextlib import (
     contextmanager,
 )
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeAlias, cast
 
 import trio
@@ -122,6 +123,12 @@ class Context(Injected, Generic[Deps]):
     def metadata(self) -> dict[str, Any]:
         """Becomes `Result.metadata`."""
         return self._call.draft.metadata
+
+    @property
+    def journal_file(self) -> Path | None:
+        """The journal's file, if it is one. A tool must give a model no way to write it."""
+        journal = self._call.session.runtime.journal
+        return None if journal is None else journal.file
 
     # Nested calls
 

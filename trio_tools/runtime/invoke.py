@@ -97,7 +97,9 @@ async def run_tool(call: LiveCall, stage: Stage) -> Data:
     tool = call.tool
     assert tool is not None
     runtime = call.session.runtime
-    if not call.started:  # as a resumed program or sub-agent has
+    if call.started:  # it goes on from where it was parked, and says its notes again
+        call.draft.notes.clear()
+    elif call.snapshot is not None or call.session.log is not None:
         await _record_start(call, stage)
     call.announce("started", arguments=call.validated)
     await trio.lowlevel.checkpoint_if_cancelled()
@@ -112,8 +114,7 @@ async def run_tool(call: LiveCall, stage: Stage) -> Data:
 
 async def _record_start(call: LiveCall, stage: Stage) -> None:
     await trio.lowlevel.checkpoint_if_cancelled()
-    if call.snapshot is not None:
-        parking.drop_snapshots(call)
+    parking.drop_snapshots(call)
     if call.session.log is not None:
         stage.role = "journal"
         stage.waiting_for = "the journal"

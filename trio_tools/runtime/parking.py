@@ -135,6 +135,7 @@ def _state(call: LiveCall, saved: object) -> dict[str, Any]:
         "session": call.session.id,
         "schema": digest(call.tool.input_schema),
         "questions": [list(receipt) for receipt in (*call.questions.asked, *call.questions.unrepeated)],
+        "notes": list(call.draft.notes),
         "tool": tool_state(call.resumed) if saved is None else saved,
         **_stored_arguments(call),
     }
@@ -199,6 +200,7 @@ def restore(call: LiveCall, parked: ParkedCall) -> None:
     call.snapshot = parked
     call.started = tool_state(parked) is not None
     call.questions.unrepeated = _receipts(parked)
+    call.draft.notes = list(parked.state["notes"])  # in case it ends before its tool can say them again
     call.draft.arguments = list(parked.arguments)
     call.draft.calls = [_outcome(each) for each in parked.calls]
     for index, each in enumerate(parked.calls):

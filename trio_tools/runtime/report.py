@@ -2,7 +2,18 @@
 
 import traceback
 
-from ..results import Data, Denied, ErrorInfo, Reply, Result, Status, ToolError, as_data, failure
+from ..results import (
+    Data,
+    Denied,
+    ErrorInfo,
+    Reply,
+    Result,
+    Status,
+    ToolError,
+    as_data,
+    failure,
+    plain_result,
+)
 from ..scopes import leaves
 from . import parking
 from .call import LiveCall
@@ -130,8 +141,7 @@ def _result(
             still_running=call.lingering > 0,
             exception=exception,
         )
-    limit = call.session.runtime.text_limit
-    return Result(call.id, call.name, Status.OK, data.value, elapsed=elapsed, text_limit=limit, data=data)
+    return plain_result(call.id, call.name, data, elapsed, call.session.runtime.text_limit)
 
 
 def _waiting(call: LiveCall) -> Result:

@@ -26,7 +26,9 @@ class Hosted(Generic[T]):
     def __init__(self, nursery: trio.Nursery, manager: AbstractAsyncContextManager[T]) -> None:
         self._name = type(manager).__name__
         self._scope = trio.CancelScope(shield=True)
-        self._settled, self._closing, self._closed = trio.Event(), trio.Event(), trio.Event()
+        self._settled = trio.Event()  # it has been entered, or has failed to be
+        self._closing = trio.Event()
+        self._closed = trio.Event()
         self._entered = False
         self._error: BaseException | None = None
         nursery.start_soon(self._host, manager, name=f"trio_tools host of {self._name}")
@@ -113,5 +115,6 @@ class Resources:
 
     async def aclose(self) -> None:
         self._closed = True
-        hosted, self._hosted = self._hosted, {}
-        await close_all(hosted.values())
+        hosted = list(self._hosted.values())
+        self._hosted.clear()
+        await close_all(hosted)

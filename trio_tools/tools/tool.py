@@ -138,10 +138,8 @@ class Tool(Generic[P, R]):
     def __get__(self, instance: object, owner: object = None) -> Self: ...
     def __get__(self, instance: object, owner: object = None) -> "Tool[..., R]":
         """Lets `@tool` decorate a method."""
-        if instance is None or next(iter(self.input_schema.get("properties", ())), None) not in (
-            "self",
-            "cls",
-        ):
+        first_parameter = next(iter(self.input_schema.get("properties", ())), None)
+        if instance is None or first_parameter not in ("self", "cls"):
             return self
         method = types.MethodType(self.fn, instance)
         return self.replace(fn=method, parameters=SignatureParameters(method, self.name))
@@ -190,7 +188,9 @@ def refuse_foreign(source: object) -> None:
 
 
 def _set(options: ToolOptions) -> dict[str, Any]:
-    if unknown := options.keys() - ToolOptions.__annotations__.keys():
+    """The options that were set, by name."""
+    unknown = options.keys() - ToolOptions.__annotations__.keys()
+    if unknown:
         raise TypeError(
             f"unknown tool option {min(unknown)!r}; there are: {', '.join(ToolOptions.__annotations__)}"
         )

@@ -53,7 +53,9 @@ class ToolList:
     ) -> "ToolList":
         """A list that follows `sources`, holding those of their tools that pass `keep`."""
         merged = cls()
-        merged._sources, merged._keep, merged._later_wins = list(sources), keep, later_wins
+        merged._sources = list(sources)
+        merged._keep = keep
+        merged._later_wins = later_wins
         merged._by_name = merged._gather(strict=True)
         for source in merged._sources:
             source._add_dependent(merged)
@@ -100,9 +102,9 @@ class ToolList:
 
     def _gather(self, *, strict: bool) -> Mapping[str, Tool]:
         tools = filter(self._keep, (each for source in self._sources for each in source))
-        return _index(
-            {each.name: each for each in tools}.values() if self._later_wins else tools, strict=strict
-        )
+        if self._later_wins:
+            return MappingProxyType({each.name: each for each in tools})
+        return _index(tools, strict=strict)
 
     def _add_dependent(self, dependent: "ToolList") -> None:
         self._dependents.append(weakref.ref(dependent))
@@ -113,7 +115,8 @@ class ToolList:
     def _changed(self) -> None:
         self._offered = None
         for reference in self._dependents:
-            if (dependent := reference()) is not None:
+            dependent = reference()
+            if dependent is not None:
                 dependent._by_name = None
                 dependent._changed()
         for callback in self._watchers:
@@ -167,8 +170,7 @@ class Toolsets:
         return ToolList([source])
 
     async def aclose(self) -> None:
-        hosted, self._hosted = self._hosted, []
-        await close_all(hosted)
+        await close_all(self._hosted)
 
 
 @asynccontextmanager
