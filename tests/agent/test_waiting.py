@@ -202,6 +202,32 @@ async def test_a_run_that_is_cancelled_as_it_begins_loses_nothing(office):
     assert seen(model) == RESULTS
 
 
+@pytest.mark.parametrize("step", [WORK, TASK], ids=["direct", "task"])
+@pytest.mark.parametrize("how", ["cancel", "interrupt"])
+@pytest.mark.parametrize("mode", ["memory", pytest.param("reopened", marks=pytest.mark.slow)])
+async def test_a_resumed_run_that_is_cut_short_at_any_moment_tells_the_truth(tmp_path, mode, how, step):
+    async def cut_short(turns, scope):
+        for _ in range(turns):
+            await trio.lowlevel.checkpoint()
+        scope.cancel() if how == "cancel" else office.session.interrupt()
+
+    for turns in range(0, 60, 1 if mode == "memory" else 3):
+        (tmp_path / str(turns)).mkdir()
+        model, clerk = acting_once(step), acting_once(WORK)
+        async with Office(mode, tmp_path / str(turns)).open(Subagents([Agent("clerk", clerk)])) as office:
+            await office.run(model, "Go.")
+            await office.answer(5)
+            await office.answer(7)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(cut_short, turns, nursery.cancel_scope)
+                await run_agent(office.session, model)
+            assert (await office.run(model)).ok, turns
+        assert len(set(office.effects)) == len(office.effects), turns
+        told = " ".join(seen(clerk if len(clerk.requests) > 1 else model))
+        assert "may or may not" not in told, turns
+        assert [each for each in RESULTS if each in told] == sorted(office.effects), (turns, told)
+
+
 async def test_a_call_that_the_host_resumed_is_not_said_never_to_have_run(tmp_path):
     model = acting_once(WORK[1])
     async with Office("memory", tmp_path).open() as office:

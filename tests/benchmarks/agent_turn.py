@@ -36,12 +36,12 @@ async def noop(a: int, b: str) -> str:
 
 
 async def timed(run, calls):
-    """Milliseconds for `run(calls)`, which returns the results that its model was shown."""
+    """Milliseconds of CPU for `run(calls)`, which returns the results that its model was shown."""
     await run(5)
     gc.collect()
-    before, start = ran, time.perf_counter()
+    before, start = ran, time.process_time()
     shown = await run(calls)
-    elapsed = time.perf_counter() - start
+    elapsed = time.process_time() - start
     assert ran - before == calls
     assert shown == ["ok"] * calls
     return elapsed * 1000
@@ -212,8 +212,10 @@ def measure():
     slowest = max(times[name] for name in formats)
     for peer in peers:
         yield Figure(
-            "A 1,000-call turn, in our slowest format", slowest, "ms", peer, times[peer], at_most=0.25
+            "A 1,000-call turn, in our slowest format: CPU", slowest, "ms", peer, times[peer], at_most=0.25
         )
 
     sizes = medians({n: lambda n=n: trio.run(ours, openai_chat, n, 10 * n) for n in (100, 1000)}, 3)
-    yield Figure("A run of 1,000 steps of 10 calls", sizes[1000], "ms", "100 steps", sizes[100], at_most=15)
+    yield Figure(
+        "A run of 1,000 steps of 10 calls: CPU", sizes[1000], "ms", "100 steps", sizes[100], at_most=15
+    )

@@ -116,6 +116,8 @@ def _takes_context(handler: Callable[..., object], tool_name: str) -> bool:
 
 def _as_object(raw: object) -> dict[str, Any]:
     """A new dict, from a mapping, from nothing, or from JSON text that may be encoded more than once."""
+    if isinstance(raw, dict):
+        return dict(raw)
     for _ in range(_MOST_ENCODINGS):
         if not isinstance(raw, (str, bytes)):
             break
