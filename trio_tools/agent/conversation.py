@@ -75,6 +75,11 @@ class Conversation:
         """The last record, if it is a reply that nothing has followed."""
         return self._records[-1] if self._records and self._records[-1].get("kind") == "reply" else None
 
+    @property
+    def needs_flush(self) -> bool:
+        """A step's results are stored with its calls, so after a crash their record can be made again."""
+        return self.log_error is not None or self._records[-1].get("kind") != "results"
+
     def check_format(self) -> None:
         if self._stored_format != self._format.NAME:
             raise ValueError(

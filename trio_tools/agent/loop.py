@@ -244,7 +244,7 @@ class _Run:
                 return self._end("step_limit", f"The run reached its limit of {self.max_steps} steps.")
             self.tell_of_late_results()
             await self._call_hook()
-            if self.status or not await self._save():
+            if self.status or (self.conversation.needs_flush and not await self._save()):
                 return None
             tools = self.conversation.offered = tuple(self.session.tools)
             calls = await self._next_reply(asker, tools)
