@@ -69,7 +69,6 @@ UNCHANGED = [
     "    try: bad()\n    except (KeyError, Exception) as error: print(type(error).__name__)",
     "try: import no_such_package\nexcept: print('missing')",
     "out = [1]\nout.extend(x + 1 for x in [1, 2])\nf'{out=} {sum(x for x in out)=}'",
-    r"""'\d\\d\n', r'\d\\\'', f'\w{1}\{2}', len(b'\d'), '\N{EM DASH}\x41\101'""",
     "try: raise TypeError('that is not supported')\nexcept TypeError: print('ours')",
     "zip = hasattr = 1\nzip + hasattr",
     "def f(x: int, *rest: 'Later') -> list[str]:\n    'Text.'\n    __n: int = x\n    return __n\nf(1)",
@@ -134,6 +133,11 @@ def test_what_monty_only_words_differently_runs():
         assert result.ok and programs[source] in result.output, result.text
 
 
+def test_an_unknown_escape_keeps_its_backslash_and_the_host_is_not_warned():
+    source = r"""'\d\\d\n', r'\d\\\'', f'\w{1}\{2}', b'\d', '\N{EM DASH}\x41\101'"""
+    assert on_monty({"": source})[""].value == ["\\d\\d\n", r"\d\\\'", r"\w1\2", rb"\d", "\u2014AA"]
+
+
 def test_a_program_cannot_take_a_gap_in_monty_for_its_own_error():
     gaps = ["max({1: 2}, key={}.get)", "callable(1)", "import textwrap", "import re; re.sub('a', str, 'a')"]
     gaps += ["b'a'.decode('latin-1')", "float('\uff11.5')", "import datetime; datetime.timedelta(hours=1.5)"]
@@ -171,6 +175,7 @@ WORDED_DIFFERENTLY = {
     "around_calls: dirty totals",
     "around_calls: local dataclass printed",
     "programs: dataclass in main",
+    "programs: json lines (3.13+)",
     "programs: loads by name",
     "programs: missing id",
 }

@@ -574,7 +574,7 @@ def test_the_text_shows_no_spelling():
 
 class Invoice(pydantic.BaseModel):
     net: Decimal
-    shown: Annotated[Decimal, pydantic.PlainSerializer("${}".format, when_used="json")]
+    shown: Annotated[Decimal, pydantic.PlainSerializer(lambda net: f"${net}", when_used="json")]
 
 
 class Cents(pydantic.BaseModel):
@@ -589,6 +589,7 @@ def test_a_number_stays_a_number():
     price = Decimal("9.50")
     for value, data in [
         (price, price),
+        (datetime.timedelta.max, datetime.timedelta.max),
         ([Page(price), (1 - 2j, Decimal("-Infinity"))], [{"rows": price}, [1 - 2j, Decimal("-Infinity")]]),
         (Invoice(net=price, shown=price), {"net": price, "shown": "$9.50"}),
         (Cents(cents=5), {"cents": 5, "total": Decimal("0.05")}),

@@ -31,7 +31,7 @@ def spell(value: Any) -> dict[str, str]:
     if isinstance(value, complex):
         return {_BYTES_KEY: str(value).strip("()"), "as": "complex"}
     if isinstance(value, datetime.timedelta):
-        return {_BYTES_KEY: str(value.total_seconds()), "as": "timedelta"}
+        return {_BYTES_KEY: str(value // datetime.timedelta(microseconds=1)), "as": "timedelta"}
     return {_BYTES_KEY: base64.b64encode(bytes(value)).decode()}
 
 
@@ -46,7 +46,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "bytes": base64.b64decode,
     "decimal": _read_decimal,
     "complex": complex,
-    "timedelta": lambda seconds: datetime.timedelta(seconds=float(seconds)),
+    "timedelta": lambda microseconds: datetime.timedelta(microseconds=int(microseconds)),
 }
 
 

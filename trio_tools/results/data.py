@@ -177,7 +177,7 @@ def _has_mark(json: bytes) -> bool:
 
 
 def _show_duration(spelled: re.Match[bytes]) -> bytes:
-    return pydantic_core.to_json(datetime.timedelta(seconds=float(spelled[1])))
+    return pydantic_core.to_json(datetime.timedelta(microseconds=int(spelled[1])))
 
 
 def _show_bytes(spelled: re.Match[bytes]) -> bytes:

@@ -58,12 +58,12 @@ def shape_of(kind: Any) -> str:
         return "iterator"
     if hasattr(kind, "__pydantic_fields__"):
         return "model"
+    if dataclasses.is_dataclass(kind) or kind is SimpleNamespace:
+        return "record"
     if issubclass(kind, Mapping):
         return "mapping"
     if issubclass(kind, (Sequence, Set, MappingView, array.array)):
         return "collection"
-    if dataclasses.is_dataclass(kind) or kind is SimpleNamespace:
-        return "record"
     return "scalar"
 
 

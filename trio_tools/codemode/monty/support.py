@@ -19,7 +19,7 @@ _READERS: Any = {
     "bytes": base64.b64decode,
     "decimal": decimal.Decimal,
     "complex": complex,
-    "timedelta": lambda seconds: datetime.timedelta(microseconds=round(float(seconds) * 1e6)),
+    "timedelta": lambda microseconds: datetime.timedelta(microseconds=int(microseconds)),
 }
 
 _send: Any = None
