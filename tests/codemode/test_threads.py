@@ -164,7 +164,8 @@ def test_all_this_and_the_confinement_hold_for_an_ordinary_user():
     files = [__file__, ROOT / "tests/codemode/test_confinement.py"]
     with tempfile.TemporaryDirectory() as home:
         os.chown(home, NOBODY, NOBODY)
-        user = {"user": NOBODY, "group": NOBODY, "extra_groups": [], "env": {"HOME": home, "TMPDIR": home}}
+        env = {"HOME": home, "TMPDIR": home, "PYTHONPATH": str(ROOT)}
+        user = {"user": NOBODY, "group": NOBODY, "extra_groups": [], "env": env}
         try:
             subprocess.run([sys.executable, "-c", f"open({__file__!r})"], check=True, **user)
         except (PermissionError, subprocess.CalledProcessError):

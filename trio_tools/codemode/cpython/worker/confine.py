@@ -190,6 +190,8 @@ def _allow_threads(rules: _Rules) -> None:
         rules.allow(name)
     rules.allow("clone", (FLAGS_ARGUMENT, _WORD ^ _CLONE_OPTIONS, _CLONE_SHARING | CLONE_THREAD))
     rules.refuse("clone3", errno.ENOSYS)  # a filter cannot read its flags; the C library falls back on clone
+    for name in ("select", "pselect6"):
+        rules.allow(name, (0, _WORD, 0))  # with no descriptors, which is how Python 3.10 sleeps
     rules.allow("madvise", (2, _WORD, mmap.MADV_WILLNEED))  # pyarrow fails if it may not read ahead
     for operation in (_FUTEX_WAIT, _FUTEX_WAIT_BITSET):
         rules.allow("futex", (1, _FUTEX_OPERATION, operation))  # joining a thread is no private wait

@@ -1,6 +1,7 @@
 """Makes the usual ways to use files work in a workspace, and keeps them from misleading without one."""
 
 import contextlib
+import fcntl
 import functools
 import gc
 import glob
@@ -94,7 +95,8 @@ def finish(warn: Warn, *, keep_state: bool) -> None:
     gc.collect()
     for descriptor in range(CHANNEL + 1, MAX_OPEN_FILES):  # or its locks would last until the kill
         with contextlib.suppress(OSError):
-            os.close(descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # not closed: a package's thread may still be using it
+            fcntl.lockf(descriptor, fcntl.LOCK_UN)
 
 
 def _flush_files(warn: Warn) -> None:

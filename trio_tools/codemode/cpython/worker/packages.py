@@ -13,6 +13,7 @@ from typing import Any
 
 from . import adaptations
 
+_TIME_ZONES = (*zoneinfo.TZPATH, "/usr/share/zoneinfo")  # pyarrow looks there, wherever Python does
 _FONTS = ("/usr/share/fonts", "/usr/local/share/fonts")
 
 
@@ -23,7 +24,7 @@ class Packages:
         self._names = names
         self._modules = modules
         self._files = readable
-        system = ["/dev/urandom", *zoneinfo.TZPATH, *(_FONTS if "matplotlib" in modules else ())]
+        system = ["/dev/urandom", *_TIME_ZONES, *(_FONTS if "matplotlib" in modules else ())]
         self.readable = [*readable, *filter(os.path.exists, system)]
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
