@@ -88,6 +88,7 @@ async def test_what_seaborn_and_sklearn_draw_is_one_picture():
             assert (result.status, len(result.images)) == ("ok", 1), result.text
 
 
+@pytest.mark.slow
 async def test_figures_and_images_are_attached():
     from PIL import Image
 
@@ -176,6 +177,7 @@ def test_the_example_makes_its_report(tmp_path):
     assert (tmp_path / "report" / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_packages_and_folders(tmp_path):
     (settings := tmp_path / "settings.yaml").write_text("n: 21")
     program = f"import yaml\nopen('twice', 'w').write(str(2 * yaml.safe_load(open({str(settings)!r}))['n']))"
