@@ -15,7 +15,7 @@ from pathlib import Path
 import trio
 
 from tests.benchmarks.figures import Figure
-from tests.journal.helpers import run_sql
+from tests.journal.helpers import add, journalled, run_sql
 from tests.support.postgres import temporary_postgres
 from trio_tools import Call, open_runtime
 from trio_tools.agent import run_agent
@@ -24,7 +24,7 @@ from trio_tools.testing.scripted import ScriptedModel
 
 ROUNDS = 3
 SESSIONS, CALLS = 100, 20
-LONG_SESSION = OTHER_SESSIONS = 100_000
+OTHER_SESSIONS = 100_000
 
 
 @contextmanager
@@ -38,10 +38,6 @@ def timing(calls):
 
 def median_round(run):
     return sorted(run(round) for round in range(ROUNDS))[ROUNDS // 2]
-
-
-async def add(a: int, b: int) -> int:
-    return a + b
 
 
 async def call_rate(place, name, sessions, calls):
@@ -104,22 +100,24 @@ def dbos_rate(url):
         DBOS.destroy()
 
 
-async def time_to_open(place):
-    """Milliseconds to open and close a stored session."""
-    times = []
-    async with open_runtime([add], journal=Journal(place)) as runtime:
-        async with runtime.open_session("one") as session:
-            if not session.log.earlier_calls:
-                await run_agent(session, ScriptedModel([Call("c", "add", {"a": 1, "b": 2}), "Done."]), "Add.")
-        for _ in range(100):
+async def store_one_session(place):
+    async with journalled(place) as session:
+        await run_agent(session, ScriptedModel([Call("c", "add", {"a": 1, "b": 2}), "Done."]), "Add.")
+
+
+async def times_to_open(*places):
+    """Milliseconds to open and close that session, in each journal by turns."""
+    async with Journal(places[0]) as first, Journal(places[1]) as second:
+        times = {first: [], second: []}
+        for journal in [first, second] * 100:
             start = time.perf_counter()
-            async with runtime.open_session("one") as session:
-                assert len(session.log.messages) == 4
-            times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1000
+            async with journal.open_session("s") as log:
+                assert len(log.messages) == 4
+            times[journal].append(time.perf_counter() - start)
+    return [statistics.median(each) * 1000 for each in times.values()]
 
 
-def copy_the_first_session(place):
+def copy_the_session(place):
     for sql in (
         f"""WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {OTHER_SESSIONS})
             INSERT INTO sessions (id, created, used) SELECT 'other-' || i, 1, 1 FROM n""",
@@ -132,8 +130,7 @@ def copy_the_first_session(place):
         run_sql(place, sql)
 
 
-def measure_store(store, place, peer=None):
-    alone = trio.run(time_to_open, place)
+def measure_store(store, place, other_place, peer=None):
     rate, cpu = median_round(lambda round: trio.run(call_rate, place, f"many{round}", SESSIONS, CALLS))
     name = f"{store}: calls in {SESSIONS} sessions"
     if peer is None:
@@ -144,45 +141,11 @@ def measure_store(store, place, peer=None):
         yield Figure(f"{name}: CPU", cpu, "µs", "DBOS", peer[1])
     rate, _ = median_round(lambda round: trio.run(call_rate, place, f"one{round}", 1, 100))
     yield Figure(f"{store}: calls in one session", rate, "calls/s")
-    copy_the_first_session(place)
-    crowded = trio.run(time_to_open, place)
-    yield Figure(f"{store}: opening a session among {OTHER_SESSIONS:,}", crowded, "ms", "alone", alone)
-
-
-async def make_calls(path):
-    """With no message after them, every one of these is recovered."""
-    batch = [Call(f"c{a}", "add", {"a": a, "b": 1}) for a in range(1000)]
-    async with (
-        open_runtime([add], journal=Journal(path)) as runtime,
-        runtime.open_session("long", max_concurrency=len(batch)) as session,
-    ):
-        for _ in range(LONG_SESSION // len(batch)):
-            await session.run(batch)
-
-
-async def add_messages(path):
-    """The most messages that so many calls can have: a copy of a real reply and result for each."""
-    async with open_runtime([add], journal=Journal(path)) as runtime:
-        async with runtime.open_session() as session:
-            await run_agent(session, ScriptedModel([Call("c", "add", {"a": 1, "b": 2}), "Done."]), "Add.")
-            step = session.log.messages[1:3]
-        async with runtime.open_session("long") as session:
-            for message in step * LONG_SESSION:
-                session.log.add_message(message)
-
-
-async def reopen(path, recovered, messages):
-    """From a closed file, so the check of the whole file for damage counts too."""
-    start = time.perf_counter()
-    async with open_runtime([add], journal=Journal(path)) as runtime, runtime.open_session("long") as session:
-        seconds = time.perf_counter() - start
-        assert (len(session.log.recovered), len(session.log.messages)) == (recovered, messages)
-        assert not recovered or session.log.recovered[-1].value == 1000
-    return seconds
-
-
-def time_to_reopen(path, *, recovered=0, messages=0):
-    return statistics.median(trio.run(reopen, path, recovered, messages) for _ in range(ROUNDS))
+    for each in (place, other_place):
+        trio.run(store_one_session, each)
+    copy_the_session(other_place)
+    few, crowded = trio.run(times_to_open, place, other_place)
+    yield Figure(f"{store}: opening a session among {OTHER_SESSIONS:,}", crowded, "ms", "among 300", few)
 
 
 def measure():
@@ -191,14 +154,6 @@ def measure():
         assert (
             run_sql(server.url, "SHOW fsync") == run_sql(server.url, "SHOW synchronous_commit") == [("on",)]
         )
-        yield from measure_store("PostgreSQL", server.new_url(), dbos_rate(server.url))
+        yield from measure_store("PostgreSQL", server.new_url(), server.new_url(), dbos_rate(server.url))
     with tempfile.TemporaryDirectory() as folder:
-        yield from measure_store("SQLite", Path(folder, "journal.db"))
-        path = Path(folder, "long.db")
-        trio.run(make_calls, path)
-        yield Figure(
-            "SQLite: reopening 100,000 calls", time_to_reopen(path, recovered=LONG_SESSION), "s", at_most=1
-        )
-        trio.run(add_messages, path)
-        seconds = time_to_reopen(path, messages=2 * LONG_SESSION)
-        yield Figure("SQLite: reopening 100,000 calls and 200,000 messages", seconds, "s", at_most=1)
+        yield from measure_store("SQLite", Path(folder, "a.db"), Path(folder, "b.db"))

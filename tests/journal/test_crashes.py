@@ -4,6 +4,7 @@ import dataclasses
 import os
 import random
 import re
+import signal
 import sys
 import time
 from collections import Counter
@@ -88,6 +89,7 @@ async def test_a_kill_in_a_tool_is_reported_and_nothing_runs_again(tmp_path, pla
 
 async def test_a_live_process_keeps_its_session_but_shares_the_file(tmp_path, place, hosts):
     with hosts.running("in_a_tool", tmp_path, place) as pid:
+        os.kill(pid, signal.SIGSTOP)  # It is alive all the same, on PostgreSQL until its lease ends.
         with pytest.raises(SessionInUseError, match=f"'s' is open in process {pid}"):
             async with journalled(place):
                 pass
@@ -205,3 +207,22 @@ def test_kills_at_random_moments(tmp_path, place, hosts, kills):
     calls = check_against_witnesses(tmp_path, place)
     assert {call.result.status for call in calls} == {"ok", "interrupted"}
     assert not run_sql(place, "SELECT * FROM calls WHERE status IS NULL")
+
+
+@pytest.mark.slow
+def test_a_host_works_on_through_kills_of_the_server(tmp_path, postgres, postgres_url, hosts, monkeypatch):
+    def wait_for_work():
+        goal = len(lines(tmp_path / "delivered")) + moments.randint(10, 30)
+        block_until(lambda: len(lines(tmp_path / "delivered")) > goal)
+
+    moments = random.Random(0)
+    monkeypatch.setattr("trio_tools.journal.postgres.RESTART_GRACE", 0)
+    with hosts.running("at_work", tmp_path, postgres_url):
+        for _ in range(8):
+            wait_for_work()
+            postgres.kill()
+            postgres.start()
+        wait_for_work()
+    wait_until_free(postgres_url)
+    calls = check_against_witnesses(tmp_path, postgres_url)
+    assert all(call.result.ok or call.result.metadata.get("recovered") for call in calls)

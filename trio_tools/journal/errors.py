@@ -44,6 +44,15 @@ def blaming(name: str) -> Iterator[None]:
 
 
 @contextmanager
+def repeatable() -> Iterator[None]:
+    """Around a commit that does no harm if it is made twice."""
+    try:
+        yield
+    except UnconfirmedError as error:
+        raise BusyError(*error.args) from error
+
+
+@contextmanager
 def decoding(name: str) -> Iterator[None]:
     """As `blaming`, around code that takes stored records apart."""
     with blaming(name):

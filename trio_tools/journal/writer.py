@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from ..scopes import wall_time
 from . import questions
 from .database import Location
-from .errors import BusyError, JournalError, SessionInUseError, UnconfirmedError, blaming
+from .errors import BusyError, JournalError, SessionInUseError, blaming, repeatable
 from .jobs import Job, own_copy, shielded
 from .questions import Listeners
 from .rows import CallRow
@@ -245,7 +245,7 @@ class Writer:
 
     def _claim_together(self, wanted: dict[str, Claiming]) -> Claims:
         assert self._store is not None
-        with blaming(self._location.name), self._store.db.transaction():
+        with blaming(self._location.name), repeatable(), self._store.db.transaction():
             return {session: claiming(self._store) for session, claiming in wanted.items()}
 
     def _commit(self) -> dict[str, JournalError]:
@@ -267,12 +267,10 @@ class Writer:
     def _write(self, sessions: list[str]) -> bool:
         assert self._store is not None
         try:
-            with blaming(self._location.name):
+            with blaming(self._location.name), repeatable():
                 lost = self._store.write({session: self._unwritten[session] for session in sessions})
         except BusyError:
             raise
-        except UnconfirmedError as error:  # Writing the same again does no harm.
-            raise BusyError(*error.args) from error
         except JournalError as error:
             for session in sessions:
                 self._unwritten[session].error = error
