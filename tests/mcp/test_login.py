@@ -75,8 +75,7 @@ async def test_first_login_refresh_and_a_revoked_token(site, settings, tmp_path,
         status, second_report = await check(path)
         assert (status, len(site.authorizations)) == (0, 2)
         assert text_of(await client.call_tool("p_whoami")).startswith("Ada")
-    ours = [record.getMessage() for record in caplog.records if not record.name.startswith("httpcore")]
-    seen = "".join([report, second_report, *refusals, *ours])
+    seen = "".join([report, second_report, *refusals, caplog.text])
     assert [secret for secret in site.issued if secret in seen] == []
 
 

@@ -308,7 +308,10 @@ def handle(request):
         roots[:] = request.get("result", {}).get("roots", [])
     elif method is None:
         say(asked.pop(request["id"]), json.dumps(request.get("result") or request["error"]))
-    elif MODE.endswith("rooted") and method in ("notifications/initialized", "notifications/roots/list_changed"):
+    elif MODE.endswith("rooted") and method in (
+        "notifications/initialized",
+        "notifications/roots/list_changed",
+    ):
         send(id="roots", method="roots/list")
     elif method == "initialize":
         capabilities = {} if MODE == "toolless" else {"tools": {"listChanged": True}}

@@ -21,7 +21,7 @@ from .transport import Outbox
 async def check(tools: Iterable[ToolSource], report: TextIO) -> bool:
     """Whether every server is ready."""
     async with open_plain_nursery() as nursery:
-        nobody = Downstream({}, Outbox(on_close=lambda: None), nursery)
+        nobody = Downstream({}, Outbox(), nursery)
         sources = behind_gateway(tools, nobody, math.inf)
         servers = [each for each in sources if isinstance(each, McpServer)]
         # Failures are in the report.
@@ -47,4 +47,5 @@ async def _log_in(server: McpServer, report: TextIO) -> None:
         except PermissionError as error:
             print(f"  The login failed: {error}", file=report)
         else:
-            await server.connect()
+            if not await server.connect():  # that may have joined a retry from before the login
+                await server.connect()

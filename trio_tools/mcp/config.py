@@ -188,6 +188,9 @@ class _File:
     def _build(self, name: str, entry: dict[str, Any]) -> McpServer | None:
         settings = _stated(entry)
         is_opencode = isinstance(entry.get("command"), list) or entry.get("type") == "remote"
+        may_log_in = settings.get("oauth") is not False
+        if not may_log_in:
+            del settings["oauth"]
         own_timeout = settings.pop("timeout", None)
         if own_timeout is not None and not is_opencode:
             logger.warning("MCP server %r: 'timeout' is ignored, as clients disagree on its unit", name)
@@ -196,11 +199,13 @@ class _File:
 
         if "command" not in settings:
             if settings.keys().isdisjoint(_URL_KEYS):
-                raise ValueError(f'needs "command" or "url" with a value, but has only {list(entry)}')
+                raise ValueError(
+                    f'needs "command" or "url" with a value, but has values only for {list(settings)}'
+                )
             remote = _Remote.model_validate(settings, context=expand)
             path = urlsplit(remote.url).path.rstrip("/")
             sse = remote.type == "sse" if remote.type else path.endswith("/sse")
-            login = self._login(remote, is_opencode)
+            login = self._login(remote, is_opencode) if may_log_in else None
             return McpServer.http(
                 name, remote.url, headers=remote.headers, auth=login, sse=sse, **remote.add(timeouts)
             )
@@ -232,7 +237,7 @@ class _File:
 
     def _login(self, remote: _Remote, is_opencode: bool) -> Login | None:
         has_key = "authorization" in map(str.lower, remote.headers) or "@" in urlsplit(remote.url).netloc
-        if remote.oauth is False or (remote.oauth is None and (has_key or not CAN_LOG_IN)):
+        if remote.oauth is None and (has_key or not CAN_LOG_IN):
             return None
         if not CAN_LOG_IN:
             raise ValueError("oauth: logins need Python 3.11 or later")
@@ -399,7 +404,6 @@ class _Local(_Entry):
     env_file: object = Field(None, validation_alias="envFile")
     cwd: _Text | None = None
     sandbox: Literal[False] = Field(False, validation_alias="sandboxEnabled")  # there is none to give
-    oauth: Literal[False] = False
 
 
 class _OAuth(BaseModel):
@@ -418,4 +422,4 @@ class _Remote(_Entry):
     )
     url: _Text = Field(validation_alias=AliasChoices(*_URL_KEYS))
     headers: dict[str, _Text] = {}
-    oauth: _OAuth | Literal[False] | None = None
+    oauth: _OAuth | None = None

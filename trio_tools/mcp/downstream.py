@@ -29,6 +29,7 @@ from .transport import Json, Outbox
 
 _MAX_CALLS = 100  # each may leave a reply for a client that has stopped reading
 _LONGEST_WAIT = 3600.0  # seconds for a client to come back for the next round
+_ids = count(1)
 _MAY_NEED_INPUT = ("tools/call", "prompts/get", "resources/read")
 _OF_ONE_HOP = (
     types.PROTOCOL_VERSION_META_KEY,
@@ -54,11 +55,11 @@ class Request:
     """One of the client's, over all its rounds."""
 
     def __init__(self, method: str, params: Json) -> None:
+        self.id = str(next(_ids))
         self.method = method
         self.params = params
         """Those of the latest round."""
         self.progress: float = 0
-        self.scope = trio.CancelScope()
 
 
 class _Rounds:
@@ -66,7 +67,8 @@ class _Rounds:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.send, self.receive = trio.open_memory_channel[Json | MCPError](0)
+        self.send, self.receive = trio.open_memory_channel[Json | Exception](0)
+        self.scope = trio.CancelScope()
         self.asking = trio.Lock()
         self.repeated = trio.Event()
 
@@ -102,7 +104,6 @@ class Downstream:
         self.hears_servers = True
         """Whether what servers send may reach it as it is."""
         self._nursery = nursery
-        self._ids = count(1)
         self._calls = trio.Semaphore(_MAX_CALLS)
         self._rounds: dict[str, _Rounds] = {}
         self._session: ServerSession
@@ -123,9 +124,8 @@ class Downstream:
             return self._in_its_style(await work(request), ctx.method)
         state = request.params.get("requestState")
         if state is None:
-            state = f"request_{next(self._ids)}"
-            rounds = self._rounds[state] = _Rounds(request)
-            self._nursery.start_soon(self._work_over_rounds, state, work)
+            rounds = self._rounds[request.id] = _Rounds(request)
+            self._nursery.start_soon(self._work_over_rounds, rounds, work)
         elif state in self._rounds:
             rounds = self._rounds[state]
             rounds.request.params = request.params
@@ -135,9 +135,9 @@ class Downstream:
         try:
             reply = await rounds.receive.receive()
         except trio.Cancelled:
-            rounds.request.scope.cancel()
+            rounds.scope.cancel()
             raise
-        if isinstance(reply, MCPError):
+        if isinstance(reply, Exception):
             raise reply
         return self._in_its_style(reply, ctx.method)
 
@@ -153,23 +153,22 @@ class Downstream:
             key: value for key, value in result.items() if key not in ("resultType", "ttlMs", "cacheScope")
         }
 
-    async def _work_over_rounds(self, state: str, work: Callable[[Request], Awaitable[Json]]) -> None:
-        rounds = self._rounds[state]
-        with rounds.request.scope:
-            outcome: Json | MCPError
+    async def _work_over_rounds(self, rounds: _Rounds, work: Callable[[Request], Awaitable[Json]]) -> None:
+        with rounds.scope:
+            outcome: Json | Exception
             try:
                 outcome = await work(rounds.request)
-            except MCPError as error:
+            except Exception as error:  # the round raises it
                 outcome = error
             with trio.move_on_after(_LONGEST_WAIT):
                 await rounds.send.send(outcome)
-        del self._rounds[state]
+        del self._rounds[rounds.request.id]
 
     async def call(
         self, session: Session, name: str, arguments: Any, request: Request, timeout: float | None = None
     ) -> tuple[Result, Json | MCPError | None]:
         """Its result, and its server's own reply if there was one."""
-        id = f"call_{next(self._ids)}"
+        id = f"call_{next(_ids)}"
         async with self._calls:
             await self.outbox.wait_for_room()
             exchange = self.exchanges[id] = Exchange(request)
@@ -179,22 +178,21 @@ class Downstream:
                 del self.exchanges[id]
 
     async def ask(self, method: str, params: Json, call_id: str = "") -> Json:
-        """The client's result. A newer client is asked within a request: the call's own, or else any."""
+        """The client's result. A newer client is asked within a request: the call's own, or else the newest."""
         if not self.is_modern:
             await self._greeted.wait()
             question: Any = types.Request[Json, str](method=method, params=params)
             return (await self._session.send_request(question, RootModel[Json])).root
-        in_flight = {each.request: None for each in self.exchanges.values()}
         own = self._request_of(call_id)
-        states = [state for state, each in self._rounds.items() if each.request is own]
-        states += [state for state, each in self._rounds.items() if each.request in in_flight]
-        if not states:
+        in_flight = [each.request for each in self.exchanges.values()]
+        usable = [self._rounds[each.id] for each in (*in_flight, own) if each and each.id in self._rounds]
+        if not usable:
             raise MCPError(types.INVALID_REQUEST, "The client can be asked only during one of its requests.")
-        rounds = self._rounds[states[0]]
+        rounds = usable[-1]
         async with rounds.asking:
             inputs = {"input": {"method": method, "params": params}}
             await rounds.send.send(
-                {"resultType": "input_required", "inputRequests": inputs, "requestState": states[0]}
+                {"resultType": "input_required", "inputRequests": inputs, "requestState": rounds.request.id}
             )
             rounds.repeated = trio.Event()
             await rounds.repeated.wait()

@@ -38,7 +38,7 @@ async def serve(tools: Iterable[ToolSource], *, stdin: int = 0, stdout: int = 1,
     It talks over the descriptors `stdin` and `stdout`, which nothing else may use meanwhile. Cancelling it,
     like the client's leaving, tears down the calls and closes the toolsets.
     """
-    outbox = Outbox(on_close=lambda: None)
+    outbox = Outbox()
 
     async def deliver() -> None:
         with suppress(trio.BrokenResourceError):

@@ -73,7 +73,7 @@ class Outbox:
     server that has stopped reading would otherwise hold every call past its deadline.
     """
 
-    def __init__(self, on_close: Callable[[], None]) -> None:
+    def __init__(self, on_close: Callable[[], None] = lambda: None) -> None:
         self._on_close = on_close
         self._waiting: OrderedDict[object, SessionMessage] = OrderedDict()
         self._filled = trio.Event()
