@@ -47,6 +47,7 @@ async def test_waiting_is_not_computing():
     assert value_of(await run_once("await tools.slow(0.7)", compute_time=0.5)) == "slept 0.7"
 
 
+@pytest.mark.slow
 async def test_exhausting_memory_stack_or_output_leaves_the_next_program_unharmed():
     async def huge() -> str:
         return "x" * 40 * 2**20
@@ -84,6 +85,7 @@ async def test_the_call_limit_cannot_be_caught():
     assert outcomes(result) == [("echo", "ok")] * 5
 
 
+@pytest.mark.slow
 async def test_what_the_host_holds_of_a_programs_arguments_is_bounded():
     async def drop(rows: list) -> None:
         pass
@@ -114,6 +116,7 @@ async def test_a_wait_for_a_person_inside_a_program_stops_its_clock(autojump_clo
     assert (value_of(result), result.elapsed) == ([3, 7], 3)
 
 
+@pytest.mark.slow
 async def test_a_program_repeats_exactly_under_a_virtual_clock(autojump_clock):
     program = """
         import time

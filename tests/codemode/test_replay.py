@@ -53,7 +53,8 @@ async def run_unparked(programs, journal, copy, packages):
     return results, started
 
 
-@pytest.mark.parametrize("topic", ["plain", pytest.param("pandas", marks=[needs_landlock, pytest.mark.slow])])
+@pytest.mark.parametrize("topic", ["plain", pytest.param("pandas", marks=needs_landlock)])
+@pytest.mark.slow
 async def test_resumed_in_new_processes_a_program_gives_what_it_gives_unparked(topic, tmp_path):
     programs = {name: code for name, code in PROGRAMS.items() if name.startswith(topic)}
     packages = ["pandas"] if topic == "pandas" else []
@@ -174,6 +175,7 @@ async def test_a_replay_that_differs_starts_nothing_and_says_what_was_done(tmp_p
     assert "add(" in result.text
 
 
+@pytest.mark.slow
 async def test_past_64_mib_of_results_it_is_refused():
     async def dump() -> str:
         return "x" * 13 * 2**20
@@ -234,6 +236,7 @@ async def test_a_file_written_while_it_waited_in_place_is_not_written_again(auto
     assert (tmp_path / "out/log").read_text() == "once\n"
 
 
+@pytest.mark.slow
 async def test_a_program_that_polls_while_it_waits_is_not_stored_without_end(autojump_clock):
     program = """
         await tools.echo('x' * 2**23)
@@ -265,7 +268,7 @@ async def test_no_question_is_stored_where_a_program_could_answer_it(tmp_path):
             open_shop(tmp_path / "a.db", workspace=workspace) as runtime,
             runtime.open_session() as session,
         ):
-            assert "execute could write the journal's file" in (await run_in(session, REFUND)).text
+            assert "could write the journal's file" in (await run_in(session, REFUND)).text
             assert await runtime.questions() == []
 
 

@@ -113,6 +113,7 @@ async def test_programs_past_the_cap_wait_their_turn(autojump_clock):
     assert sorted(result.elapsed for result in results) == [10, 10, 20, 20, 30]
 
 
+@pytest.mark.slow
 async def test_no_session_takes_the_whole_pool_and_a_program_that_waited_in_vain_never_started(
     autojump_clock,
 ):
@@ -299,6 +300,7 @@ def test_a_host_needs_no_standard_error():
     assert subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=60) == b"42\n"
 
 
+@pytest.mark.slow
 async def test_an_interrupt_in_the_turn_in_which_a_worker_greets_harms_no_later_program():
     async def interrupt_and_stay_busy(interrupt_at, busy_at):
         for turn in range(busy_at):

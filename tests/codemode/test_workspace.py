@@ -152,6 +152,7 @@ async def test_the_model_is_told_where_it_may_read(tmp_path):
         "import os\nfor n in range(3000): os.mkdir('d'), os.chdir('d')",
     ],
 )
+@pytest.mark.slow
 async def test_past_a_limit_a_program_fails_and_its_folder_can_still_be_removed(program):
     async with open_programs(workspace=True) as run:
         result = await run(GROW + program)
@@ -282,7 +283,7 @@ async def test_a_read_only_file_may_be_replaced_by_a_file_but_not_by_a_link(tmp_
 
 async def test_execute_says_which_files_a_model_could_write(tmp_path):
     inside, outside = tmp_path / "out/deep/a.db", tmp_path / "outer.db"
-    for workspace, writes in [(tmp_path / "out", True), (lambda _: tmp_path / "out", True), (True, False)]:
+    for workspace, writes in [(tmp_path / "out", True), (True, False)]:
         async with open_programs(workspace=workspace) as run:
             await run("1")
             (execute,) = run.session.tools
@@ -329,6 +330,7 @@ async def test_the_folder_of_a_host_that_crashed_is_removed(tmp_path, monkeypatc
     await until(lambda: os.listdir(tmp_path / "trio-tools") == [])
 
 
+@pytest.mark.slow
 async def test_if_the_fork_server_died_too_the_next_host_removes_it_at_opening(tmp_path, monkeypatch):
     left = crash("with its server", tmp_path, monkeypatch)
     assert left.exists()

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
@@ -26,7 +26,12 @@ class Folder:
     """An open workspace. It is used by descriptor, since a confined command may put a link at its path."""
 
     fd: int
-    is_scratch: bool
+    named: str | None = None
+    """The path that the host gave it; `None` for a scratch folder."""
+
+    @property
+    def is_scratch(self) -> bool:
+        return self.named is None
 
     @property
     def path(self) -> Path:
@@ -45,8 +50,6 @@ class Access:
     read_only: tuple[str, ...] = ()
     links: tuple[Path, ...] = ()
     """The symbolic links that led to `workspace` when it was given."""
-    _open_folders: dict[Folder, str] = field(default_factory=dict)
-    """The host's folders that sessions have open, and the path at which each was opened."""
 
     @classmethod
     def from_options(
@@ -71,10 +74,8 @@ class Access:
         return cls(names, True, folder, paths, tuple(links_in(os.path.expanduser(workspace))))
 
     def can_write(self, path: Path) -> bool:
-        folders = list(self._open_folders.values())
-        if isinstance(self.workspace, str):
-            folders.append(self.workspace)
-        return any(map(path.is_relative_to, folders))
+        """A function's folders are not known ahead. Each is refused in turn if it holds the journal."""
+        return isinstance(self.workspace, str) and path.is_relative_to(self.workspace)
 
     async def folder_of(self, ctx: Context) -> Folder | None:
         """The folder of this call's session. Raises `OSError` or `ValueError` if it cannot be used."""
@@ -83,29 +84,27 @@ class Access:
         for link in self.links:  # a command of an earlier runtime may have left it there
             if any(_could_redirect(tool, link) for tool in ctx.tools.values()):
                 raise _linked(str(link))
-        folder = await ctx.session_resource(self, lambda: self.open_folder(ctx.session))
-        if not folder.is_scratch and os.fstat(folder.fd).st_nlink == 0:  # as after `rm -r out; mkdir out`
-            again = self._make_and_open(self._open_folders[folder])
+        folder = await ctx.session_resource(self, lambda: self.open_folder(ctx))
+        if folder.named is not None and os.fstat(folder.fd).st_nlink == 0:  # as after `rm -r out; mkdir out`
+            again = self._make_and_open(folder.named)
             os.dup2(again, folder.fd, inheritable=False)
             os.close(again)
         return folder
 
     @asynccontextmanager
-    async def open_folder(self, session: Session | None) -> AsyncIterator[Folder]:
+    async def open_folder(self, ctx: Context | None) -> AsyncIterator[Folder]:
         if isinstance(self.workspace, str):
             path = self.workspace
-        elif self.workspace is not None and session is not None:
-            path = _named_folder(self.workspace, top_session(session), self.read_only)
+        elif self.workspace is not None and ctx is not None:
+            path = _named_folder(self.workspace, ctx, self.read_only)
         else:
             async with aclosing(ScratchFolder()) as scratch:
-                yield Folder(scratch.fd, is_scratch=True)
+                yield Folder(scratch.fd)
             return
-        folder = Folder(self._make_and_open(path), is_scratch=False)
-        self._open_folders[folder] = path
+        folder = Folder(self._make_and_open(path), path)
         try:
             yield folder
         finally:
-            del self._open_folders[folder]
             os.close(folder.fd)
 
     def _make_and_open(self, path: str) -> int:
@@ -159,7 +158,8 @@ def _resolve(path: StrPath) -> str:
     return os.path.realpath(os.path.expanduser(path))
 
 
-def _named_folder(name: Callable[[Session], StrPath], session: Session, read_only: Iterable[str]) -> str:
+def _named_folder(name: Callable[[Session], StrPath], ctx: Context, read_only: Iterable[str]) -> str:
+    session = top_session(ctx.session)
     given = os.path.expanduser(name(session))
     # An id may come from a request, and must not lead to another session's folder, or to all of them.
     id_is_a_path = session.id == "." or ("/" in session.id and session.id.strip("./") in given)
@@ -173,6 +173,8 @@ def _named_folder(name: Callable[[Session], StrPath], session: Session, read_onl
     for readable in read_only:
         if Path(path).is_relative_to(readable):
             raise ValueError(f"the workspace cannot be {path}: every session may read {readable}")
+    if ctx.journal_file is not None and ctx.journal_file.is_relative_to(path):
+        raise ValueError(f"the workspace cannot be {path}: its programs could write the journal's file")
     return path
 
 
