@@ -11,7 +11,7 @@ from mcp import types
 from tests.mcp.servers import open_gateway, plain, sdk_server, text_of
 from tests.support.processes import linux_only
 from tests.support.waiting import until
-from trio_tools import Call, CodeMode, Context, Timeouts, open_runtime
+from trio_tools import Call, CodeMode, Context, Denied, Timeouts, open_runtime
 from trio_tools.mcp import load_servers
 
 FORM = {
@@ -169,7 +169,7 @@ async def test_an_ask_rule_is_put_to_the_client_and_a_mark_is_left_to_it(ruled, 
 @either_style
 async def test_a_client_that_cannot_ask_has_the_call_denied(ruled, unruly, mode):
     async def confirm(ctx: Context):
-        return await ctx.ask({"delete": "all"})
+        return await ctx.ask({"delete": b"all"})
 
     async with open_gateway([*ruled(), confirm], mode=mode) as client:
         result = await client.call_tool("u_echo")
@@ -189,6 +189,18 @@ async def test_a_program_cannot_call_a_tool_unasked(ruled, unruly, mode):
         result = await client.call_tool("execute", {"code": code})
     assert ("Ada" in text_of(result), "did not approve" in text_of(result)) == (True, True)
     assert (len(person), unruly.calls()) == (3, ["echo", "ask"])
+
+
+async def test_a_hooks_question_is_put_as_a_yes_or_no(unruly):
+    async def approve(call, ctx):
+        if not await ctx.ask({"price": Decimal("9.50")}):
+            raise Denied("No.")
+
+    person = Person({"action": "accept"}, {"action": "cancel"})
+    options = {"serving": {"before": approve}, "elicitation_callback": person}
+    async with open_gateway([unruly.server()], mode="auto", **options) as client:
+        assert [(await client.call_tool("u_pid")).is_error for _ in range(2)] == [False, True]
+    assert person[0]["message"] == 'u.pid: {"price":"9.50"}'
 
 
 async def test_a_cancelled_call_withdraws_its_question_from_the_client(ruled, unruly):

@@ -241,7 +241,7 @@ class Connection:
             ):
                 pass
             case types.JSONRPCNotification():
-                if self._options.downstream and self._options.downstream.hears_servers:
+                if self._options.downstream and self._options.downstream.gets_originals:
                     self._options.downstream.announce(message.method, message.params)
         return True
 

@@ -101,7 +101,7 @@ class Downstream:
         self.outbox = outbox
         self.subscriptions = InMemorySubscriptionBus()
         self.exchanges: dict[str, Exchange] = {}
-        self.hears_servers = True
+        self.gets_originals = True
         """Whether what servers send may reach it as it is."""
         self._nursery = nursery
         self._calls = trio.Semaphore(_MAX_CALLS)
@@ -178,7 +178,7 @@ class Downstream:
                 del self.exchanges[id]
 
     async def ask(self, method: str, params: Json, call_id: str = "") -> Json:
-        """The client's result. A newer client is asked within a request: the call's own, or else the newest."""
+        """The client's result. A newer client is asked within the call's request, or else its latest."""
         if not self.is_modern:
             await self._greeted.wait()
             question: Any = types.Request[Json, str](method=method, params=params)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,7 +13,7 @@ from mcp.server.context import CallNext, HandlerResult
 from mcp.server.subscriptions import ListenHandler
 from mcp.types.methods import SPEC_CLIENT_METHODS, validate_client_request
 
-from ..results import AnswerError, Event, Question
+from ..results import AnswerError, Event, Question, render_value
 from ..runtime import Runtime, Session, open_runtime
 from ..scopes import open_plain_nursery
 from ..tools import Tool, ToolSource, nearest
@@ -29,7 +28,6 @@ from .transport import Json, Outbox
 
 _LAST_WRITES = 0.1  # seconds to write what is left, for a client that has closed only its own end
 _SDK_METHODS = ("initialize", "server/discover", "ping", "notifications/cancelled", "notifications/progress")
-_NO_FIELDS = {"type": "object", "properties": {}}
 
 
 async def serve(tools: Iterable[ToolSource], *, stdin: int = 0, stdout: int = 1, **options: Any) -> None:
@@ -50,7 +48,7 @@ async def serve(tools: Iterable[ToolSource], *, stdin: int = 0, stdout: int = 1,
         # Servers start only now, so as to be offered what the client offers.
         downstream = Downstream(opening, outbox, nursery)
         # What a server sent has not been through the hooks, which may be there to redact it.
-        downstream.hears_servers = not options.get("after")
+        downstream.gets_originals = not options.get("after")
         sources = behind_gateway(tools, downstream, WAIT_FOR_SERVERS)
         servers = [each for each in sources if isinstance(each, McpServer)]
         async with open_runtime(sources, **options) as runtime:
@@ -77,7 +75,7 @@ class _Gateway:
         self, runtime: Runtime, servers: list[McpServer], downstream: Downstream, status: Status
     ) -> None:
         self._runtime = runtime
-        self._servers = servers if downstream.hears_servers else []
+        self._servers = servers if downstream.gets_originals else []
         self._downstream = downstream
         self._status = status
         self._offered: Sequence[Tool] = ()
@@ -162,7 +160,7 @@ class _Gateway:
         return self._by_alias
 
     async def _list_tools(self, request: Request) -> Json:
-        structured = self._downstream.hears_servers
+        structured = self._downstream.gets_originals
         tools = [
             listing.describe(alias, tool, structured=structured) for alias, tool in self._tools().items()
         ]
@@ -180,7 +178,7 @@ class _Gateway:
 
         arguments = request.params.get("arguments")
         result, reply = await self._downstream.call(self._session, tool.name, arguments, request)
-        if not self._downstream.hears_servers:
+        if not self._downstream.gets_originals:
             reply = listing.answer(result, structured=False)
         elif isinstance(reply, MCPError):
             raise reply
@@ -191,7 +189,7 @@ class _Gateway:
         else:
             reply = listing.answer(result, structured=tool.kind == "tool")
         lacks_data = reply.get("structuredContent") is None and not reply.get("isError")
-        if lacks_data and self._downstream.hears_servers and listing.output_schema(tool):
+        if lacks_data and self._downstream.gets_originals and listing.output_schema(tool):
             reply["structuredContent"] = {"_text": result.text}  # or the client would discard the result
         for late in self._session.take_late_results():
             news = f"An earlier call of {late.name} has now ended ({late.status}):\n{late.text}"
@@ -211,20 +209,20 @@ class _Gateway:
 
     async def _put_to_client(self, question: Question, scope: trio.CancelScope) -> None:
         """An elicitation passes as it is. Any other question is put as a yes or no."""
-        content = question.content
-        is_elicitation = isinstance(content, dict) and "message" in content
-        is_elicitation = is_elicitation and ("requestedSchema" in content or content.get("mode") == "url")
-        params = content
-        if not is_elicitation:
-            message = content if isinstance(content, str) else f"{question.name}: {json.dumps(content)}"
-            params = {"message": message, "requestedSchema": _NO_FIELDS}
-        elif content.get("mode") == "url":
-            params = {"elicitationId": question.id, **content}  # older clients need one
+        is_elicitation = True
+        match question.content:
+            case {"message": str(), "requestedSchema": dict()} as params:
+                pass
+            case {"message": str(), "mode": "url"} as params:
+                params = {"elicitationId": question.id, **params}  # older clients need one
+            case content:
+                is_elicitation = False
+                message = content if isinstance(content, str) else f"{question.name}: {render_value(content)}"
+                params = {"message": message, "requestedSchema": listing.NO_FIELDS}
         reply = {"action": "cancel"}
         with scope, suppress(AnswerError):
-            with suppress(MCPError, ValueError):
-                if self._downstream.capabilities.elicitation:
+            if self._downstream.capabilities.elicitation:
+                with suppress(MCPError, ValueError):
                     reply = await self._downstream.ask("elicitation/create", params, question.call_id)
-            await self._runtime.answer(
-                question.id, reply if is_elicitation else reply.get("action") == "accept"
-            )
+            is_yes = reply.get("action") == "accept"
+            await self._runtime.answer(question.id, reply if is_elicitation else is_yes)

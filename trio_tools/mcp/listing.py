@@ -13,6 +13,7 @@ from .transport import Json
 
 # Providers take 64 characters, and a client adds a prefix as long as `mcp__trio-tools__`.
 _MAX_NAME_LENGTH = 47
+NO_FIELDS = {"type": "object", "properties": {}}
 
 
 def by_alias(tools: Iterable[Tool]) -> dict[str, Tool]:

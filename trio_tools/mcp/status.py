@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import trio
 
 from ..scopes import open_plain_nursery
+from .listing import NO_FIELDS
 from .relay import WAIT_FOR_SERVERS
 from .server import McpServer
 from .transport import Json
 
 TOOL_NAME = "gateway_status"
-MAX_TEXT = 4_000  # characters; Claude Code cuts instructions and descriptions at 4,096
+_MAX_TEXT = 4_000  # characters; Claude Code cuts instructions and descriptions at 4,096
 _CUT = f"... (call {TOOL_NAME} for the rest)"
 
 
@@ -20,24 +21,15 @@ class Status:
     def __init__(self, servers: Sequence[McpServer], *, show_errors: bool) -> None:
         self._servers = servers
         self._show_errors = show_errors
-        self.instructions = _fit(self._sections())
+        self.instructions = _fit(self._problems() + self._advice())
 
     def tools(self) -> list[Json]:
         """A tool, while there is something to tell. Not every client shows its model the instructions."""
-        problems = [self._problem(each) for each in self._servers if not _has_started(each)]
-        if not problems and all(
-            each in self.instructions for each in self._sections() if each.startswith("#")
-        ):
+        problems = self._problems()
+        if not problems and all(each in self.instructions for each in self._advice()):
             return []
         purpose = "Try again to start any failed MCP servers, and read each server's whole instructions."
-        description = _fit([purpose, *problems])
-        return [
-            {
-                "name": TOOL_NAME,
-                "description": description,
-                "inputSchema": {"type": "object", "properties": {}},
-            }
-        ]
+        return [{"name": TOOL_NAME, "description": _fit([purpose, *problems]), "inputSchema": NO_FIELDS}]
 
     async def retry(self) -> str:
         with trio.move_on_after(WAIT_FOR_SERVERS):
@@ -45,26 +37,27 @@ class Status:
                 for server in self._servers:
                     nursery.start_soon(server.connect)
         ready = ", ".join(each.name for each in self._servers if each.state == "ready")
-        return "\n\n".join([f"Ready: {ready or 'none'}.", *self._sections()])
+        return "\n\n".join([f"Ready: {ready or 'none'}.", *self._problems(), *self._advice()])
 
-    def _sections(self) -> list[str]:
-        problems = [self._problem(each) for each in self._servers if each.state != "ready"]
-        advised = [each for each in self._servers if each.instructions]
-        return problems + [f"# The tools of {each.name}\n\n{each.instructions}" for each in advised]
+    def _advice(self) -> list[str]:
+        advising = [each for each in self._servers if each.instructions]
+        return [f"# The tools of {each.name}\n\n{each.instructions}" for each in advising]
 
-    def _problem(self, server: McpServer) -> str:
-        # A server with no supervisor is misconfigured, and that error quotes no value.
-        failure = server._latest.explain(show_errors=self._show_errors) if server._latest else server.error
-        return f"Unavailable: {failure or f'MCP server {server.name!r} is still starting.'}"
-
-
-def _has_started(server: McpServer) -> bool:
-    return server._latest is not None and server._latest.has_started
+    def _problems(self) -> list[str]:
+        """Those of servers that never started. Any other has tools, whose calls say what is wrong."""
+        problems = []
+        for server in self._servers:
+            if server._latest is None:
+                problems.append(server.error)  # it is misconfigured, and that error quotes no value
+            elif not server._latest.has_started:
+                failure = server._latest.explain(show_errors=self._show_errors)
+                problems.append(failure or f"MCP server {server.name!r} is still starting.")
+        return [f"Unavailable: {each}" for each in problems]
 
 
 def _fit(sections: list[str]) -> str:
     """Join them. Each has an equal share of the room, and the long ones get what the short ones leave."""
-    room = MAX_TEXT
+    room = _MAX_TEXT
     fitted: dict[str, str] = {}
     for section in sorted(sections, key=len):
         share = room // (len(sections) - len(fitted)) - len("\n\n")
