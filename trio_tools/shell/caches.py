@@ -29,7 +29,7 @@ class Caches:
         self.env: dict[str, str] = {}
         self._search_path = [*os.get_exec_path(variables), cwd]
         programs = filter(os.path.isabs, [*os.get_exec_path(), *os.get_exec_path(variables)])
-        self._protected = {Path(os.path.realpath(folder)) for folder in (*self.homes, *programs)}
+        self._protected = {Path(os.path.realpath(folder)) for folder in programs} | set(self.homes)
         locations = self._locate(variables)
         for names, templates in toolchains.CACHES.items():
             if self._is_installed(names):
