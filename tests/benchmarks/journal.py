@@ -150,7 +150,7 @@ def measure_store(store, place, other_place, peer=None):
 
 def measure():
     with temporary_postgres() as server:
-        server.start()
+        server.start(fsync=True)
         assert (
             run_sql(server.url, "SHOW fsync") == run_sql(server.url, "SHOW synchronous_commit") == [("on",)]
         )

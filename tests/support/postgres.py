@@ -50,12 +50,17 @@ class Postgres:
         if self._run("initdb", *options).wait():
             raise RuntimeError(f"initdb failed:\n{self.log()}")
 
-    def start(self):
-        """Return once it takes connections. It may be running already."""
+    def start(self, *, fsync=False):
+        """Return once it takes connections. It may be running already.
+
+        Killing its processes loses nothing that they wrote, so only a benchmark needs `fsync`.
+        """
         import psycopg
 
         if self._process is None:
-            self._process = self._run("postgres", "-h127.0.0.1", f"-p{self.port}", "-k", "")
+            self._process = self._run(
+                "postgres", "-h127.0.0.1", f"-p{self.port}", "-k", "", f"--fsync={fsync}"
+            )
         deadline = time.monotonic() + 60
         while True:
             with suppress(psycopg.OperationalError), self.connect():
