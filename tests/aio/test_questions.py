@@ -113,7 +113,7 @@ class PydanticAi:
 
     def __init__(self, *calls):
         pytest.importorskip("pydantic_ai")
-        self.calls, self.history = calls, None
+        self.calls, self.history, self.wrap = calls, None, lambda toolset: toolset
 
     async def start(self, session):
         return await self.run(session, "go")
@@ -142,7 +142,9 @@ class PydanticAi:
             return ModelResponse([TextPart(" | ".join(sorted(str(part.content) for part in parts)))])
 
         agent = Agent(
-            FunctionModel(model), toolsets=[as_toolset(session)], output_type=[str, DeferredToolRequests]
+            FunctionModel(model),
+            toolsets=[self.wrap(as_toolset(session))],
+            output_type=[str, DeferredToolRequests],
         )
         result = await agent.run(prompt, message_history=self.history, **options)
         self.history, self.requests = result.all_messages(), result.output
@@ -233,6 +235,17 @@ async def test_pydantic_ais_plain_approval_answers_only_what_was_open(shop):
         [second] = await run.decide(session, approve_all=True)
         assert (second["content"], shop.effects) == ({"refund": 2}, ["notified", 1])
         assert "refunded 2" in await run.decide(session, approve_all=True)
+
+
+@linux_only
+@on_each_loop
+async def test_pydantic_ais_own_approval_of_a_program_approves_none_of_its_calls(shop):
+    run = PydanticAi(Call("c1", "execute", {"code": TWO_REFUNDS}))
+    run.wrap = lambda toolset: toolset.approval_required()
+    async with shop.open(CodeMode()) as session:
+        assert (await run.start(session), shop.effects) == ([], [])
+        [question] = await run.decide(session, approve_all=True)
+        assert (question["content"], shop.effects) == ({"refund": 1}, ["notified"])
 
 
 @on_each_loop

@@ -17,8 +17,9 @@ async def call_or_resume(session: Session, call: Call) -> Result:
     for parked in session.parked:
         if parked.id == call.id and (parked.name, parked.arguments) != (call.name, call.arguments):
             await discard(session, call.id)
-    for result in await session.resume(call.id):
-        return result
+    resumed = await session.resume(call.id)
+    if resumed:
+        return resumed[0]
     return await session.call(call.name, call.arguments, id=call.id)
 
 

@@ -87,8 +87,8 @@ def _builds_and_deploys(env: Env, *, stoppable: bool = False) -> str:
     with subprocess.Popen(env.arguments(_write_later(env)), start_new_session=True) as build:
 
         def kill_group() -> None:
-            assert sys.platform == "linux"
-            os.killpg(build.pid, signal.SIGKILL)
+            if sys.platform != "win32":
+                os.killpg(build.pid, signal.SIGKILL)
 
         with env.on_cancel(kill_group) if stoppable else nullcontext():
             build.wait()
