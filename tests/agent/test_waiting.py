@@ -306,13 +306,13 @@ async def test_a_sub_agent_keeps_its_words_and_its_usage(office):
 
 
 async def test_a_sub_agent_that_was_interrupted_while_it_waited_can_be_continued(office):
-    model, clerk, events = acting_once(TASK), acting_once(WORK), []
-    async with office.open(Subagents([Agent("clerk", clerk)]), on_event=events.append):
+    model, clerk = acting_once(TASK), acting_once(WORK)
+    async with office.open(Subagents([Agent("clerk", clerk)])):
         await office.run(model, "Go.")
-        task_id = next(event.session_id for event in events if event.agent).removeprefix("main/")
         office.session.interrupt()
         assert (await office.run(model)).ok
         assert await office.runtime.questions() == []
+        task_id = seen(model)[0].split('task_id="')[1].split('"')[0]
         assert (await office.session.call("task", {**TASK.arguments, "task_id": task_id})).ok
     assert [text[:13] for text in seen(clerk)] == ["looked", "[interrupted]", "[interrupted]"]
     assert office.effects == ["looked"]
