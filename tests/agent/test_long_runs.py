@@ -179,6 +179,7 @@ async def test_nor_is_the_last_prompt_of_a_callers_history_cut_when_the_run_goes
     assert (again.status, again.messages) == ("failed", history)
 
 
+@pytest.mark.slow
 async def test_any_long_conversation_goes_on_with_its_latest_prompt_whole(format):
     for seed in range(3):
         rng = random.Random(seed)

@@ -188,9 +188,10 @@ def real_results(history):
     return {piece.split('"')[0] for piece in json.dumps(history).split('"real ')[1:]}
 
 
+@pytest.mark.slow
 def test_any_damage_is_repaired_once_and_no_result_is_lost(format):
     refused = 0
-    for seed in range(600):
+    for seed in range(1500):
         rng = random.Random(seed)
         history = sound_history(format, rng)
         assert format.repair(history) == history, seed
@@ -206,7 +207,7 @@ def test_any_damage_is_repaired_once_and_no_result_is_lost(format):
             rules.check(format, history)
         except rules.Refused:
             refused += 1
-    assert refused > 400
+    assert refused > 1000
 
 
 def test_reasoning_that_leads_nowhere_is_dropped():

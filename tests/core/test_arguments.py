@@ -431,6 +431,7 @@ def test_a_slip_is_forgiven_beside_many_rows():
         assert outcome(target, {"items": [{"n": 1}] * 30_000, "limit": None}).get("limit", 5) == 5
 
 
+@pytest.mark.slow
 def test_slips_are_forgiven_in_many_rows_and_beside_a_large_file():
     def save(items: list[Page], text: str = "", limit: int = 5): ...
 
@@ -540,6 +541,7 @@ def steps(target, text):
 
 
 @pytest.mark.parametrize(("scale", "cases"), [(1, 60), (10, 20)])
+@pytest.mark.slow
 def test_work_is_in_proportion_to_the_arguments(scale, cases):
     rng = random.Random(scale)
     for _ in range(cases):
@@ -561,6 +563,7 @@ def test_forgiving_leaves_the_callers_arguments_as_they_were():
         assert sent == {"n": None, "page": {"size": None}, "pair": [1, ["2"]]}
 
 
+@pytest.mark.slow
 def test_nor_fill_the_memory():
     rng = random.Random(0)
     for _ in range(10):

@@ -4,6 +4,7 @@ import json
 import random
 
 import jsonschema
+import pytest
 
 from tests.core.test_arguments import SLOW_PATTERNS, outcome, steps, taking
 
@@ -56,6 +57,7 @@ def random_case(rng, widest, deepest):
     return taking("t", NODE, **{"$defs": {"node": random_schema(rng, 3)}}), {"items": value}
 
 
+@pytest.mark.slow
 def test_the_verdict_is_that_of_another_validator():
     rng, verdicts = random.Random(0), set()
     for _ in range(60):
@@ -70,6 +72,7 @@ def test_the_verdict_is_that_of_another_validator():
     assert verdicts == {True, False}
 
 
+@pytest.mark.slow
 def test_work_is_linear_whatever_the_schema():
     rng = random.Random(2)
     for _ in range(100):
