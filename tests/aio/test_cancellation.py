@@ -14,7 +14,7 @@ from trio_tools import Call, Context, Timeouts, aio, open_runtime, tool
 from trio_tools.aio import on_asyncio
 
 
-@pytest.fixture(params=["trio", "asyncio", "uvloop"])
+@pytest.fixture(params=["trio", "asyncio", pytest.param("uvloop", marks=pytest.mark.slow)])
 def run(request):
     """Runs `await scenario(session)` in each kind of host."""
 

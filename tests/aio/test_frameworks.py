@@ -108,6 +108,7 @@ async def test_it_runs_a_program_and_times_out_a_command(drive, tmp_path):
     assert (results[-1].id, results[-1].status) == ("c2", "timeout")
 
 
+@pytest.mark.slow
 @linux_only
 @each_framework
 @pytest.mark.parametrize("how", ["cancel", "interrupt"])

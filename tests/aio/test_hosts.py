@@ -141,6 +141,7 @@ async def test_cancelling_the_task_tears_the_call_down_first(how):
         assert (await session.call("echo")).ok
 
 
+@pytest.mark.slow
 @on_each_loop
 async def test_cancelling_the_host_at_any_moment_leaves_nothing():
     open_toolsets = []

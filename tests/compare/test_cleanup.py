@@ -27,6 +27,7 @@ def leaves_a_daemon(record, **options):
     return Scenario("daemon", [Work("shell", body)], real_time=True, **options)
 
 
+@pytest.mark.slow
 def test_nothing_is_left_after_a_comparison(tmp_path):
     me = psutil.Process()
     children, descriptors = set(me.children(recursive=True)), me.num_fds()

@@ -119,6 +119,7 @@ def test_bad_arguments_are_refused_before_anything_runs(run, arguments, cause):
     assert cause in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "extra"), [(60, 0), (80, 0), (80, 3), (120, 0), (120, 3)])
 def test_no_cell_is_cut_or_wrapped(width, extra):
     more = [dataclasses.replace(STRATEGIES[2], name=f"race {n}") for n in range(extra)]

@@ -9,6 +9,8 @@ import pytest
 
 from trio_tools.compare import SCENARIOS, STRATEGIES, Effect, Scenario, Work, compare
 
+pytestmark = pytest.mark.slow
+
 VIRTUAL = [each for each in SCENARIOS if not each.real_time]
 NAMES = [each.name for each in STRATEGIES]
 NOTES = Path(__file__).parents[2] / "notes"
@@ -50,13 +52,11 @@ def test_virtual_times_are_exact(virtual):
     assert {each.name: [cell.answered_at for cell in virtual.row(each)] for each in VIRTUAL} == ANSWERED_AT
 
 
-@pytest.mark.slow
 def test_virtual_scenarios_repeat_exactly(virtual):
     again = compare([each for each in VIRTUAL if not each.has_programs], patience=100)
     assert again.cells == {names: virtual[names] for names in again.cells}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("interrupt_at", [None, 0.5, 1])
 def test_a_step_that_ties_with_a_timer_or_an_interrupt_repeats_exactly(interrupt_at):
     async def writes_twice_a_limit(env, shuffles):
@@ -109,7 +109,6 @@ def test_every_strategy_lets_quiet_work_use_its_whole_limit():
     assert [(cell.verdict, cell.answered_at) for cell in seen.cells.values()] == [("ok", 59.5)] * 6
 
 
-@pytest.mark.slow
 def test_every_strategy_spares_a_thread_that_reports_progress():
     def downloads(env):
         while env.now() < 1.25 * env.limit:
@@ -141,7 +140,6 @@ def test_a_programs_limit_reaches_its_call_except_in_a_race(virtual):
     assert [cell.active_until for cell in cells] == [60, 60, 180]
 
 
-@pytest.mark.slow
 def test_what_blocking_and_asyncio_tools_do_after_their_answer():
     scenarios = [each for each in SCENARIOS if each.group.startswith("Blocking")]
     seen = compare(scenarios, pick(STRATEGIES, "move_on_after", "trio_tools"), real_limit=3, jobs=24)
@@ -153,7 +151,6 @@ def test_what_blocking_and_asyncio_tools_do_after_their_answer():
         assert row.endswith(f"| {' | '.join(words)} |")
 
 
-@pytest.mark.slow
 def test_what_real_processes_and_threads_leave_running():
     # Lateness is not asserted: it depends on the machine. The stubborn work lasts 9 s.
     names = ("thread on a lock", "busy program", "TERM ignored", "detached grandchild")

@@ -85,6 +85,7 @@ def verdicts(body, **options):
     return [cell.verdict for cell in compare([scenario]).row(scenario)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [None, 42])
 def test_an_answer_is_held_against_what_the_tool_really_returned(value):
     async def returns(env):
@@ -94,6 +95,7 @@ def test_an_answer_is_held_against_what_the_tool_really_returned(value):
     assert one_cell(returns, says(Answer("ok", "done"), after=2)).verdict == "untrue"
 
 
+@pytest.mark.slow
 def test_a_tool_that_returns_because_it_was_stopped_has_not_finished():
     async def gives_up(env):
         with suppress(BaseException), env.abortable():
@@ -103,6 +105,7 @@ def test_a_tool_that_returns_because_it_was_stopped_has_not_finished():
     assert verdicts(gives_up) == ["hangs", "untrue", "lingers", "untrue", "untrue", "ok"]
 
 
+@pytest.mark.slow
 def test_a_tool_may_be_aborted_or_fail_inside_its_own_nursery():
     async def waits(env):
         async with trio.open_nursery():

@@ -23,7 +23,9 @@ MOMENTS = [
 
 
 @needs_landlock
-@pytest.mark.parametrize("library", ["trio", "asyncio", pytest.param("uvloop", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "library", ["asyncio", *(pytest.param(each, marks=pytest.mark.slow) for each in ("trio", "uvloop"))]
+)
 def test_nothing_changes(library, tmp_path):
     # In a new process, since a change that an earlier test had made would pass for the host's own.
     command = [sys.executable, "-m", "tests.guest.host", library, tmp_path]
