@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .checker import SchemaChecker
 from .dialects import Schema, read_schema, types_of
@@ -19,6 +19,15 @@ class InvalidArguments(ValueError):
     """The arguments do not fit the tool. The message is for the model."""
 
 
+class Revision(NamedTuple):
+    """A call's arguments, after a hook has changed some."""
+
+    raw: dict[str, Any]
+    """All of them as a model would send them, to be validated again."""
+    kept: dict[str, Any]
+    """The validated values that the hook left alone. They stand: a validator may not take its own output."""
+
+
 class Parameters(ABC):
     """What a tool takes: a JSON Schema, a validator, and how to pass validated arguments."""
 
@@ -28,7 +37,7 @@ class Parameters(ABC):
     is_typed = False
     """Whether `check` itself reads `"7"` as an integer."""
     outer_names: Mapping[str, str] = MappingProxyType({})
-    """What the model calls each validated argument, which may have an alias."""
+    """From each parameter's name in Python to its name in the schema, which may be an alias."""
 
     @abstractmethod
     def accept(self, arguments: Any, size: int) -> dict[str, Any] | None:
@@ -57,25 +66,22 @@ class Parameters(ABC):
         except RecursionError:
             raise InvalidArguments("the arguments are nested too deeply") from None
 
-    def revise(
-        self, raw: object, validated: dict[str, Any], changed: object
-    ) -> tuple[dict[str, Any], dict[str, Any]] | None:
-        """If a hook changed `validated`: the new raw arguments, and the validated ones that it left alone.
-
-        The latter keep their values, since a validator may not take its own output, nor a default.
-        """
+    def revise(self, raw: object, validated: dict[str, Any], returned: object) -> Revision | None:
+        """Compare what a hook `returned` with the `validated` arguments. `None` if it changed nothing."""
         try:
-            changed = _as_object(changed)
+            new = _as_object(returned)
         except TooLarge as error:
             raise InvalidArguments(str(error)) from None
-        kept = {name for name, value in changed.items() if name in validated and validated[name] is value}
-        if len(kept) == len(changed) == len(validated):
+        kept = {name: value for name, value in new.items() if name in validated and validated[name] is value}
+        if kept.keys() == new.keys() == validated.keys():
             return None
-        outer = {name: self.outer_names.get(name, name) for name in (*validated, *changed)}
-        replaced = {outer[name] for name in outer.keys() - kept}
-        given = {name: value for name, value in _as_object(raw).items() if name not in replaced}
-        given.update({outer[name]: value for name, value in changed.items() if name not in kept})
-        return given, {name: validated[name] for name in kept}
+        revised = _as_object(raw)
+        for name in validated.keys() - kept.keys():
+            revised.pop(self.outer_names.get(name, name), None)
+        for name, value in new.items():
+            if name not in kept:
+                revised[self.outer_names.get(name, name)] = value
+        return Revision(revised, kept)
 
 
 class SchemaParameters(Parameters):

@@ -192,13 +192,21 @@ class _Reader:
             self._losses += 1
             return {}
         if id(target) not in self._names:
-            name = stem = re.sub(r"[^\w.-]", "_", re.split("[/#]", unquote(reference))[-1], flags=re.A) or "_"
-            while name in self._definitions:
-                name = f"{stem}{len(self._definitions)}" if name == stem else f"{name}_"
+            name = self._unused_name(reference)
             self._names[id(target)] = name
             self._definitions[name] = True  # until it is read
             self._unread.append((name, target))
         return {"$ref": f"#/$defs/{self._names[id(target)]}"}
+
+    def _unused_name(self, reference: str) -> str:
+        """A name in `$defs`, from the last step of `reference`."""
+        last_step = re.split("[/#]", unquote(reference))[-1]
+        name = re.sub(r"[^\w.-]", "_", last_step, flags=re.A) or "_"
+        if name in self._definitions:
+            name += str(len(self._definitions))
+        while name in self._definitions:
+            name += "_"
+        return name
 
     def _find(self, address: str) -> object:
         resource, _, pointer = address.partition("#")

@@ -96,25 +96,23 @@ class GuardedValidator:
         reference = union.pop("ref", None)
         literals = [self._literal_fields(choice) for choice in union["choices"]]
 
-        def variety(name: str) -> int:
-            return len({fields[name] for fields in literals if name in fields})
-
-        def choices_for(value: str | None) -> list[Any]:
-            pairs = zip(union["choices"], literals, strict=True)
-            return [choice for choice, fields in pairs if tag not in fields or value in fields[tag]]
-
-        tag = max((name for fields in literals for name in fields), key=variety, default="")
+        tag = _best_tag(literals)
         values = dict.fromkeys(value for fields in literals for value in fields.get(tag, ()))
-        branches = {f"{_BRANCH}={value}": {**union, "choices": choices_for(value)} for value in values}
+        all_are_tagged = all(tag in fields for fields in literals)
+        branches = {}
+        for value in values:
+            pairs = zip(union["choices"], literals, strict=True)
+            choices = [choice for choice, fields in pairs if tag not in fields or value in fields[tag]]
+            branches[f"{_BRANCH}={value}"] = {**union, "choices": choices}
         branches[_BRANCH] = union
-        all_are_tagged = not choices_for(None)
+        ambiguous = {name for name, branch in branches.items() if len(branch["choices"]) > 1}
 
         def choose(value: Any) -> str:
             branch = _BRANCH
             given = value.get(tag) if isinstance(value, dict) else None
             if type(given) is str and (given in values or all_are_tagged):
                 branch = f"{_BRANCH}={given}"
-            if isinstance(value, (dict, list)) and branch in branches and branches[branch]["choices"][1:]:
+            if branch in ambiguous and isinstance(value, (dict, list)):
                 _visit(value)
             return branch
 
@@ -143,6 +141,15 @@ class GuardedValidator:
             if inner["type"] == "literal" and all(isinstance(x, str) for x in (key, *inner["expected"])):
                 found[key] = tuple(map(str.__str__, inner["expected"]))  # an enum's values
         return found
+
+
+def _best_tag(literals: list[dict[str, tuple[str, ...]]]) -> str:
+    """Of the literal fields of a union's members, the one that tells most of them apart."""
+
+    def variety(name: str) -> int:
+        return len({fields[name] for fields in literals if name in fields})
+
+    return max((name for fields in literals for name in fields), key=variety, default="")
 
 
 def _visit(value: object) -> None:

@@ -99,6 +99,8 @@ def split_docstring(docstring: str) -> tuple[str, dict[str, str]]:
         parameters = docstring_parser.parse(f"\n{section[0]}").params
         for parameter in parameters:
             described.update(dict.fromkeys(parameter.arg_name.split(", "), parameter.description or ""))
-        return "" if parameters or section[0][1:].startswith("type") else section[0]
+        if parameters or section[0].startswith((":type", "@type")):
+            return ""
+        return section[0]  # it only looked like a list of parameters
 
     return _PARAMETER_SECTION.sub(take, docstring).strip(), described

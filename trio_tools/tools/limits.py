@@ -29,7 +29,10 @@ def check_size(value: Any, max_bytes: int) -> int:
     size = _weigh_flat(value) if isinstance(value, dict) else len(value)
     if size is None:
         size = weigh(value, max_bytes)
-    if size > max_bytes or (size * _MOST_BYTES_PER_UNIT > max_bytes and _length_as_json(value) > max_bytes):
+    if size * _MOST_BYTES_PER_UNIT <= max_bytes:
+        return size  # so far below the limit that the exact length does not matter
+    # The rough size is never more than the length, so what is far too large is not encoded.
+    if size > max_bytes or _length_as_json(value) > max_bytes:
         raise TooLarge(f"more than {max_bytes:,} bytes of JSON; send less in each call")
     return size
 
@@ -139,7 +142,8 @@ class Budget:
 
     def __exit__(self, *exc_info: object) -> None:
         current_budget.reset(self._token)
-        if self._refusal:  # jsonschema-rs takes an exception for a mismatch, which `not` turns round
+        # jsonschema-rs swallows a callback's exception and calls it a mismatch, so raise it again.
+        if self._refusal:
             raise TooLarge(self._refusal)
 
 

@@ -29,7 +29,7 @@ def read_pattern(pattern: str) -> str | None:
     """
     import jsonschema_rs
 
-    # It would take these two of Python's without complaint, and give them a meaning that nobody intends.
+    # jsonschema-rs accepts Python's `[^]]` and `(?s)`, but does not read them as Python does.
     pattern = pattern.replace("[^]]", r"[^\]]")
     if re.match(r"\(\?[imx]*s[imx]*\)", pattern):
         pattern = _DOT.sub(lambda match: match[1] or r"[\s\S]", pattern)

@@ -101,12 +101,7 @@ class _Place:
         self.optional: set[str] = set()
         for option in self.objects:
             self.optional |= option.get("properties", {}).keys() - option.get("required", ())
-        self.settled = {cls for cls, names in _JSON_TYPES.items() if self.types.intersection(names)}
-        """The classes whose instances need no closer look."""
-        if any(option.keys().isdisjoint(("type", "const", "enum")) for option in options):
-            self.settled.add(bytes)
-        if {} not in options:
-            self.settled -= {list, dict}
+        self.settled = _settled_classes(options, self.types)
         self._tags = [tags_of(option, root) for option in self.objects]
 
     def objects_tagged_like(self, value: dict[Any, Any]) -> list[Schema]:
@@ -117,8 +112,21 @@ class _Place:
         ]
 
 
+def _settled_classes(options: list[Schema], types: set[str]) -> set[type]:
+    """The classes whose instances need no closer look."""
+    if {} in options:  # which takes anything
+        return {*_JSON_TYPES, bytes}
+    allowed = {cls for cls, names in _JSON_TYPES.items() if types.intersection(names)}
+    if any(option.keys().isdisjoint(("type", "const", "enum")) for option in options):
+        allowed.add(bytes)
+    return allowed - {list, dict}  # there may be slips inside those
+
+
 def _other_field(option: Schema) -> object:
-    return "patternProperties" in option or option.get("additionalProperties", True)
+    """The schema of a field that `option` does not name."""
+    if "patternProperties" in option:
+        return True  # no pattern is matched here, so take any value as right
+    return option.get("additionalProperties", True)
 
 
 def _unwrap(text: str) -> object:
