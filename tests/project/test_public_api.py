@@ -1,4 +1,4 @@
-"""Every public name is in the reference and has a docstring, and features use no other."""
+"""Every public name is in the reference and has a docstring, and the manual uses no other."""
 
 import ast
 import functools
@@ -25,15 +25,18 @@ def names_in(text):
 
 
 def listed_for(layer):
-    """The names in the reference's rows for `layer`, under "For toolset authors"."""
-    section = REFERENCE.partition("\n## For toolset authors\n")[2]
-    return names_in(" ".join(re.findall(rf"(?m)^\| `{layer}` \|([^|]*)", section)))
+    """The few names of a lower layer that are public: those in its row of the reference."""
+    return names_in(" ".join(re.findall(rf"(?m)^\| \[?`trio_tools\.{layer}`[^|]*\|([^|]*)", REFERENCE)))
 
 
-def imports_in(path):
-    """The full dotted name of everything that a file imports, or takes from a layer that it imports whole."""
-    package = ".".join(path.relative_to(ROOT).parts[:-1])
-    nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+def exported_by(layer):
+    module = importlib.import_module(f"trio_tools.{layer}")
+    return getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
+
+
+def imports_in(source, package=None):
+    """The full dotted name of everything that code imports, or takes from a layer that it imports whole."""
+    nodes = list(ast.walk(ast.parse(source)))
     for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -48,6 +51,21 @@ def imports_in(path):
                     yield from (f"{module}.{alias.name}.{name}" for name in used)
                 else:
                     yield f"{module}.{alias.name}"
+
+
+def taken_from_layers(source, package=None):
+    for imported in imports_in(source, package):
+        for layer, name in re.findall(r"^trio_tools\.(\w+)\.?(.*)", imported):
+            if layer in LOWER_LAYERS:
+                yield layer, name
+
+
+def taken_by(feature):
+    return {
+        taken
+        for path in (ROOT / "trio_tools" / feature).rglob("*.py")
+        for taken in taken_from_layers(path.read_text("utf-8"), ".".join(path.relative_to(ROOT).parts[:-1]))
+    }
 
 
 def has_docstring(thing):
@@ -77,17 +95,21 @@ def test_the_reference_has_every_public_name(suffix):
     assert set(importlib.import_module(f"trio_tools{suffix}").__all__) - names_in(REFERENCE) == set()
 
 
+def test_the_manuals_examples_import_no_internals():
+    pages = [ROOT / "README.md", *ROOT.glob("notes/*.md")]
+    manual = "".join(page.read_text("utf-8") for page in pages)
+    examples = re.findall(r"(?ms)^```python\n(.*?)^```", manual)
+    examples += [path.read_text("utf-8") for path in ROOT.glob("notes/examples/*.py")]
+    taken = {each for example in examples for each in taken_from_layers(example)}
+    assert ("processes", "open_process_tree") in taken
+    assert {(layer, name) for layer, name in taken if name not in listed_for(layer)} == set()
+
+
 @pytest.mark.parametrize("feature", FEATURES)
-def test_a_feature_imports_only_documented_names(feature):
-    top_level = set(importlib.import_module("trio_tools").__all__)
-    unlisted = {
-        f"{layer}.{name}"
-        for path in (ROOT / "trio_tools" / feature).rglob("*.py")
-        for imported in imports_in(path)
-        for layer, name in re.findall(r"^trio_tools\.(\w+)\.?(.*)", imported)
-        if layer in LOWER_LAYERS and name not in top_level | listed_for(layer)
-    }
-    assert unlisted == set()
+def test_a_feature_imports_only_what_a_layer_exports_with_a_docstring(feature):
+    for layer, name in taken_by(feature):
+        assert name in exported_by(layer), layer
+        assert list(undocumented(name, getattr(importlib.import_module(f"trio_tools.{layer}"), name))) == []
 
 
 @pytest.mark.parametrize("suffix", PUBLIC_MODULES + [f".{layer}" for layer in LOWER_LAYERS])
