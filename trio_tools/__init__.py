@@ -1,4 +1,8 @@
-"""Tool calls and sandboxed programs for AI agents on Trio: one truthful result, on time, nothing left."""
+"""Tool calls and sandboxed programs for AI agents on Trio.
+
+Every call gets one truthful result, on time. What it started is torn down, or the result says what still
+runs.
+"""
 
 from .agent import Agent, Subagents, run_agent
 from .codemode import CodeMode
