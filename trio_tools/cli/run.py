@@ -69,7 +69,7 @@ async def _run(source: str, tools: list[ToolSource], timeouts: Timeouts, printer
             opening = open_runtime(tools, timeouts=timeouts, show_errors=True, **live)
             runtime = await exits.enter_async_context(opening)
         except Exception as error:
-            raise UsageError(f"cannot start: {type(error).__name__}: {error}") from error
+            raise UsageError(f"cannot start: {str(error) or type(error).__name__}") from error
         session = await runtime.start_session()
         result = await session.call("execute", {"code": source})
         printer.show(result)  # now, because closing waits for any tool that lingers

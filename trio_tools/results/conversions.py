@@ -25,7 +25,10 @@ _MISSING = ("NAType", "NaTType")
 
 
 def spell(value: Any) -> dict[str, str]:
-    """One of the `SPELLED` types as JSON. All share one key, since stored journals escape no other."""
+    """One of the `SPELLED` types as JSON.
+
+    All use the key `$bytes`. Journals of format 1 escape only that key, so any other might be a user's own.
+    """
     if isinstance(value, decimal.Decimal):
         return {_BYTES_KEY: str(value), "as": "decimal"}
     if isinstance(value, complex):

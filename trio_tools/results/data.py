@@ -59,7 +59,8 @@ class Data:
         json = self.json
         if not _has_mark(json):
             return json
-        return _DURATION.sub(_show_duration, b"".join(_NUMBER.split(json)))
+        json = b"".join(_NUMBER.split(json))  # keeps only each match's group, and is quicker than `sub`
+        return _DURATION.sub(_show_duration, json)
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -140,9 +141,14 @@ def _is_small(value: Any) -> bool:
 
 
 def _convert(value: object, cancelled: Callable[[], bool] | None, *, may_read: bool) -> Data:
-    # A value that holds itself looks too large or too deep, until a reader has found the cycle.
+    """Most values can be written as they are. The rest are first read, and are then data or a `repr`."""
+    # Any failure leads to the second try, even the size limit: a value that holds itself looks too large.
     with suppress(UnreadError, ToolError, *_NOT_DATA):
         return _write(value, Budget(cancelled), None, may_read)
+    return _read_and_write(value, cancelled, may_read)
+
+
+def _read_and_write(value: object, cancelled: Callable[[], bool] | None, may_read: bool) -> Data:
     reader = Reader(Budget(cancelled), may_read=may_read)
     try:
         value = reader.read(value)

@@ -9,7 +9,7 @@ import trio
 from ..scopes import frozen_time
 from .data import Data, as_data
 from .reply import ErrorInfo, Image, Reply, Status
-from .result import Result, compose_text, describe_calls
+from .result import Result, compose_text, describe_calls, has_text
 from .text import OutputBuffer, Section, TextLimit, fit
 
 _TOLD_IN_TEXT = ("status", "value", "output", "error", "calls")
@@ -76,37 +76,40 @@ class Draft:
 
         `dataclasses.replace(result, value=redacted)` carries the old text along, secret and all.
         """
-        is_from_scratch = new is not old and "text" not in vars(new)
-        has_new_text = not is_from_scratch and new.text is not old.text
+        # Asked first, since reading a text composes it.
+        is_from_scratch = new is not old and not has_text(new)
+        sets_text = not is_from_scratch and new.text is not old.text
+        changed = {name for name in _TOLD_IN_TEXT if getattr(new, name) is not getattr(old, name)}
         if is_from_scratch:
             changed = set(_TOLD_IN_TEXT)
             self._hook_set_text = False
-        elif has_new_text:
-            changed = set()
+        revised = await self._with_fresh_data(old, new, value_changed="value" in changed and not sets_text)
+        if sets_text:
             self._hook_set_text = True
-        else:
-            changed = {name for name in _TOLD_IN_TEXT if getattr(new, name) is not getattr(old, name)}
-        added_warnings = [each for each in new.warnings if each not in old.warnings]
-
-        data = await _refreshed(new.data)
-        warnings = [each for each in new.warnings if each not in old.data.warnings]
-        if self._body is None or "value" in changed:  # the text shows the value
-            warnings += data.warnings
-        new = dataclasses.replace(
-            new, id=self.id, text_limit=self.text_limit, data=data, warnings=tuple(warnings)
-        )
-
+            return _with_warnings_in_text(revised, [])  # which bounds it
         if self._hook_set_text:
             if changed:
                 raise ValueError(
                     f"an earlier hook set this result's text, so a hook that changes {min(changed)} must too"
                 )
-            return _with_warnings_in_text(new, [] if has_new_text else added_warnings)
+            added = [each for each in new.warnings if each not in old.warnings]
+            return _with_warnings_in_text(revised, added)
         if changed & {"status", "error"}:
             self.notes.clear()
         if changed & {"status", "error", "value"}:
             self._body = None
-        return dataclasses.replace(new, text=self._compose(new))
+        return dataclasses.replace(revised, text=self._compose(revised))
+
+    async def _with_fresh_data(self, old: Result, new: Result, value_changed: bool) -> Result:
+        """A hook may have changed the value, even in place. The warnings about its data change with it."""
+        data = await _refreshed(new.data)
+        warnings = [each for each in new.warnings if each not in old.data.warnings]
+        text_shows_value = self._body is None or value_changed
+        if text_shows_value:
+            warnings += data.warnings
+        return dataclasses.replace(
+            new, id=self.id, text_limit=self.text_limit, data=data, warnings=tuple(warnings)
+        )
 
     def _compose(self, result: Result) -> str:
         calls = None
@@ -119,7 +122,6 @@ class Draft:
 
 
 async def _refreshed(data: Data) -> Data:
-    """A hook may have changed the value in place."""
     if not data.stand_ins:
         return as_data(data.value)
     with frozen_time():  # a `repr` may be slow

@@ -32,7 +32,8 @@ def dump_with_types(model: Any, fallback: Callable[[Any], object]) -> object:
             return held if written == pydantic_core.to_jsonable_python(held, bytes_mode="base64") else written
         if isinstance(written, dict) and isinstance(held, dict):
             # Keys that are not strings are written differently, but keep their order.
-            by_key = dict(zip(written, held.values(), strict=False)) | held
+            by_key = dict(zip(written, held.values(), strict=False))
+            by_key.update(held)  # a key that is the same in both needs no guess
             return {key: merge(item, by_key.get(key)) for key, item in written.items()}
         is_collection = isinstance(held, (list, tuple, set, frozenset, deque))
         if isinstance(written, list) and is_collection and len(written) == len(held):

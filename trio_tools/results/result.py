@@ -101,6 +101,11 @@ class Result:
         raise error_type(self.text, kind=kind) from self.exception
 
 
+def has_text(result: Result) -> bool:
+    """Whether its text was given, or has been composed."""
+    return "text" in vars(result)
+
+
 def plain_result(id: str, name: str, data: Data, elapsed: float, text_limit: TextLimit) -> Result:
     """An `ok` result with nothing but a value. Most are, and a frozen dataclass is slow to make."""
     result = object.__new__(Result)

@@ -17,7 +17,7 @@ import uuid
 import zoneinfo
 from collections import UserString
 from collections.abc import Collection, Iterable
-from itertools import chain, islice, repeat
+from itertools import chain, islice
 from pathlib import PurePath
 from types import NoneType
 from typing import Any
@@ -25,7 +25,7 @@ from typing import Any
 import msgspec
 import pydantic_core
 
-from .conversions import BINARY, BYTES_MARK, SPELLED, escape_key, from_tabular, spell
+from .conversions import BINARY, SPELLED, escape_key, from_tabular, spell
 from .kinds import ITEM_SIZE, Budget, check_size, entries_of, fields_of, shape_of, unusable
 from .models import dump_with_types, may_need_spelling
 from .reply import Image
@@ -151,7 +151,7 @@ class Writer:
         else:
             self._budget.spend(sum(map(len, chain.from_iterable(dicts))))
             plain = self._column(values)
-        if BYTES_MARK in '"'.join(keys) + '"':
+        if "$bytes" in "".join(keys):  # a key may need escaping
             return _with_values([map(escape_key, each) for each in dicts], plain)
         return dicts if plain is values else _with_values(dicts, plain)
 
@@ -176,8 +176,7 @@ class Writer:
         if shape == "model":
             return self._column(self._dump_models(items))
         if shape == "iterator" and self._may_read:
-            if self._kinds is None:
-                raise UnreadError
+            self._require_reader()
             raise unusable("it holds an iterator where no list can be put, such as in a table")
         if shape == "scalar" and issubclass(kind, SPELLED):
             if issubclass(kind, BINARY):
@@ -202,12 +201,18 @@ class Writer:
             return
         check_size(self._budget.size + ITEM_SIZE * count)
 
-    def _dump_models(self, models: list[Any]) -> list[Any]:
+    def _require_reader(self) -> Collection[type]:
+        """The types that a `Reader` found. If none has been through the value, give up so that one can."""
         if self._kinds is None:
             raise UnreadError
-        if not self._may_read and "iterator" in map(shape_of, self._kinds):
+        return self._kinds
+
+    def _dump_models(self, models: list[Any]) -> list[Any]:
+        kinds = self._require_reader()
+        holds_iterator = any(shape_of(kind) == "iterator" for kind in kinds)
+        if holds_iterator and not self._may_read:  # pydantic would use it up
             return list(map(self._stand_in, models))
-        if any(map(may_need_spelling, self._kinds)):
+        if any(map(may_need_spelling, kinds)):
             return [dump_with_types(each, self._simplify) for each in models]
         return self._by_pydantic(models)
 
@@ -263,7 +268,9 @@ def safe_repr(value: object) -> str:
 
 def _with_values(keys: list[Any], values: list[Any]) -> list[Any]:
     """A dict for each run of keys, filled from `values` in order."""
-    return list(map(dict, map(zip, keys, repeat(iter(values)))))
+    remaining = iter(values)
+    # `zip` stops at the end of the keys, before it takes another value.
+    return [dict(zip(run, remaining, strict=False)) for run in keys]
 
 
 def _joined(lists: Iterable[Iterable[Any]]) -> list[Any]:

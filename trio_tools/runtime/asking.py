@@ -44,11 +44,11 @@ async def ask(call: LiveCall, stage: Stage, content: object) -> Any:
             if answer is None:
                 parking.drop_snapshots(call)
                 questions.withdraw(question.id)
-            parking.settle(call)  # its hook may have other questions open
+            parking.snapshot_or_park(call)  # its hook may have other questions open
     if answer is None:
         stage.cancel(unanswered(approval, trio.current_time()))
-        await trio.lowlevel.checkpoint()
-        raise ToolError("The question went unanswered.", kind="unanswered")  # under a shield
+        await trio.lowlevel.checkpoint()  # raises `Cancelled`, unless the asker is under a shield
+        raise ToolError("The question went unanswered.", kind="unanswered")
     return json.loads(answer)
 
 
@@ -59,7 +59,8 @@ async def _wait_for_answer(call: LiveCall, question: Question, seconds: float, i
     questions.storing += 1
     try:
         if is_new:
-            parking.settle(call)  # so that the snapshot is stored in one commit with the question
+            # While `storing`, this cannot park it. It puts the snapshot in one commit with the question.
+            parking.snapshot_or_park(call)
             for each in call.lineage():
                 await each.session.questions.flush()
             call.announce("asked", question=question)
@@ -69,7 +70,7 @@ async def _wait_for_answer(call: LiveCall, question: Question, seconds: float, i
                 return answer
     finally:
         questions.storing -= 1
-    parking.settle(call)
+    parking.snapshot_or_park(call)
     with trio.move_on_at(deadline):
         return await questions.store.wait_for_answer(question.id)
     return await questions.store.read_answer(question.id)  # it may have come in time, and not been heard yet

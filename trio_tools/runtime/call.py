@@ -10,7 +10,7 @@ from trio.lowlevel import enable_ki_protection
 from ..results import CallState, Draft, Event, EventKind, ParkedCall, Reply, Result
 from ..scopes import never_stalls
 from ..tools import Tool
-from .cause import Cause, by_caller, by_ctrl_c, parking
+from .cause import Cause, by_caller, by_ctrl_c, by_parking
 from .clock import CallClock
 from .limits import Limit, Place
 from .questions import CallQuestions
@@ -284,7 +284,8 @@ class LiveCall:
         if self.cause is not None or self.result is not None:
             return
         self.cause = self._cause_from_above(cause) or by_caller()
-        if self.stage is not None and self.stage.role != "after":  # which has the grace to finish in
+        # An `after` hook is not cancelled yet: it has the grace to finish in.
+        if self.stage is not None and self.stage.role != "after":
             self.stage.check_deadline()
             self.stage.cancel(self.cause)
         if self._waiting_in is not None:
@@ -294,10 +295,14 @@ class LiveCall:
 
     @enable_ki_protection
     def lose_caller(self, cause: Cause | None = None) -> None:
-        """The task that waited for it was cancelled. That is how a host shuts down, so questions stay."""
-        outlives_host = self.snapshot is not None and self.session.log is not None
-        if outlives_host and self.parent is None and self._cause_from_above(None) is None:
-            cause = parking()
+        """The task that waited for it was cancelled.
+
+        That is how a host shuts down. So a call that the journal could resume is parked, unless the
+        session was interrupted.
+        """
+        can_be_resumed = self.parent is None and self.snapshot is not None and self.session.log is not None
+        if can_be_resumed and self._cause_from_above(None) is None:
+            cause = by_parking()
         self.cancel(cause)
 
     def _cause_from_above(self, own: Cause | None) -> Cause | None:
@@ -308,15 +313,15 @@ class LiveCall:
         causes.append(own)
         return min(filter(None, causes), key=lambda cause: cause.time, default=None)
 
-    def relay(self, cause: Cause | None) -> None:
-        """`lose_caller`, called while Trio ends the wait. Ending it again would wake its task twice."""
+    def on_wait_aborted(self, cause: Cause | None) -> None:
+        """`Stage.wait` calls this while Trio cancels it. Cancelling it again would wake its task twice."""
         self._waiting_in = None
         self.lose_caller(cause)
 
     async def wait_in(
         self, scope: trio.CancelScope, wait: Callable[..., Awaitable[object]], *args: Any
-    ) -> None:
-        """Await `wait(*args)` in `scope`. If the call is cancelled, set `cause` and return.
+    ) -> bool:
+        """Await `wait(*args)` in `scope`, and say whether it finished. A cancellation sets `cause`.
 
         The call still needs its result, so `Cancelled` stops here. It is not lost: a cancelled scope
         raises it again at the next checkpoint.
@@ -325,11 +330,13 @@ class LiveCall:
             if self.cause is None:
                 with scope as self._waiting_in:
                     await wait(*args)
+                    return True
         except trio.Cancelled:
             self.lose_caller()
         except KeyboardInterrupt as error:
             self.ctrl_c = error
             self.lose_caller(by_ctrl_c())
+        return False
 
     @never_stalls
     @enable_ki_protection

@@ -57,5 +57,5 @@ def stalled(diagnostic: str) -> Cause:
     return Cause(Status.STALLED, "stalled", f"stalled. {diagnostic}", trio.current_time())
 
 
-def parking() -> Cause:
+def by_parking() -> Cause:
     return Cause(Status.WAITING, "waiting", "is waiting for an answer.", trio.current_time())

@@ -22,7 +22,7 @@ class CallClock:
 
     # How many of its nested calls are in each condition.
     _in_flight = 0
-    _running = 0
+    _out_of_queue = 0
     _paused_below = 0
 
     def __init__(self, place: Place) -> None:
@@ -51,7 +51,7 @@ class CallClock:
         """The call has left the queue."""
         self._began = trio.current_time()
         if self._parent is not None:
-            self._parent._running += 1
+            self._parent._out_of_queue += 1
             if self._parent.paused:
                 self._parent._update()
 
@@ -62,7 +62,7 @@ class CallClock:
             return
         self._parent = None
         parent._in_flight -= 1
-        parent._running -= 1
+        parent._out_of_queue -= 1
         if self.paused:
             parent._paused_below -= 1
         if parent.paused or parent._paused_below or not parent._in_flight:
@@ -88,7 +88,7 @@ class CallClock:
         self._update()
 
     def _update(self) -> None:
-        all_nested_are_paused = 0 < self._paused_below == self._running
+        all_nested_are_paused = self._paused_below > 0 and self._paused_below == self._out_of_queue
         paused = bool(self._pauses) or all_nested_are_paused
         idle = paused or self._in_flight > 0
         if self._stage is not None:
@@ -110,7 +110,7 @@ class CallClock:
 
     def _update_slot(self, stage: Stage, idle: bool) -> None:
         if idle and stage.role == "before":
-            self._place.release_lock()  # or other calls of the tool would wait for that person too
+            self._place.release_lock_and_slots()  # or one approval would hold up every call of the tool
         elif idle:
             self._place.release_slots()
         elif stage.role == "tool":

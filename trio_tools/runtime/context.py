@@ -162,7 +162,8 @@ class Context(Injected, Generic[Deps]):
 
         `resume` is the id of the call that it goes on with, which was in flight when this one was parked.
         """
-        caller = self._stage if self._stage.running else None  # or its nursery takes no more tasks
+        # An ended stage's nursery takes no more tasks, and `submit` refuses a call with no caller.
+        caller = self._stage if self._stage.running else None
         call = self._submit(caller, name, arguments, timeout, resume)
         if call.result is None:
             call.on_result = on_result
@@ -223,6 +224,7 @@ class Context(Injected, Generic[Deps]):
         """
         if not callable(callback) or inspect.iscoroutinefunction(callback):
             raise TypeError(f"on_cancel takes a sync function, not {callback!r}")
+        self._stage.uses_on_cancel = True
         return OnCancel(self._stage, callback, partial(self.left_running, "its on_cancel callback"))
 
     # Questions
@@ -255,7 +257,7 @@ class Context(Injected, Generic[Deps]):
         """
         self._stage.save = save
         try:
-            parking.settle(self._call)
+            parking.snapshot_or_park(self._call)
             yield
         finally:
             self._stage.save = None
@@ -269,7 +271,7 @@ class Context(Injected, Generic[Deps]):
         if not isinstance(text, str):
             raise TypeError(f"ctx.write() takes text, not {type(text).__name__}")
         self._call.draft.output.write(text)
-        self._stage.set_pending(None, False)  # which counts as a step
+        self._stage.note_progress()
         if not self._call.session.policy.after:  # they may be there to keep secrets off the disk
             self._call.record("output", text=text)
         self._call.announce("output", text=text)
@@ -282,7 +284,7 @@ class Context(Injected, Generic[Deps]):
         if isinstance(completed, str):  # ctx.progress("indexing")
             message = completed
             completed = None
-        self._stage.set_pending(None, False)  # which counts as a step
+        self._stage.note_progress()
         self._call.emit("progress", completed=completed, total=total, text=message)
 
     @_from_any_thread
@@ -336,7 +338,9 @@ class Context(Injected, Generic[Deps]):
                 yield
         except BaseException as error:
             self._check_deadline()
-            if self._stage.cause is None:  # the tool may catch this, and go on to its work
+            # After a cancellation, `waiting_for` stays set for the result. Any other error the tool may
+            # catch, and go on to its work.
+            if self._stage.cause is None:
                 self._stage.waiting_for = None
                 self._stage.failed_wait = error
             raise

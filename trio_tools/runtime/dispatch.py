@@ -36,7 +36,7 @@ async def _supervise(call: LiveCall, role: Role, code: Code) -> Stage:
     stage = call.begin_stage(role)
     call.session.runtime.tasks.start_soon(_run, call, stage, code, name=f"{call.name} ({call.id})")
     try:
-        await call.wait_in(stage.deadline.move_on(), stage.wait, call.relay)
+        await call.wait_in(stage.deadline.move_on(), stage.wait, call.on_wait_aborted)
         if not stage.done or call.has_nested_in_flight:
             await _tear_down(call, stage)
     finally:
@@ -71,17 +71,17 @@ async def _tear_down(call: LiveCall, stage: Stage) -> None:
     stage.check_deadline()
     if call.cause is not None:
         if stage.role == "after":  # the tool has finished, and its result is kept if the hook can finish too
-            await _wait_through_cancellation(call, math.inf, partial(stage.wait, call.relay))
+            await _wait_within_grace(call, partial(stage.wait, call.on_wait_aborted))
             await _let_unwind(stage)
         stage.cancel(call.cause)
     if stage.task is not None and not stage.done:
         runtime.spin_breaker.watch(stage.task)
-    await _wait_through_cancellation(call, stage.ended_at + runtime.timeouts.grace, stage.wait_until_done)
+    await _wait_within_grace(call, stage.wait_until_done, stage.ended_at + runtime.timeouts.grace)
     call.stage = None  # it may make no more calls
-    spared = list(call.nested.in_flight)  # by a shield, so far
-    for each in spared:
+    nested = list(call.nested.in_flight)  # those that a shield protected during the grace
+    for each in nested:
         each.cancel()
-    for each in spared:
+    for each in nested:
         with trio.CancelScope(shield=True):
             await each.wait_for_result()
     await _let_unwind(stage)
@@ -113,12 +113,13 @@ async def dispatch(call: LiveCall) -> Result:
 
 
 def dispatch_soon(nursery: trio.Nursery, call: LiveCall) -> None:
-    """Dispatch `call` in a task of `nursery`. Siblings that are queued share one task, which is cheaper."""
+    """Dispatch `call` in a task of `nursery`. One that is queued gets its task only when its turn comes."""
     siblings = call.siblings
     if siblings is None or not call.queued:
         nursery.start_soon(dispatch, call)
         return
-    siblings.taskless[call] = partial(contextvars.copy_context().run, nursery.start_soon, dispatch, call)
+    context = contextvars.copy_context()  # its task must inherit the caller's, whoever starts it
+    siblings.taskless[call] = lambda: context.run(nursery.start_soon, dispatch, call)
     if not siblings.has_starter:
         siblings.has_starter = True
         nursery.start_soon(_start_in_order, siblings)
@@ -221,21 +222,14 @@ async def _store(call: LiveCall, result: Result) -> Result:
     runtime = call.session.runtime
     assert journal is not None
     call.record(_last_event(result), result=result)
-    stored = False
-
-    async def flush() -> None:
-        nonlocal stored
-        if not stored:
-            await journal.flush()
-            stored = True
-
     now = trio.current_time()
-    # A result that has used up its grace still gets time for a commit, unless the last one did not come.
-    earliest = now if runtime.journal_is_stuck else now + _USUAL_COMMIT
     result_is_due = call.deadline() + runtime.timeouts.grace
-    deadline = min(max(result_is_due, earliest), now + _LONGEST_COMMIT)
+    deadline = min(result_is_due, now + _LONGEST_COMMIT)
+    # Even a result that has used up its grace gets time for a commit, unless the previous commit never came.
+    at_least_until = now if runtime.journal_is_stuck else now + _USUAL_COMMIT
+    stored = False
     try:
-        await _wait_through_cancellation(call, deadline, flush, earliest)
+        stored = await _wait_within_grace(call, journal.flush, deadline, at_least_until)
     except Exception:
         log.exception("the result of %s (%s) could not be recorded", call.name, call.id)
     runtime.journal_is_stuck = not stored
@@ -252,22 +246,32 @@ def _deliver(call: LiveCall, result: Result) -> None:
     call.deliver(result)
     call.announce(_last_event(result), result=result)
     if call.parent is not None:
-        parking.settle(call.parent)  # its siblings may be all that is left, and only wait
+        parking.snapshot_or_park(call.parent)  # its siblings may be all that is left, and only wait
 
 
 def _last_event(result: Result) -> EventKind:
     return "parked" if result.status is Status.WAITING else "finished"
 
 
-async def _wait_through_cancellation(
-    call: LiveCall, deadline: float, wait: Callable[[], Awaitable[object]], earliest: float = -math.inf
-) -> None:
-    """Await `wait()` until `deadline`. A cancellation cuts that to the end of its grace, or `earliest`."""
-    await call.wait_in(trio.move_on_at(deadline), wait)
+async def _wait_within_grace(
+    call: LiveCall,
+    wait: Callable[[], Awaitable[object]],
+    deadline: float = math.inf,
+    at_least_until: float = -math.inf,
+) -> bool:
+    """Await `wait()` until `deadline`, and say whether it finished.
+
+    If the call is cancelled, the wait is begun again under a shield, and ends with the grace.
+    Neither limit ends it before `at_least_until`.
+    """
+    if await call.wait_in(trio.move_on_at(max(deadline, at_least_until)), wait):
+        return True
     if call.cause is not None:
-        grace_ends = call.cause.time + call.session.runtime.timeouts.grace
-        with trio.move_on_at(min(deadline, max(grace_ends, earliest)), shield=True):
+        deadline = min(deadline, call.cause.time + call.session.runtime.timeouts.grace)
+        with trio.move_on_at(max(deadline, at_least_until), shield=True):
             await wait()
+            return True
+    return False
 
 
 async def _let_unwind(stage: Stage) -> None:

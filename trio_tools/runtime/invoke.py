@@ -30,7 +30,7 @@ class BeforeHooks:
         self._original = _fingerprints(call.validated)
 
     @disable_ki_protection
-    async def run(self, hook: Hook, call: LiveCall, stage: Stage) -> Call:
+    async def run(self, hook: Hook, call: LiveCall, stage: Stage) -> bool:
         request = Call(call.id, call.name, dict(call.validated), call.timeout)
         answer = await hook(request, call.session.make_context(call, stage))
         if answer is None:
@@ -46,7 +46,7 @@ class BeforeHooks:
                 "to refuse the call, raise Denied"
             )
         self._revise(call, arguments)
-        return request
+        return True
 
     def _revise(self, call: LiveCall, arguments: object) -> None:
         assert call.tool is not None
@@ -116,6 +116,7 @@ async def _record_start(call: LiveCall, stage: Stage) -> None:
     await trio.lowlevel.checkpoint_if_cancelled()
     parking.drop_snapshots(call)
     if call.session.log is not None:
+        # If the wait fails or is cancelled, these stay set, and the result blames the journal.
         stage.role = "journal"
         stage.waiting_for = "the journal"
         call.record("started", arguments=call.validated)
@@ -126,43 +127,40 @@ async def _record_start(call: LiveCall, stage: Stage) -> None:
 
 async def _invoke(tool: Tool, call: LiveCall, stage: Stage) -> Data:
     """Run the function where it belongs, and turn its value into data there."""
-    parameters = tool.parameters
     context: Any = None
-    if parameters.wants_context or tool.isolation or tool.runner:
+    if tool.parameters.wants_context or tool.isolation or tool.runner:
         context = call.session.make_context(call, stage)
-    coroutine = None
-
-    def start(context: object) -> Any:
-        args, kwargs = parameters.bind(call.validated, context)
-        return tool.fn(*args, **kwargs)
-
-    def is_cancelled() -> bool:
-        if trio.lowlevel.in_trio_task():  # reading a value there keeps the deadline from firing
-            stage.check_deadline()
-        return stage.cause is not None and not tool.shield
-
-    def in_thread() -> Any:
-        value = start(context)
-        if inspect.iscoroutine(value):  # the function only wraps an async one
-            return value
-        return as_data(value, is_cancelled)
-
-    async def on_a_loop(context: object) -> Data:
-        return as_data(await (coroutine or start(context)), is_cancelled)
-
     if tool.isolation is not None:
         make_pool = partial(WorkerPool, call.session.runtime.worker_env)
         pool = await context.runtime_resource(WorkerPool, make_pool)
-        return as_data(await pool.run(context, tool.fn, *parameters.bind(call.validated, None)))
+        return as_data(await pool.run(context, tool.fn, *tool.parameters.bind(call.validated, None)))
+
+    coroutine = None
     if not tool.is_async:
-        returned = await _run_in_thread(ToolThread(in_thread, f"tool {call.name}"), call, stage)
+        thread = ToolThread(partial(_call_sync, tool, call, stage, context), f"tool {call.name}")
+        returned = await _run_in_thread(thread, call, stage)
         if isinstance(returned, Data):
             return returned
-        coroutine = returned
+        coroutine = returned  # the function only wraps an async one
     if tool.runner is not None:
-        data: Data = await tool.runner(context, on_a_loop)
+        data: Data = await tool.runner(context, partial(_call_async, tool, call, stage, coroutine))
         return data
-    return await on_a_loop(context)
+    return await _call_async(tool, call, stage, coroutine, context)
+
+
+def _call_sync(tool: Tool, call: LiveCall, stage: Stage, context: object) -> Any:
+    args, kwargs = tool.parameters.bind(call.validated, context)
+    value = tool.fn(*args, **kwargs)
+    if inspect.iscoroutine(value):
+        return value
+    return as_data(value, stage.should_stop_reading)
+
+
+async def _call_async(tool: Tool, call: LiveCall, stage: Stage, coroutine: Any, context: object) -> Data:
+    if coroutine is None:
+        args, kwargs = tool.parameters.bind(call.validated, context)
+        coroutine = tool.fn(*args, **kwargs)
+    return as_data(await coroutine, stage.should_stop_reading)
 
 
 async def _run_in_thread(thread: ToolThread[Any], call: LiveCall, stage: Stage) -> Any:

@@ -100,8 +100,7 @@ class Place:
     def release_slots(self) -> None:
         self.release(keep=self._before_slots)
 
-    def release_lock(self) -> None:
-        """Release its slots too."""
+    def release_lock_and_slots(self) -> None:
         self.release(keep=self._before_lock)
 
     def release(self, keep: int = 0) -> None:

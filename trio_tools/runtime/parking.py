@@ -13,7 +13,7 @@ from typing import Any
 from ..results import ErrorInfo, ParkedCall, Question, Reply, Result, Status, failure, peek, restore_bytes
 from ..tools import Call, Tool
 from .call import LiveCall
-from .cause import parking
+from .cause import by_parking
 from .questions import Receipt
 from .state import SessionState, log
 
@@ -24,7 +24,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(peek(parts).json).hexdigest()
 
 
-def settle(call: LiveCall) -> None:
+def snapshot_or_park(call: LiveCall) -> None:
     """If the tree that `call` is in only waits for answers, take a snapshot; with `wait=False`, park it."""
     if not call.clock.paused:
         return
@@ -42,22 +42,22 @@ def settle(call: LiveCall) -> None:
         log.exception("%s (%s) could not be parked, and waits in place", top.name, top.id)
         return
     if not top.session.wait and not any(each.questions.storing for each in states):
-        top.cancel(parking())
+        top.cancel(by_parking())
 
 
 def park_if_waiting(call: LiveCall) -> None:
     if call.parent is None and call.snapshot is not None:
-        call.cancel(parking())
+        call.cancel(by_parking())
 
 
 def park_behind_barrier(call: LiveCall) -> None:
-    """A call may not overtake a parked sibling, if either is sequential or it was queued behind one."""
+    """Park a call that would overtake a parked sibling, where either of the two is sequential."""
     batch = call.siblings
     if batch is None or not batch.has_parked or call.cause is not None:
         return
     if batch.has_parked_barrier or call.place.sequential:
         _take_snapshot(call, {call: _state(call, None)})
-        call.cancel(parking())
+        call.cancel(by_parking())
 
 
 def drop_snapshots(call: LiveCall) -> None:
@@ -109,7 +109,8 @@ def _collect_states(call: LiveCall, states: States) -> bool:
     if call.cause is not None:
         return False
     if stage is None:
-        if call.siblings is None or call.place.waiting_at is not call.siblings.order:
+        is_behind_barrier = call.siblings is not None and call.place.waiting_at is call.siblings.order
+        if not is_behind_barrier:
             return False
         states[call] = _state(call, None)
         return True
@@ -164,13 +165,12 @@ def _take_snapshot(call: LiveCall, states: States) -> ParkedCall:
     for each in call.nested.in_flight:
         calls[each.index] = _take_snapshot(each, states)
     state = states[call]
+    row = None
     if call.snapshot is not None and call.snapshot.state == state:
-        place = call.snapshot.place
+        row = call.snapshot.place
     elif call.session.log is not None:
-        place = call.session.log.park(call.key, state)
-    else:
-        place = None
-    call.snapshot = ParkedCall(call.id, call.name, state, calls, list(call.draft.arguments), place)
+        row = call.session.log.park(call.key, state)
+    call.snapshot = ParkedCall(call.id, call.name, state, calls, list(call.draft.arguments), row)
     return call.snapshot
 
 

@@ -48,7 +48,9 @@ def of_stage(call: LiveCall, stage: Stage) -> Result:
         return _waiting(call)
     notes = call.draft.notes
     was_waiting = stage.waiting_for is not None and not tool_returned
-    if (was_waiting or stage.failed_while_waiting) and parking.tool_state(call.resumed) is None:
+    ended_before_its_work = was_waiting or stage.failed_while_waiting
+    worked_before_parking = parking.tool_state(call.resumed) is not None
+    if ended_before_its_work and not worked_before_parking:
         call.started = False
     if was_waiting and stage.cause is not None:
         notes.append(f"It was still waiting for {stage.waiting_for}.")
@@ -172,7 +174,8 @@ def _problem_in(call: LiveCall, stage: Stage) -> Reply:
     subject = _SUBJECTS[stage.role].format(call.name)
     kind = _ERROR_KINDS[stage.role]
     explanation = None
-    if stage.error is not None:
+    was_stopped_by_callback = stage.cause is not None and stage.uses_on_cancel  # and so is expected to raise
+    if stage.error is not None and not was_stopped_by_callback:
         explanation = _explain(call, subject, kind, stage.error)  # which logs it, whatever is reported
     if stage.cause is not None:
         if stage.cause.status is Status.INTERRUPTED:

@@ -46,7 +46,7 @@ class Session(trio.abc.AsyncResource):
         self._exits = AsyncExitStack()
         self._turns = Turns(origin)
         self._calls: dict[LiveCall, None] = {}  # those in flight that have no batch
-        self._interrupts = 0
+        self._cancellations = 0  # by `interrupt` or by closing
         # Calls that waited and will not go on, until `resume` has told of them.
         self._refused: list[Result] = []
         self._withdrawn: list[LiveCall] = []
@@ -69,18 +69,18 @@ class Session(trio.abc.AsyncResource):
         """
         await checkpoint_if_cancelled()
         self._shared.check_open()
-        interrupts = self._interrupts
+        cancellations = self._cancellations
         call = submit(self._origin, None, id, name, arguments, timeout, registry=self._calls)
         self._turns.note(call)
         try:
             result = call.result or await dispatch(call)
         finally:
             self._calls.pop(call, None)
-        was_interrupted = self._interrupts > interrupts
-        if call.cause is not None and not was_interrupted:
-            await checkpoint_if_cancelled()
-        elif not call.started:  # it may have passed no checkpoint
-            await cancel_shielded_checkpoint()
+        cancelled_by_session = self._cancellations > cancellations
+        if call.cause is not None and not cancelled_by_session:
+            await checkpoint_if_cancelled()  # raises the `Cancelled` that `dispatch` caught
+        elif not call.started:
+            await cancel_shielded_checkpoint()  # a refused call has not let other tasks run
         return result
 
     @enable_ki_protection
@@ -119,8 +119,9 @@ class Session(trio.abc.AsyncResource):
     def withdraw(self, id: str | None = None) -> None:
         """Interrupt the parked calls, or the one with this `id`. `resume` gives their results."""
         self._shared.check_open()
+        # They are resumed in a batch that is already cancelled, so that each gets a result as usual.
         batch = Batch(self._origin, self._shared.runtime.tasks)
-        batch.siblings.cause = by_user()
+        batch.set_cause(by_user())
         for parked in self._shared.parked.take(id):
             self._withdrawn.append(batch.start(parked))
 
@@ -204,7 +205,7 @@ class Session(trio.abc.AsyncResource):
         return results_of(calls)
 
     def _cancel_all(self, cause: Cause) -> None:
-        self._interrupts += 1
+        self._cancellations += 1
         self._turns.set_cause(cause)  # first, since a batch's scope may enclose other batches and calls
         for call in self._calls:
             call.cancel(cause)

@@ -43,6 +43,7 @@ class Stage:
     waiting_for: str | None = None
     failed_wait: BaseException | None = None
     """What last left a `waiting_for` block."""
+    uses_on_cancel = False
     save: Callable[[], object] | None = None
     """Set in a `parkable` block."""
 
@@ -81,8 +82,8 @@ class Stage:
         return self.error is not None and self.error is self.failed_wait
 
     @property
-    def cancel_called(self) -> bool:
-        """Whether its code has been cancelled, or is about to be. Unlike a scope, it answers any thread."""
+    def is_cancelled(self) -> bool:
+        """Whether any of its code that still runs is cancelled, or about to be. Any thread may ask."""
         if self.shielded:
             return False
         return not self.running or self._clock.current_time() >= self.deadline.at
@@ -184,6 +185,12 @@ class Stage:
         self._tracker = StallScope(self.nursery, window)
         self._tracker.track(outside, on_stall)
 
+    def should_stop_reading(self) -> bool:
+        """Asked while a slow value is read, from whichever thread the tool ran in."""
+        if trio.lowlevel.in_trio_task():  # reading it there keeps the deadline from firing
+            self.check_deadline()
+        return self.cause is not None and not self.shielded
+
     def finish(self) -> None:
         """The code has returned or raised: cancel what it left in its nursery."""
         nursery = self.nursery
@@ -194,7 +201,7 @@ class Stage:
             self.shielded = False
             nursery.cancel_scope.shield = False
         now = trio.current_time()
-        # Code that blocked the loop past its deadline was never cancelled, and keeps its value.
+        # The deadline counts only if it has cancelled the code. Code that blocked the loop keeps its value.
         if now >= self.deadline.at and trio.current_effective_deadline() == -math.inf:
             self.check_deadline()
         if self.state is State.RUNNING:
@@ -223,6 +230,10 @@ class Stage:
         """Tell the stall tracker, if there is one, of work that it cannot see."""
         if self._tracker is not None:
             self._tracker.set_pending(work, pending)
+
+    def note_progress(self) -> None:
+        if self._tracker is not None:
+            self._tracker.touch()
 
     def acquire_hold(self, hold: ClockHold) -> None:
         self._holds += (hold,)

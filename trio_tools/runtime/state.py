@@ -33,7 +33,9 @@ class ParkedCalls:
     """The parked calls of one session, in the order in which they were made."""
 
     def __init__(self, calls: Iterable[ParkedCall] = ()) -> None:
-        self._by_key = dict(enumerate(calls))  # these come before any key of this runtime
+        # Keys are positive and grow, so these sort first.
+        stored = list(calls)
+        self._by_key = dict(enumerate(stored, start=-len(stored)))
 
     def add(self, key: int, call: ParkedCall) -> None:
         self._by_key[key] = call
@@ -66,7 +68,7 @@ class RuntimeState:
     def __post_init__(self) -> None:
         self.token = trio.lowlevel.current_trio_token()
         self.thread = threading.get_ident()
-        self.key_base = 2**32 + secrets.randbits(62)  # so that one listener can serve several runtimes
+        self.key_base = secrets.randbits(62)  # so that one listener can serve several runtimes
         self.next_key = itertools.count(self.key_base + 1).__next__
         self.resources = Resources(self.nursery)
         self.spin_breaker = SpinBreaker(min(self.timeouts.grace, 1.0))

@@ -77,10 +77,12 @@ def _new_call(session: SessionState, id: str | None, target: str | Tool) -> Live
 
 
 def _may_call(session: SessionState, parent: LiveCall, caller: Stage | None) -> bool:
-    """Within its grace a stage may still make calls under a shield, even as its session closes."""
+    """A stage may make calls until its grace is over."""
     if caller is None or parent.stage is not caller:
         return False
-    return not session.closed or any(each.cause for each in parent.lineage())
+    if session.closed:  # only the clean-up of a call that was cancelled, and not a late result's hook
+        return any(each.cause is not None for each in parent.lineage())
+    return True
 
 
 def _nest(call: LiveCall, parent: LiveCall, resumed: ParkedCall | None) -> None:

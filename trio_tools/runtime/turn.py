@@ -102,6 +102,8 @@ class Turn:
         self._scope = trio.CancelScope()
         self._calls: list[LiveCall] = []
         self._batch: Batch | None = None
+        self._task: trio.lowlevel.Task | None = None
+        self._outer_nurseries: list[trio.Nursery] = []
 
     @property
     def results(self) -> list[Result]:
@@ -143,6 +145,7 @@ class Turn:
             if nursery is None:
                 return False
             task = nursery.parent_task
+        # A nursery that the turn's task had opened earlier is outside it, and so are that nursery's tasks.
         return nursery not in self._outer_nurseries
 
     @enable_ki_protection
@@ -153,7 +156,7 @@ class Turn:
         self._scope.__enter__()
         self._turns.current = self
         self._task = trio.lowlevel.current_task()
-        self._outer_nurseries = self._task.child_nurseries
+        self._outer_nurseries = list(self._task.child_nurseries)
         return self
 
     @enable_ki_protection

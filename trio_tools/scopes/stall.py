@@ -53,7 +53,7 @@ class _Steps(trio.abc.Instrument):
         while True:
             for tracker in self.trackers.get(task, ()):
                 if nursery not in tracker._outside:
-                    tracker._touch()
+                    tracker.touch()
             nursery = task.parent_nursery
             if nursery is None:
                 return
@@ -126,9 +126,10 @@ class StallScope:
             self._pending.add(work)
         else:
             self._pending.discard(work)
-        self._touch()
+        self.touch()
 
-    def _touch(self) -> None:
+    def touch(self) -> None:
+        """Count this moment as activity."""
         self._last_touch = trio.current_time()
         self._touched = True
         if self._watcher_wants_touch:

@@ -19,10 +19,10 @@ _LONGEST_HOLD = 0.1  # real seconds for which a plain `with` may hold an event l
 class Cancellable(Protocol):
     @property
     def cancel_callbacks(self) -> set[Callable[[], None]]:
-        """Each is called on the event loop, after `cancel_called` has become true."""
+        """Each is called on the event loop, after `is_cancelled` has become true."""
 
     @property
-    def cancel_called(self) -> bool:
+    def is_cancelled(self) -> bool:
         """Any thread may ask."""
 
 
@@ -45,7 +45,7 @@ class OnCancel:
         if not self._armed:
             raise RuntimeError("an on_cancel block can be entered only once")
         self._source.cancel_callbacks.add(self._fire)
-        if self._source.cancel_called:
+        if self._source.is_cancelled:
             self._fire()
             self._wait()
 
@@ -70,7 +70,7 @@ class OnCancel:
             await asyncio.to_thread(self._finished.wait)
 
     def _disarm(self) -> None:
-        if self._source.cancel_called:  # the block may have heard of it before we did
+        if self._source.is_cancelled:  # the block may have heard of it before we did
             self._fire()
         with self._lock:
             self._armed = False
