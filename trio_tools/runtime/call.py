@@ -184,6 +184,7 @@ class LiveCall:
         if not stage.done:
             stage.scope.cancel()
             self.session.runtime.lingering[stage] = self
+            self.session.has_lingered = True
             self.count_lingering(+1)
 
     # Telling the host

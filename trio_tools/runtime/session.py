@@ -187,6 +187,8 @@ class Session(trio.abc.AsyncResource):
                     shared.runtime.keep_parked(shared.id, shared.parked)
         finally:
             del shared.runtime.sessions[self]
+            if self.parent is None and not shared.has_lingered:
+                del shared.make_context  # a cycle, which would leave the conversation to the collector
             self._done.set()
 
     async def _run_batch(self, requests: Iterable[Call | ParkedCall]) -> list[Result]:

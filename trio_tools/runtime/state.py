@@ -150,6 +150,8 @@ class SessionState:
         self.resources = Resources(self.runtime.nursery)
         self.questions: QuestionStore = self.runtime.questions if self.log is None else self.log
         self.closed = False
+        self.has_lingered = False
+        """Whether hooks may yet run for a late result."""
 
     def check_open(self) -> None:
         if self.closed:

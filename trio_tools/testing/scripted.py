@@ -37,7 +37,12 @@ class ScriptedModel:
         """A checkpoint. A step that is cancelled is used up."""
         if trio.lowlevel.in_trio_run():  # an asyncio host runs its model on its own loop
             await trio.lowlevel.checkpoint()
-        self.requests.append(request)
+        # Without its callbacks, which would keep the whole run alive.
+        self.requests.append(
+            ModelRequest(
+                request.messages, request.tools, request.system, state=request.state, notes=request.notes
+            )
+        )
         step: Any = next(self._steps, None)
         if step is None:
             raise AssertionError(f"the script has no step for request {len(self.requests)}")
