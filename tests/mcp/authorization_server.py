@@ -31,6 +31,7 @@ class Site(ThreadingHTTPServer):
         self.grants = []
         self.registrations = 0
         self.user_agrees = True
+        self.wants_more_scope = False
 
     def issue(self, into):
         self.issued.append(secrets.token_hex(16))
@@ -89,6 +90,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(401, WWW_Authenticate=f'Bearer resource_metadata="{metadata}"')
         elif "id" not in (request := json.loads(body)):
             self.reply(202)
+        elif request["method"] == "tools/call" and self.server.wants_more_scope:
+            self.reply(403, WWW_Authenticate='Bearer error="insufficient_scope", scope="admin"')
         elif request["method"] in RESULTS:
             self.reply(200, {"jsonrpc": "2.0", "id": request["id"], "result": RESULTS[request["method"]]})
         else:

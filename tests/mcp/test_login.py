@@ -3,6 +3,7 @@
 import json
 import logging
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -80,7 +81,7 @@ async def test_first_login_refresh_and_a_revoked_token(site, settings, tmp_path,
 
 
 @pytest.mark.slow
-async def test_a_client_that_is_registered_already(site, settings):
+async def test_a_client_that_is_registered_already(site, settings, tmp_path):
     status, report = await check(
         settings(oauth={"clientId": "mine", "clientSecret": "hush", "scope": "read write"})
     )
@@ -89,6 +90,13 @@ async def test_a_client_that_is_registered_already(site, settings):
     assert (query["client_id"], query["scope"], site.registrations) == ("mine", "read write", 0)
     assert query["redirect_uri"].startswith("http://localhost:")
     assert (site.grants[0]["credentials"], "hush" in report) == (b"mine:hush", False)
+
+    site.wants_more_scope = True
+    async with open_gateway(load_servers(tmp_path / "mcp.json"), mode="auto") as client:
+        assert "delete ~/.local/state/trio-tools/logins" in text_of(await client.call_tool("p_whoami"))
+    shutil.rmtree(tmp_path / ".local/state/trio-tools/logins")
+    status, report = await check(settings(oauth={"clientId": "mine", "scope": "read admin"}))
+    assert (status, "admin" in list(site.authorizations.values())[-1]["scope"]) == (0, True), report
 
 
 @pytest.mark.slow

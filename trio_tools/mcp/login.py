@@ -67,6 +67,9 @@ class Login(httpx2.Auth):
         """For a model. It quotes no error, as an authorization server's words may hold a token."""
         if isinstance(error, oauth.AuthorizationRequiredError):
             self._refusal = error
+            if error.reason == "insufficient_scope":  # which starting the server would not show
+                steps = f"name them in oauth.scope, delete {_FOLDER}, and run: {self._command}"
+                return f"It needs more scopes. The user must {steps}"
             return f"It needs a login. The user must run: {self._command}"
         return f"Authorization failed ({getattr(error, 'reason', type(error).__name__)})."
 
