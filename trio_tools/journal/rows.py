@@ -28,6 +28,7 @@ from .errors import DamageError
 MAX_FIELD = 64 * 1024 * 1024
 _LEFT_OUT = json.dumps(f"<over {MAX_FIELD // 2**20} MiB: not stored>")
 _BATCH_SIZE = 512 * 1024
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 Place = tuple[int, int]
 """A call's identity: its session's key, and its number there."""
@@ -99,7 +100,7 @@ class FinishedWaiting(NamedTuple):
 
 
 def encode_message(message: Mapping[str, Any]) -> str:
-    body = json.dumps({**message}, separators=(",", ":"))
+    body = _ENCODER.encode({**message})
     if len(body) > 8 * MAX_FIELD:
         raise ValueError(f"a journalled message may hold {8 * MAX_FIELD // 2**20} MiB of JSON at most")
     return body
