@@ -238,11 +238,20 @@ async def test_a_call_that_the_host_resumed_is_not_said_never_to_have_run(tmp_pa
     assert "may or may not have run" in seen(model)[0]
 
 
-async def test_parked_calls_that_outlive_their_conversation_are_not_made_again(tmp_path):
+async def test_without_a_journal_a_conversation_lasts_while_it_has_parked_calls(tmp_path):
+    model = acting_once(WORK)
     async with Office("memory", tmp_path).open() as office:
-        await office.run(acting_once(WORK), "Go.")
+        first = await office.run(model, "Go.")
         await office.session.aclose()
         office.session = None
+        again = await office.run(model)
+    assert (again.status, again.questions, len(model.requests)) == ("waiting", first.questions, 1)
+
+
+async def test_parked_calls_outside_the_conversation_are_not_made_again(tmp_path):
+    async with Office("memory", tmp_path).open() as office:
+        await office.run(acting_once(WORK), "Go.")
+        office.session.state.clear()
         with pytest.raises(ValueError, match="not in its conversation"):
             await office.run(acting_once(WORK), "Go.")
 

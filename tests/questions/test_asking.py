@@ -2,15 +2,27 @@
 
 import dataclasses
 import datetime
+import time
 from decimal import Decimal
 
 import pytest
 import trio
 
 from tests.core.mocks import add, batch, statuses
-from trio_tools import AnswerError, Call, Context, Denied, Reply, Timeouts, open_runtime, tool
+from trio_tools import (
+    Agent,
+    AnswerError,
+    Call,
+    Context,
+    Denied,
+    Reply,
+    Subagents,
+    Timeouts,
+    open_runtime,
+    tool,
+)
 from trio_tools.journal import Journal
-from trio_tools.testing import assert_no_leaks, open_test_session
+from trio_tools.testing import ScriptedModel, assert_no_leaks, open_test_session
 
 DAY = 86_400
 
@@ -390,3 +402,99 @@ async def test_the_model_is_told_which_arguments_a_hook_changed():
         text = (await session.call("refund", {"amount": 900, "items": ["a", "b"], "reason": "late"})).text
     assert text.endswith("The host changed these arguments before the call ran: amount, items, key.")
     assert not ("35" in text or "hunter2" in text)
+
+
+@pytest.mark.parametrize("name", ["refund", "workflow"])
+@pytest.mark.parametrize("steps", range(0, 12, 2))
+async def test_an_interrupt_during_the_parking_withdraws_too(shop, name, steps):
+    async def interrupt():
+        await asked.wait()
+        for _ in range(steps):
+            await trio.lowlevel.checkpoint()
+        session.interrupt()
+
+    def listen(event):
+        if event.kind == "asked":
+            asked.set()
+
+    asked = trio.Event()
+    async with shop.open() as runtime, runtime.open_session(wait=False, on_event=listen) as session:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(interrupt)
+            first = await session.call(name)
+        assert statuses([first, *await session.resume()])[-1] == "interrupted"
+        assert await runtime.questions() == []
+
+
+async def test_closing_during_a_long_resume_parks_every_call_again(durable):
+    def close(event):
+        if event.kind == "queued" and event.call_id == "c0":
+            nursery.start_soon(session.aclose)
+            time.sleep(0.03)  # longer than a batch is submitted without a break
+
+    async with durable.open() as runtime, trio.open_nursery() as nursery:
+        async with runtime.open_session("s", wait=False) as session:
+            await session.run(batch(*["refund"] * 5))
+        async with runtime.open_session("s", on_event=close) as session:
+            assert statuses(await session.resume()) == ["waiting"] * 5
+
+
+async def test_resuming_one_call_keeps_the_order_of_a_barrier(shop):
+    async with (
+        shop.open(tool(shop.refund, sequential=True), shop.mail) as runtime,
+        runtime.open_session(wait=False) as session,
+    ):
+        await session.run(batch("refund", "mail"))
+        for id in ("c0", "c1"):
+            assert statuses(await session.resume(id)) == ["waiting"]
+            assert [call.id for call in session.parked] == ["c0", "c1"]
+        await answer_all(runtime)
+        assert statuses(await session.resume("c0") + await session.resume("c1")) == ["ok", "ok"]
+    assert shop.effects == [900, "mail"]
+
+
+async def test_a_shielded_tool_stops_waiting_when_its_question_is_withdrawn(autojump_clock, shop):
+    async def pay(ctx: Context):
+        await ctx.ask("Sure?")
+
+    async with shop.open(tool(pay, shield=True)) as runtime, runtime.open_session() as session:
+        with trio.move_on_after(5):
+            await session.call("pay")
+        await trio.sleep(1)
+        assert [late.error.kind for late in session.take_late_results()] == ["unanswered"]
+    assert trio.current_time() == 7
+
+
+async def test_a_tool_that_has_left_parkable_is_not_resumed_from_there(autojump_clock, shop):
+    async def impatient(ctx: Context):
+        ctx.start("refund")
+        with trio.move_on_after(1), ctx.parkable(dict):
+            await trio.sleep_forever()
+        await trio.sleep_forever()
+
+    async with shop.open(impatient, shop.refund) as runtime:
+        async with runtime.open_session("s") as session, session.turn() as turn:
+            call = turn.start(Call("c", "impatient"))
+            await trio.sleep(2)
+            await session.aclose()
+        assert (call.result.status, await resume(runtime)) == ("interrupted", [])
+
+
+async def test_a_sub_agent_goes_on_after_its_parent_session_reopens(shop):
+    agent = Agent("clerk", ScriptedModel([Call("r", "refund"), "Done."]))
+    async with shop.open(shop.refund, Subagents([agent])) as runtime:
+        await call_and_park(runtime, "task", {"agent": "clerk", "prompt": "Refund it."})
+        await answer_all(runtime)
+        [result] = await resume(runtime)
+    assert (result.value, shop.effects) == ("Done.", [900])
+
+
+async def test_an_after_hook_may_ask_about_a_call_that_was_refused(autojump_clock, shop):
+    async def after(result, ctx):
+        await ctx.ask("Show it?")
+
+    async with shop.open(after=after) as runtime, runtime.open_session() as session, session.turn() as turn:
+        call = turn.start(Call("c", "add", {"a": "one"}))
+        await trio.sleep(1)
+        await answer_all(runtime)
+        assert (await call.wait()).error.kind == "invalid_input"

@@ -101,6 +101,8 @@ class ParkedCall:
     """What each nested call was given."""
     place: Any = None
     """Where the journal keeps it."""
+    order: int = 0
+    """The runtime sorts a session's parked calls by this."""
 
 
 class SessionLog(Protocol):

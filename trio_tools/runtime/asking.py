@@ -36,9 +36,13 @@ async def ask(call: LiveCall, stage: Stage, content: object) -> Any:
         seconds = earlier.expires - wall_time()
     questions.open[question.id] = question
     answer = None
+    wait = trio.CancelScope()
+    questions.waits.add(wait)
     try:
-        answer = await _wait_for_answer(call, question, seconds, is_new=earlier is None)
+        with wait:
+            answer = await _wait_for_answer(call, question, seconds, is_new=earlier is None)
     finally:
+        questions.waits.remove(wait)
         if not parking.is_parked(call):
             del questions.open[question.id]
             if answer is None:

@@ -30,8 +30,10 @@ class Siblings:
         """The queued calls that have no task yet, and what gives each one."""
         self.has_starter = False
         """Whether a task is giving them their tasks."""
-        self.has_parked = False
-        self.has_parked_barrier = False
+        self.parked: list[str] = []
+        """The ids of those that have been parked."""
+        self.parked_barrier: str | None = None
+        """The last of them that is sequential."""
         self.unresumed: dict[int, ParkedCall] = {}
         """Under a call that was resumed: the parked calls that it has yet to go on with, by index."""
 
@@ -56,6 +58,7 @@ class LiveCall:
     refusal: Reply | BaseException | None = None
     """Why it cannot run at all."""
     on_result: Callable[[Result], object] | None = None
+    on_parked: Callable[[], object] | None = None
 
     # Set by `dispatch`.
     stage: Stage | None = None
@@ -102,6 +105,7 @@ class LiveCall:
         self.tool = tool
         self.place = Place()
         self.clock = CallClock(self.place)
+        self.validated = {}
         self._draft = draft
 
     @property
@@ -179,6 +183,8 @@ class LiveCall:
         self.stage = None
         self.clock.detach()
         stage.release_holds()
+        if self._questions is not None:
+            self._questions.end_waits()
         if stage.role != "after":
             self._deadline = stage.deadline.at
         if not stage.done:

@@ -256,12 +256,15 @@ class Context(Injected, Generic[Deps]):
         the tool is called again and finds the data in `parked_state`.
         """
         self._stage.save = save
+        is_cancelled = True
         try:
             parking.snapshot_or_park(self._call)
             yield
+            is_cancelled = False
         finally:
             self._stage.save = None
-        parking.drop_snapshots(self._call)  # it goes on, and may do what must not be done twice
+            if not (is_cancelled and parking.is_parked(self._call)):
+                parking.drop_snapshots(self._call)  # it goes on, and may do what must not be done twice
 
     # Saying things that outlive a timeout
 

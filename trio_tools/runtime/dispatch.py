@@ -304,6 +304,7 @@ async def _tell_ending(call: LiveCall, stage: Stage) -> None:
     # Hooks need a call that has no result and was not cancelled.
     late = LiveCall(call.session, call.key, call.id, call.name, call.tool)
     late.timeout = call.timeout
+    late.validated = call.validated
     try:
         async with move_on_when(runtime.closing.wait):
             late.set_result(await review(late, report.of_late_ending(late, stage, call.clock.elapsed())))

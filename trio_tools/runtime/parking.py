@@ -6,7 +6,7 @@ in the tree starts or ends. So a call that goes on from one never repeats a tool
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -31,17 +31,20 @@ def snapshot_or_park(call: LiveCall) -> None:
     *_, top = call.lineage()
     if top.cause is not None or not top.clock.paused:
         return
-    if top.snapshot is not None and top.session.wait:
+    can_park = not top.session.wait and not _is_storing(top)
+    if top.snapshot is not None and not can_park:
         return
-    states: States = {}
+    if not _only_waits(top):
+        return
     try:
+        states: States = {}
         if not _collect_states(top, states):
             return
         _take_snapshot(top, states)
     except Exception:
         log.exception("%s (%s) could not be parked, and waits in place", top.name, top.id)
         return
-    if not top.session.wait and not any(each.questions.storing for each in states):
+    if can_park:
         top.cancel(by_parking())
 
 
@@ -53,10 +56,17 @@ def park_if_waiting(call: LiveCall) -> None:
 def park_behind_barrier(call: LiveCall) -> None:
     """Park a call that would overtake a parked sibling, where either of the two is sequential."""
     batch = call.siblings
-    if batch is None or not batch.has_parked or call.cause is not None:
+    if batch is None or call.cause is not None:
         return
-    if batch.has_parked_barrier or call.place.sequential:
-        _take_snapshot(call, {call: _state(call, None)})
+    ahead = []
+    if batch.parked_barrier is not None:
+        ahead = [batch.parked_barrier]
+    elif call.place.sequential:
+        ahead = list(batch.parked)
+    if not ahead and call.resumed is not None:  # it may have been resumed without those ahead of it
+        ahead = [id for id in call.resumed.state.get("behind", ()) if call.session.parked.has(id)]
+    if ahead:
+        _take_snapshot(call, {call: {**_state(call, None), "behind": ahead}})
         call.cancel(by_parking())
 
 
@@ -78,10 +88,28 @@ def keep(call: LiveCall) -> None:
     if call.parent is not None:  # the snapshot of the top call holds it
         return
     assert call.snapshot is not None
-    call.session.parked.add(call.key, call.snapshot)
+    call.session.parked.add(call.snapshot)
     if call.siblings is not None:
-        call.siblings.has_parked = True
-        call.siblings.has_parked_barrier |= call.place.sequential
+        call.siblings.parked.append(call.id)
+        if call.place.sequential:
+            call.siblings.parked_barrier = call.id
+    if call.on_parked is not None:
+        call.on_parked()
+
+
+def abandon_nested(call: LiveCall) -> None:
+    """`call` lost its snapshot as it was being parked. Nested calls that were parked end with it."""
+    for index, result in enumerate(call.draft.calls):
+        if result.status is Status.WAITING:
+            call.draft.calls[index] = _abandoned(result)
+            for question in result.questions:
+                call.session.questions.withdraw(question.id)
+
+
+def _abandoned(result: Result) -> Result:
+    if result.status is not Status.WAITING:
+        return result
+    return _not_resumed(result.id, result.name, map(_abandoned, result.calls), result.started)
 
 
 def forget_questions(call: LiveCall) -> None:
@@ -103,31 +131,37 @@ def open_questions(call: LiveCall) -> tuple[Question, ...]:
 # Taking a snapshot
 
 
-def _collect_states(call: LiveCall, states: States) -> bool:
-    """Add the state of `call` and of those below it. Return whether each of them only waits for answers."""
+def _only_waits(call: LiveCall) -> bool:
+    """Whether `call`, and each call below it, can do nothing until a question is answered."""
     stage = call.stage
     if call.cause is not None:
         return False
     if stage is None:
-        is_behind_barrier = call.siblings is not None and call.place.waiting_at is call.siblings.order
-        if not is_behind_barrier:
-            return False
-        states[call] = _state(call, None)
-        return True
+        return call.siblings is not None and call.place.waiting_at is call.siblings.order  # behind a barrier
     if not stage.running:
         return False
     if stage.role == "before":
-        if not call.questions.open or call.has_nested_in_flight:
-            return False
-        states[call] = _state(call, None)
-        return True
+        return bool(call.questions.open) and not call.has_nested_in_flight
     if stage.role != "tool" or stage.save is None or not call.has_nested_in_flight:
         return False
-    if not all(_collect_states(each, states) for each in call.nested.in_flight):
+    return all(map(_only_waits, reversed(call.nested.in_flight)))  # the latest is the likeliest not to
+
+
+def _is_storing(call: LiveCall) -> bool:
+    return call.questions.storing > 0 or any(map(_is_storing, reversed(call.nested.in_flight)))
+
+
+def _collect_states(call: LiveCall, states: States) -> bool:
+    """Add the state of `call` and of those below it. Return whether each tool among them could save one."""
+    if call.stage is None or call.stage.save is None:
+        # Until its tool runs, only a new question changes a call's state, and that drops its snapshot.
+        states[call] = _state(call, None) if call.snapshot is None else dict(call.snapshot.state)
+        return True
+    saved = call.stage.save()
+    if saved is None:
         return False
-    saved = stage.save()
     states[call] = _state(call, saved)
-    return saved is not None
+    return all(_collect_states(each, states) for each in call.nested.in_flight)
 
 
 def _state(call: LiveCall, saved: object) -> dict[str, Any]:
@@ -170,7 +204,8 @@ def _take_snapshot(call: LiveCall, states: States) -> ParkedCall:
         row = call.snapshot.place
     elif call.session.log is not None:
         row = call.session.log.park(call.key, state)
-    call.snapshot = ParkedCall(call.id, call.name, state, calls, list(call.draft.arguments), row)
+    order = call.key if call.resumed is None else call.resumed.order
+    call.snapshot = ParkedCall(call.id, call.name, state, calls, list(call.draft.arguments), row, order)
     return call.snapshot
 
 
@@ -247,11 +282,9 @@ def _outcome(call: Result | ParkedCall) -> Result:
     """For a parked call, the result that stands unless its caller goes on with it."""
     if isinstance(call, Result):
         return call
-    return Result(
-        call.id,
-        call.name,
-        Status.INTERRUPTED,
-        error=ErrorInfo("cancelled", f"{call.name} was waiting for an answer, and its caller did not go on."),
-        calls=tuple(map(_outcome, call.calls)),
-        started=tool_state(call) is not None,
-    )
+    return _not_resumed(call.id, call.name, map(_outcome, call.calls), tool_state(call) is not None)
+
+
+def _not_resumed(id: str, name: str, calls: Iterable[Result], started: bool) -> Result:
+    error = ErrorInfo("cancelled", f"{name} was waiting for an answer, and its caller did not go on.")
+    return Result(id, name, Status.INTERRUPTED, error=error, calls=tuple(calls), started=started)

@@ -44,6 +44,12 @@ class CallQuestions:
     """Those whose `ask` has not returned."""
     storing: int = 0
     """How many of `open` are still being stored or looked up, and so keep the call from being parked."""
+    waits: set[trio.CancelScope] = field(default_factory=set)
+
+    def end_waits(self) -> None:
+        """The call goes on without its asker, who may be under a shield and must not wait for ever."""
+        for scope in self.waits:
+            scope.cancel()
 
     def repeat(self, digest: str) -> Receipt | None:
         """The earlier question that this one repeats."""

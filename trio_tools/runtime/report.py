@@ -46,6 +46,8 @@ def of_stage(call: LiveCall, stage: Stage) -> Result:
         return _result(call, None, stage.value)
     if parking.is_parked(call):
         return _waiting(call)
+    if stage.cause is not None and stage.cause.status is Status.WAITING:
+        parking.abandon_nested(call)
     notes = call.draft.notes
     was_waiting = stage.waiting_for is not None and not tool_returned
     ended_before_its_work = was_waiting or stage.failed_while_waiting

@@ -36,7 +36,7 @@ class Session(trio.abc.AsyncResource):
         self.text_limit = shared.runtime.text_limit
         self.log: SessionLog | None = shared.log
         """Its record in the runtime's journal."""
-        self.state: dict[Any, Any] = {}
+        self.state: dict[Any, Any] = shared.parked.session_state
         """For toolsets and loops to keep what belongs to this session."""
         self.parent = parent
         """The session of the call that opened this one."""
@@ -119,6 +119,12 @@ class Session(trio.abc.AsyncResource):
     def withdraw(self, id: str | None = None) -> None:
         """Interrupt the parked calls, or the one with this `id`. `resume` gives their results."""
         self._shared.check_open()
+        for call in self._in_flight():
+            if id in (None, call.id) and parking.is_parked(call):  # and is still on its way there
+                call.on_parked = partial(self._withdraw, call.id)
+        self._withdraw(id)
+
+    def _withdraw(self, id: str | None) -> None:
         # They are resumed in a batch that is already cancelled, so that each gets a result as usual.
         batch = Batch(self._origin, self._shared.runtime.tasks)
         batch.set_cause(by_user())
@@ -198,6 +204,8 @@ class Session(trio.abc.AsyncResource):
             for request in requests:
                 calls.append(batch.start(request))
                 self._turns.note(calls[-1])
+                if isinstance(request, ParkedCall):
+                    continue  # closing would interrupt the rest, and not park them
                 if batch.siblings.cause is None and time.perf_counter() > give_way_at:
                     await cancel_shielded_checkpoint()
                     give_way_at = time.perf_counter() + _LONGEST_STRETCH
@@ -271,4 +279,4 @@ def _find_parked(
         return ParkedCalls(log.parked)
     if opener is None:
         return runtime.parked.pop(id, None) or ParkedCalls()
-    return ParkedCalls(each for each in opener.nested.unresumed.values() if each.state["session"] == id)
+    return ParkedCalls([each for each in opener.nested.unresumed.values() if each.state["session"] == id])

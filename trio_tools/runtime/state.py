@@ -1,13 +1,14 @@
 """What the calls of one runtime, and of one session, share."""
 
+import bisect
 import itertools
 import logging
 import secrets
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -32,21 +33,26 @@ _MOST_LATE_RESULTS = 1000  # a host with a loop of its own may never take them
 class ParkedCalls:
     """The parked calls of one session, in the order in which they were made."""
 
-    def __init__(self, calls: Iterable[ParkedCall] = ()) -> None:
-        # Keys are positive and grow, so these sort first.
-        stored = list(calls)
-        self._by_key = dict(enumerate(stored, start=-len(stored)))
+    def __init__(self, stored: Sequence[ParkedCall] = ()) -> None:
+        # A call of this runtime is ordered by its key, which is positive.
+        self._calls = [replace(call, order=index - len(stored)) for index, call in enumerate(stored)]
+        self.session_state: dict[Any, Any] = {}
+        """Without a journal, what their session kept, such as the conversation that they are part of."""
 
-    def add(self, key: int, call: ParkedCall) -> None:
-        self._by_key[key] = call
+    def add(self, call: ParkedCall) -> None:
+        bisect.insort(self._calls, call, key=lambda each: each.order)
 
-    def peek(self) -> list[ParkedCall]:
-        return [self._by_key[key] for key in sorted(self._by_key)]
+    def has(self, id: str) -> bool:
+        return any(call.id == id for call in self._calls)
+
+    def peek(self) -> Sequence[ParkedCall]:
+        return self._calls
 
     def take(self, id: str | None) -> list[ParkedCall]:
         """Remove and return the calls with this id, or all."""
-        keys = [key for key in sorted(self._by_key) if id in (None, self._by_key[key].id)]
-        return [self._by_key.pop(key) for key in keys]
+        taken = [call for call in self._calls if id in (None, call.id)]
+        self._calls = [call for call in self._calls if id not in (None, call.id)]
+        return taken
 
 
 @dataclass(eq=False)
@@ -104,7 +110,9 @@ class RuntimeState:
     def keep_parked(self, session_id: str, parked: ParkedCalls) -> None:
         """Keep the parked calls of a session that closes, for the next with its id."""
         for call in parked.take(None):
-            self.parked.setdefault(session_id, ParkedCalls()).add(self.next_key(), call)
+            kept = self.parked.setdefault(session_id, ParkedCalls())
+            kept.add(call)
+            kept.session_state = parked.session_state
 
     def expect_threads(self) -> None:
         """An instrument slows every task's start a little, so it waits for the first sync tool."""

@@ -42,12 +42,8 @@ class OnCancel:
         self._finished = threading.Event()
 
     def __enter__(self) -> None:
-        if not self._armed:
-            raise RuntimeError("an on_cancel block can be entered only once")
-        self._source.cancel_callbacks.add(self._fire)
-        if self._source.is_cancelled:
-            self._fire()
-            self._wait()
+        self._arm()
+        self._wait()
 
     def __exit__(self, *exc_info: object) -> None:
         self._disarm()
@@ -55,19 +51,19 @@ class OnCancel:
             self._on_overdue()
 
     async def __aenter__(self) -> None:
-        self.__enter__()
+        self._arm()
+        await self._wait_async()
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._disarm()
-        if self._fired_at is None:
-            return
-        if _event_loop() == "trio":
-            with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(self._finished.wait, limiter=trio.CapacityLimiter(1))
-        else:
-            import asyncio  # slow to import, and loaded by now
+        await self._wait_async()
 
-            await asyncio.to_thread(self._finished.wait)
+    def _arm(self) -> None:
+        if not self._armed:
+            raise RuntimeError("an on_cancel block can be entered only once")
+        self._source.cancel_callbacks.add(self._fire)
+        if self._source.is_cancelled:
+            self._fire()
 
     def _disarm(self) -> None:
         if self._source.is_cancelled:  # the block may have heard of it before we did
@@ -99,6 +95,17 @@ class OnCancel:
             return self._finished.wait()
         # Counted from the cancellation, so that many blocks that end together share one hold.
         return self._finished.wait(self._fired_at + _LONGEST_HOLD - time.monotonic())
+
+    async def _wait_async(self) -> None:
+        if self._fired_at is None:
+            return
+        if _event_loop() == "trio":
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(self._finished.wait, limiter=trio.CapacityLimiter(1))
+        else:
+            import asyncio  # slow to import, and loaded by now
+
+            await asyncio.to_thread(self._finished.wait)
 
 
 def _event_loop() -> str | None:
