@@ -182,3 +182,41 @@ def test_the_demo():
     assert (done.returncode, done.stderr) == (0, "")
     for words in ("execute ok", "fetch timeout", "execute stalled", "shell interrupted", "Nothing is left"):
         assert words in done.stdout
+
+
+AWKWARD = """
+import sys, trio
+from trio_tools import Context, tool
+
+@tool
+async def confirm(ctx: Context):
+    return await ctx.ask("Sure?")
+
+@tool(shield=True)
+async def immortal():
+    print("ready", file=sys.stderr, flush=True)
+    await trio.sleep_forever()
+"""
+
+
+def test_a_question_is_declined(run, tmp_path):
+    (tmp_path / "awkward.py").write_text(AWKWARD)
+    done = run("-", "--tools", "awkward", "--json", program="await tools.confirm()")
+    assert json.loads(done.stdout)["value"] is False
+    assert "answering false to confirm: Sure?" in done.stderr
+
+
+def test_a_second_ctrl_c_gets_past_a_task_that_will_not_stop(tmp_path):
+    (tmp_path / "awkward.py").write_text(AWKWARD)
+    (tmp_path / "program.py").write_text("await tools.immortal()")
+    command = [*COMMAND, "run", "program.py", "--tools", "awkward"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as host:
+        try:
+            assert host.stderr.readline() == "ready\n"
+            host.send_signal(signal.SIGINT)
+            assert any("closing waits for immortal" in line for line in host.stderr)
+            host.send_signal(signal.SIGINT)
+            assert host.wait(60) == 130
+        finally:
+            host.kill()

@@ -7,12 +7,12 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import AsyncExitStack, redirect_stdout
+from contextlib import AsyncExitStack, redirect_stdout, suppress
 from typing import Any
 
 import trio
 
-from .. import Context, Event, Result, Session, Status, Timeouts, ToolSource, open_runtime
+from .. import AnswerError, Context, Event, Result, Session, Status, Timeouts, ToolSource, open_runtime
 from ..scopes import open_plain_nursery
 from .loading import UsageError, read_program
 from .options import add_options, load_options
@@ -60,6 +60,16 @@ async def _run(source: str, tools: list[ToolSource], timeouts: Timeouts, printer
         if event.kind == "output" and event.parent_id is None and not printer.write(event.text or ""):
             stop()
 
+    def decline(event: Event) -> None:
+        """Nobody is there to answer, and the call would wait for an hour."""
+        if event.question is not None:
+            print(f"warning: answering false to {event.name}: {event.question.content}", file=sys.stderr)
+            nursery.start_soon(answer_false, event.question.id)
+
+    async def answer_false(id: str) -> None:
+        with suppress(AnswerError, trio.ClosedResourceError):  # its call may have ended
+            await runtime.answer(id, False)
+
     live: dict[str, Any] = {} if printer.as_json else {"on_event": stream, "after": _without_streamed_output}
     async with open_plain_nursery() as nursery, AsyncExitStack() as exits:
         await nursery.start(_watch_signals, stop)
@@ -70,7 +80,7 @@ async def _run(source: str, tools: list[ToolSource], timeouts: Timeouts, printer
             runtime = await exits.enter_async_context(opening)
         except Exception as error:
             raise UsageError(f"cannot start: {str(error) or type(error).__name__}") from error
-        session = await runtime.start_session()
+        session = await runtime.start_session(on_event=decline)
         result = await session.call("execute", {"code": source})
         printer.show(result)  # now, because closing waits for any tool that lingers
         return result
