@@ -44,7 +44,7 @@ for request in map(json.loads, sys.stdin):
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
 """
 SERVERS = {"a bare server": ["-c", BARE_SERVER], "an SDK server": [SDK_SERVER, "stdio"]}
-ROUNDS = 11
+ROUNDS = 9
 
 
 def connect(*arguments):

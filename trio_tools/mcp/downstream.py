@@ -20,7 +20,6 @@ from mcp.server.session import ServerSession
 from mcp.server.subscriptions import InMemorySubscriptionBus
 from mcp.shared.message import SessionMessage
 from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY, event_from_wire
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import RootModel
 
 from ..results import Event, Result
@@ -93,7 +92,7 @@ class Downstream:
     def __init__(self, opening: Json, outbox: Outbox, nursery: trio.Nursery) -> None:
         """`opening` is the parameters of the client's first request."""
         meta = opening.get("_meta") or {}
-        self.is_modern = meta.get(types.PROTOCOL_VERSION_META_KEY) in MODERN_PROTOCOL_VERSIONS
+        self.is_modern = types.PROTOCOL_VERSION_META_KEY in meta and "protocolVersion" not in opening
         stated = meta.get(types.CLIENT_CAPABILITIES_META_KEY, opening.get("capabilities"))
         self.capabilities = types.ClientCapabilities()
         with suppress(ValueError):  # the SDK tells the client of it

@@ -10,6 +10,7 @@ import trio
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.context import CallNext, HandlerResult
+from mcp.server.runner import serve_loop
 from mcp.server.subscriptions import ListenHandler
 from mcp.types.methods import SPEC_CLIENT_METHODS, validate_client_request
 
@@ -103,7 +104,10 @@ class _Gateway:
             self._session.state[Downstream] = relaying.state[Downstream] = self._downstream
             self._relay = Relay(self._servers, relaying, self._downstream)
             self._nursery.start_soon(self._announce_changes)
-            await server.run(incoming, self._downstream.outbox, server.create_initialization_options())
+            if self._downstream.is_modern:
+                await server.run(incoming, self._downstream.outbox, server.create_initialization_options())
+            else:  # `run` would find that out again, and pass every message through one more task
+                await serve_loop(server, incoming, self._downstream.outbox, lifespan_state={})
             self._nursery.cancel_scope.cancel()
 
     def _capabilities(self) -> types.ServerCapabilities:

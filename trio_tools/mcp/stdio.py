@@ -11,7 +11,7 @@ import logging
 import os
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -20,7 +20,7 @@ from mcp import types
 from mcp.shared.message import SessionMessage
 
 from ..processes import ProcessTree, describe_exit, open_process_tree
-from ..scopes import open_plain_nursery, real_time
+from ..scopes import real_time
 from .transport import MAX_MESSAGE_BYTES, Json, Outbox, Wire
 
 logger = logging.getLogger("trio_tools.mcp")
@@ -28,7 +28,6 @@ logger = logging.getLogger("trio_tools.mcp")
 _STDERR_TAIL = 2000
 _DRAIN = 0.25  # seconds to read what a dead server wrote, when a child keeps its pipes open
 _EXIT_AFTER_HANG_UP = 1.0
-_READ_AHEAD = 16  # messages
 _NUDGE_INTERVAL = 1.0
 _NUDGE = b'{"jsonrpc":"2.0","method":"notifications/trio_tools/waiting"}\n'
 
@@ -96,18 +95,19 @@ class StdioTransport:
     async def _read_stdout(
         self, tree: ProcessTree, inbox: trio.MemorySendChannel[SessionMessage], lost: Callable[[str], None]
     ) -> None:
-        async def receive(line: bytearray) -> None:
-            if (message := parse(line)) is not None:
+        messages = _Messages(tree.stdout)
+        try:
+            while True:
+                message = await messages.receive()
                 self._has_spoken = True
                 self._has_complied |= isinstance(message, types.JSONRPCResponse)
                 # Read on after the session has closed, or a server that is still writing cannot exit.
                 with suppress(trio.BrokenResourceError):
                     await inbox.send(SessionMessage(message))
-
-        if await read_lines(tree.stdout, receive):
+        except trio.EndOfChannel:
             self._stdout_ended.set()
             self._leaving.set()
-        else:
+        except OverflowError:
             lost(f"sent a message of more than {MAX_MESSAGE_BYTES // 2**20} MiB")
 
     async def _nudge(self, tree: ProcessTree) -> None:
@@ -142,39 +142,43 @@ class StdioTransport:
 @asynccontextmanager
 async def open_client_wire(stdin: int, stdout: int, outbox: Outbox) -> AsyncIterator[tuple[Json, Wire]]:
     """Wait for the client's first request, and give its parameters too."""
-    inbox, incoming = trio.open_memory_channel[SessionMessage](_READ_AHEAD)
-    openings: list[Json] = []
-    opened = trio.Event()
-
-    async def receive(line: bytearray) -> None:
-        message = parse(line)
-        if isinstance(message, types.JSONRPCRequest) and not openings:
-            openings.append(message.params or {})
-            opened.set()
-        if message is not None and openings:
-            await outbox.wait_for_room()  # a client that does not read is not read either
-            await inbox.send(SessionMessage(message))
-
-    async def read() -> None:
-        with inbox, suppress(trio.BrokenResourceError):
-            if not await read_lines(reading, receive):
-                logger.error("The client sent a message that is too large.")
-        openings.append({})
-        opened.set()
 
     async def send(item: SessionMessage) -> None:
         await writing.send_all(encode(item))
 
     # The SDK's own streams hop through a thread for each line, and take over the standard descriptors.
-    async with (
-        _Pipe(os.dup(stdin)) as reading,
-        _Pipe(os.dup(stdout)) as writing,
-        open_plain_nursery() as nursery,
-    ):
-        nursery.start_soon(read)
-        await opened.wait()
-        yield openings[0], Wire(incoming, send)
-        nursery.cancel_scope.cancel()
+    async with _Pipe(os.dup(stdin)) as reading, _Pipe(os.dup(stdout)) as writing:
+        messages = _ClientMessages(reading, outbox)
+        yield await messages.peek_opening(), Wire(messages, send)
+
+
+class _ClientMessages(trio.abc.ReceiveChannel[SessionMessage]):
+    def __init__(self, stream: trio.abc.ReceiveStream, outbox: Outbox) -> None:
+        self._messages = _Messages(stream)
+        self._outbox = outbox
+        self._opening: SessionMessage | None = None
+
+    async def peek_opening(self) -> Json:
+        async for item in self:
+            if isinstance(item.message, types.JSONRPCRequest):
+                self._opening = item
+                return item.message.params or {}
+        return {}
+
+    async def receive(self) -> SessionMessage:
+        if self._opening is not None:
+            opening = self._opening
+            self._opening = None
+            return opening
+        await self._outbox.wait_for_room()  # a client that does not read is not read either
+        try:
+            return SessionMessage(await self._messages.receive())
+        except OverflowError:
+            logger.error("The client sent a message that is too large.")
+            raise trio.EndOfChannel from None
+
+    async def aclose(self) -> None:
+        pass
 
 
 if sys.platform == "win32":
@@ -203,18 +207,29 @@ else:
     _Pipe = trio.lowlevel.FdStream
 
 
-async def read_lines(stream: trio.abc.ReceiveStream, receive: Callable[[bytearray], Awaitable[None]]) -> bool:
-    """Pass on each line. True at the end of the stream; false at a line that is too long."""
-    unfinished = bytearray()
-    async for chunk in stream:
-        *line_ends, rest = chunk.split(b"\n")
-        for line_end in line_ends:
-            await receive(unfinished + line_end)
-            unfinished.clear()
-        unfinished += rest
-        if len(unfinished) > MAX_MESSAGE_BYTES:
-            return False
-    return True
+class _Messages:
+    def __init__(self, stream: trio.abc.ReceiveStream) -> None:
+        self._stream = stream
+        self._unread = bytearray()
+
+    async def receive(self) -> types.JSONRPCMessage:
+        """The next message. Raises `trio.EndOfChannel`, or `OverflowError` at a line that is too long."""
+        searched = 0
+        while True:
+            end = self._unread.find(b"\n", searched)
+            if end >= 0:
+                message = parse(self._unread[:end])
+                del self._unread[: end + 1]
+                searched = 0
+                if message is not None:
+                    return message
+            elif len(self._unread) > MAX_MESSAGE_BYTES:
+                raise OverflowError
+            elif chunk := await self._stream.receive_some():
+                searched = len(self._unread)
+                self._unread += chunk
+            else:
+                raise trio.EndOfChannel
 
 
 def encode(item: SessionMessage) -> bytes:
