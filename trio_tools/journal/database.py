@@ -70,7 +70,7 @@ class Location(Protocol):
         """For messages, so it has no password."""
 
     @property
-    def file(self) -> Path | None: ...
+    def path(self) -> Path | None: ...
 
     def read(self) -> AbstractContextManager[Reader]:
         """One consistent view. It neither blocks a writer nor writes."""

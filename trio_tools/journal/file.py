@@ -27,19 +27,19 @@ class File:
         if os.fspath(path) in ("", ":memory:"):
             raise ValueError(f"a journal needs the path of a file, not {path!r}")
         # Its one name, so that every process looks for its side files in the same place.
-        self.file = Path(os.path.realpath(os.path.expanduser(path)))
-        self.name = str(self.file)
+        self.path = Path(os.path.realpath(os.path.expanduser(path)))
+        self.name = str(self.path)
 
     @contextmanager
     def read(self) -> Iterator["FileReader"]:
-        with _reading(self.file) as db:
+        with _reading(self.path) as db:
             with blaming(self.name):
                 schema.stand_in_for_missing_tables(db)
                 db.execute("PRAGMA query_only = ON")
-            yield FileReader(db, self.file)
+            yield FileReader(db, self.path)
 
     def open(self) -> "FileDatabase":
-        return FileDatabase(self.file)
+        return FileDatabase(self.path)
 
 
 class FileReader:

@@ -48,9 +48,9 @@ class Journal:
         return f"Journal({self._location.name!r})"
 
     @property
-    def file(self) -> Path | None:
-        """Its SQLite file, if it has one."""
-        return self._location.file
+    def path(self) -> Path | None:
+        """Its SQLite file, or `None` on PostgreSQL."""
+        return self._location.path
 
     async def __aenter__(self) -> "Journal":
         if self._writer is not None:

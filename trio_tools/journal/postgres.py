@@ -79,7 +79,7 @@ _WORTH_RETRYING = (psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetec
 class Server:
     """The `Location` of a URL."""
 
-    file = None
+    path = None
 
     def __init__(self, url: str) -> None:
         try:

@@ -178,7 +178,7 @@ class Recorder(AbstractAsyncContextManager[object], Protocol):
         """For a child session, `parent_id` is its parent session's id and `parent_key` the opening call's."""
 
     @property
-    def file(self) -> Path | None:
+    def path(self) -> Path | None:
         """Its file, if it is one."""
 
     async def questions(self) -> list[Question]:

@@ -92,11 +92,11 @@ def _copy(value: object) -> Any:
 
 def _check_journal_is_out_of_reach(runtime: RuntimeState) -> None:
     """A model that could write the journal could answer for itself."""
-    if runtime.journal is None or runtime.journal.file is None:
+    if runtime.journal is None or runtime.journal.path is None:
         return
     for tools in runtime.tool_lists:
         for tool in tools:
-            if tool.can_write is not None and tool.can_write(runtime.journal.file):
+            if tool.can_write is not None and tool.can_write(runtime.journal.path):
                 raise ToolError(
                     f"No question can be asked, because {tool.name} could write the journal's file and so "
                     f"answer it. The host must keep the journal in a folder that {tool.name} cannot write, "

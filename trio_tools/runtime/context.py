@@ -128,7 +128,7 @@ class Context(Injected, Generic[Deps]):
     def journal_file(self) -> Path | None:
         """The journal's file, if it is one. A tool must give a model no way to write it."""
         journal = self._call.session.runtime.journal
-        return None if journal is None else journal.file
+        return None if journal is None else journal.path
 
     # Nested calls
 
