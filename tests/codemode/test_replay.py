@@ -11,10 +11,10 @@ import trio
 
 from tests.codemode.harness import outcomes, run_in, value_of
 from tests.codemode.programs import corpus
-from tests.codemode.shop import answer_all, open_shop, summary
+from tests.codemode.shop import answer_all, open_shop, refund, summary
 from tests.support.processes import ROOT, needs_landlock
 from tests.support.waiting import until
-from trio_tools import Context, Image
+from trio_tools import CodeMode, Context, Image, open_runtime
 from trio_tools.journal import read_journal
 from trio_tools.testing import assert_no_leaks
 
@@ -108,6 +108,40 @@ async def test_a_parked_program_holds_no_sandbox_and_its_clock_stands_still(auto
         result = await resume(runtime, session)
     assert value_of(result) == [RECEIPT, 60.1, 3 * DAY + 60.4]
     assert outcomes(result) == [("slow", "ok"), ("refund", "ok")]
+
+
+async def test_a_call_that_it_gave_up_and_that_ends_last_does_not_spoil_its_parking():
+    async def stubborn() -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                while not await runtime.questions():  # noqa: ASYNC110
+                    await trio.sleep(0.01)
+
+    program = f"""
+        task = asyncio.create_task(tools.stubborn())
+        await tools.slow(0.01)
+        task.cancel()
+        {REFUND}
+    """
+    async with open_shop(tools=[stubborn]) as runtime, runtime.open_session(wait=False) as session:
+        assert (await run_in(session, program)).status == "waiting"
+        assert value_of(await resume(runtime, session)) == RECEIPT
+
+
+async def test_a_timer_that_fires_as_it_asks_does_not_spoil_its_parking(autojump_clock):
+    async def think(call, ctx):
+        if call.name == "refund":
+            await trio.sleep(5)
+            await ctx.ask({"amount": 0})
+
+    async with open_runtime([refund, CodeMode()], before=think) as runtime:
+        for _ in range(10):  # Trio orders the two at random
+            async with runtime.open_session(wait=False) as session:
+                program = "await asyncio.gather(asyncio.sleep(5), tools.refund(order=1, amount=2))"
+                assert (await run_in(session, program)).status == "waiting"
+                assert value_of(await resume(runtime, session)) == [None, RECEIPT]
 
 
 async def test_questions_may_be_answered_in_any_order_or_not_yet():

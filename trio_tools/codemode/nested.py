@@ -171,13 +171,14 @@ class NestedCalls:
         if self._results_size > MAX_RESULTS and self._passed_limit is None:
             self._passed_limit = CallLimitError(f"{MAX_RESULTS // 2**20} MiB of results", flight.request.line)
             self.cancel(list(self.in_flight))
+            self._waiter.unpark()
 
     def _respond(self, flight: _Flight, response: Response) -> None:
         flight.call = None
         if self.in_flight.get(response.id) is flight:
             del self.in_flight[response.id]
             self._responses[response.id] = response
-        self._waiter.unpark()
+            self._waiter.unpark()  # only with news: a program that wakes is no longer fit to be parked
 
 
 def _response_for(id: int, result: Result) -> Response:
