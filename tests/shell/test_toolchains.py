@@ -1,6 +1,7 @@
 """Package managers in a confined shell. Each fetches from files that the test made, never from a network."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -159,3 +160,46 @@ async def test_commands_with_a_home_of_their_own_share_no_cache(open_confined, i
     async with open_confined(env={"HOME": str(tmp_path / "outside")}) as session:
         assert len(await writable(session, "~/{.cache,.cargo/registry}/x")) == 2
         assert await writable(session, "../home/{.cache,.cargo/registry}/x") == []
+
+
+@pytest.mark.parametrize("cache", ["~/.cache/trio-tools/xdg_cache_home", "~/.cache/pip"])
+async def test_a_link_left_in_a_cache_is_not_followed_once_that_is_replaced(
+    open_confined, tmp_path, monkeypatch, cache
+):
+    monkeypatch.setenv("PIP_CACHE_DIR", str(tmp_path / "home/.cache/pip"))
+    (tmp_path / "project/pip").touch(0o700)
+    async with open_confined() as session:
+        link = f"mkdir -p {cache} && rmdir {cache} && ln -s {tmp_path}/outside {cache}"
+        (await run(session, link)).unwrap()
+    monkeypatch.setenv("PATH", f"{tmp_path}/home/.cache/uv/archive/bin:{os.defpath}")
+    async with open_confined() as session:
+        assert await writable(session, "../outside/x") == []
+
+
+@pytest.mark.parametrize(
+    ("link", "target", "on_path"),
+    [
+        ("bin/tool", ".cache/tool/main", "bin"),
+        ("bin/tool", ".npm/_npx/main", "bin"),
+        (".cache/shells/1", "node", ".cache/shells/1"),
+    ],
+)
+async def test_nor_can_a_program_on_path_be_changed_through_a_link(
+    open_confined, installed, tmp_path, monkeypatch, link, target, on_path
+):
+    home = tmp_path / "home"
+    for name in (link, target):
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+    (home / target).touch()
+    (home / link).symlink_to(home / target)
+    monkeypatch.setenv("PATH", str(home / on_path), prepend=os.pathsep)
+    async with open_confined() as session:
+        await run(session, f"echo changed > ~/{link}; rm ~/{link}")
+        assert await writable(session, "{${XDG_CACHE_HOME:-~/.cache},${npm_config_cache:-~/.npm}}/x") != []
+    assert (home / link).read_text() == ""
+
+
+async def test_nor_the_python_that_the_host_starts_its_helpers_with(open_confined, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "prefix", str(tmp_path / "home/.cache/pipx/venv"))
+    async with open_confined() as session:
+        assert await writable(session, f"{sys.prefix}/x") == []

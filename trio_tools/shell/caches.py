@@ -6,10 +6,11 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from ..processes import toolchains
+from ..processes import links_in, toolchains
 
 
 class Caches:
@@ -18,6 +19,7 @@ class Caches:
     Attributes:
         homes: The host's home folder and that of commands, which `env` may make another.
         paths: As in `toolchains.CACHES`, a folder ends in a slash.
+        withheld: Caches that are protected now, though an earlier `Shell` may have let commands write them.
         env: What commands need in order to use them.
     """
 
@@ -26,10 +28,13 @@ class Caches:
         self._home = os.path.realpath(variables.get("HOME") or os.path.expanduser("~"))
         self.homes = [Path(os.path.realpath(os.path.expanduser("~"))), Path(self._home)]
         self.paths: list[str] = []
+        self.withheld: set[Path] = set()
         self.env: dict[str, str] = {}
         self._search_path = [*os.get_exec_path(variables), cwd]
-        programs = filter(os.path.isabs, [*os.get_exec_path(), *os.get_exec_path(variables)])
-        self._protected = {Path(os.path.realpath(folder)) for folder in programs} | set(self.homes)
+        self._protected = set(self.homes)
+        for path in self._programs(variables):
+            self._protected |= {Path(os.path.realpath(path)), *links_in(path)}
+        self._protected |= {folder for path in self._protected for folder in path.parents}
         locations = self._locate(variables)
         for names, templates in toolchains.CACHES.items():
             if self._is_installed(names):
@@ -46,6 +51,16 @@ class Caches:
             in_home = {path for path in self.paths if Path(path).is_relative_to(self._home)}
             self.paths = [path for path in self.paths if path not in in_home or os.path.exists(path)]
 
+    def _programs(self, variables: Mapping[str, str]) -> Iterator[str]:
+        """Paths that code is later run from, unconfined."""
+        yield sys.prefix
+        for folder in filter(os.path.isabs, {*os.get_exec_path(), *os.get_exec_path(variables)}):
+            yield folder
+            # The system's own folders are large, and link to no user's cache.
+            if not set(self.homes).isdisjoint(Path(os.path.realpath(folder)).parents):
+                with suppress(OSError), os.scandir(folder) as entries:
+                    yield from (entry.path for entry in entries if entry.is_symlink())
+
     def _locate(self, variables: Mapping[str, str]) -> dict[str, str]:
         locations = {"HOME": self._home}
         caches = {template for templates in toolchains.CACHES.values() for template in templates}
@@ -53,7 +68,7 @@ class Caches:
             path = variables.get(name, "").partition(os.pathsep)[0]  # GOPATH is a list.
             if not os.path.isabs(path):
                 path = default.format_map(locations)
-            if f"{{{name}}}/" in caches and self._is_protected(path):
+            if f"{{{name}}}/" in caches and self._withhold(path):
                 # As when the host runs under `uvx` or `npx`. Commands get another cache.
                 path = os.path.join(self._home, ".cache", "trio-tools", name.lower())
                 self.env[name] = path
@@ -61,15 +76,19 @@ class Caches:
         return locations
 
     def _add(self, *paths: str) -> None:
-        self.paths += [path for path in paths if not self._is_protected(path)]
+        self.paths += [path for path in paths if not self._withhold(path)]
 
     def _is_installed(self, names: tuple[str, ...]) -> bool:
         return any(shutil.which(name, path=os.pathsep.join(self._search_path)) for name in names)
 
-    def _is_protected(self, path: str) -> bool:
-        """Whether it holds the home folder, or a folder on `PATH`."""
-        path = os.path.realpath(path)
-        return any(folder.is_relative_to(path) for folder in self._protected)
+    def _withhold(self, path: str) -> bool:
+        """Withhold a cache if it holds a home folder or a program, and say whether it did."""
+        cache = Path(os.path.realpath(path))
+        if cache not in self._protected:
+            return False
+        if not any(home.is_relative_to(cache) for home in self.homes):  # No shell ever grants those.
+            self.withheld.add(cache)
+        return True
 
 
 def _is_ours(folder: str) -> bool:

@@ -44,7 +44,7 @@ class CommandRules:
             wanted.append(temporary)
         if git := git_directory(Path(os.path.realpath(cwd)), caches.homes):
             wanted.append(str(git))
-        self._paths = self._resolve(wanted)
+        self._paths = self._resolve(wanted, caches.withheld)
         root = scratch_root()
         if self.can_write(Path(root)):
             _log.warning(
@@ -53,10 +53,10 @@ class CommandRules:
                 root,
             )
 
-    def _resolve(self, wanted: list[str]) -> set[Path]:
+    def _resolve(self, wanted: list[str], once_writable: set[Path]) -> set[Path]:
         """Follow no link that a command could have made, under an earlier `Shell`, to reach further."""
         real = {path: Path(os.path.realpath(path)) for path in wanted}
-        targets = set(real.values())
+        targets = {*real.values(), *once_writable}
         suspects = {}
         for path in wanted:
             for link in links_in(path):
