@@ -70,6 +70,31 @@ async def test_a_server_error_changes_no_request(format, words, autojump_clock):
     assert provider.requests[1] == provider.requests[2]
 
 
+@pytest.mark.parametrize("kind", [{"type": "internal_error"}, {"code": "upstream_failure"}, {"code": 429}])
+@pytest.mark.parametrize("words", ["image store down", "context size unknown"])
+async def test_nor_does_one_in_mid_stream(kind, words, autojump_clock):
+    script = LOOK, [{"error": {**kind, "message": words}}], Say("Done.")
+    async with open_test_session(photo) as session, open_model(openai_chat, *script) as (model, provider):
+        assert (await run_agent(session, model, "Go.")).unwrap() == "Done."
+    assert provider.requests[1] == provider.requests[2]
+
+
+@pytest.mark.parametrize(
+    "kind", [{}, {"type": "invalid_request_error"}, {"code": 400}, {"code": "invalid_image"}]
+)
+async def test_but_a_refusal_in_mid_stream_does(kind):
+    script = LOOK, [{"error": {**kind, "message": "Bad image."}}], Say("Done.")
+    async with open_test_session(photo) as session, open_model(openai_chat, *script) as (model, provider):
+        assert (await run_agent(session, model, "Go.")).unwrap() == "Done."
+    assert ["cGl4ZWxz" in json.dumps(each) for each in provider.requests[1:]] == [True, False]
+
+
+async def test_a_rate_limit_in_mid_stream_is_waited_out(autojump_clock):
+    script = [[{"error": {"code": 429, "message": "Slow down."}}]] * 5
+    async with open_test_session() as session, open_model(openai_chat, *script, Say("Hi.")) as (model, _):
+        assert (await run_agent(session, model, "Go.")).unwrap() == "Hi."
+
+
 @pytest.mark.parametrize(
     ("words", "gone"),
     [("JSON schema conversion failed", '"required": ["zoom"]'), ("image input is not supported", "cGl4ZWxz")],

@@ -21,8 +21,9 @@ from ..model import (
 _REFUSALS = (400, 413, 422)
 _PASSING_FAULTS = re.compile(
     r"(overloaded|api|timeout|rate_limit|server|service_unavailable)_error|rate_limit_exceeded"
-    r"|server_is_overloaded|5\d\d"
+    r"|server_is_overloaded|429|5\d\d"
 )
+_REFUSAL_NAME = re.compile(r"^(400|413|422)$|invalid|bad_?request|validation|too_large|image", re.IGNORECASE)
 # llama.cpp calls these refusals server errors.
 _MISLABELLED = re.compile(
     r"JSON schema conversion failed|image input is not supported|Unsupported content part type"
@@ -79,9 +80,12 @@ def reported_error(words: str, code: object, kind: object = None) -> ModelError 
     """For an error inside a stream, if waiting or another history may cure it."""
     if _OVERFLOW.search(str(code)) or _MISLABELLED.search(words):
         return _fault_in_history(f"{code}: {words}")
-    for name in map(str, (kind, code)):
+    names = [str(name) for name in (kind, code) if name]
+    for name in names:
         if _PASSING_FAULTS.fullmatch(name):
             return _overloaded(name, words)
+    if names and not any(map(_REFUSAL_NAME.search, names)):
+        return None
     return _fault_in_history(f"{code}: {words}" if code else words)
 
 
