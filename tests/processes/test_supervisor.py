@@ -14,7 +14,7 @@ import psutil
 import pytest
 import trio
 
-from tests.support.processes import ROOT, is_alive, linux_only, running_in
+from tests.support.processes import ROOT, is_alive, linux_only, needs_landlock, running_in
 from tests.support.waiting import read_until, until
 from trio_tools.processes import open_launcher, open_process_tree
 from trio_tools.testing import assert_no_leaks
@@ -193,6 +193,28 @@ async def test_a_fork_of_the_host_keeps_no_sandbox_alive():
         host.kill()
         await until(lambda: not any(map(is_alive, helpers)))
         assert helpers and is_alive(fork)
+
+
+@needs_landlock
+@pytest.mark.slow
+async def test_nor_does_it_keep_the_helpers_of_a_session_that_has_closed(tmp_path):
+    program = (
+        "import multiprocessing, os, sys, trio\n"
+        "from trio_tools import Shell, open_runtime\n"
+        "forks = multiprocessing.get_context('fork')\n"
+        "async def main():\n"
+        "    async with open_runtime([Shell(cwd=sys.argv[1])]) as runtime:\n"
+        "        async with runtime.open_session() as session:\n"
+        "            keeper = (await session.call('shell', {'command': 'echo $PPID'})).output\n"
+        "            forks.Process(target=os.read, args=[os.dup(0), 1]).start()\n"
+        "        print(keeper, end='', flush=True)\n"
+        "        await trio.sleep_forever()\n"
+        "trio.run(main)"
+    )
+    async with open_process_tree([sys.executable, "-c", program, tmp_path], stdin=subprocess.PIPE) as tree:
+        keeper = int(await read_until(tree.stdout, b"\n"))
+        await until(lambda: not is_alive(keeper))
+        assert tree.returncode is None
 
 
 async def test_a_pid_that_has_passed_to_another_process_is_not_signalled():

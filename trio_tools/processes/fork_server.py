@@ -23,20 +23,6 @@ sys.path[:] = folder, *filter(None, sys.path)
 __import__(package + ".server").server.main()
 """
 
-_open_sockets: set[HelperSocket] = set()
-
-
-def _close_in_fork() -> None:
-    """A helper exits when our end of its socket closes, so a fork of the host must not hold that open."""
-    while _open_sockets:
-        helper = _open_sockets.pop()
-        helper.socket.close()
-        helper.far_end.close()
-
-
-if sys.platform == "linux":
-    os.register_at_fork(after_in_child=_close_in_fork)
-
 
 class HelperSocket:
     """A Unix socket to a helper process. A plain socket, because it is also used without a checkpoint.
@@ -48,7 +34,6 @@ class HelperSocket:
     def __init__(self, kind: int = socket.SOCK_STREAM) -> None:
         self.socket, self.far_end = socket.socketpair(type=kind)
         self.socket.setblocking(False)
-        _open_sockets.add(self)
 
     async def send(self, data: bytes, fds: Sequence[int] = ()) -> None:
         """Send `data` with copies of `fds`. Raises `ConnectionError` if the helper is gone."""
@@ -68,9 +53,9 @@ class HelperSocket:
 
     def close(self) -> None:
         """Close our end, waking any task that waits on it. May be repeated."""
-        _open_sockets.discard(self)
         if self.socket.fileno() != -1:
             trio.lowlevel.notify_closing(self.socket)
+            self.hang_up()  # A fork of the host may hold our end open.
             self.socket.close()
 
 
@@ -78,7 +63,8 @@ class ForkServer(HelperSocket):
     """Starts `main()` of a package's `server` module, in an interpreter without site-packages. Linux only.
 
     The server reads what `send` sends from its standard input, one whole message at a time. It never
-    answers there, and it exits when the host hangs up.
+    answers there, and it exits when the host hangs up or dies. The socket may not show a death, since a
+    fork of the host keeps it open.
 
     Args:
         package: The package's folder. It is imported under that folder's name alone.

@@ -239,7 +239,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     kernel.adopt_orphans()
     kernel.set_name(b"trio-tools")  # So that a command's `killall python` does not reach us.
-    # A fork that C code makes of the host keeps its sockets open, so end of file alone could come late.
+    # A fork of the host keeps its sockets open, so end of file alone could come late.
     host = kernel.open_pidfd(host_pid) if os.getppid() == host_pid else None
     server = Server(socket.socket(fileno=0), host)
     server.serve()

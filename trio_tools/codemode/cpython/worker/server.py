@@ -26,11 +26,12 @@ _SIGNALS = {wire.PAUSE: signal.SIGSTOP, wire.CONTINUE: signal.SIGCONT, wire.LOCA
 
 def main() -> NoReturn:
     os.open(os.devnull, os.O_WRONLY)  # or, if the host has no standard error, a channel would take its number
+    host = os.getppid()
     settings = json.loads(sys.argv[1])
     environment = dict(os.environ)
     control = socket.socket(fileno=0)
-    Server(**settings).serve(control)
-    if "files" in settings and _has_died(control):
+    Server(**settings).serve(control, host)
+    if "files" in settings and (os.getppid() != host or _has_died(control)):
         os.execve(sys.executable, settings["files"]["sweep"], environment)
     os._exit(0)
 
@@ -65,10 +66,14 @@ class Server:
         # The collector writes to every object that it visits, which would copy the shared pages.
         gc.freeze()
 
-    def serve(self, control: socket.socket) -> None:
+    def serve(self, control: socket.socket, host: int) -> None:
         """Obey until the host closes its end, or dies."""
-        while True:
-            order, descriptors, _, _ = socket.recv_fds(control, wire.ORDER.size, 2)
+        control.settimeout(1)  # a fork of the host can hold its end open
+        while os.getppid() == host:
+            try:
+                order, descriptors, _, _ = socket.recv_fds(control, wire.ORDER.size, 2)
+            except TimeoutError:
+                continue
             if not order:
                 break
             # If a fork fails, the host finds the channel closed. If a report does, it had stopped waiting.
