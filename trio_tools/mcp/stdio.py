@@ -214,6 +214,8 @@ class _Messages:
 
     async def receive(self) -> types.JSONRPCMessage:
         """The next message. Raises `trio.EndOfChannel`, or `OverflowError` at a line that is too long."""
+        if self._unread:  # so that a burst is taken no faster than it is worked on
+            await trio.lowlevel.checkpoint()
         searched = 0
         while True:
             end = self._unread.find(b"\n", searched)
