@@ -123,7 +123,7 @@ class Connection:
         return result
 
     async def notify(self, method: str, params: Json) -> None:
-        if self.ready and not self._is_modern:
+        if self.started and self.reason is None and not self._is_modern:
             notification: Any = _Notification(method=method, params=params)
             await self._client.session.send_notification(notification)
 
