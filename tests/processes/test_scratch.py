@@ -88,6 +88,18 @@ def test_the_root_is_in_the_home_folder_or_failing_that_the_temporary_one(tmp_pa
     assert not (tmp_path / "absent").exists()
 
 
+async def test_a_root_that_has_served_is_made_again_but_never_given_up_for_the_temporary_one(root):
+    scratch_root()
+    root.rmdir()
+    async with open_scratch_folder() as path:
+        assert Path(path).parent == root
+    root.rmdir()
+    root.touch()
+    with pytest.raises(FileExistsError):
+        async with open_scratch_folder():
+            pass
+
+
 def test_every_link_on_the_way_is_found(tmp_path):
     (tmp_path / "real").mkdir()
     for name, target in {"a": "b/c", "b": "real", "real/c": "../real", "loop": "loop"}.items():

@@ -10,6 +10,7 @@ import tempfile
 import zlib
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from functools import cache
 
 import trio
 
@@ -29,11 +30,15 @@ def scratch_root() -> str:
     with suppress(OSError):
         if not os.path.isabs(state):
             state = os.path.join(_own_home(), ".local", "state")
-        root = os.path.join(state, "trio-tools")
-        os.makedirs(root, 0o700, exist_ok=True)
-        tempfile.TemporaryFile(dir=root).close()  # `os.access` does not know if the host itself is confined.
-        return os.path.realpath(root)
+        return _usable_root(os.path.join(state, "trio-tools"))
     return os.path.realpath(tempfile.gettempdir())
+
+
+@cache  # Or a command could send later folders to the temporary directory, with a `chmod` of this one.
+def _usable_root(root: str) -> str:
+    os.makedirs(root, 0o700, exist_ok=True)
+    tempfile.TemporaryFile(dir=root).close()  # `os.access` does not know if the host itself is confined.
+    return os.path.realpath(root)
 
 
 def _own_home() -> str:
@@ -53,6 +58,7 @@ class ScratchFolder:
 
     def __init__(self) -> None:
         root = scratch_root()
+        os.makedirs(root, 0o700, exist_ok=True)
         while True:
             self.path = tempfile.mkdtemp(prefix=_OWN_PREFIX, dir=root)
             # Another host's sweep can come before our lock.
