@@ -1,7 +1,9 @@
 import shutil
 import time
 import tracemalloc
+from contextlib import ExitStack
 
+import psutil
 import pytest
 import trio
 
@@ -223,11 +225,15 @@ async def test_trees_too_slow_for_the_grace_are_reported_and_still_die(open_shel
     command = "trap '' TERM; setsid -f sh -c 'echo $$; exec sleep 300'; exec sleep 300"
     options = {"on_event": on_event, "timeouts": Timeouts(grace=0.001)}
     async with open_shell({"sequential": False}, **options) as session:
-        async with session.turn() as turn:
-            for index in range(40):
-                turn.start(Call(str(index), "shell", {"command": command}))
-            await until(lambda: len(daemons) == 40)
-            session.interrupt()
+        with ExitStack() as paused:
+            async with session.turn() as turn:
+                for index in range(40):
+                    turn.start(Call(str(index), "shell", {"command": command}))
+                await until(lambda: len(daemons) == 40)
+                [server] = set(psutil.Process(daemons["0"]).parents()) & set(psutil.Process().children())
+                server.suspend()  # Or on a busy machine it could end them all before the host looks.
+                paused.callback(server.resume)
+                session.interrupt()
         await until(lambda: not running_in(tmp_path))
     reported = {result.id for result in turn.results if result.still_running}
     assert reported
