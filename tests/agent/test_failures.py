@@ -50,6 +50,16 @@ async def test_stale_thinking_is_dropped_and_the_run_goes_on():
     assert all(each["tools"] == provider.requests[0]["tools"] for each in provider.requests)
 
 
+@pytest.mark.parametrize("field", ["reasoning_details", "thinking_blocks"])
+async def test_also_behind_a_proxy_that_speaks_chat_completions(field):
+    first = [streams.chat_chunk({"content": "One.", field: [{"signature": "sealed"}]}, "stop")]
+    script = first, STALE, Say("Two.")
+    async with open_test_session() as session, open_model(openai_chat, *script) as (model, provider):
+        await run_agent(session, model, "Go.", system="Old rules.")
+        assert (await run_agent(session, model, "More.", system="New rules.")).unwrap() == "Two."
+    assert ["sealed" in json.dumps(each) for each in provider.requests] == [False, True, False]
+
+
 async def test_thinking_stays_if_dropping_it_does_not_help():
     script = Say("One.", thinking="So."), STALE, STALE
     async with open_test_session() as session, open_model(anthropic_messages, *script) as (model, _):

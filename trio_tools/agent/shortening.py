@@ -98,10 +98,18 @@ def shorten(messages: Sequence[Message], prompts: Sequence[str | list[Message]])
 def drop_stale_thinking(old: Sequence[Message], new: list[Message]) -> list[Message]:
     """Anthropic refuses a thinking block once any message before it has changed."""
     same = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), len(new))
-    return new[:same] + without_thinking(new[same:])
+    return new[:same] + _without_thinking_blocks(new[same:])
 
 
 def without_thinking(messages: Sequence[Message]) -> list[Message]:
+    """Also where the proxies that serve Claude through Chat Completions keep it."""
+    return [
+        {key: value for key, value in message.items() if key not in ("reasoning_details", "thinking_blocks")}
+        for message in _without_thinking_blocks(messages)
+    ]
+
+
+def _without_thinking_blocks(messages: Sequence[Message]) -> list[Message]:
     history = list(messages)
     for index, message in enumerate(messages):
         parts = message.get("content")
