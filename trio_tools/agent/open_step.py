@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import base64
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
 from ..results import ErrorInfo, Image, Result, Status, TextLimit
 from .formats.images import as_base64
-from .formats.pairing import NO_RESULT
+from .formats.pairing import NO_RESULT, unique_id
 
 _NEVER_STARTED = "The run ended before this call."
 
@@ -22,7 +21,8 @@ class OpenStep:
         self.has_waited = False
         self.prompts: list[Any] = []
         """The content of each prompt that was given while it waited."""
-        self._calls = dict(zip(_distinct(id for id, _ in calls), calls, strict=True))
+        taken: dict[str, int] = {}
+        self._calls = {unique_id(id, taken): (id, name) for id, name in calls}
         self._text_limit = text_limit
         self._results: dict[str, Result] = {}
         self._unstored: list[Result] = []
@@ -89,15 +89,3 @@ class OpenStep:
             images=tuple(Image(base64.b64decode(data), media_type) for data, media_type in stored["images"]),
             text_limit=self._text_limit,
         )
-
-
-def _distinct(ids: Iterable[str]) -> list[str]:
-    distinct: dict[str, None] = {}
-    uses: Counter[str] = Counter()
-    for given in ids:
-        id = given
-        while id in distinct:
-            uses[given] += 1
-            id = f"{given}_{uses[given] + 1}"
-        distinct[id] = None
-    return list(distinct)

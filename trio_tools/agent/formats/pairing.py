@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -98,19 +99,20 @@ class Pairing:
     def _complete(self, pair: Pair) -> Message:
         dialect = self._dialect
         result = pair.result or dialect.missing_result(pair.call)
-        id = self._unique_id(str(pair.call.get(dialect.call_id_key) or "call"))
+        wanted = dialect.clean_id(str(pair.call.get(dialect.call_id_key) or "call"))
+        id = unique_id(wanted, self._taken_ids, dialect.max_id_length)
         pair.call[dialect.call_id_key] = result[dialect.result_id_key] = id
         if echoed := pair.call.get(dialect.echoed_key):
             result[dialect.echoed_key] = echoed
         return result
 
-    def _unique_id(self, wanted: str) -> str:
-        # An id depends only on earlier ones, so a growing history keeps its prefix, and its prompt cache.
-        limit = self._dialect.max_id_length
-        id = stem = self._dialect.clean_id(wanted)[:limit]
-        while id in self._taken_ids:
-            self._taken_ids[stem] += 1
-            suffix = f"_{self._taken_ids[stem]}"
-            id = stem[: limit - len(suffix)] + suffix
-        self._taken_ids[id] = 1
-        return id
+
+def unique_id(wanted: str, taken: dict[str, int], limit: int = sys.maxsize) -> str:
+    """An id depends only on earlier ones, so a growing history keeps its prefix, and its prompt cache."""
+    id = stem = wanted[:limit]
+    while id in taken:
+        taken[stem] += 1
+        suffix = f"_{taken[stem]}"
+        id = stem[: limit - len(suffix)] + suffix
+    taken[id] = 1
+    return id
