@@ -5,7 +5,9 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 import traceback
+from contextlib import ExitStack
 
 import pytest
 import trio
@@ -80,6 +82,11 @@ async def test_an_id_that_the_server_cannot_hold_refuses_its_session_alone(postg
         '"postgresql://tests:hunter2@{address}/postgres"',
         "postgresql:/tests:hunter2@{address}/postgres",
         "user=tests password=hunter2",
+        "Host=127.0.0.1;Password=hunter2",
+        "postgresql://127.0.0.1:hunter2/postgres",
+        "postgresql://tests%3Ahunter2@{address}/postgres",
+        "postgresql://tests@{address}/postgres&password=hunter2",
+        "postgresql://tests?password=hunter2@{address}",
     ],
 )
 async def test_no_error_shows_the_password(postgres, url):
@@ -140,6 +147,69 @@ async def test_deadlines_and_interrupts_hold_while_the_server_is_down(postgres, 
     assert [call.result.status for call in stored_calls(postgres_url)] == ["timeout", "interrupted", "ok"]
     assert heard == ["true"]
     assert postgres.password not in caplog.text
+
+
+@pytest.fixture
+def impatient_url(postgres_url, monkeypatch):
+    monkeypatch.setattr("trio_tools.journal.connection.TIMEOUT", 1)
+    monkeypatch.setattr("trio_tools.journal.jobs.BUSY_TIMEOUT", 0.5)
+    return f"{postgres_url}&connect_timeout=2"
+
+
+async def test_a_server_that_hangs_does_not_keep_the_runtime_from_closing(postgres, impatient_url):
+    with ExitStack() as stack, pytest.raises(JournalError, match=r"did not answer|timeout expired"):
+        async with journalled(impatient_url) as session:
+            await session.call("add", {"a": 1, "b": 2})
+            stack.enter_context(postgres.frozen())
+            refused = await session.call("add", {"a": 2, "b": 2})
+    assert (refused.error.kind, refused.started) == ("journal", False)
+    assert not [each for each in threading.enumerate() if each.name.startswith("trio_tools journal")]
+    assert stored_calls(impatient_url)[0].result.value == 3
+
+
+@pytest.mark.slow
+async def test_the_runtime_goes_on_after_a_hang_and_a_reader_gives_up(postgres, impatient_url, monkeypatch):
+    async with journalled(impatient_url) as session:
+        with read_journal(impatient_url) as view, postgres.frozen():
+            with pytest.raises(JournalError, match="did not answer for 1 s"):
+                view.sessions()
+            await session.call("add", {"a": 1, "b": 1})
+        monkeypatch.setattr("trio_tools.journal.jobs.BUSY_TIMEOUT", 60)
+        await session.call("add", {"a": 1, "b": 2})
+    assert [call.result.value for call in stored_calls(impatient_url)] == [None, 3]
+
+
+def rows_read(url):
+    """A backend reports its counts as it ends."""
+    backends = "SELECT 1 FROM pg_stat_activity WHERE application_name = 'trio_tools'"
+    block_until(lambda: not run_sql(url, backends))
+    total = "sum(seq_tup_read + idx_tup_fetch)"
+    return run_sql(url, f"SELECT {total} FROM pg_stat_user_tables WHERE schemaname = current_schema()")[0][0]
+
+
+async def test_the_rows_read_grow_with_the_job_though_the_statistics_are_stale(postgres_url):
+    async def store(id):
+        async with opened(postgres_url, id) as calls:
+            for _ in range(300):
+                calls.start("nested", parent=calls.start("program"))
+
+    await store("first")
+    run_sql(postgres_url, "ANALYZE calls")
+    await store("s")
+    before = rows_read(postgres_url)
+    async with opened(postgres_url) as calls:
+        assert len(calls.log.recovered) == 300
+    assert rows_read(postgres_url) - before < 30 * 600
+
+    run_sql(
+        postgres_url,
+        """INSERT INTO sessions (id, created, used)
+        SELECT n, 0, CASE WHEN n <= 100 THEN 0 ELSE 1e10 END FROM generate_series(1, 3000) n""",
+    )
+    before = rows_read(postgres_url)
+    async with Journal(postgres_url) as journal:
+        assert len(await journal.delete_sessions(older_than=3600)) == 100
+    assert rows_read(postgres_url) - before < 3 * 3000
 
 
 def test_after_a_restart_a_session_is_kept_for_a_host_that_has_yet_to_reconnect(

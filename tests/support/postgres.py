@@ -88,6 +88,22 @@ class Postgres:
         self._process.wait()
         self._process = None
 
+    @contextmanager
+    def frozen(self):
+        """The server hangs: its sockets stay open, and nothing answers."""
+        server = psutil.Process(self._process.pid)
+        server.suspend()
+        backends = server.children()
+        try:
+            for backend in backends:
+                with suppress(psutil.NoSuchProcess):
+                    backend.suspend()
+            yield
+        finally:
+            for process in [*backends, server]:
+                with suppress(psutil.NoSuchProcess):
+                    process.resume()
+
     def connect(self):
         import psycopg
 

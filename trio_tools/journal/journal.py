@@ -16,6 +16,7 @@ import trio
 from ..results import Question, SessionLog, TextLimit
 from ..scopes import frozen_time, wall_time
 from . import questions
+from .database import BUSY_TIMEOUT, chunks
 from .errors import JournalError, SessionInUseError, decoding
 from .log import CallInFlight, JournalLog
 from .rows import decode_messages
@@ -76,14 +77,14 @@ class Journal:
 
     async def sessions(self) -> list[StoredSession]:
         """Every stored session, oldest first. Cancelling it changes nothing."""
-        return await self._running().submit(lambda store: JournalView(store.db).sessions(), after=()).wait()
+        return await self._running().run(lambda store: JournalView(store.db).sessions())
 
     async def delete_session(self, id: str) -> bool:
         """Remove a session and its child sessions, and say whether there was one.
 
         Raises `SessionInUseError` if any of them is open. If cancelled, the removal still goes ahead.
         """
-        return await self._running().submit(lambda store: store.delete(id), after=[id]).wait()
+        return await self._running().run(lambda store: store.delete(id), after=[id])
 
     async def delete_sessions(self, *, older_than: float | timedelta) -> list[str]:
         """Remove the sessions that have not been used for so many seconds, and return their ids.
@@ -95,18 +96,17 @@ class Journal:
         if not seconds >= 0:
             raise ValueError(f"older_than must be zero or more seconds, not {older_than!r}")
         before = time.time() - seconds
-        ids: list[str] = []
-        key: int | None = 0
-        while key is not None:
-            work = partial(Store.delete_unused, before=before, now=wall_time(), after_key=key)
-            deleted, key = await self._running().submit(work, after=()).wait()
-            ids += deleted
-        return ids
+        unused = await self._running().run(lambda store: store.find_unused(before))
+        deleted = []
+        for ids in chunks(unused):  # so that other sessions' commits come between
+            work = partial(Store.delete_unused, ids=ids, before=before, now=wall_time())
+            deleted += await self._running().run(work)
+        return deleted
 
     async def questions(self) -> list[Question]:
         """The questions that have no answer and have not expired, oldest first."""
         now = wall_time()
-        return await self._running().submit(lambda store: questions.find_open(store.db, now), after=()).wait()
+        return await self._running().run(lambda store: questions.find_open(store.db, now))
 
     async def answer(self, id: str, value: str) -> None:
         """Store an answer, given as JSON, or raise `AnswerError`. If cancelled, it still goes ahead."""
@@ -125,8 +125,8 @@ class Journal:
     ) -> AsyncIterator[SessionLog]:
         """Hold a session, new or stored. The runtime calls this.
 
-        Leaving waits, even if cancelled, until its records are stored and other processes may open it. For
-        another process's lock it waits a second at most, and not if cancelled; the rest then happens later.
+        Leaving waits, even if cancelled, until its records are stored and other processes may open it. It
+        waits 11 s at most, and for another's lock a second, or not if cancelled. The rest then happens later.
         """
         writer = self._running()
         if id.encode(errors="replace").decode() != id:  # its release would fail every session's commit
@@ -163,7 +163,7 @@ class Journal:
         self._open.discard(id)
         try:
             release = writer.release(id)
-            with trio.CancelScope(shield=True):
+            with trio.move_on_after(BUSY_TIMEOUT, shield=True):
                 await release.wait_for_disk()
             with trio.move_on_after(_RELEASE_PATIENCE):
                 await writer.stored(id, release)

@@ -170,9 +170,7 @@ class JournalLog:
 
     async def read_answer(self, id: str) -> str | None:
         now = wall_time()
-        return await self._writer.submit(
-            lambda store: questions.read_answer(store.db, id, now), [self._id]
-        ).wait()
+        return await self._writer.run(lambda store: questions.read_answer(store.db, id, now), [self._id])
 
     async def wait_for_answer(self, id: str) -> str:
         return await self._writer.wait_for_answer(id)

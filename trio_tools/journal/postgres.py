@@ -4,7 +4,6 @@ The connection holds an advisory lock, which tells other hosts that its sessions
 it when the host dies, or has been silent for `LEASE` seconds.
 """
 
-import itertools
 import os
 import re
 import secrets
@@ -12,12 +11,12 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import lru_cache
 from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
+from .connection import Connection
 from .database import BUSY_TIMEOUT, FORMAT_VERSION, Cursor, check_version
 from .errors import BusyError, JournalError, UnconfirmedError, blaming
 
@@ -60,11 +59,14 @@ CREATE INDEX questions_of_calls ON questions (session, number);
 CREATE INDEX answered_questions ON questions (id) WHERE answer IS NOT NULL
 """
 # Our own schema, unless the URL names one: an application is likely to have a table `sessions` too.
-# The planner overrates recursive queries, and would spend longer compiling them than running them.
-_SETTINGS = """SELECT set_config(name, CASE name WHEN 'search_path' THEN 'trio_tools' WHEN 'jit' THEN 'off'
-    ELSE 'on' END, false)
-FROM pg_settings WHERE name = 'jit' OR name = 'search_path' AND source != 'client'
-    OR name = 'synchronous_commit' AND setting = 'off'"""
+# Every query has an index to follow. The planner overrates recursive ones, and would compile them, or scan
+# a whole table at each step.
+_SETTINGS = """
+SET jit = off; SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;
+SELECT set_config(name, 'trio_tools', false) FROM pg_settings
+    WHERE name = 'search_path' AND source != 'client';
+SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
+"""
 _SERVER_START = "(extract(epoch FROM pg_postmaster_start_time()) * 1000)::bigint"
 _IS_ALIVE = f"""SELECT
     ? IN (SELECT classid::bigint << 32 | objid::bigint FROM pg_locks WHERE locktype = 'advisory')
@@ -73,7 +75,6 @@ _MALFORMED = (
     "the journal's URL is malformed: it should be postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
     "with any @, / or % in the password percent-encoded, and only libpq's parameters after a ?"
 )
-_WORTH_RETRYING = (psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected)
 
 
 class Server:
@@ -87,15 +88,16 @@ class Server:
         except (psycopg.Error, UnicodeError):  # Its message may quote the password.
             raise ValueError(_MALFORMED) from None
         user, host, port, database = (given.get(part, "") for part in ("user", "host", "port", "dbname"))
-        # Part of a password with a bare @ or / is taken for one of these.
-        if "@" in host + port + database:
+        # After a slip in the punctuation, the password or a part of it is taken for one of these.
+        if re.search("[=:]", user) or re.search("[=@]", host + database) or re.search(r"[^\d,]", port):
             raise ValueError(_MALFORMED)
-        self._parameters: dict[str, Any] = _DEFAULTS | given | {"client_encoding": "utf8"}
+        self._parameters = _DEFAULTS | given | {"client_encoding": "utf8"}
         self.name = f"postgresql://{user}@{host}:{port or 5432}/{database}"
 
     @contextmanager
     def read(self) -> Iterator["ServerReader"]:
-        with closing(ServerReader(self)) as db:
+        with closing(self.connect()) as connection:
+            db = ServerReader(self.name, connection)
             db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
             with blaming(self.name):
                 if not db.has_tables():
@@ -105,28 +107,31 @@ class Server:
     def open(self) -> "ServerDatabase":
         return ServerDatabase(self)
 
-    def connect(self, **defaults: Any) -> psycopg.Connection[Any]:
-        # Nothing is prepared: a plan made while the tables were small would be kept as they grew.
-        return psycopg.connect(
-            autocommit=True,
-            prepare_threshold=None,
-            cursor_factory=psycopg.RawCursor,
-            **defaults | self._parameters,
-        )
+    def connect(self, **defaults: str) -> Connection:
+        with ExitStack() as on_error:
+            connection = on_error.enter_context(closing(Connection(self.name, defaults | self._parameters)))
+            # A pooler gives each client a made-up process id.
+            if connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,):
+                raise JournalError(
+                    f"{self.name} is a connection pooler, which could keep a dead host's locks: "
+                    "give the server's own address. A journal needs only one connection."
+                )
+            if connection.info.server_version < 140000:
+                raise JournalError(f"{self.name} cannot be used: a journal needs PostgreSQL 14 or later")
+            if connection.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
+                raise JournalError(f"{self.name} cannot be used: a journal needs a database in UTF8")
+            connection.execute(_SETTINGS)
+            on_error.pop_all()
+        return connection
 
 
 class ServerReader:
-    def __init__(self, server: Server) -> None:
-        self.name = server.name
-        self._server = server
-        try:
-            self._connection = self._connect()
-        except psycopg.Error as error:
-            raise JournalError(f"{self.name} cannot be used: {error}") from error
+    def __init__(self, name: str, connection: Connection) -> None:
+        self.name = name
+        self._connection = connection
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> Cursor:
-        with self._translating():
-            return self._connection.execute(_numbered(sql), parameters)
+        return self._connection.execute(sql, parameters)
 
     def is_alive(self, holder: str) -> bool:
         _, lock, server_start = holder.partition("@")[0].split("-")
@@ -143,45 +148,17 @@ class ServerReader:
         )
         return True
 
-    def close(self) -> None:
-        self._connection.close()
-
-    def _connect(self, **defaults: Any) -> psycopg.Connection[Any]:
-        with ExitStack() as on_error:
-            connection = on_error.enter_context(closing(self._server.connect(**defaults)))
-            # A pooler gives each client a made-up process id.
-            if connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,):
-                raise JournalError(
-                    f"{self.name} is a connection pooler, which could keep a dead host's locks: "
-                    "give the server's own address. A journal needs only one connection."
-                )
-            if connection.info.server_version < 140000:
-                raise JournalError(f"{self.name} cannot be used: a journal needs PostgreSQL 14 or later")
-            if connection.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
-                raise JournalError(f"{self.name} cannot be used: a journal needs a database in UTF8")
-            connection.execute(_SETTINGS)
-            on_error.pop_all()
-        return connection
-
-    @contextmanager
-    def _translating(self) -> Iterator[None]:
-        try:
-            yield
-        except psycopg.Error as error:
-            if self._connection.closed or isinstance(error, _WORTH_RETRYING):
-                raise BusyError(f"{self.name} cannot be used: {error}") from error
-            raise JournalError(f"{self.name} cannot be used: {error}") from error
-
 
 class ServerDatabase(ServerReader):
     needs_tending = True
 
     def __init__(self, server: Server) -> None:
+        self._server = server
         self._lock = secrets.randbits(63)
         self._next_heartbeat = self._next_reconnection = 0.0
         self._last_failure = ""
         self._was_away = False
-        super().__init__(server)
+        super().__init__(server.name, self._connect())
         with ExitStack() as on_error:
             on_error.callback(self.close)
             self._make_tables()
@@ -191,22 +168,24 @@ class ServerDatabase(ServerReader):
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> Cursor:
         # Never in mid-transaction: the statement that finds the connection lost raises, and so ends that.
-        self._reconnect_if_lost()
-        return super().execute(sql, parameters)
+        with self._connected():
+            return self._connection.execute(sql, parameters)
 
     @contextmanager
     def transaction(self, size: int = 0) -> Iterator[None]:
         self.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        connection = self._connection
         try:
             yield
         except BaseException:
-            with suppress(psycopg.Error):
-                self._connection.rollback()
+            with suppress(JournalError):
+                connection.execute("ROLLBACK")
             raise
         try:
-            super().execute("COMMIT")
+            with self._connected():
+                connection.execute("COMMIT")
         except BusyError as error:
-            if not self._connection.closed:
+            if not connection.is_lost:
                 raise
             raise UnconfirmedError(
                 f"{self.name} was lost during a commit, which may have taken effect"
@@ -221,9 +200,8 @@ class ServerDatabase(ServerReader):
         self.execute(f"NOTIFY {_CHANNEL}")
 
     def has_news(self) -> bool:
-        self._reconnect_if_lost()
-        with self._translating():
-            news = bool(list(self._connection.notifies(timeout=0))) or self._was_away
+        with self._connected():
+            news = self._connection.was_notified() or self._was_away
         self._was_away = False
         return news
 
@@ -231,12 +209,12 @@ class ServerDatabase(ServerReader):
         """That is for the server's vacuum, and for those who keep its logs and backups."""
 
     def close(self) -> None:
-        with suppress(psycopg.Error):  # The server would notice only after we had returned.
+        with suppress(JournalError):  # The server would notice only after we had returned.
             self._connection.execute("SELECT pg_advisory_unlock_all()")
-        super().close()
+        self._connection.close()
 
-    def _connect(self, **defaults: Any) -> psycopg.Connection[Any]:
-        connection = super()._connect(target_session_attrs="read-write")
+    def _connect(self) -> Connection:
+        connection = self._server.connect(target_session_attrs="read-write")
         lease = int(LEASE * 1000)
         with ExitStack() as on_error:
             on_error.callback(connection.close)
@@ -255,15 +233,22 @@ class ServerDatabase(ServerReader):
         self._was_away = True
         return connection
 
-    def _reconnect_if_lost(self) -> None:
-        if self._connection.closed and time.monotonic() >= self._next_reconnection:
-            try:
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        """After a failure there is a pause, in which all the work that is overdue fails without waiting."""
+        if self._connection.is_lost and time.monotonic() < self._next_reconnection:
+            raise BusyError(self._last_failure)
+        try:
+            if self._connection.is_lost:
+                self._connection.close()
                 self._connection = self._connect()
-            except psycopg.Error as error:
-                self._last_failure = str(error)
-                self._next_reconnection = time.monotonic() + _RECONNECT_PAUSE
-        if self._connection.closed:
-            raise BusyError(f"{self.name} cannot be used: {self._last_failure}")
+            yield
+        except JournalError as error:
+            if not self._connection.is_lost:
+                raise
+            self._last_failure = str(error)
+            self._next_reconnection = time.monotonic() + _RECONNECT_PAUSE
+            raise BusyError(self._last_failure) from error
 
     def _make_tables(self) -> None:
         with self.transaction():
@@ -274,9 +259,3 @@ class ServerDatabase(ServerReader):
                 if self.execute(query).fetchone()[0]:
                     self.execute("CREATE SCHEMA trio_tools")
                 self.execute(_TABLES)
-
-
-@lru_cache(maxsize=256)
-def _numbered(sql: str) -> str:
-    numbers = itertools.count(1)
-    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)

@@ -37,9 +37,7 @@ _SESSION = "SELECT key, id, parent_id, holder, used FROM sessions"
 _FAMILY = f"""WITH RECURSIVE family (member) AS (
     SELECT id FROM sessions WHERE id = ? UNION SELECT id FROM family JOIN sessions ON parent_id = member
 ) {_SESSION} JOIN family ON id = member"""
-# A few at a time, so that other sessions' commits come between.
-_UNUSED = """SELECT key, id FROM sessions WHERE key > ? AND parent_id IS NULL AND coalesce(used, created) < ?
-    ORDER BY key LIMIT 32"""
+_UNUSED = "SELECT id FROM sessions WHERE parent_id IS NULL AND coalesce(used, created) < ? ORDER BY key"
 _UNCHANGED = "key = ? AND coalesce(holder, '') = ? AND coalesce(used, 0) = ?"
 # A model can make up any number of children to resume.
 _IS_EMPTY_CHILD = """parent_id IS NOT NULL
@@ -143,19 +141,20 @@ class Store:
                 self._delete(member)
         return bool(family)
 
-    def delete_unused(self, before: float, now: float, after_key: int) -> tuple[list[str], int | None]:
-        """Go through the next few sessions. Return the ids of those deleted, and the key to go on after."""
+    def find_unused(self, before: float) -> list[str]:
+        return [id for (id,) in self.db.execute(_UNUSED, (before,)).fetchall()]
+
+    def delete_unused(self, ids: Sequence[str], before: float, now: float) -> list[str]:
+        """Return those that it did not spare."""
         deleted = []
-        last = None
         with self.db.transaction():
-            for key, id in self.db.execute(_UNUSED, (after_key, before)).fetchall():
-                last = key
+            for id in ids:
                 family = self._family(id)
                 if family and not any(self._is_needed(member, before, now) for member in family):
                     for member in family:
                         self._delete(member)
                     deleted.append(id)
-        return deleted, last
+        return deleted
 
     def _is_needed(self, session: _Session, before: float, now: float) -> bool:
         if (session.used or 0) >= before or (session.holder is not None and self.db.is_alive(session.holder)):

@@ -20,9 +20,10 @@ _IS_TOP = "coalesce(top.parent_session, -1) != top.session AND (top.messages >= 
 _TOP = f"SELECT {_COLUMNS} FROM calls top WHERE session = ? AND {_IS_TOP} ORDER BY number DESC LIMIT ?"
 # A parent is stored before its children. Asking for that means that no damage can make this loop.
 _BELOW = f"""WITH RECURSIVE below (id, session, number) AS (
-    SELECT c.rowid, c.session, c.number FROM calls c CROSS JOIN calls top
-        WHERE c.parent_session = ? AND c.parent_number >= ? AND {_IS_TOP} AND c.rowid > top.rowid
-        AND top.session = c.parent_session AND top.number = c.parent_number
+    SELECT rowid, session, number FROM calls c WHERE parent_session = ? AND parent_number >= ? AND rowid > (
+        SELECT rowid FROM calls top
+            WHERE session = c.parent_session AND number = c.parent_number AND {_IS_TOP}
+    )
     UNION ALL SELECT c.rowid, c.session, c.number FROM below JOIN calls c
         ON c.parent_session = below.session AND c.parent_number = below.number AND c.rowid > below.id
 ) SELECT {_COLUMNS} FROM below JOIN calls USING (session, number) ORDER BY id"""

@@ -22,7 +22,7 @@ _SESSIONS = """SELECT id, agent, parent_id, created,
     (SELECT count(*) FROM calls WHERE session = key),
     holder
 FROM sessions ORDER BY key"""
-_MEANT_FOR_A_SERVER = re.compile(r"\w\w://|postgres[\w+]*:/|\b(dbname|password)=")
+_MEANT_FOR_A_SERVER = re.compile(r"\w\w://|postgres[\w+]*:/|\b(dbname|password)=", re.IGNORECASE)
 _WHOLE = TextLimit(sys.maxsize, sys.maxsize)
 
 

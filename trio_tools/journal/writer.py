@@ -64,7 +64,7 @@ class Writer:
     async def start(self) -> None:
         self._thread.start()
         try:
-            await self._submit(self._open).wait()
+            await self._enqueue(self._open).wait()
         except BaseException:
             await self.stop()
             raise
@@ -113,10 +113,10 @@ class Writer:
             raise own_copy(claim)
         return claim
 
-    def submit(self, work: Callable[[Store], T], after: Collection[str] | None = None) -> Job[T]:
-        """Run `work` in the thread once the earlier changes of those sessions, or of all, are stored.
+    async def run(self, work: Callable[[Store], T], after: Collection[str] = ()) -> T:
+        """Run `work` in the thread once the earlier changes of those sessions are stored.
 
-        It runs even if nobody waits.
+        It runs even if this is cancelled.
         """
 
         def after_commit() -> T:
@@ -125,7 +125,7 @@ class Writer:
             with blaming(self._location.name):
                 return work(self._store)
 
-        return self._submit(after_commit)
+        return await self._enqueue(after_commit).wait()
 
     async def answer(self, id: str, value: str) -> None:
         now = wall_time()
@@ -134,13 +134,13 @@ class Writer:
             questions.answer(store.db, id, value, now)
             self._listeners.tell(id, value)
 
-        await self.submit(store_and_tell, after=()).wait()
+        await self.run(store_and_tell)
 
     async def wait_for_answer(self, id: str) -> str:
         with self._listeners.listening(id) as listener:
             # This also wakes the thread, which keeps looking for as long as anyone listens.
             try:
-                await self.submit(lambda store: self._listeners.look_up(store.db, id), after=()).wait()
+                await self.run(lambda store: self._listeners.look_up(store.db, id))
             except JournalError:  # A wait of days must outlast an outage.
                 self._listeners.fall_behind()
             return await listener.wait()
@@ -158,16 +158,13 @@ class Writer:
                 self._next_commit = self._enqueue(self._commit)
             return self._next_commit
 
-    def _submit(self, work: Callable[[], T]) -> Job[T]:
-        with self.lock:
-            return self._enqueue(work)
-
     def _enqueue(self, work: Callable[[], T]) -> Job[T]:
-        if self._closing:
-            raise JournalError(f"the journal {self._location.name} is closed")
-        job = Job(work)
-        self._jobs.append(job)
-        self._wakeup.notify()
+        with self.lock:
+            if self._closing:
+                raise JournalError(f"the journal {self._location.name} is closed")
+            job = Job(work)
+            self._jobs.append(job)
+            self._wakeup.notify()
         return job
 
     def _wake_if_idle(self) -> None:
