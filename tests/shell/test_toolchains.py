@@ -147,6 +147,15 @@ async def test_a_cache_that_holds_a_folder_on_path_is_replaced(open_confined, tm
         assert await writable(session, "$XDG_CACHE_HOME/x") != []
 
 
+async def test_a_store_that_installed_programs_are_linked_to_is_replaced(open_confined, tmp_path):
+    (tmp_path / "project/pnpm").touch(0o700)
+    for folder in ("global", "store"):
+        (tmp_path / "home/.local/share/pnpm" / folder).mkdir(parents=True)
+    async with open_confined() as session:
+        assert await writable(session, "~/.local/share/pnpm/store/x") == []
+        assert await writable(session, "$pnpm_config_store_dir/x") != []
+
+
 async def test_nothing_is_made_for_a_program_that_is_not_installed(open_confined, tmp_path, monkeypatch):
     (tmp_path / "outside/sh").symlink_to("/bin/sh")
     (tmp_path / "project/gradlew").touch(0o700)

@@ -66,6 +66,9 @@ CACHES = {
     ("yarn",): ("{YARN_CACHE_FOLDER}/", "{HOME}/.yarn/berry/metadata/", "{HOME}/.yarn/berry/index/"),
 }
 
+# Installed programs are hard links into these caches, so each is withheld once its folder of them exists.
+HARD_LINKED = {"pnpm_config_store_dir": "{PNPM_HOME}/global"}
+
 # Set for a confined command, to keep a program from writing among installed programs.
 OVERRIDES = {
     # `uvx` locks the folder of installed tools, even to run one from its cache.

@@ -68,6 +68,9 @@ class Caches:
             path = variables.get(name, "").partition(os.pathsep)[0]  # GOPATH is a list.
             if not os.path.isabs(path):
                 path = default.format_map(locations)
+            installed = toolchains.HARD_LINKED.get(name)
+            if installed is not None and os.path.isdir(installed.format_map(locations)):
+                self._protected.add(Path(os.path.realpath(path)))
             if f"{{{name}}}/" in caches and self._withhold(path):
                 # As when the host runs under `uvx` or `npx`. Commands get another cache.
                 path = os.path.join(self._home, ".cache", "trio-tools", name.lower())
