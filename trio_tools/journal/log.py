@@ -36,26 +36,15 @@ class CallInFlight:
     def __init__(self, session_id: str, row: CallRow) -> None:
         self.session_id = session_id
         self.row = row
-        """As it was when the call was queued."""
-        self.messages = row.messages
-        self.started = row.started
         self.paused = False
         self.has_waited = False
         """Whether it may have a question or a state."""
-        self.status: str | None = None
-        self.result: str | None = None
         self.output: OutputBuffer | None = None
         self.notes: list[str] = []
         self.sessions: tuple[str, ...] = ()
 
     def snapshot(self) -> CallRow:
-        return self.row._replace(
-            messages=self.messages,
-            started=self.started,
-            status=self.status,
-            progress=self._progress(),
-            result=self.result,
-        )
+        return self.row._replace(progress=self._progress())
 
     def _progress(self) -> str | None:
         if not (self.output or self.notes or self.sessions or self.paused):
@@ -68,14 +57,11 @@ class CallInFlight:
 
 class RecoveredResults(Sequence[Result]):
     def __init__(self, trees: CallTrees) -> None:
-        self._trees = trees
-        self._reviewed: dict[int, Result] = {}
-
-    async def review(self, review: Review) -> None:
-        self._reviewed = await self._trees.review(review)
+        self.trees = trees
+        self.reviewed: dict[int, Result] = {}
 
     def __len__(self) -> int:
-        return len(self._trees)
+        return len(self.trees)
 
     @overload
     def __getitem__(self, index: int) -> Result: ...
@@ -84,7 +70,7 @@ class RecoveredResults(Sequence[Result]):
     def __getitem__(self, index: int | slice) -> Result | list[Result]:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        result = self._reviewed.get(range(len(self))[index]) or self._trees[index].result
+        result = self.reviewed.get(range(len(self))[index]) or self.trees[index].result
         assert result is not None
         return result
 
@@ -118,7 +104,7 @@ class JournalLog:
         self.earlier_calls = claim.next_call
 
     async def review_recovered(self, review: Review) -> None:
-        await self.recovered.review(review)
+        self.recovered.reviewed = await self.recovered.trees.review(review)
 
     @property
     def messages(self) -> Sequence[Mapping[str, Any]]:
@@ -232,13 +218,17 @@ class JournalLog:
 
     def _apply(self, event: Event, call: CallInFlight) -> None:
         if event.kind == "started":
-            if call.started is None and call.has_waited:  # With a state, a crash would let it start again.
+            if (
+                call.row.started is None and call.has_waited
+            ):  # With a state, a crash would let it start again.
                 self._writer.add(self._id, StateRow(*call.row.place, None))
-            call.started = call.started or time.time()
+            call.row = call.row._replace(started=call.row.started or time.time())
         elif event.kind == "finished" and event.result is not None:
-            call.result = encode_result(event.result)
-            call.status = event.result.status.value
-            call.messages = len(self._messages)
+            call.row = call.row._replace(
+                messages=len(self._messages),
+                status=event.result.status.value,
+                result=encode_result(event.result),
+            )
             call.output, call.notes, call.paused = None, [], False  # The result has them.
             if call.has_waited:
                 self._writer.add(self._id, FinishedWaiting(*call.row.place))

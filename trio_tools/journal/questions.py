@@ -1,9 +1,7 @@
 """Stored questions: listing them, answering one, and hearing of an answer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-
-import trio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from ..results import AnswerError, Question
 from .database import Database, Reader
@@ -58,40 +56,21 @@ def _fetch(db: Reader, id: str) -> tuple[str | None, float | None]:
     return db.execute("SELECT answer, expires FROM questions WHERE id = ?", (id,)).fetchone() or (None, None)
 
 
-class Listener:
-    """One task's wait for an answer."""
-
-    def __init__(self) -> None:
-        self._token = trio.lowlevel.current_trio_token()
-        self._heard = trio.Event()
-        self._answer = ""
-
-    def tell(self, answer: str) -> None:
-        self._answer = answer
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._heard.set)
-
-    async def wait(self) -> str:
-        await self._heard.wait()
-        return self._answer
-
-
 class Listeners:
     """The tasks that wait for answers. They come and go on the loop, and the writer's thread tells them."""
 
     def __init__(self) -> None:
-        self._by_id: dict[str, tuple[Listener, ...]] = {}
-        self._behind = False  # whether there may be an answer that they have not been told
+        self._by_id: dict[str, tuple[Callable[[str], None], ...]] = {}
+        self.behind = False  # whether there may be an answer that they have not been told
 
     def __bool__(self) -> bool:
         return bool(self._by_id)
 
     @contextmanager
-    def listening(self, id: str) -> Iterator[Listener]:
-        listener = Listener()
+    def listening(self, id: str, listener: Callable[[str], None]) -> Iterator[None]:
         self._by_id[id] = (*self._by_id.get(id, ()), listener)
         try:
-            yield listener
+            yield
         finally:
             self._by_id[id] = tuple(each for each in self._by_id[id] if each is not listener)
             if not self._by_id[id]:
@@ -99,10 +78,7 @@ class Listeners:
 
     def tell(self, id: str, answer: str) -> None:
         for listener in self._by_id.get(id, ()):
-            listener.tell(answer)
-
-    def fall_behind(self) -> None:
-        self._behind = True
+            listener(answer)
 
     def look_up(self, db: Reader, id: str) -> None:
         stored, _ = _fetch(db, id)
@@ -111,16 +87,12 @@ class Listeners:
 
     def hear_others(self, db: Database) -> None:
         """The cost is the same however many listen."""
-        if db.has_news() or self._behind:
-            self._behind = False
+        if (db.has_news() or self.behind) and self._by_id:
+            self.behind = False
             try:
-                self._look_up_answered(db)
+                for (id,) in db.execute("SELECT id FROM questions WHERE answer IS NOT NULL").fetchall():
+                    if id in self._by_id:
+                        self.look_up(db, id)
             except BaseException:
-                self._behind = True
+                self.behind = True
                 raise
-
-    def _look_up_answered(self, db: Reader) -> None:
-        if self._by_id:
-            for (id,) in db.execute("SELECT id FROM questions WHERE answer IS NOT NULL").fetchall():
-                if id in self._by_id:
-                    self.look_up(db, id)

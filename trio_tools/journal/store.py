@@ -245,10 +245,9 @@ class Store:
 
     def _refuse_if_held(self, session: _Session) -> None:
         process, host = live_process(self.db, session.holder)
-        if host is not None:
-            raise SessionInUseError(f"session {session.id!r} is open in process {process} on {host}")
         if process is not None:
-            raise SessionInUseError(f"session {session.id!r} is open in process {process}")
+            where = f" on {host}" if host else ""
+            raise SessionInUseError(f"session {session.id!r} is open in process {process}{where}")
 
 
 def _size(changes: Changes) -> int:

@@ -5,6 +5,7 @@ sync per group and an idle one never waits for a group to fill.
 """
 
 import logging
+import math
 import threading
 import time
 from collections import defaultdict
@@ -12,6 +13,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
+
+import trio
 
 from ..scopes import wall_time
 from . import questions
@@ -137,13 +140,20 @@ class Writer:
         await self.run(store_and_tell)
 
     async def wait_for_answer(self, id: str) -> str:
-        with self._listeners.listening(id) as listener:
+        token = trio.lowlevel.current_trio_token()
+        send, receive = trio.open_memory_channel[str](math.inf)
+
+        def tell(answer: str) -> None:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(send.send_nowait, answer)
+
+        with self._listeners.listening(id, tell):
             # This also wakes the thread, which keeps looking for as long as anyone listens.
             try:
                 await self.run(lambda store: self._listeners.look_up(store.db, id))
             except JournalError:  # A wait of days must outlast an outage.
-                self._listeners.fall_behind()
-            return await listener.wait()
+                self._listeners.behind = True
+            return await receive.receive()
 
     def release(self, session: str) -> Job[dict[str, JournalError]]:
         """Let other processes open a session, in the same commit as its last changes, however late."""
