@@ -43,6 +43,11 @@ class Account(pydantic.BaseModel):
     name: str
 
 
+class Payment(pydantic.BaseModel):
+    id: int
+    amount: Decimal
+
+
 def frame(count):
     import pandas as pd
 
@@ -59,6 +64,7 @@ VALUES = {
     "a DataFrame": frame,
     "bytes in rows": lambda count: [{"id": n, "key": b"\xff" * 16} for n in range(count)],
     "decimals in rows": lambda count: [{"day": datetime.date.min, "sum": Decimal(n)} for n in range(count)],
+    "decimals in models": lambda count: [Payment(id=n, amount=n) for n in range(count)],
 }
 REFUSED = {
     "an endless generator": lambda count: (f"row {n}" for n in itertools.count()),
@@ -110,7 +116,7 @@ def print_table(other_python=None):
     shown = "{:6.0f} ms CPU {:6.0f} ms wall {:4.0f} MB".format
     for name in VALUES:
         usual, large = in_a_process(name, [USUAL, 10 * USUAL])
-        line = f"{name:17} 20,000: {shown(*usual)} | 200,000: {shown(*large)}"
+        line = f"{name:18} 20,000: {shown(*usual)} | 200,000: {shown(*large)}"
         if other_python:
             _, other = in_a_process(name, [USUAL, 10 * USUAL], other_python)
             line += f" | the other: {shown(*other)}, {other[0] / large[0]:.1f} times the CPU"

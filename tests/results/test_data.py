@@ -501,6 +501,21 @@ def test_an_index_of_whole_numbers_is_kept_unless_it_only_counts_the_rows():
     assert as_data(pd.DataFrame({"total": {0: 5}})).json == b'[{"total":5}]'
 
 
+def test_models_in_a_list_show_only_what_their_classes_declare():
+    class Public(pydantic.BaseModel):
+        credit: Decimal
+
+    class Private(Public):
+        password: str
+
+    class Order(pydantic.BaseModel, extra="allow"):
+        user: Public
+
+    user = Private(credit=1, password="hunter2")
+    assert round_trip([Order(user=user)] * 600) == [{"user": {"credit": 1}}] * 600
+    assert round_trip(Order(user=user, lines=iter([b"a"]))) == {"user": {"credit": 1}, "lines": [b"a"]}
+
+
 def test_a_root_model_and_an_empty_namespace_are_data():
     data = as_data([pydantic.RootModel[Any](n for n in range(2)), types.SimpleNamespace()])
     assert (data.json, data.stand_ins) == (b"[[0,1],{}]", ())
@@ -585,9 +600,32 @@ class Cents(pydantic.BaseModel):
         return Decimal(self.cents) / 100
 
 
+class Money(Decimal):
+    def __str__(self):
+        return f"${self:.2f}"
+
+
+class Tag(pydantic.BaseModel, frozen=True):
+    price: Decimal
+
+
+class Offer(pydantic.BaseModel):
+    tags: frozenset[Tag] | str
+    codes: set[str] = None
+
+
 def test_a_number_stays_a_number():
     price = Decimal("9.50")
     for value, data in [
+        (Money(price), price),
+        (Offer(tags={Tag(price=price)}), {"tags": [{"price": price}], "codes": None}),
+        (Offer(tags="none", codes={"a"}), {"tags": "none", "codes": ["a"]}),
+        (Model(rows=pd.DataFrame({"price": [price]})), {"rows": [{"price": price}]}),
+        ({"\ud800": [price, math.nan, "\1\2\ud800"]}, {"\ud800": [price, math.nan, "\1\2\ud800"]}),
+        (
+            [{"a": price, "b": None}, {"b": price, "a": 1}] * 600,
+            [{"a": price, "b": None}, {"b": price, "a": 1}] * 600,
+        ),
         (price, price),
         (datetime.timedelta.max, datetime.timedelta.max),
         ([Page(price), (1 - 2j, Decimal("-Infinity"))], [{"rows": price}, [1 - 2j, Decimal("-Infinity")]]),

@@ -30,7 +30,7 @@ def spell(value: Any) -> dict[str, str]:
     All use the key `$bytes`. Journals of format 1 escape only that key, so any other might be a user's own.
     """
     if isinstance(value, decimal.Decimal):
-        return {_BYTES_KEY: str(value), "as": "decimal"}
+        return {_BYTES_KEY: decimal.Decimal.__str__(value), "as": "decimal"}
     if isinstance(value, complex):
         return {_BYTES_KEY: str(value).strip("()"), "as": "complex"}
     if isinstance(value, datetime.timedelta):

@@ -13,7 +13,7 @@ import pydantic_core
 
 from .conversions import BYTES_MARK
 from .iterators import Reader
-from .kinds import ITEM_SIZE, MAX_SIZE, Budget
+from .kinds import MAX_SIZE, Budget
 from .reply import Image, Reply, ToolError, images_in
 from .text import TextLimit, clip
 from .writing import UnreadError, Writer, dump, safe_repr
@@ -22,7 +22,7 @@ from .writing import UnreadError, Writer, dump, safe_repr
 _NOT_DATA = (ValueError, TypeError, OverflowError, RecursionError, pydantic_core.PydanticSerializationError)
 # A quote inside a string is escaped, so these match nothing there.
 _BYTES = re.compile(rb'{"\$bytes":"([^"]*)"}')
-_NUMBER = re.compile(rb'{"\$bytes":("[^"]*"),"as":"(?:decimal|complex)"}')
+_COMPLEX = re.compile(rb'{"\$bytes":("[^"]*"),"as":"complex"}')
 _DURATION = re.compile(rb'{"\$bytes":"([^"]*)","as":"timedelta"}')
 _ESCAPED_KEY = re.compile(rb'(?<=[{,]")\$(?=\$+bytes":)')
 
@@ -47,20 +47,23 @@ class Data:
     @property
     def json(self) -> bytes:
         """The value as JSON, which may hold `NaN` and `Infinity`. `restore_bytes` reads what is spelled."""
-        if self._json is not None:
-            return self._json
-        if type(self.value) is str:
-            return dump(self.value)
-        return _convert(self.value, None, may_read=False).json
+        return self._written().replace(b"\1", b'{"$bytes":').replace(b"\2", b',"as":"decimal"}')
 
     @property
     def plain_json(self) -> bytes:
         """`json` for other software to read: decimals, complex numbers and durations are strings."""
-        json = self.json
+        json = self._written().replace(b"\1", b"").replace(b"\2", b"")
         if not _has_mark(json):
             return json
-        json = b"".join(_NUMBER.split(json))  # keeps only each match's group, and is quicker than `sub`
-        return _DURATION.sub(_show_duration, json)
+        return _DURATION.sub(_show_duration, _COMPLEX.sub(rb"\1", json))
+
+    def _written(self) -> bytes:
+        """As a `Writer` gives it, with each decimal between two control bytes."""
+        if self._json is not None:
+            return self._json
+        if type(self.value) is str:
+            return dump(self.value)
+        return _convert(self.value, None, may_read=False)._written()
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -91,7 +94,7 @@ def as_data(returned: object, cancelled: Callable[[], bool] | None = None) -> Da
     `cancelled()` is true; and whatever an iterator in the value raises. A `Data` is returned as it is.
     """
     if not isinstance(returned, Reply):
-        return _quick(returned) or _convert(returned, cancelled, may_read=True)
+        return _convert(returned, cancelled, may_read=True)
     data = as_data(returned.value, cancelled)
     data.reply = returned
     if data.value is not returned.value:
@@ -102,7 +105,7 @@ def as_data(returned: object, cancelled: Callable[[], bool] | None = None) -> Da
 def peek(value: object) -> Data:
     """`as_data` for a value that is somebody else's to use, such as arguments: it reads no iterator."""
     try:
-        return _quick(value) or _convert(value, None, may_read=False)
+        return _convert(value, None, may_read=False)
     except Exception:
         return Data(f"<{type(value).__name__} that cannot be shown>")
 
@@ -112,36 +115,12 @@ def render_value(value: object) -> str:
     return peek(value).text()
 
 
-def _quick(value: Any) -> Data | None:
-    """The data of a scalar or a small flat dict, as most values are."""
-    kind = type(value)
-    if kind is str:
-        return Data(value, len(value)) if len(value) <= MAX_SIZE else None
-    if kind is Data:
-        return value  # type: ignore[no-any-return]
-    if _is_small(value):
-        return Data(value, 0, dump(value))
-    if kind is not dict or len(value) > 32:
-        return None
-    size = ITEM_SIZE * len(value)
-    for key, item in value.items():
-        if type(key) is not str or "$" in key:
-            return None
-        if type(item) is str:
-            size += len(item)
-        elif not _is_small(item):
-            return None
-        size += len(key)
-    return Data(value, size, dump(value)) if size <= MAX_SIZE else None
-
-
-def _is_small(value: Any) -> bool:
-    """Whether it is `None` or an everyday number. NaN fails the comparison."""
-    return value is None or (type(value) in (int, float, bool) and -1e18 < value < 1e18)
-
-
 def _convert(value: object, cancelled: Callable[[], bool] | None, *, may_read: bool) -> Data:
     """Most values can be written as they are. The rest are first read, and are then data or a `repr`."""
+    if type(value) is Data:
+        return value
+    if type(value) is str and len(value) <= MAX_SIZE:
+        return Data(value, len(value))
     # Any failure leads to the second try, even the size limit: a value that holds itself looks too large.
     with suppress(UnreadError, ToolError, *_NOT_DATA):
         return _write(value, Budget(cancelled), None, may_read)

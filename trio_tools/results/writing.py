@@ -17,6 +17,7 @@ import uuid
 import zoneinfo
 from collections import UserString
 from collections.abc import Collection, Iterable
+from decimal import Decimal
 from itertools import chain, islice
 from pathlib import PurePath
 from types import NoneType
@@ -27,7 +28,7 @@ import pydantic_core
 
 from .conversions import BINARY, SPELLED, escape_key, from_tabular, spell
 from .kinds import ITEM_SIZE, Budget, check_size, entries_of, fields_of, shape_of, unusable
-from .models import dump_with_types, may_need_spelling
+from .models import dump_models
 from .reply import Image
 
 _AS_THEY_ARE = frozenset({NoneType, bool, datetime.date, uuid.UUID})
@@ -35,29 +36,30 @@ _AS_THEY_ARE = frozenset({NoneType, bool, datetime.date, uuid.UUID})
 _BUILT_IN_ZONES = frozenset({NoneType, datetime.timezone, zoneinfo.ZoneInfo})
 _LONG_INTEGER = 2048  # bits. Past this, `str` may refuse it
 _BATCH = 512
+_DEEPEST_MODEL = 32  # a deeper one may hold itself, which only a `Reader` can tell
 
 
 class UnreadError(Exception):
-    """The value holds an iterator or a model, so a `Reader` must go through it first."""
+    """The value may hold an iterator, so a `Reader` must go through it first."""
 
 
-def dump(plain: object, *, is_finite: bool = True) -> bytes:
-    if is_finite:
-        try:
-            return msgspec.json.encode(plain)
-        except (ValueError, TypeError):
-            pass
-    # Only the standard library writes NaN, and the lone surrogates that a file's name may hold.
-    text = json.dumps(plain, default=_as_builtins, ensure_ascii=False, separators=(",", ":"))
-    return text.encode(errors="backslashreplace")
-
-
-def _as_builtins(value: object) -> object:
-    return json.loads(msgspec.json.encode(value))
+def dump(plain: Any) -> bytes:
+    try:
+        return msgspec.json.encode(plain)
+    except (UnicodeEncodeError, TypeError):
+        # Only the standard library writes the lone surrogates that a file's name may hold.
+        if isinstance(plain, dict):
+            return b"{%b}" % b",".join(dump(key) + b":" + dump(item) for key, item in plain.items())
+        if isinstance(plain, (list, tuple)):
+            return b"[%b]" % b",".join(map(dump, plain))
+        return json.dumps(plain, ensure_ascii=False).encode(errors="backslashreplace")
 
 
 class Writer:
-    """Writes one value. Each method gives plain JSON for a column, or that same list if it is plain already.
+    r"""Writes one value. Each method gives plain JSON for a column, or that same list if it is plain already.
+
+    A decimal is written as a string between the bytes `\1` and `\2`, which JSON holds nowhere else. Tables
+    are full of decimals, and `Data` makes either of its forms from that with no search.
 
     `kinds` are the types that a `Reader` found in the value, if one has been through it.
     """
@@ -66,13 +68,11 @@ class Writer:
         self._budget = budget
         self._kinds = kinds
         self._may_read = may_read
-        self._is_finite = True
         self.has_images = False
         self.stand_ins: dict[str, None] = {}
 
     def write(self, value: object) -> bytes:
-        (plain,) = self._alike(type(value), [value])
-        return dump(plain, is_finite=self._is_finite)
+        return dump(self._alike(type(value), [value])[0])
 
     def _column(self, items: list[Any]) -> list[Any]:
         kinds = set(map(type, items))
@@ -95,7 +95,8 @@ class Writer:
             if max(map(int.bit_length, items)) > _LONG_INTEGER:
                 return self._long_integers(items)
         elif kind is float:
-            self._is_finite &= math.isfinite(sum(items))
+            if not math.isfinite(sum(items)):  # msgspec would write `null`
+                return [each if math.isfinite(each) else msgspec.Raw(json.dumps(each)) for each in items]
         elif kind is dict:
             return self._dicts(items)
         elif kind is list or kind is tuple:
@@ -124,14 +125,10 @@ class Writer:
 
     def _long_list(self, items: list[Any]) -> msgspec.Raw:
         """Each batch is written while it is in the processor's cache, and its copies are dropped at once."""
-        was_finite = self._is_finite
         source = iter(items)
         written = bytearray(b"[")
         while batch := list(islice(source, _BATCH)):
-            self._is_finite = True
-            plain = self._column(batch)
-            written += dump(plain, is_finite=self._is_finite)[1:-1] + b","
-        self._is_finite = was_finite
+            written += dump(self._column(batch))[1:-1] + b","
         if written.endswith(b","):
             written.pop()
         written += b"]"
@@ -143,27 +140,30 @@ class Writer:
         keys = set().union(*dicts)
         if set(map(type, keys)) - {str}:
             return self._dicts(list(map(self._with_text_keys, dicts)))
+        if "$bytes" in "".join(keys):
+            dicts = [{escape_key(key): item for key, item in each.items()} for each in dicts]
+        if len(keys) < len(dicts) and count == len(keys) * len(dicts):
+            return self._table(dicts)
+        self._budget.spend(sum(map(len, chain.from_iterable(dicts))))
         values = _joined(map(dict.values, dicts))
-        width = len(keys)
-        if width < len(dicts) and count == width * len(dicts):  # the rows of a table
-            self._budget.spend(sum(map(len, keys)) * len(dicts))
-            plain = self._by_column(values, width)
-        else:
-            self._budget.spend(sum(map(len, chain.from_iterable(dicts))))
-            plain = self._column(values)
-        if "$bytes" in "".join(keys):  # a key may need escaping
-            return _with_values([map(escape_key, each) for each in dicts], plain)
-        return dicts if plain is values else _with_values(dicts, plain)
+        plain = self._column(values)
+        if plain is values:
+            return dicts
+        source = iter(plain)
+        return [{key: next(source) for key in each} for each in dicts]
 
-    def _by_column(self, cells: list[Any], width: int) -> list[Any]:
-        written = cells
-        for index in range(width):
-            column = cells[index::width]
+    def _table(self, rows: list[Any]) -> list[Any]:
+        """Dicts that all have the same keys."""
+        written = rows
+        for key in rows[0]:
+            self._budget.spend(len(key) * len(rows))
+            column = list(map(operator.itemgetter(key), rows))
             plain = self._column(column)
             if plain is not column:
-                if written is cells:
-                    written = cells.copy()
-                written[index::width] = plain
+                if written is rows:
+                    written = list(map(dict.copy, rows))
+                for row, cell in zip(written, plain, strict=True):
+                    row[key] = cell
         return written
 
     def _with_text_keys(self, entries: dict[Any, Any]) -> dict[str, Any]:
@@ -176,8 +176,11 @@ class Writer:
         if shape == "model":
             return self._column(self._dump_models(items))
         if shape == "iterator" and self._may_read:
-            self._require_reader()
+            if self._kinds is None:
+                raise UnreadError
             raise unusable("it holds an iterator where no list can be put, such as in a table")
+        if issubclass(kind, Decimal):
+            return _decimals(items)
         if shape == "scalar" and issubclass(kind, SPELLED):
             if issubclass(kind, BINARY):
                 self._budget.spend(sum(memoryview(each).nbytes for each in items))
@@ -187,7 +190,7 @@ class Writer:
         if shape == "record":
             return self._dicts(list(map(fields_of, items)))
         if shape == "scalar" and not issubclass(kind, _SIMPLIFIED):
-            return self._column(self._by_pydantic(items))
+            return self._column(pydantic_core.to_jsonable_python(items, fallback=self._simplify))
         self._check_room(items, shape)
         return self._column(list(map(from_tabular if shape == "table" else self._simplify, items)))
 
@@ -201,24 +204,12 @@ class Writer:
             return
         check_size(self._budget.size + ITEM_SIZE * count)
 
-    def _require_reader(self) -> Collection[type]:
-        """The types that a `Reader` found. If none has been through the value, give up so that one can."""
-        if self._kinds is None:
-            raise UnreadError
-        return self._kinds
-
-    def _dump_models(self, models: list[Any]) -> list[Any]:
-        kinds = self._require_reader()
+    def _dump_models(self, models: list[Any]) -> Any:
+        kinds = self._kinds or _kinds_in(models)
         holds_iterator = any(shape_of(kind) == "iterator" for kind in kinds)
         if holds_iterator and not self._may_read:  # pydantic would use it up
             return list(map(self._stand_in, models))
-        if any(map(may_need_spelling, kinds)):
-            return [dump_with_types(each, self._simplify) for each in models]
-        return self._by_pydantic(models)
-
-    def _by_pydantic(self, items: list[Any]) -> list[Any]:
-        plain: list[Any] = pydantic_core.to_jsonable_python(items, fallback=self._simplify)
-        return plain
+        return dump_models(models, kinds, self._simplify)
 
     def _simplify(self, value: Any) -> object:
         """One step nearer to plain JSON, for what pydantic does not know or would write wrongly."""
@@ -266,11 +257,38 @@ def safe_repr(value: object) -> str:
         return f"<{type(value).__name__} that cannot be shown>"
 
 
-def _with_values(keys: list[Any], values: list[Any]) -> list[Any]:
-    """A dict for each run of keys, filled from `values` in order."""
-    remaining = iter(values)
-    # `zip` stops at the end of the keys, before it takes another value.
-    return [dict(zip(run, remaining, strict=False)) for run in keys]
+def _decimals(decimals: list[Decimal]) -> list[msgspec.Raw]:
+    # A subclass's own `str` may give a currency, or an enum's name.
+    text = '"\2,\1"'.join(map(Decimal.__str__, decimals))
+    return list(map(msgspec.Raw, f'\1"{text}"\2'.encode().split(b",")))
+
+
+def _kinds_in(models: list[Any]) -> set[type]:
+    """The types in plain models, found far sooner than by a `Reader`. Gives up on any that need one."""
+    kinds: set[type] = set()
+    level = models
+    for _ in range(_DEEPEST_MODEL):
+        found = set(map(type, level))
+        kinds |= found
+        groups: list[Any] = []
+        for kind in found:
+            shape = shape_of(kind)
+            if shape in ("scalar", "table"):
+                continue
+            alike = [each for each in level if type(each) is kind]
+            if shape == "collection":
+                groups += alike
+            elif kind is dict:
+                groups += map(dict.values, alike)
+            elif shape == "model" and not any(getattr(each, "__pydantic_extra__", None) for each in alike):
+                groups += [vars(each).values() for each in alike]
+            else:
+                raise UnreadError
+        if not groups:
+            return kinds
+        check_size(ITEM_SIZE * sum(map(len, groups)))
+        level = _joined(groups)
+    raise UnreadError
 
 
 def _joined(lists: Iterable[Iterable[Any]]) -> list[Any]:
