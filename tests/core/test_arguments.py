@@ -393,8 +393,19 @@ def test_a_decimal_is_a_number_or_its_text():
 
     sent = {"x": Decimal("9.50"), "n": Decimal(3), "text": Decimal("9.50"), "exact": Decimal("0.10")}
     for target in twins(pay):
-        assert outcome(target, sent) == {"x": 9.5, "n": 3, "text": "9.50", "exact": Decimal("0.10")}
+        got = outcome(target, sent)
+        assert Decimal(got.pop("exact")) == Decimal("0.10")
+        assert repr(got) == repr({"x": 9.5, "n": 3, "text": "9.50"})
         assert outcome(target, {**sent, "n": Decimal("3.5")}).startswith("n: ")
+
+
+def test_a_raw_schemas_handler_gets_json_for_a_decimal():
+    def pay(rows: list[dict[str, float]], count: int, exact: Decimal, anything: Any): ...
+
+    price = Decimal("9.50")
+    _, raw = twins(pay)
+    got = outcome(raw, {"rows": [{"net": price}], "count": Decimal(3), "exact": price, "anything": [price]})
+    assert json.dumps(got) == '{"rows": [{"net": 9.5}], "count": 3, "exact": "9.50", "anything": ["9.50"]}'
 
 
 def test_a_long_text_costs_an_untagged_union_nothing():

@@ -4,6 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -100,6 +101,8 @@ class SchemaParameters(Parameters):
 
     def accept(self, arguments: Any, size: int) -> dict[str, Any] | None:
         given = _as_object(arguments)
+        if _holds_decimal(arguments):  # jsonschema-rs takes one for a number, but a handler expects JSON
+            return None
         return given if self._checker.fits(given, size) else None
 
     def check(self, arguments: dict[str, Any], size: int) -> dict[str, Any]:
@@ -109,6 +112,14 @@ class SchemaParameters(Parameters):
 
     def bind(self, arguments: dict[str, Any], context: object) -> tuple[Sequence[Any], dict[str, Any]]:
         return ((arguments, context) if self.wants_context else (arguments,)), {}
+
+
+def _holds_decimal(value: object) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_decimal, value.values()))
+    if isinstance(value, (list, tuple)):
+        return any(map(_holds_decimal, value))
+    return isinstance(value, Decimal)
 
 
 def _takes_context(handler: Callable[..., object], tool_name: str) -> bool:
@@ -122,8 +133,6 @@ def _takes_context(handler: Callable[..., object], tool_name: str) -> bool:
 
 def _as_object(raw: object) -> dict[str, Any]:
     """A new dict, from a mapping, from nothing, or from JSON text that may be encoded more than once."""
-    if isinstance(raw, dict):
-        return dict(raw)
     for _ in range(_MOST_ENCODINGS):
         if not isinstance(raw, (str, bytes)):
             break

@@ -26,28 +26,12 @@ class TooLarge(Exception):
 
 def check_size(value: Any, max_bytes: int) -> int:
     """Refuse JSON text that is too long, or a dict whose compact JSON would be. Returns its rough size."""
-    size = _weigh_flat(value) if isinstance(value, dict) else len(value)
-    if size is None:
-        size = weigh(value, max_bytes)
+    size = weigh(value, max_bytes) if isinstance(value, dict) else len(value)
     if size * _MOST_BYTES_PER_UNIT <= max_bytes:
         return size  # so far below the limit that the exact length does not matter
     # The rough size is never more than the length, so what is far too large is not encoded.
     if size > max_bytes or _length_as_json(value) > max_bytes:
         raise TooLarge(f"more than {max_bytes:,} bytes of JSON; send less in each call")
-    return size
-
-
-def _weigh_flat(arguments: dict[Any, Any]) -> int | None:
-    """As `weigh` would, in a third of the time, if they hold only scalars. Most calls' arguments do."""
-    size = len(arguments)
-    for name, value in arguments.items():
-        if type(name) is not str:
-            return None
-        size += len(name)
-        if type(value) is str:
-            size += len(value)
-        elif type(value) not in _PLAIN:
-            return None
     return size
 
 

@@ -60,8 +60,9 @@ def forgive(arguments: dict[str, Any], root: Schema, *, convert_scalars: bool) -
             return mend_object(value, place)
         if isinstance(value, (list, tuple)) and place.arrays:
             return mend_array(value, place)
-        if isinstance(value, (Decimal, complex)) and "string" in place.types and "number" not in place.types:
-            return str(value)
+        if isinstance(value, (Decimal, complex)) and "string" in place.types:
+            pydantic_takes_it = "number" in place.types and not convert_scalars
+            return value if pydantic_takes_it else str(value)
         if convert_scalars or place.has_literal:
             return _convert(value, place)
         return value
@@ -114,8 +115,6 @@ class _Place:
 
 def _settled_classes(options: list[Schema], types: set[str]) -> set[type]:
     """The classes whose instances need no closer look."""
-    if {} in options:  # which takes anything
-        return {*_JSON_TYPES, bytes}
     allowed = {cls for cls, names in _JSON_TYPES.items() if types.intersection(names)}
     if any(option.keys().isdisjoint(("type", "const", "enum")) for option in options):
         allowed.add(bytes)
@@ -146,7 +145,7 @@ def _convert(value: object, place: _Place) -> object:
             return value.decode()
     elif isinstance(value, str) and "string" in place.types:
         return str.__str__(value)  # jsonschema-rs takes no subclass
-    elif isinstance(value, (str, int, float)):
+    elif isinstance(value, (str, int, float, Decimal)):
         for name, convert in _CONVERSIONS:
             if name in place.types:
                 with suppress(ValueError):
@@ -171,7 +170,7 @@ def _options(parts: Iterable[object], root: Schema) -> list[Schema]:
             pending += [{"allOf": [choice, shared]} for choice in choices if choice is not False]
         elif part is not False and flat.get("not") != {}:
             options.append(flat)
-    return options
+    return [{}] if {} in options else options  # what takes anything leaves no slip to mend
 
 
 def _types(option: Schema) -> list[str]:
