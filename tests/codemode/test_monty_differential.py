@@ -17,6 +17,7 @@ pytestmark = [
 
 # Left to itself, Monty ends each of these well, with another value.
 CORRECTED = [
+    "from itertools import zip_longest as zip\nlist(zip([1], [2, 3])), 'a\\40b\\7'",
     "n = 0\nbig = (x for x in range(5) if x > n)\nn = 2\nlist(big), list(big)",
     "def f():\n    g = (x * k for x in range(3))\n    k = 3\n    return g\nlist(f())",
     "any(print(x) or x for x in [0, 1, 2]), all(print(x) for x in 'ab')",

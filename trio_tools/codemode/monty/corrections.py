@@ -183,7 +183,7 @@ def _names_in(classes: ast.expr) -> str:
 
 def _name_bound_by(node: ast.AST) -> str | None:
     match node:
-        case ast.Name(name, ast.Store()) | ast.arg(name):
+        case ast.Name(name, ast.Store()) | ast.arg(name) | ast.alias(asname=str(name)):
             return name
         case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
             return name

@@ -13,7 +13,7 @@ from .corrections import BRIDGE, Corrector, call
 FINISH_HELD = f"await {BRIDGE}.finish({BRIDGE}.held.pop())"
 
 # `ast.parse` would print a warning in the host for each `"\d"`, and refuses a NUL, so it sees neither.
-_ESCAPE = re.compile(r"""(\\[\n\\'"abfnrtv0-3xNuU])|\\""")
+_ESCAPE = re.compile(r"""(\\[\n\\'"abfnrtv0-7xNuU])|\\""")
 _BACKSLASH = "TrioToolsBackslash"
 _NUL = "TrioToolsNul"
 _PARSING = threading.Lock()  # Python 3.11's parser keeps one count of depth for all threads
