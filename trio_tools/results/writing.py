@@ -275,13 +275,13 @@ def _kinds_in(models: list[Any]) -> set[type]:
             shape = shape_of(kind)
             if shape in ("scalar", "table"):
                 continue
-            alike = [each for each in level if type(each) is kind]
+            alike: list[Any] = [each for each in level if type(each) is kind]
             if shape == "collection":
                 groups += alike
             elif kind is dict:
                 groups += map(dict.values, alike)
             elif shape == "model" and not any(getattr(each, "__pydantic_extra__", None) for each in alike):
-                groups += [vars(each).values() for each in alike]
+                groups += map(dict.values, map(vars, alike))
             else:
                 raise UnreadError
         if not groups:
