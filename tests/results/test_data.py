@@ -516,6 +516,16 @@ def test_models_in_a_list_show_only_what_their_classes_declare():
     assert round_trip(Order(user=user, lines=iter([b"a"]))) == {"user": {"credit": 1}, "lines": [b"a"]}
 
 
+def test_a_models_own_formats_hold_beside_a_decimal():
+    class Job(pydantic.BaseModel, ser_json_timedelta="float"):
+        cost: Decimal
+        function: pydantic.ImportString
+        took: Any
+
+    job = Job(cost=1, function="math.cos", took=datetime.timedelta(seconds=2))
+    assert repr(round_trip(job)) == repr({"cost": Decimal(1), "function": "math.cos", "took": 2.0})
+
+
 def test_a_root_model_and_an_empty_namespace_are_data():
     data = as_data([pydantic.RootModel[Any](n for n in range(2)), types.SimpleNamespace()])
     assert (data.json, data.stand_ins) == (b"[[0,1],{}]", ())

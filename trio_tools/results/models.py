@@ -3,6 +3,7 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import pydantic
@@ -13,7 +14,7 @@ from pydantic_core import (
     to_jsonable_python,
 )
 
-from .conversions import BINARY, SPELLED, is_tabular
+from .conversions import BINARY, SPELLED, from_tabular, is_tabular
 
 
 def dump_models(models: list[Any], kinds: Iterable[type], fallback: Callable[[Any], object]) -> Any:
@@ -42,10 +43,10 @@ def dump_models(models: list[Any], kinds: Iterable[type], fallback: Callable[[An
             return list(map(merge, written, held))
         return written
 
-    if not bytes_are_text and as_json == to_jsonable_python(
-        as_python, bytes_mode="base64", fallback=fallback
-    ):
-        return as_python
+    with suppress(TypeError, ValueError):  # it holds what only its own serializer can write
+        inferred = to_jsonable_python(as_python, bytes_mode="base64", fallback=from_tabular)
+        if inferred == as_json and not bytes_are_text:
+            return as_python
     return merge(as_json, as_python)
 
 
@@ -74,7 +75,7 @@ def _list_serializer(model: Any) -> Any:
         return node
 
     schema = configured(pydantic.TypeAdapter(list[model]).core_schema)
-    return SchemaSerializer(schema, config, _use_prebuilt=False)
+    return SchemaSerializer(schema, config | getattr(model, "model_config", {}), _use_prebuilt=False)
 
 
 def _listed(members: object) -> list[object]:

@@ -281,7 +281,7 @@ def _kinds_in(models: list[Any]) -> set[type]:
             elif kind is dict:
                 groups += map(dict.values, alike)
             elif shape == "model" and not any(getattr(each, "__pydantic_extra__", None) for each in alike):
-                groups += map(dict.values, map(vars, alike))
+                groups += [vars(each).values() for each in alike]
             else:
                 raise UnreadError
         if not groups:
