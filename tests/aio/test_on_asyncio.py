@@ -14,6 +14,7 @@ import pytest
 import sniffio
 import trio
 import trio.lowlevel
+import trio.testing
 
 from tests.support.waiting import until
 from trio_tools import Call, Context, Shell, Timeouts, Tool, ToolError, ToolList, open_runtime, tool
@@ -170,7 +171,7 @@ async def test_an_error_fails_only_its_call(error, kind):
         assert (await session.call("fail", {"really": False})).ok
 
 
-async def test_a_blocked_loop_delays_no_result():
+async def test_a_blocked_loop_delays_no_result(mock_clock):
     ready, release, ran = threading.Event(), threading.Event(), []
 
     async def block() -> str:
@@ -181,9 +182,20 @@ async def test_a_blocked_loop_delays_no_result():
     async def other() -> None:
         ran.append(1)
 
-    async with session_of(block, other, grace=0.1) as session:
-        blocker = await interrupted(session, "block", ready)
-        victim = await session.call("other", timeout=0.1)
+    async with session_of(block, other, grace=1) as session:
+        async with session.turn() as turn:
+            turn.start(Call("c1", "block"))
+            assert await trio.to_thread.run_sync(ready.wait, 30)
+            turn.start(Call("c2", "other", timeout=1))
+            await trio.testing.wait_all_tasks_blocked()
+            mock_clock.jump(1)
+            await trio.testing.wait_all_tasks_blocked()
+            session.interrupt()
+            with trio.CancelScope(shield=True):
+                await trio.testing.wait_all_tasks_blocked()
+            mock_clock.jump(1)
+        blocker, victim = turn.results
+        mock_clock.rate = 1
         release.set()
         late = []
         await until(lambda: late.extend(session.take_late_results()) or late)
@@ -191,7 +203,25 @@ async def test_a_blocked_loop_delays_no_result():
     assert (victim.status, victim.started, victim.still_running, ran) == ("timeout", False, False, [])
     assert "the asyncio loop" in victim.text
     assert re.search(r"test_on_asyncio.py:\d+ in block", blocker.text)
-    assert late[0].value == "written"
+    assert [(each.status, each.value) for each in late] == [("ok", "written")]
+
+
+async def test_a_call_that_never_reached_the_loop_has_not_started():
+    ran = []
+
+    async def write() -> None:
+        ran.append(1)
+
+    def interrupt_soon(event):
+        if event.kind == "started":
+            trio.lowlevel.current_trio_token().run_sync_soon(session.interrupt)
+
+    async with (
+        open_runtime([on_asyncio(write)], on_event=interrupt_soon) as runtime,
+        runtime.open_session() as session,
+    ):
+        result = await session.call("write")
+    assert (result.status, result.started, ran) == ("interrupted", False, [])
 
 
 async def test_statistics_name_the_users_line():

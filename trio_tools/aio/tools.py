@@ -85,7 +85,8 @@ async def _run_on_loop(ctx: Context[Any], run: Callable[[Any], Awaitable[T]]) ->
                 await _name_leftovers(ctx, bridge)
 
     # The runtime keeps the loop between calls. A call that lingers keeps it after that.
-    await ctx.runtime_resource(Bridge, open_bridge_to_asyncio)
+    with ctx.waiting_for("the asyncio loop"):
+        await ctx.runtime_resource(Bridge, open_bridge_to_asyncio)
     async with open_bridge_to_asyncio() as bridge:
         with ctx.busy():
             return await bridge.to_asyncio(
