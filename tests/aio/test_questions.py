@@ -127,6 +127,7 @@ class PydanticAi:
 
     async def run(self, session, prompt=None, **options):
         from pydantic_ai import Agent, DeferredToolRequests, ModelResponse, TextPart, ToolCallPart
+        from pydantic_ai.messages import ModelMessagesTypeAdapter
         from pydantic_ai.models.function import FunctionModel
 
         from trio_tools.aio.pydantic_ai import as_toolset
@@ -147,7 +148,8 @@ class PydanticAi:
             output_type=[str, DeferredToolRequests],
         )
         result = await agent.run(prompt, message_history=self.history, **options)
-        self.history, self.requests = result.all_messages(), result.output
+        self.history = ModelMessagesTypeAdapter.validate_json(result.all_messages_json())
+        self.requests = result.output
         if isinstance(result.output, str):
             return result.output
         return [question for each in result.output.metadata.values() for question in each["questions"]]
@@ -234,7 +236,58 @@ async def test_pydantic_ais_plain_approval_answers_only_what_was_open(shop):
         await shop.runtime.answer(first["id"], True)
         [second] = await run.decide(session, approve_all=True)
         assert (second["content"], shop.effects) == ({"refund": 2}, ["notified", 1])
+        await shop.runtime.answer(second["id"], True)
         assert "refunded 2" in await run.decide(session, approve_all=True)
+
+
+@linux_only
+@pytest.mark.parametrize("history", ["old", "new"])
+@on_each_loop
+async def test_a_plain_approval_that_is_sent_twice_answers_no_later_question(history, shop):
+    run = PydanticAi(Call("c1", "execute", {"code": TWO_REFUNDS}))
+    async with shop.open(CodeMode()) as session:
+        await run.start(session)
+        old = run.history
+        assert not run.requests.metadata["c1"]["needs_answers"]
+        [second] = await run.decide(session, approve_all=True)
+        if history == "old":
+            run.history = old
+        assert await run.decide(session, approve_all=True) == [second]
+        assert run.requests.metadata["c1"]["needs_answers"]
+    assert shop.effects == ["notified", 1]
+
+
+@linux_only
+@pytest.mark.parametrize("named", [False, True])
+@on_each_loop
+async def test_an_approval_of_a_call_that_has_ended_runs_nothing(named, shop):
+    run = PydanticAi(Call("c1", "execute", {"code": "await tools.notify()\nawait tools.refund(1)"}))
+    async with shop.open(CodeMode()) as session:
+        [question] = await run.start(session)
+        paused = run.history, run.requests
+        metadata = {"c1": {"answers": {question["id"]: True}}} if named else None
+        assert "refunded 1" in await run.decide(session, approve_all=True, metadata=metadata)
+        run.history, run.requests = paused
+        assert "not run again" in await run.decide(session, approve_all=True, metadata=metadata)
+    assert shop.effects == ["notified", 1]
+
+
+@linux_only
+@pytest.mark.parametrize("sibling_pauses_again", [False, True])
+@on_each_loop
+async def test_after_a_denial_the_model_hears_what_the_program_had_done(sibling_pauses_again, shop):
+    sibling = Call("c2", "execute", {"code": "await tools.refund(7)"})
+    run = PydanticAi(Call("c1", "execute", {"code": TWO_REFUNDS}), sibling)
+    async with shop.open(CodeMode()) as session:
+        await run.start(session)
+    async with shop.open(CodeMode()) as session:
+        metadata = {"c2": {"answers": {}}} if sibling_pauses_again else None
+        told = await run.decide(session, approvals={"c1": False, "c2": True}, metadata=metadata)
+        if sibling_pauses_again:
+            told = await run.decide(session, approve_all=True)
+        assert await shop.runtime.questions() == []
+    assert "denied" in told and "notify" in told
+    assert shop.effects == ["notified", 7]
 
 
 @linux_only
@@ -246,6 +299,7 @@ async def test_pydantic_ais_own_approval_of_a_program_approves_none_of_its_calls
         assert (await run.start(session), shop.effects) == ([], [])
         [question] = await run.decide(session, approve_all=True)
         assert (question["content"], shop.effects) == ({"refund": 1}, ["notified"])
+        assert await run.decide(session, approve_all=True) == [question]
 
 
 @on_each_loop
@@ -269,7 +323,8 @@ async def test_arguments_that_pydantic_ais_approval_changes_are_asked_about_agai
         approvals = {"c1": ToolApproved(override_args={"amount": 35})}
         [question] = await run.decide(session, approvals=approvals)
         assert [each.id for each in await shop.runtime.questions()] == [question["id"]]
-        assert await run.decide(session, approvals=approvals) == "refunded 35"
+        metadata = {"c1": {"answers": {question["id"]: True}}}
+        assert await run.decide(session, approvals=approvals, metadata=metadata) == "refunded 35"
     assert shop.effects == [35]
 
 
@@ -305,6 +360,20 @@ def pauses_pydantic_ai() -> str:
     if not run_context.get().tool_call_approved:
         raise ApprovalRequired({"questions": ["Sure?"]})
     return "went on"
+
+
+@on_each_loop
+async def test_the_answer_to_a_hook_is_not_the_approval_that_the_tool_asks_for(shop):
+    async def ask(call, ctx):
+        await ctx.ask("May it?")
+
+    shop.approve = ask
+    run = PydanticAi(Call("c1", "pauses_pydantic_ai", {}))
+    async with shop.open(pauses_pydantic_ai) as session:
+        await run.start(session)
+        assert await run.decide(session, approve_all=True) == ["Sure?"]
+        [question] = await run.decide(session, approve_all=True)
+        assert await run.answer(session, {question["id"]: True}) == "went on"
 
 
 async def pauses_langgraph() -> str:

@@ -6,27 +6,30 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from ..results import AnswerError, Result
+from ..results import AnswerError, ErrorInfo, Result, Status
 from ..runtime import Runtime
 from ..tools import Call
 from .sessions import Session
 
 
-async def call_or_resume(session: Session, call: Call) -> Result:
-    """Go on with `call` if it is parked, and else make it."""
+async def call_or_resume(session: Session, call: Call, *, was_parked: bool = False) -> Result:
+    """Go on with `call` if it is parked, and else make it, unless it is known to have been parked."""
     for parked in session.parked:
         if parked.id == call.id and (parked.name, parked.arguments) != (call.name, call.arguments):
             await discard(session, call.id)
+            was_parked = False
     resumed = await session.resume(call.id)
     if resumed:
         return resumed[0]
+    if was_parked:
+        return _no_longer_parked(call.id, call.name)
     return await session.call(call.name, call.arguments, id=call.id)
 
 
-async def discard(session: Session, id: str) -> None:
+async def discard(session: Session, id: str) -> list[Result]:
     """End a parked call that the framework will not make again."""
     session.withdraw(id)
-    await session.resume(id)
+    return await session.resume(id)
 
 
 def describe_questions(waiting: Result) -> dict[str, Any]:
@@ -36,12 +39,6 @@ def describe_questions(waiting: Result) -> dict[str, Any]:
         if question["expires"] == math.inf:
             question["expires"] = None
     return {"questions": questions}
-
-
-async def open_questions(session: Session) -> list[str]:
-    """The ids of the session's questions that have no answer yet."""
-    questions = await session._bridge.to_trio(_runtime_of(session).questions)
-    return [question.id for question in questions if question.session_id == session.id]
 
 
 async def answer_and_resume(session: Session, waiting: Result, answers: Mapping[str, Any]) -> Result:
@@ -56,8 +53,16 @@ async def answer_and_resume(session: Session, waiting: Result, answers: Mapping[
                 await _runtime_of(session).answer(id, answers[id])
 
     await session._bridge.to_trio(answer)
-    [result] = await session.resume(waiting.id)
-    return result
+    resumed = await session.resume(waiting.id)
+    return resumed[0] if resumed else _no_longer_parked(waiting.id, waiting.name)
+
+
+def _no_longer_parked(id: str, name: str) -> Result:
+    message = (
+        f"This call to {name} no longer waits, so it was not run again. Another run may have gone on with "
+        "it. Its outcome is unknown: check before you repeat it."
+    )
+    return Result(id, name, Status.FAILED, error=ErrorInfo("not_parked", message))
 
 
 def _runtime_of(session: Session) -> Runtime:
