@@ -328,6 +328,19 @@ async def test_arguments_that_pydantic_ais_approval_changes_are_asked_about_agai
     assert shop.effects == [35]
 
 
+@linux_only
+@each_framework
+@on_each_loop
+async def test_a_call_that_reuses_the_id_of_an_abandoned_one_runs_once(framework, shop):
+    run = framework(Call("c1", "execute", {"code": "await tools.notify()\nawait tools.refund(1)"}))
+    async with shop.open(CodeMode()) as session:
+        await framework(Call("c1", "execute", {"code": "await tools.refund(9)"})).start(session)
+        [question] = await run.start(session)
+        told = await run.answer(session, {question["id"]: True})
+    assert shop.effects == ["notified", 1]
+    assert "refunded 1" in told
+
+
 @on_each_loop
 async def test_langgraph_refuses_an_answer_that_names_no_question(shop):
     run = LangChain(Call("c1", "refund", {"amount": 1}))

@@ -79,10 +79,12 @@ class _SessionToolset(AbstractToolset[Any]):
     ) -> Any:
         assert isinstance(tool, _SessionTool)
         run_context.set(ctx)
-        if ctx.tool_call_approved and ctx.tool_call_id is not None:
+        if ctx.tool_call_id is None:
+            result = await self.session.call(tool.real_name, tool_args)
+        elif ctx.tool_call_approved:
             result = await self._approved(Call(ctx.tool_call_id, tool.real_name, tool_args), ctx)
         else:
-            result = await self.session.call(tool.real_name, tool_args, id=ctx.tool_call_id)
+            result = await call_or_resume(self.session, Call(ctx.tool_call_id, tool.real_name, tool_args))
         if result.status is Status.WAITING:
             raise _pause(result, ctx)
         if isinstance(result.exception, ApprovalRequired | CallDeferred):
