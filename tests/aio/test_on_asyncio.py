@@ -206,22 +206,22 @@ async def test_a_blocked_loop_delays_no_result(mock_clock):
     assert [(each.status, each.value) for each in late] == [("ok", "written")]
 
 
-async def test_a_call_that_never_reached_the_loop_has_not_started():
+async def test_a_call_that_never_reached_the_loop_has_not_started(mock_clock):
     ran = []
 
     async def write() -> None:
         ran.append(1)
 
-    def interrupt_soon(event):
+    def use_up_the_time(event):
         if event.kind == "started":
-            trio.lowlevel.current_trio_token().run_sync_soon(session.interrupt)
+            mock_clock.jump(1)  # the deadline fires while the loop is being opened
 
     async with (
-        open_runtime([on_asyncio(write)], on_event=interrupt_soon) as runtime,
+        open_runtime([on_asyncio(write)], on_event=use_up_the_time) as runtime,
         runtime.open_session() as session,
     ):
-        result = await session.call("write")
-    assert (result.status, result.started, ran) == ("interrupted", False, [])
+        result = await session.call("write", timeout=1)
+    assert (result.status, result.started, ran) == ("timeout", False, [])
 
 
 async def test_statistics_name_the_users_line():
