@@ -154,7 +154,11 @@ async def test_hung_threads_use_up_nothing():
     def quick():
         return "quick"
 
-    async with assert_no_leaks(), open_runtime([stuck, quick]) as runtime, runtime.open_session() as session:
+    async with (
+        assert_no_leaks(),
+        open_runtime([stuck, quick], timeouts=Timeouts(grace=0.1)) as runtime,
+        runtime.open_session() as session,
+    ):
         first = await session.call("stuck", timeout=1)
         assert (first.status, first.still_running) == ("timeout", True)
         assert 1 <= first.elapsed < 30

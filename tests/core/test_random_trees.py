@@ -237,6 +237,7 @@ class StallingJournal(nullcontext):
         await trio.sleep_until(self.end if self.start <= trio.current_time() else 0)
 
 
+@pytest.mark.slow
 def test_a_stalled_journal_delays_a_result_by_one_commit_at_most():
     warned = set()
     for seed in range(150):

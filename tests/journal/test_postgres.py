@@ -156,6 +156,7 @@ def impatient_url(postgres_url, monkeypatch):
     return f"{postgres_url}&connect_timeout=2"
 
 
+@pytest.mark.slow
 async def test_a_server_that_hangs_does_not_keep_the_runtime_from_closing(postgres, impatient_url):
     with ExitStack() as stack, pytest.raises(JournalError, match=r"did not answer|timeout expired"):
         async with journalled(impatient_url) as session:

@@ -18,6 +18,7 @@ EXAMPLES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "output"), EXAMPLES)
 def test_an_example_runs(code, output, tmp_path):
     if "pydantic_ai" in code:
