@@ -120,7 +120,7 @@ async def test_a_host_that_asks_in_a_hook_is_not_asked_twice(ruled):
     ):
         for name in ("u.pid", "u.echo", "u.guarded"):
             assert (await session.call(name)).ok
-        assert (await session.call("u.echo", {"price": Decimal("9.5")})).value == '{"price": 9.5}'
+        assert (await session.call("u.echo", {"price": Decimal("9.5")})).value == '{"price": "9.5"}'
     assert asked[:2] == ["u.echo", "u.guarded"]
 
 
@@ -218,3 +218,38 @@ async def test_a_cancelled_call_withdraws_its_question_from_the_client(ruled, un
             nursery.start_soon(client.call_tool, "u_echo")
         await until(withdrawn.is_set)
     assert unruly.calls() == []
+
+
+@either_style
+async def test_a_hooks_question_is_a_yes_or_no_whatever_it_looks_like(unruly, mode):
+    async def approve(call, ctx):
+        if not await ctx.ask(call.arguments):
+            raise Denied("No.")
+
+    options = {"serving": {"before": approve}, "elicitation_callback": Person({"action": "decline"})}
+    async with open_gateway([unruly.server()], mode=mode, **options) as client:
+        assert (await client.call_tool("u_echo", FORM)).is_error
+    assert unruly.calls() == []
+
+
+@either_style
+async def test_a_question_reaches_the_client_while_it_reads_a_resource(unruly, mode):
+    async with (
+        open_gateway([unruly.server("library A")], mode=mode, elicitation_callback=Person(ACCEPT)) as client,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(client.read_resource, "book://A/hang")
+        await until(lambda: unruly.received("resources/read"))
+        answer = json.loads(text_of(await client.call_tool("u_ask", ASK)))
+        nursery.cancel_scope.cancel()
+    assert answer == ACCEPT
+
+
+async def test_a_question_outside_any_call_has_a_deadline(unruly, mock_clock):
+    mock_clock.rate = 1
+    person = Person(delay=10_000)
+    async with open_gateway([unruly.server("curious")], mode="legacy", elicitation_callback=person):
+        await until(lambda: len(person) == 1)
+        mock_clock.jump(3600)
+        await until(lambda: unruly.received(None)[-1:])
+    assert unruly.received(None)[0]["result"] == {"action": "cancel"}

@@ -264,7 +264,10 @@ async def test_progress_for_ever_times_out(unruly):
 
 async def test_no_progress_is_a_stall(unruly):
     async with open_checked_session(unruly.server(stall_after=0.2)) as session:
-        assert (await session.call("u.park")).status == "stalled"
+        result = await session.call("u.park")
+        assert result.status == "stalled"
+        assert "MCP server 'u' was silent for 0.2 s." in result.text
+        assert ".py" not in result.text
 
 
 async def test_the_server_hears_of_a_cancelled_call_and_its_late_reply_is_ignored(unruly):

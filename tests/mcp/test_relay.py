@@ -18,6 +18,7 @@ from tests.mcp.servers import (
     text_of,
 )
 from tests.support.waiting import read_until, until
+from trio_tools import Context
 from trio_tools.mcp import load_servers
 
 pytestmark = [
@@ -298,3 +299,41 @@ async def test_a_client_that_stops_reading_holds_back_its_own_calls(unruly):
         while answered < total:
             answered += (await replies.receive_some()).count(b"\n")
     assert len(unruly.calls()) == total
+
+
+async def test_one_servers_malformed_list_does_not_hide_the_others(unruly):
+    servers = [unruly.server("library bare"), unruly.server("library A", name="a")]
+    async with open_gateway(servers, mode="legacy") as client:
+        assert [each.name for each in (await client.list_resources()).resources] == ["1", "2"]
+        assert [each.name for each in (await client.list_prompts()).prompts] == ["a_review"]
+
+
+async def test_a_null_meta_is_none_and_a_call_without_an_id_is_not_relayed(unruly):
+    async with open_pipes_to_gateway([unruly.server()]) as (requests, replies):
+        await shake_hands(requests, replies)
+        call = {"jsonrpc": "2.0", "method": "tools/call", "params": {"name": "park", "arguments": {}}}
+        await requests.send_all(json.dumps(call).encode() + b"\n")
+        await send(requests, 1, "tools/call", name="u_report", arguments={"steps": [1]}, _meta=None)
+        assert json.loads(await read_until(replies, b"\n"))["result"]["content"][0]["text"] == "done"
+    assert unruly.calls() == ["report"]
+
+
+@pytest.mark.parametrize("repeats_itself", [False, True])
+async def test_only_an_answer_to_this_question_approves_it(repeats_itself):
+    async def confirm(ctx: Context):
+        return [await ctx.ask("Look?"), await ctx.ask("Delete?")]
+
+    async def call(id, **params):
+        meta = {
+            types.PROTOCOL_VERSION_META_KEY: "2026-07-28",
+            types.CLIENT_CAPABILITIES_META_KEY: {"elicitation": {}},
+        }
+        await send(requests, id, "tools/call", name="confirm", _meta=meta, **params)
+        return json.loads(await read_until(replies, b"\n"))["result"]
+
+    async with open_pipes_to_gateway([confirm]) as (requests, replies):
+        first = await call(1)
+        yes = {key: {"action": "accept"} for key in first["inputRequests"]}
+        state = (await call(2, requestState=first["requestState"], inputResponses=yes))["requestState"]
+        last = await call(3, requestState=state, inputResponses=yes if repeats_itself else None)
+    assert json.loads(last["content"][0]["text"]) == [True, False]

@@ -276,7 +276,9 @@ def handle_library(request, method, params):
     """In the modes "library A" and "library B" it has resources and prompts, a page for each."""
     shelf = MODE.split()[1]
     uri = params.get("uri", "")
-    if method == "resources/list":
+    if shelf == "bare" and method.endswith("/list"):
+        result = {"resources": None} if method == "resources/list" else {"prompts": [{}]}
+    elif method == "resources/list":
         page = params.get("cursor", "1")
         result = {"resources": [{"name": page, "uri": f"book://{shelf}/{page}"}]}
         result |= {"nextCursor": "2"} if page == "1" else {}
@@ -306,6 +308,11 @@ def handle(request):
     method = request.get("method")
     if method is None and request["id"] == "roots":
         roots[:] = request.get("result", {}).get("roots", [])
+    elif MODE == "curious" and method == "notifications/initialized":
+        form = {"message": "Ready?", "requestedSchema": {"type": "object", "properties": {}}}
+        send(id="idle", method="elicitation/create", params=form)
+    elif method is None and request["id"] == "idle":
+        pass
     elif method is None:
         say(asked.pop(request["id"]), json.dumps(request.get("result") or request["error"]))
     elif MODE.endswith("rooted") and method in (

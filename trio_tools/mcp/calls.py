@@ -11,7 +11,7 @@ import trio
 from mcp import Client, MCPError, types
 
 from ..runtime import Context, Session
-from .downstream import Downstream
+from .downstream import LONGEST_WAIT, Downstream
 from .transport import Json
 
 _ROOTS_TIMEOUT = 30.0
@@ -73,7 +73,12 @@ class Calls:
     async def answer(self, method: str, params: Json, ctx: Context[Any]) -> Json:
         """The input that a server needs for this call."""
         if method == "elicitation/create":
-            answer = await ctx.ask(params)
+            elicitations = self._downstream.elicitations if self._downstream else []
+            elicitations.append((ctx.call_id, params))
+            try:
+                answer = await ctx.ask(params)
+            finally:
+                elicitations.remove((ctx.call_id, params))
             if isinstance(answer, bool):
                 return {"action": "accept" if answer else "decline"}
             try:
@@ -89,11 +94,13 @@ class Calls:
         """An older server does not say which call a question is for, so all of them wait."""
         question = params.model_dump(by_alias=True, exclude_unset=True)
         if not self._in_flight and self._downstream is not None:
-            return types.ElicitResult.model_validate(
-                await self._downstream.ask("elicitation/create", question)
-            )
+            answer = {"action": "cancel"}
+            with trio.move_on_after(LONGEST_WAIT):
+                answer = await self._downstream.ask("elicitation/create", question)
+            return types.ElicitResult.model_validate(answer)
         candidates = list(self._in_flight.values())
-        if len({_topmost(ctx.session) for ctx, _ in candidates}) > 1:
+        sessions = {_topmost(ctx.session) for ctx, _ in candidates}
+        if len(sessions) > 1 and self._downstream is None:  # the gateway's sessions all have one client
             raise MCPError(types.INVALID_REQUEST, "Several sessions have calls in flight, so none was asked.")
         with ExitStack() as pauses:
             for ctx, _ in candidates:

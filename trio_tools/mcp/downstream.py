@@ -27,7 +27,7 @@ from ..runtime import Context, Session
 from .transport import Json, Outbox
 
 _MAX_CALLS = 100  # each may leave a reply for a client that has stopped reading
-_LONGEST_WAIT = 3600.0  # seconds for a client to come back for the next round
+LONGEST_WAIT = 3600.0  # seconds for a client to come back, where no call has a deadline running
 _ids = count(1)
 _MAY_NEED_INPUT = ("tools/call", "prompts/get", "resources/read")
 _OF_ONE_HOP = (
@@ -43,9 +43,9 @@ _OF_ONE_HOP = (
 def _for_the_next_hop(fields: Json) -> Json:
     """Parameters or a result, without what describes the connection that they came over."""
     meta = fields.get("_meta")
-    if not isinstance(meta, dict):
-        return fields
     others = {key: value for key, value in fields.items() if key != "_meta"}
+    if not isinstance(meta, dict):
+        return others
     kept = {key: value for key, value in meta.items() if key not in _OF_ONE_HOP}
     return {**others, "_meta": kept} if kept else others
 
@@ -100,6 +100,8 @@ class Downstream:
         self.outbox = outbox
         self.subscriptions = InMemorySubscriptionBus()
         self.exchanges: dict[str, Exchange] = {}
+        self.elicitations: list[tuple[str, Json]] = []
+        """Servers' open questions, each with its call's id. Only these take more than a yes or no."""
         self.gets_originals = True
         """Whether what servers send may reach it as it is."""
         self._nursery = nursery
@@ -159,7 +161,7 @@ class Downstream:
                 outcome = await work(rounds.request)
             except Exception as error:  # the round raises it
                 outcome = error
-            with trio.move_on_after(_LONGEST_WAIT):
+            with trio.move_on_after(LONGEST_WAIT):
                 await rounds.send.send(outcome)
         del self._rounds[rounds.request.id]
 
@@ -189,13 +191,14 @@ class Downstream:
             raise MCPError(types.INVALID_REQUEST, "The client can be asked only during one of its requests.")
         rounds = usable[-1]
         async with rounds.asking:
-            inputs = {"input": {"method": method, "params": params}}
+            key = f"input_{next(_ids)}"  # so that an answer sent twice cannot answer the next question
+            inputs = {key: {"method": method, "params": params}}
             await rounds.send.send(
                 {"resultType": "input_required", "inputRequests": inputs, "requestState": rounds.request.id}
             )
             rounds.repeated = trio.Event()
             await rounds.repeated.wait()
-            answer: Json | None = rounds.request.params.get("inputResponses", {}).get("input")
+            answer: Json | None = (rounds.request.params.get("inputResponses") or {}).get(key)
         if answer is None:
             raise MCPError(types.INVALID_REQUEST, "The client gave no answer.")
         return answer

@@ -134,7 +134,8 @@ class _Gateway:
             self._downstream.greet(ctx.session)
             return await call_next(ctx)
         if ctx.request_id is None:
-            await self._relay.notify(ctx.method, dict(ctx.params or {}))
+            if ctx.method not in SPEC_CLIENT_METHODS:  # a lax server would run it, past all rules and hooks
+                await self._relay.notify(ctx.method, dict(ctx.params or {}))
             return None
         if ctx.method in SPEC_CLIENT_METHODS:
             try:
@@ -212,17 +213,17 @@ class _Gateway:
                 scope.cancel()
 
     async def _put_to_client(self, question: Question, scope: trio.CancelScope) -> None:
-        """An elicitation passes as it is. Any other question is put as a yes or no."""
-        is_elicitation = True
-        match question.content:
-            case {"message": str(), "requestedSchema": dict()} as params:
-                pass
-            case {"message": str(), "mode": "url"} as params:
-                params = {"elicitationId": question.id, **params}  # older clients need one
-            case content:
-                is_elicitation = False
-                message = content if isinstance(content, str) else f"{question.name}: {render_value(content)}"
-                params = {"message": message, "requestedSchema": listing.NO_FIELDS}
+        """A server's elicitation passes as it is. Any other question is put as a yes or no."""
+        content = question.content
+        # Not by its shape: a hook may ask about a model's arguments, and would take any dict for a yes.
+        is_elicitation = (question.call_id, content) in self._downstream.elicitations
+        if not is_elicitation:
+            message = content if isinstance(content, str) else f"{question.name}: {render_value(content)}"
+            params = {"message": message, "requestedSchema": listing.NO_FIELDS}
+        elif content.get("mode") == "url":
+            params = {"elicitationId": question.id, **content}  # older clients need one
+        else:
+            params = content
         reply = {"action": "cancel"}
         with scope, suppress(AnswerError):
             if self._downstream.capabilities.elicitation:

@@ -8,7 +8,6 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
 import mcp
@@ -265,6 +264,7 @@ class Supervisor:
             )
         if method == "tools/call":
             self._last_called = connection
+        ctx.relies_on(f"MCP server {self._settings.name!r}")
         try:
             with ctx.real_time():
                 result = await connection.request(method, params, ctx)
@@ -321,14 +321,8 @@ def _mask(text: str, secrets: Iterable[str]) -> str:
 
 def _as_json(params: Json) -> Json:
     """Fail this call now, rather than the connection that all calls share."""
-
-    def as_number(value: object) -> float:
-        if not isinstance(value, Decimal):
-            raise TypeError(f"JSON has no {type(value).__name__}")
-        return int(value) if value.as_tuple().exponent == 0 else float(value)
-
     try:
-        text = json.dumps(params, ensure_ascii=False, allow_nan=False, default=as_number)
+        text = json.dumps(params, ensure_ascii=False, allow_nan=False)
         return dict(json.loads(text.encode()))
     except (TypeError, ValueError) as error:
         raise ToolError(f"The arguments cannot be sent as JSON: {error}", kind="invalid_input") from error

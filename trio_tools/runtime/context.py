@@ -320,6 +320,10 @@ class Context(Injected, Generic[Deps]):
         """For code that runs outside Trio: if the call lingers, `where()` names the line that it is at."""
         self._stage.locate = where
 
+    def relies_on(self, who: str) -> None:
+        """For work that is done elsewhere: a stall says that `who` was silent, and names no lines of code."""
+        self._stage.worker = who
+
     # Clocks
 
     def paused(self) -> AbstractContextManager[None]:

@@ -40,6 +40,8 @@ class Stage:
 
     # What its code has told the runtime, through a `Context`.
     locate: Callable[[], str] | None = None
+    worker: str | None = None
+    """Who does the work, if a stall is that one's silence."""
     waiting_for: str | None = None
     failed_wait: BaseException | None = None
     """What last left a `waiting_for` block."""
@@ -180,7 +182,10 @@ class Stage:
     def track_stalls(self, window: float, outside: trio.Nursery) -> None:
         def on_stall(tracker: StallScope) -> None:
             self.check_deadline()
-            self.cancel(stalled(tracker.diagnostic))
+            if self.worker is None:
+                self.cancel(stalled(tracker.diagnostic))
+            else:
+                self.cancel(stalled(f"{self.worker} was silent for {window:g} s."))
 
         self._tracker = StallScope(self.nursery, window)
         self._tracker.track(outside, on_stall)
