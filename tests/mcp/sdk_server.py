@@ -122,7 +122,11 @@ def serve_http(listener):
     async def app(scope, receive, send):
         headers = dict(scope.get("headers", ()))
         path = scope.get("path", "/mcp")
-        if scope["type"] == "http" and headers.get(b"authorization") != b"Bearer sesame":
+        if os.path.exists(headers.get(b"x-forgets-at", b"")):  # noqa: ASYNC240
+            await Response(status_code=404)(scope, receive, send)
+        elif b"x-forgets-at" in headers:  # it needs no token, and forgets its sessions once that file exists
+            await sse(scope, receive, send)
+        elif scope["type"] == "http" and headers.get(b"authorization") != b"Bearer sesame":
             await Response(status_code=401)(scope, receive, send)
         elif headers.get(b"mcp-session-id") == b"forgotten-by-express":
             await Response("Bad Request: No valid session ID provided", 400)(scope, receive, send)

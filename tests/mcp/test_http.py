@@ -180,6 +180,18 @@ async def test_a_refused_message_does_not_hang_a_call_over_sse(site):
         assert (await session.call("sse.origin")).ok
 
 
+async def test_a_lost_sse_session_is_not_blamed_on_a_login(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    entry = {"url": f"{site.url}/sse", "headers": {"X-Forgets-At": str(tmp_path / "now")}}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"s": entry}}))
+    async with open_checked_session(*load_servers(tmp_path / "mcp.json")) as session:
+        (tmp_path / "now").touch()
+        text = (await session.call("s.origin", timeout=60)).text
+        assert ("404 Not Found" in text, "Authorization" in text) == (True, False), text
+        (tmp_path / "now").unlink()
+        assert (await session.call("s.origin")).ok
+
+
 async def test_a_url_that_speaks_only_sse_and_one_that_speaks_nothing(site):
     old, absent = (McpServer.http(name, f"{site.url}/{name}", headers=HEADERS) for name in ("sse", "absent"))
     async with open_checked_session(old, absent) as session:

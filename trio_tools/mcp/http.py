@@ -77,6 +77,8 @@ class _Client(httpx2.AsyncClient):
             self.advice = ""
         except httpx2.RequestError:
             raise
+        except MCPError as error:  # how the SDK's own `auth` reports a 404 for a lost session
+            response = _error_response(404, request, error.code, error.message)
         except Exception as error:
             if isinstance(self.auth, Login):
                 self.advice = self.auth.advise(error)
