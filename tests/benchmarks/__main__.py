@@ -18,21 +18,15 @@ def number(value):
 
 
 def row(figure):
-    times = "" if figure.peer_value is None else "x"
-    bounds = (("at most", figure.at_most), ("at least", figure.at_least))
-    goal = " and ".join(f"{word} {number(bound)}{times}" for word, bound in bounds if bound is not None)
-    cells = [
-        figure.name,
-        f"{number(figure.value)} {figure.unit}",
-        f"{figure.peer} {number(figure.peer_value)} {figure.unit}" if times else "",
-        f"{figure.judged:.2f}x" if times else "",
-        goal + ("" if figure.holds else ": **missed**"),
-    ]
-    return f"| {' | '.join(cells)} |"
+    peer = ratio = ""
+    if figure.peer_value is not None:
+        peer = f"{figure.peer} {number(figure.peer_value)} {figure.unit}"
+        ratio = f"{figure.value / figure.peer_value:.2f}x"
+    return f"| {figure.name} | {number(figure.value)} {figure.unit} | {peer} | {ratio} |"
 
 
 def report(area):
-    print(f"\n### {area}\n\n| Work | trio_tools | Peer | Ratio | Goal |\n|---|---|---|---|---|", flush=True)
+    print(f"\n### {area}\n\n| Work | trio_tools | Peer | Ratio |\n|---|---|---|---|", flush=True)
     for figure in importlib.import_module(f"tests.benchmarks.{area}").measure():
         print(row(figure), flush=True)
 

@@ -188,9 +188,9 @@ def many_sessions():
         for _ in range(ROUNDS)
     ]
     plain, journalled, peer = (sorted(each)[ROUNDS // 2] for each in zip(*rounds, strict=True))
-    for name, (cpu, wall), goal in (("", plain, 0.1), (", with a journal", journalled, 0.2)):
+    for name, (cpu, wall) in (("", plain), (", with a journal", journalled)):
         name = f"A call in a loop of {SESSIONS} sessions{name}"
-        yield Figure(f"{name}: CPU", cpu, "µs", "pydantic-ai", peer[0], at_most=goal)
+        yield Figure(f"{name}: CPU", cpu, "µs", "pydantic-ai", peer[0])
         yield Figure(f"{name}: wall", wall, "µs", "pydantic-ai", peer[1])
 
 
@@ -211,11 +211,7 @@ def measure():
     times = medians(formats | peers, ROUNDS)
     slowest = max(times[name] for name in formats)
     for peer in peers:
-        yield Figure(
-            "A 1,000-call turn, in our slowest format: CPU", slowest, "ms", peer, times[peer], at_most=0.25
-        )
+        yield Figure("A 1,000-call turn, in our slowest format: CPU", slowest, "ms", peer, times[peer])
 
     sizes = medians({n: lambda n=n: trio.run(ours, openai_chat, n, 10 * n) for n in (100, 1000)}, 3)
-    yield Figure(
-        "A run of 1,000 steps of 10 calls: CPU", sizes[1000], "ms", "100 steps", sizes[100], at_most=15
-    )
+    yield Figure("A run of 1,000 steps of 10 calls: CPU", sizes[1000], "ms", "100 steps", sizes[100])

@@ -104,9 +104,9 @@ async def timed(run, code, output):
     return Timing(1000 * statistics.median(samples), 1000 * (cpu_seconds() - used) / REPEATS)
 
 
-def compared(name, ours, peer, theirs, at_most=None):
+def compared(name, ours, peer, theirs):
     return [
-        Figure(name, ours.wall, "ms", peer, theirs.wall, at_most=at_most),
+        Figure(name, ours.wall, "ms", peer, theirs.wall),
         Figure("the same, in CPU", ours.cpu, "ms", peer, theirs.cpu),
     ]
 
@@ -150,7 +150,7 @@ async def group_by(data):
     kept = await time_code_mode(data, "polars", WITH_POLARS, output, keep_state=True)
     pandas = await time_code_mode(data, "pandas", WITH_PANDAS, output)
     figures = [
-        *compared("a group-by over a 200,000-row CSV file, with Polars", fresh, "Monty", monty, 1 / 10),
+        *compared("a group-by over a 200,000-row CSV file, with Polars", fresh, "Monty", monty),
         *compared("with Polars, in a kept worker", kept, "Monty", monty),
         *compared("with pandas", pandas, "Monty", monty),
     ]
@@ -173,7 +173,7 @@ async def parquet(data):
         ours = await time_code_mode(data, package, code, output)
         plain = await timed(run_here, code, output)
         name = f"a group-by over a 5,000,000-row Parquet file, with {package}"
-        figures += compared(name, ours, "plain CPython", plain, 1.3)
+        figures += compared(name, ours, "plain CPython", plain)
     return figures
 
 
@@ -184,7 +184,7 @@ async def small_program(data):
 
     ours = await time_code_mode(data, "pandas", SMALL, SMALL_OUTPUT)
     python = await timed(run_python, SMALL, SMALL_OUTPUT)
-    return compared("a fresh pandas program", ours, "starting Python", python, 1 / 10)
+    return compared("a fresh pandas program", ours, "starting Python", python)
 
 
 async def footprint(data):

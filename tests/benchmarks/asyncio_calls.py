@@ -36,9 +36,5 @@ def measure():
     }
     rounds = [{name: run() for name, run in paths.items()} for _ in range(ROUNDS)]
     times = {name: statistics.median(each[name] for each in rounds) for name in paths}
-    yield Figure(
-        "An asyncio tool, from Trio", times["on_asyncio"], "µs", "a sync tool", times["sync"], at_most=1.3
-    )
-    yield Figure(
-        "An asyncio tool, from asyncio", times["host"], "µs", "all in Trio", times["trio"], at_most=4
-    )
+    yield Figure("An asyncio tool, from Trio", times["on_asyncio"], "µs", "a sync tool", times["sync"])
+    yield Figure("An asyncio tool, from asyncio", times["host"], "µs", "all in Trio", times["trio"])

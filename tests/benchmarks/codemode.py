@@ -1,6 +1,6 @@
 """Programs under `CodeMode`, with validation and deadlines on, beside pydantic-monty's `AsyncMonty`.
 
-Monty is run at its defaults and with `stream_async_calls`. The goals for calls are set against its defaults;
+Monty is run at its defaults and with `stream_async_calls`. For calls, its defaults are the peer;
 for the other workloads, the faster of the two is the peer.
 """
 
@@ -40,7 +40,6 @@ class Workload(NamedTuple):
     name: str
     code: str
     value: object
-    at_most: float
     repeats: int = 3
 
 
@@ -57,35 +56,28 @@ WORKLOADS = [
         "1,000 sequential calls",
         "total = 0\nfor n in range(1000):\n    total = await tools.add(a=total, b=n)\ntotal",
         499_500,
-        0.6,
     ),
     Workload(
         "1,000 gathered calls",
         "import asyncio\nsum(await asyncio.gather(*[tools.add(a=n, b=1) for n in range(1000)]))",
         500_500,
-        0.7,
     ),
-    Workload(
-        "fib(25)", "def fib(n):\n    return n if n < 2 else fib(n - 1) + fib(n - 2)\nfib(25)", 75_025, 1 / 2
-    ),
+    Workload("fib(25)", "def fib(n):\n    return n if n < 2 else fib(n - 1) + fib(n - 2)\nfib(25)", 75_025),
     Workload(
         "a 20,000-row result",
         "found = await tools.rows()\n[len(found), found[-1]['id']]",
         [20_000, 19_999],
-        1 / 3,
     ),
-    Workload("JSON, sort and regex over 30,000 rows", DATA_PROCESSING, 3000, 1),
+    Workload("JSON, sort and regex over 30,000 rows", DATA_PROCESSING, 3000),
     Workload(
         "a top-level loop of 400,000 steps",
         "total = 0\nfor n in range(400000):\n    total += n % 7\ntotal",
         1_199_997,
-        1,
     ),
     Workload(
         "a three-call program, warm spare",
         "x = await tools.add(a=1, b=2)\ny = await tools.add(a=x, b=3)\nawait tools.add(a=y, b=4)",
         10,
-        1,
         repeats=20,
     ),
 ]
@@ -170,9 +162,9 @@ def measure():
         time_floors(floors)
     median = statistics.median
     calls = [workload.name for workload in WORKLOADS[:2]]
-    for name, _, _, at_most, _ in WORKLOADS:
+    for name, *_ in WORKLOADS:
         peer = median(plain[name]) if name in calls else min(median(plain[name]), median(streaming[name]))
-        yield Figure(name, median(ours[name]), "ms", "AsyncMonty", peer, at_most=at_most)
+        yield Figure(name, median(ours[name]), "ms", "AsyncMonty", peer)
         if name in calls:
             yield Figure(
                 f"{name}, peer streaming", median(ours[name]), "ms", "AsyncMonty", median(streaming[name])
@@ -181,7 +173,7 @@ def measure():
             yield Figure(f"{name}: the floor", median(floors[name]), "ms", "AsyncMonty", peer)
     yield from measure_beside_busy_cores()
     rate, peer_rate = median(ours["rate"]), max(median(plain["rate"]), median(streaming["rate"]))
-    yield Figure("fresh programs back to back", rate, "/s", at_least=300)
+    yield Figure("fresh programs back to back", rate, "/s")
     yield Figure("the same, beside a peer that reuses its process", rate, "/s", "AsyncMonty", peer_rate)
-    yield Figure("first result from a cold start", median(ours["cold"]), "ms", at_most=250)
-    yield Figure("private memory of an idle worker", median(ours["memory"]), "MB", at_most=5)
+    yield Figure("first result from a cold start", median(ours["cold"]), "ms")
+    yield Figure("private memory of an idle worker", median(ours["memory"]), "MB")

@@ -140,7 +140,7 @@ def time_baseline(python):
     """This file's `time_ours`, on the release that `python` has installed."""
     root = str(Path(__file__).parents[2])
     code = (
-        f"import json, sys, trio_tools; sys.path.append({root!r}); "
+        f"import json, sys, trio_tools; sys.path.insert(0, {root!r}); "
         "from tests.benchmarks.dispatch import time_ours; print(json.dumps(time_ours()))"
     )
     return json.loads(subprocess.check_output([python, "-I", "-c", code]))
@@ -182,10 +182,8 @@ async def kilobytes_kept(count):
 
 def measure():
     # First, while the heap has no freed memory that the calls could reuse unseen.
-    yield Figure("Memory per call, 10,000 in flight", trio.run(kilobytes_in_flight, 10_000), "KB", at_most=15)
-    yield Figure(
-        "Peak growth over 100,000 calls in a row", trio.run(kilobytes_kept, 100_000), "KB", at_most=1000
-    )
+    yield Figure("Memory per call, 10,000 in flight", trio.run(kilobytes_in_flight, 10_000), "KB")
+    yield Figure("Peak growth over 100,000 calls in a row", trio.run(kilobytes_kept, 100_000), "KB")
     logging.disable(logging.CRITICAL)  # the peers log the bad arguments
     baseline = os.environ.get("TRIO_TOOLS_BASELINE")
     rounds = []

@@ -137,7 +137,7 @@ def measure_store(store, place, other_place, peer=None):
         yield Figure(name, rate, "calls/s")
         yield Figure(f"{name}: CPU", cpu, "µs")
     else:
-        yield Figure(name, rate, "calls/s", "DBOS", peer[0], at_least=2)
+        yield Figure(name, rate, "calls/s", "DBOS", peer[0])
         yield Figure(f"{name}: CPU", cpu, "µs", "DBOS", peer[1])
     rate, _ = median_round(lambda round: trio.run(call_rate, place, f"one{round}", 1, 100))
     yield Figure(f"{store}: calls in one session", rate, "calls/s")

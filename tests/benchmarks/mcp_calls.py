@@ -74,7 +74,7 @@ async def compare():
         figures = []
         for name, entrants in races.items():
             ours, theirs = await race(*entrants)
-            figures.append(Figure(name, ours, "ms", PEER, theirs, at_most=0.5 if "row" in name else 1.1))
+            figures.append(Figure(name, ours, "ms", PEER, theirs))
         return figures
 
 

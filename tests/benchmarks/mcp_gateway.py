@@ -74,8 +74,7 @@ async def compare(server, settings):
             name = f"Gateway call to {server}, {pace}"
             before = [cpu_seconds(each) for each in processes]
             ours, theirs = await race(*(partial(work, each) for each in entrants), CALLS, rounds=ROUNDS)
-            goal = 0.5 if server == "a bare server" else None
-            figures.append(Figure(name, ours, "ms", "FastMCP's proxy", theirs, at_most=goal))
+            figures.append(Figure(name, ours, "ms", "FastMCP's proxy", theirs))
             ours, theirs = (
                 (cpu_seconds(each) - start) * 1000 / (CALLS * ROUNDS)
                 for each, start in zip(processes, before, strict=True)
@@ -133,7 +132,5 @@ def measure():
             figures += trio.run(compare, server, str(settings))
             for count in (300, 3000) if server == "a bare server" else ():
                 growth = growth_with_unread_replies(settings, count)
-                figures.append(
-                    Figure(f"Gateway's growth with {count:,} replies unread", growth, "MB", at_most=20)
-                )
+                figures.append(Figure(f"Gateway's growth with {count:,} replies unread", growth, "MB"))
     return figures

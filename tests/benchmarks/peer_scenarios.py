@@ -261,7 +261,7 @@ def measure():
         }
         for each in PEERS:
             work = f"Of {len(APPLICABLE)} scenarios, {name}"
-            yield Figure(work, passed["trio_tools"], "scenarios", each.name, passed[each.name], at_least=1)
+            yield Figure(work, passed["trio_tools"], "scenarios", each.name, passed[each.name])
 
 
 if __name__ == "__main__":

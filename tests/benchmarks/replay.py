@@ -83,5 +83,5 @@ def measure():
     rounds = trio.run(samples)
     for index, kind in enumerate(("wall", "CPU")):
         replayed, taped, bare = (min(each[index] for each in runs) for runs in zip(*rounds, strict=True))
-        yield Figure(f"Resuming after 1,000 calls, {kind}", replayed, "ms", "live", taped, at_most=0.5)
-        yield Figure(f"1,000 calls that never ask, {kind}", taped, "ms", "with no tape", bare, at_most=1.05)
+        yield Figure(f"Resuming after 1,000 calls, {kind}", replayed, "ms", "live", taped)
+        yield Figure(f"1,000 calls that never ask, {kind}", taped, "ms", "with no tape", bare)

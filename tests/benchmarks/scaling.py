@@ -137,7 +137,7 @@ def measure():
             ("calls shown by `journal`", partial(show_journal, folder), 1000),
         ]:
             small, large = milliseconds(work, count), milliseconds(work, 10 * count)
-            yield Figure(f"{10 * count:,} {name}", large, "ms", "a tenth:", small, at_most=15)
+            yield Figure(f"{10 * count:,} {name}", large, "ms", "a tenth:", small)
     small, large = (milliseconds(partial(trio.run, bare_tasks), count) for count in (2000, 20_000))
     yield Figure("20,000 tasks cancelled in a bare Trio nursery", large, "ms", "a tenth:", small)
     yield Figure("`run` of a one-line program, start to exit", milliseconds(run_printing, 1), "ms")

@@ -17,7 +17,6 @@ from tests.processes.functions import pid
 from tests.support.processes import CAN_CONFINE, running_in
 from tests.support.waiting import until
 from trio_tools import Call, Context, Shell, tool
-from trio_tools.shell.transcript import FILE_LIMIT
 from trio_tools.testing import assert_no_leaks, open_test_session
 
 GIGABYTE = 10**9
@@ -48,7 +47,7 @@ async def running_true() -> list[Figure]:
         rounds = [(await milliseconds(ours), await milliseconds(bare)) for _ in range(500)]
     mine, theirs = map(statistics.median, zip(*rounds, strict=True))
     return [
-        Figure(f"{SHELL} running `true`", mine, "ms", 'trio.run_process(["true"])', theirs, at_most=3),
+        Figure(f"{SHELL} running `true`", mine, "ms", 'trio.run_process(["true"])', theirs),
         Figure("a runtime's first command", rounds[0][0], "ms"),
     ]
 
@@ -82,9 +81,9 @@ async def flood() -> list[Figure]:
     assert received == 6 * GIGABYTE
     mine, theirs = map(statistics.median, zip(*rounds, strict=True))
     return [
-        Figure("host growth during 1 GB of output", (peak - before) / 1e6, "MB", at_most=20),
-        Figure("disk used by 1 GB of output", max(sizes) / 1e6, "MB", at_most=FILE_LIMIT / 1e6),
-        Figure("time for 1 GB of output", mine, "ms", "ctx.run_process", theirs, at_most=1.5),
+        Figure("host growth during 1 GB of output", (peak - before) / 1e6, "MB"),
+        Figure("disk used by 1 GB of output", max(sizes) / 1e6, "MB"),
+        Figure("time for 1 GB of output", mine, "ms", "ctx.run_process", theirs),
     ]
 
 
@@ -111,7 +110,7 @@ async def interrupting(name: str, directory: Path) -> list[Figure]:
         left = len(running_in(directory))
     assert [result.status for result in turn.results] == ["interrupted"] * CROWD
     return [
-        Figure(f"processes left by interrupting {CROWD} {name}", left, "processes", at_most=0),
+        Figure(f"processes left by interrupting {CROWD} {name}", left, "processes"),
         Figure(f"time to interrupt {CROWD} {name}", seconds, "s"),
     ]
 

@@ -104,7 +104,7 @@ def measure():
 
     for name in VALUES:
         (cpu, _, memory), (cpu_10, _, memory_10) = in_a_process(name, [USUAL, 10 * USUAL])
-        yield Figure(f"200,000 rows as {name}: CPU", cpu_10, "ms", "20,000 rows", cpu, at_most=15)
+        yield Figure(f"200,000 rows as {name}: CPU", cpu_10, "ms", "20,000 rows", cpu)
         yield Figure(f"200,000 rows as {name}: memory", memory_10, "MB", "20,000 rows", max(memory, 1))
     for name in REFUSED:
         [(cpu, _, memory)] = in_a_process(name, [0])

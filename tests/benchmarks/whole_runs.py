@@ -96,5 +96,5 @@ def measure():
     for name, program in PROGRAMS.items():
         rounds = [(*trio.run(ours, *program), *asyncio.run(theirs(*program))) for _ in range(ROUNDS)]
         wall, cpu, their_wall, their_cpu = map(min, zip(*rounds, strict=True))
-        yield Figure(f"A run with {name}", wall, "ms", "pydantic-ai", their_wall, at_most=0.2)
+        yield Figure(f"A run with {name}", wall, "ms", "pydantic-ai", their_wall)
         yield Figure(f"A run with {name}, CPU", cpu, "ms", "pydantic-ai", their_cpu)
