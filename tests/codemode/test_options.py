@@ -150,6 +150,7 @@ def test_off_linux_the_default_engine_names_the_other(monkeypatch):
     ],
 )
 async def test_no_program_runs_unconfined(change, reason, tmp_path, monkeypatch, caplog):
+    monkeypatch.delitem(sys.modules, "pyseccomp", raising=False)  # or `find_spec` would not search
     source = await trio.Path(find_spec("pyseccomp").origin).read_text()
     assert change[0] in source
     (tmp_path / "pyseccomp.py").write_text(source.replace(*change))
