@@ -65,6 +65,11 @@ class Session:
         return hash(self._target)
 
     @property
+    def root(self) -> "Session":
+        """The topmost session above it, or itself if it has no parent."""
+        return Session(self._target.root, self._bridge)
+
+    @property
     def tools(self) -> Sequence[Tool]:
         """What its model is offered."""
         return self._bridge.call_in_trio(lambda: self._target.tools)

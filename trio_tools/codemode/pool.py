@@ -11,7 +11,7 @@ import trio
 from ..runtime import Context, Session
 from ..scopes import frozen_time, open_plain_nursery
 from .engine import Engine, Worker, WorkerError
-from .workspace import Access, Folder, top_session
+from .workspace import Access, Folder
 
 # So one session may take three quarters of the slots, and the next three quarters of the rest.
 _HELD_FOR_EACH_FREE = 3
@@ -42,7 +42,7 @@ class Slots:
     @asynccontextmanager
     async def hold(self, ctx: Context) -> AsyncIterator[None]:
         """Wait for a slot. Raise `WorkerError` if none could ever come free."""
-        owner = top_session(ctx.session)
+        owner = ctx.session.root
         claim = _Claim(owner, _enclosing.get())
         token = _enclosing.set((*claim.callers, claim))
         queue = self._queues.setdefault(owner, deque())

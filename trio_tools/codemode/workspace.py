@@ -134,12 +134,6 @@ class Access:
         return f"Only the standard library and these packages are here: {', '.join(self.packages)}."
 
 
-def top_session(session: Session) -> Session:
-    while session.parent is not None:
-        session = session.parent
-    return session
-
-
 def _could_redirect(tool: Tool, link: Path) -> bool:
     """Whether a model could have made this link through the tool, to a place that the tool cannot write."""
     return tool.can_write is not None and tool.can_write(link) and not tool.can_write(link.resolve())
@@ -159,7 +153,7 @@ def _resolve(path: StrPath) -> str:
 
 
 def _named_folder(name: Callable[[Session], StrPath], ctx: Context, read_only: Iterable[str]) -> str:
-    session = top_session(ctx.session)
+    session = ctx.session.root
     given = os.path.expanduser(name(session))
     # An id may come from a request, and must not lead to another session's folder, or to all of them.
     id_is_a_path = session.id == "." or ("/" in session.id and session.id.strip("./") in given)

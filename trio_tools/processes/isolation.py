@@ -173,9 +173,7 @@ class WorkerPool:
 
     @asynccontextmanager
     async def _borrow(self, ctx: CallContext, fn: Callable[..., object]) -> AsyncIterator[_Slot]:
-        session = ctx.session
-        while session.parent is not None:  # Sub-agents wait in their parent's queue.
-            session = session.parent
+        session = ctx.session.root  # Sub-agents wait in their parent's queue.
         with ctx.waiting_for("a worker process to start"):
             slot = await self._acquire(session, fn, signal_grace(ctx.grace))
         try:

@@ -54,6 +54,11 @@ class Session(trio.abc.AsyncResource):
         shared.make_context = partial(shared.runtime.context_type, self)
 
     @property
+    def root(self) -> "Session":
+        """The topmost session above it, or itself if it has no parent."""
+        return self if self.parent is None else self.parent.root
+
+    @property
     def tools(self) -> Sequence[Tool]:
         """What its model is offered."""
         return self._shared.policy.tools.offered

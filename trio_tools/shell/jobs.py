@@ -174,11 +174,8 @@ class Jobs:
         self._limit = limit
         self._jobs: dict[int, Job] = {}
         self._finished: deque[int] = deque()
-        # The outermost session counts, because a sub-agent's session closes and may be resumed.
-        outermost = session
-        while outermost.parent is not None:
-            outermost = outermost.parent
-        self._last_numbers: dict[str, int] = outermost.state.setdefault(Jobs, {})
+        # The root session counts, because a sub-agent's session closes and may be resumed.
+        self._last_numbers: dict[str, int] = session.root.state.setdefault(Jobs, {})
         self._id = session.id
         # A call is stored before it starts a job, so no job before a crash had a higher number than this.
         self._earlier_calls = 0 if session.log is None else session.log.earlier_calls
