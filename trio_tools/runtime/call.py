@@ -193,6 +193,16 @@ class LiveCall:
             self.session.has_lingered = True
             self.count_lingering(+1)
 
+    def begin_pause(self, pause: object, seconds: float) -> None:
+        self.clock.begin_pause(pause, trio.current_time() + seconds)
+        if self.clock.pauses == 1:
+            self.emit("paused")
+
+    def end_pause(self, pause: object) -> None:
+        self.clock.end_pause(pause)
+        if self.clock.pauses == 0:
+            self.emit("resumed")
+
     # Telling the host
 
     def state(self, where: str | None = None) -> CallState:

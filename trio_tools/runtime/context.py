@@ -344,7 +344,7 @@ class Context(Injected, Generic[Deps]):
             with self._pending():
                 yield
         except BaseException as error:
-            self._check_deadline()
+            self._while_current(self._stage.check_deadline)
             # After a cancellation, `waiting_for` stays set for the result. Any other error the tool may
             # catch, and go on to its work.
             if self._stage.cause is None:
@@ -352,10 +352,6 @@ class Context(Injected, Generic[Deps]):
                 self._stage.failed_wait = error
             raise
         self._stage.waiting_for = None
-
-    @_from_any_thread
-    def _check_deadline(self) -> None:
-        self._stage.check_deadline()
 
     def real_time(self) -> AbstractContextManager[None]:
         """Like `busy`, but the call can still stall."""
@@ -365,61 +361,33 @@ class Context(Injected, Generic[Deps]):
         """A `MockClock` stands still, for work that should take no virtual time."""
         return self._hold(frozen_time())
 
-    @contextmanager
-    def _pending(self) -> Iterator[None]:
+    def _pending(self) -> AbstractContextManager[None]:
         """Around a wait for another task, whose progress the stall tracker cannot see."""
-        work = object()
-        self._set_pending(work, True)
-        try:
-            yield
-        finally:
-            self._set_pending(work, False)
+        set_pending = partial(self._stage.set_pending, object())
+        return self._between(partial(set_pending, True), partial(set_pending, False))
 
-    @_from_any_thread
-    def _set_pending(self, work: object, pending: bool) -> None:
-        self._stage.set_pending(work, pending)
+    def _hold(self, hold: ClockHold) -> AbstractContextManager[None]:
+        return self._between(partial(self._stage.acquire_hold, hold), partial(self._stage.release_hold, hold))
 
-    @contextmanager
-    def _hold(self, hold: ClockHold) -> Iterator[None]:
-        self._acquire_hold(hold)
-        try:
-            yield
-        finally:
-            self._release_hold(hold)
-
-    @_from_any_thread
-    def _acquire_hold(self, hold: ClockHold) -> None:
-        if self._call.stage is self._stage:
-            self._stage.acquire_hold(hold)
-
-    @_from_any_thread
-    def _release_hold(self, hold: ClockHold) -> None:
-        self._stage.release_hold(hold)
-
-    @contextmanager
-    def _pause(self, seconds: float) -> Iterator[None]:
+    def _pause(self, seconds: float) -> AbstractContextManager[None]:
         pause = object()
-        self._begin_pause(pause, seconds)
+        return self._between(
+            partial(self._call.begin_pause, pause, seconds), partial(self._call.end_pause, pause)
+        )
+
+    @contextmanager
+    def _between(self, begin: Callable[[], None], end: Callable[[], None]) -> Iterator[None]:
+        self._while_current(begin)
         try:
             yield
         finally:
-            self._end_pause(pause)
+            self._while_current(end)
 
     @_from_any_thread
-    def _begin_pause(self, pause: object, seconds: float) -> None:
-        call = self._call
-        if call.stage is self._stage:
-            call.clock.begin_pause(pause, trio.current_time() + seconds)
-            if call.clock.pauses == 1:
-                call.emit("paused")
-
-    @_from_any_thread
-    def _end_pause(self, pause: object) -> None:
-        call = self._call
-        if call.stage is self._stage:
-            call.clock.end_pause(pause)
-            if call.clock.pauses == 0:
-                call.emit("resumed")
+    def _while_current(self, change: Callable[[], None]) -> None:
+        """A stage's holds and pauses end with it, and code that lingers can begin no more."""
+        if self._call.stage is self._stage:
+            change()
 
     # State that outlives the call
 

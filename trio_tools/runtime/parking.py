@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ..results import ErrorInfo, ParkedCall, Question, Reply, Result, Status, failure, peek, restore_bytes
 from ..tools import Call, Tool
@@ -19,9 +20,17 @@ from .state import SessionState, log
 
 States = dict[LiveCall, dict[str, Any]]
 
+_SCHEMA_DIGESTS = WeakKeyDictionary[Tool, str]()
+
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(peek(parts).json).hexdigest()
+
+
+def _schema_digest(tool: Tool) -> str:
+    if tool not in _SCHEMA_DIGESTS:
+        _SCHEMA_DIGESTS[tool] = digest(tool.input_schema)
+    return _SCHEMA_DIGESTS[tool]
 
 
 def snapshot_or_park(call: LiveCall) -> None:
@@ -168,7 +177,7 @@ def _state(call: LiveCall, saved: object) -> dict[str, Any]:
     assert call.tool is not None
     return {
         "session": call.session.id,
-        "schema": digest(call.tool.input_schema),
+        "schema": _schema_digest(call.tool),
         "questions": [list(receipt) for receipt in (*call.questions.asked, *call.questions.unrepeated)],
         "notes": list(call.draft.notes),
         "tool": tool_state(call.resumed) if saved is None else saved,
@@ -261,7 +270,7 @@ def refuse_changed_schema(session: SessionState, tool: Tool | None, parked: Park
         if each.state["session"] != session.id:
             continue
         now = tool if each is parked else session.policy.tools.by_name.get(each.name)
-        if now is not None and digest(now.input_schema) != each.state["schema"]:
+        if now is not None and _schema_digest(now) != each.state["schema"]:
             message = f"{parked.name} cannot go on: the schema of {each.name} changed while it waited."
             return failure("host_stopped", message, Status.INTERRUPTED)
     return None
