@@ -85,19 +85,11 @@ class LiveCall:
     _waiting_in: trio.CancelScope | None = None
 
     # Made at first use, since most calls need none of them.
-    _draft: Draft | None
+    _draft: Draft | None = None
     _nested: Siblings | None = None
     _questions: CallQuestions | None = None
 
-    def __init__(
-        self,
-        session: SessionState,
-        key: int,
-        id: str,
-        name: str,
-        tool: Tool | None,
-        draft: Draft | None = None,
-    ) -> None:
+    def __init__(self, session: SessionState, key: int, id: str, name: str, tool: Tool | None) -> None:
         self.session = session
         self.key = key
         self.id = id
@@ -106,7 +98,6 @@ class LiveCall:
         self.place = Place()
         self.clock = CallClock(self.place)
         self.validated = {}
-        self._draft = draft
 
     @property
     def has_draft(self) -> bool:
@@ -114,10 +105,15 @@ class LiveCall:
 
     @property
     def draft(self) -> Draft:
-        if self._draft is None:
-            shows_calls = self.tool is not None and self.tool.kind != "tool"
-            self._draft = Draft(self.id, self.name, self.session.runtime.text_limit, shows_calls)
-        return self._draft
+        if self._draft is not None:
+            return self._draft
+        shows_calls = self.tool is not None and self.tool.kind != "tool"
+        return self.use_draft(Draft(self.id, self.name, self.session.runtime.text_limit, shows_calls))
+
+    def use_draft(self, draft: Draft) -> Draft:
+        """The first one stands: a tool's thread and the event loop may each make one at once."""
+        first: Draft = vars(self).setdefault("_draft", draft)
+        return first
 
     @property
     def nested(self) -> Siblings:

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
@@ -10,9 +9,9 @@ from contextlib import (
     asynccontextmanager,
     contextmanager,
 )
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, Generic, ParamSpec, TypeAlias, cast
+from typing import Any, Generic, TypeAlias, cast
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -21,7 +20,7 @@ from typing_extensions import TypedDict, TypeVar, Unpack
 from .. import processes
 from ..results import Image, Listener, Result
 from ..scopes import ClockHold, frozen_time, real_time
-from ..threads import OnCancel, call_on_loop
+from ..threads import OnCancel
 from ..tools import Arguments, Call, Injected, RunningCall, Tool, ToolSource
 from . import asking, parking
 from .call import LiveCall
@@ -32,7 +31,6 @@ from .submit import Origin, submit
 
 Deps = TypeVar("Deps", default=Any, covariant=True)
 T = TypeVar("T")
-P = ParamSpec("P")
 
 Before: TypeAlias = Callable[[Call, "Context[Any]"], Awaitable[Call | Mapping[str, Any] | None]]
 After: TypeAlias = Callable[[Result, "Context[Any]"], Awaitable[Result | None]]
@@ -66,23 +64,6 @@ def check_options(options: SessionOptions) -> SessionOptions:
     return options
 
 
-def _from_any_thread(
-    method: Callable[Concatenate["Context[Any]", P], None],
-) -> Callable[Concatenate["Context[Any]", P], None]:
-    """Runs `method` on the event loop, and not at all once the call has its result."""
-
-    @wraps(method)
-    @enable_ki_protection
-    def on_loop(self: "Context[Any]", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        runtime = self._call.session.runtime
-        if threading.get_ident() != runtime.thread:
-            call_on_loop(runtime.token, partial(on_loop, self, *args, **kwargs))
-        elif self._call.result is None:
-            method(self, *args, **kwargs)
-
-    return on_loop
-
-
 class Context(Injected, Generic[Deps]):
     """Given to a hook, and to any tool parameter annotated with it.
 
@@ -92,6 +73,7 @@ class Context(Injected, Generic[Deps]):
     def __init__(self, session: Session, call: LiveCall, stage: Stage) -> None:
         self._call = call
         self._stage = stage
+        self._inbox = call.session.runtime.inbox
         self.session = session
         self.session_id = session.id
         self.call_id = call.id
@@ -268,18 +250,19 @@ class Context(Injected, Generic[Deps]):
 
     # Saying things that outlive a timeout
 
-    @_from_any_thread
     def write(self, text: str) -> None:
         """Add to `Result.output`."""
         if not isinstance(text, str):
             raise TypeError(f"ctx.write() takes text, not {type(text).__name__}")
+        self._on_loop(self._write, text)
+
+    def _write(self, text: str) -> None:
         self._call.draft.output.write(text)
         self._stage.note_progress()
         if not self._call.session.policy.after:  # they may be there to keep secrets off the disk
             self._call.record("output", text=text)
         self._call.announce("output", text=text)
 
-    @_from_any_thread
     def progress(
         self, completed: float | str | None = None, total: float | None = None, message: str | None = None
     ) -> None:
@@ -287,34 +270,33 @@ class Context(Injected, Generic[Deps]):
         if isinstance(completed, str):  # ctx.progress("indexing")
             message = completed
             completed = None
-        self._stage.note_progress()
-        self._call.emit("progress", completed=completed, total=total, text=message)
+        self._on_loop(self._stage.note_progress)
+        self._on_loop(partial(self._call.emit, "progress", completed=completed, total=total, text=message))
 
-    @_from_any_thread
     def note(self, text: str, *, line: int | None = None) -> None:
         """Add a line to `Result.text`. `line` is where a program was, for `Result.error.line`."""
+        self._on_loop(self._note, str(text), line)
+
+    def _note(self, text: str, line: int | None) -> None:
         if line is not None:
             self._call.draft.line = line
-        self._call.draft.notes.append(str(text))
-        self._call.record("note", text=str(text))
+        self._call.draft.notes.append(text)
+        self._call.record("note", text=text)
 
-    @_from_any_thread
     def warn(self, text: str) -> None:
         """Add to `Result.warnings`, which the model reads too."""
-        self._call.draft.warnings.append(str(text))
+        self._on_loop(self._call.draft.warnings.append, str(text))
 
-    @_from_any_thread
     def attach(self, image: Image) -> None:
         """Add to `Result.images`."""
         if not isinstance(image, Image):
             raise TypeError(f"ctx.attach() takes an Image, not {type(image).__name__}")
-        self._call.draft.images.append(image)
+        self._on_loop(self._call.draft.images.append, image)
 
-    @_from_any_thread
     def left_running(self, what: str) -> None:
         """Own up to something that could not be stopped. It sets `Result.still_running`."""
-        self._call.count_lingering(+1)
-        self._call.draft.warnings.append(f"Still running: {what}")
+        self._on_loop(self._call.count_lingering, +1)
+        self.warn(f"Still running: {what}")
 
     def lingers_at(self, where: Callable[[], str]) -> None:
         """For code that runs outside Trio: if the call lingers, `where()` names the line that it is at."""
@@ -383,11 +365,26 @@ class Context(Injected, Generic[Deps]):
         finally:
             self._while_current(end)
 
-    @_from_any_thread
     def _while_current(self, change: Callable[[], None]) -> None:
         """A stage's holds and pauses end with it, and code that lingers can begin no more."""
-        if self._call.stage is self._stage:
-            change()
+
+        def apply() -> None:
+            if self._call.stage is self._stage:
+                change()
+
+        self._on_loop(apply)
+        self._inbox.flush()
+
+    @enable_ki_protection
+    def _on_loop(self, function: Callable[..., None], *args: object) -> None:
+        """From any thread, have the event loop call `function`, unless the call has its result by then."""
+
+        def apply() -> None:
+            if self._call.result is None:
+                function(*args)
+
+        if self._call.result is None:
+            self._inbox.put(apply)
 
     # State that outlives the call
 

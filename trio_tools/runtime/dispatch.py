@@ -33,13 +33,15 @@ _USUAL_COMMIT = 0.25
 
 async def _supervise(call: LiveCall, role: Role, code: Code) -> Stage:
     """Run a hook or the tool under a deadline. Return once it has unwound, or its grace is over."""
+    runtime = call.session.runtime
     stage = call.begin_stage(role)
-    call.session.runtime.tasks.start_soon(_run, call, stage, code, name=f"{call.name} ({call.id})")
+    runtime.tasks.start_soon(_run, call, stage, code, name=f"{call.name} ({call.id})")
     try:
         await call.wait_in(stage.deadline.move_on(), stage.wait, call.on_wait_aborted)
         if not stage.done or call.has_nested_in_flight:
             await _tear_down(call, stage)
     finally:
+        runtime.inbox.drain()  # its threads may have said more
         call.end_stage(stage)
     return stage
 
@@ -209,7 +211,8 @@ async def review(call: LiveCall, result: Result) -> Result:
 async def review_recovered(session: SessionState, result: Result, draft: Draft) -> Result:
     """`review` for a call that a crash cut short."""
     tool = session.policy.tools.by_name.get(result.name)
-    call = LiveCall(session, session.runtime.next_key(), result.id, result.name, tool, draft)
+    call = LiveCall(session, session.runtime.next_key(), result.id, result.name, tool)
+    call.use_draft(draft)
     reviewed = await review(call, result)
     call.set_result(reviewed)
     await trio.lowlevel.checkpoint_if_cancelled()

@@ -107,7 +107,7 @@ class Session(trio.abc.AsyncResource):
         """
         await checkpoint_if_cancelled()
         self._shared.check_open()
-        withdrawn = [call for call in self._withdrawn if id in (None, call.id)]
+        withdrawn = dict.fromkeys(call for call in self._withdrawn if id in (None, call.id))
         await wait_for_all(withdrawn)
         resumed = await self._run_batch(self._shared.parked.take(id))
         ended = [result for result in self._refused if id in (None, result.id)] + results_of(withdrawn)

@@ -4,7 +4,6 @@ import bisect
 import itertools
 import logging
 import secrets
-import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -18,7 +17,7 @@ from ..processes import check_importable
 from ..results import ParkedCall, Recorder, Result, SessionLog, TextLimit
 from ..scopes import SpinBreaker
 from ..settings import Timeouts
-from ..threads import FromThreadScopes
+from ..threads import FromThreadScopes, Inbox
 from ..tools import Resources, ToolList, Toolsets, ToolSource
 from .limits import Limit
 from .policy import Policy
@@ -73,7 +72,7 @@ class RuntimeState:
 
     def __post_init__(self) -> None:
         self.token = trio.lowlevel.current_trio_token()
-        self.thread = threading.get_ident()
+        self.inbox = Inbox()
         self.key_base = secrets.randbits(62)  # so that one listener can serve several runtimes
         self.next_key = itertools.count(self.key_base + 1).__next__
         self.resources = Resources(self.nursery)

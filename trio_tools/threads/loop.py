@@ -1,31 +1,68 @@
 """The event loop as other threads see it: calling into it, and noticing when a task holds it up."""
 
 import contextvars
+import logging
 import sys
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 
-import outcome
 import trio
 
 from ..scopes import user_line, walk_tasks
 
+_log = logging.getLogger("trio_tools")
+
+_MOST_QUEUED = 100
 _BLOCKED_FOR = 1.0
 
 
-def call_on_loop(token: trio.lowlevel.TrioToken, function: Callable[[], None]) -> None:
-    """Run `function` in the Trio run of `token`, if that has not ended, and wait for it.
+class Inbox:
+    """Work that other threads leave for this Trio run, which does it in order unless it has ended.
 
-    Unlike `trio.from_thread.run_sync`, it serves a thread that has a `trio.run` of its own.
+    Unlike `trio.from_thread`, it serves a thread that has a `trio.run` of its own, and need not wait.
     """
-    done: Future[outcome.Outcome[None]] = Future()
-    context = contextvars.copy_context()
-    with suppress(trio.RunFinishedError):
-        token.run_sync_soon(lambda: done.set_result(outcome.capture(context.run, function)))
-        done.result().unwrap()
+
+    def __init__(self) -> None:
+        self._token = trio.lowlevel.current_trio_token()
+        self._thread = threading.get_ident()
+        self._queue: deque[Callable[[], None]] = deque()
+        self._drain_is_due = False
+
+    def put(self, function: Callable[[], None]) -> None:
+        """Have the loop call `function`. This waits only if the loop has fallen behind."""
+        if threading.get_ident() == self._thread:
+            function()
+            return
+        self._queue.append(partial(contextvars.copy_context().run, function))
+        if len(self._queue) > _MOST_QUEUED:
+            self.flush()
+        elif not self._drain_is_due:
+            self._drain_is_due = True
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self.drain)
+
+    def flush(self) -> None:
+        """Wait until the loop has done all that this thread has put."""
+        if threading.get_ident() != self._thread:
+            done = threading.Event()
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self.drain)
+                self._token.run_sync_soon(done.set)
+                done.wait()
+
+    @trio.lowlevel.enable_ki_protection
+    def drain(self) -> None:
+        """On the loop: do all that has been put so far."""
+        self._drain_is_due = False
+        for _ in range(len(self._queue)):
+            try:
+                self._queue.popleft()()
+            except Exception:
+                _log.exception("what a thread asked of its Context failed")
 
 
 @contextmanager

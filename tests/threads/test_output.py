@@ -1,0 +1,75 @@
+"""What a tool says from another thread."""
+
+import threading
+
+import trio
+
+from tests.support.waiting import until
+from trio_tools import Context, Timeouts
+from trio_tools.testing import open_test_session
+
+
+async def test_everything_reaches_listeners_and_the_result_in_order():
+    def narrate(ctx: Context):
+        for n in range(1000):
+            ctx.write(f"{n},")
+            ctx.progress(n)
+        ctx.note("the end")
+
+    events = []
+    async with open_test_session(narrate, on_event=events.append) as session:
+        result = await session.call("narrate")
+    assert result.output == "".join(f"{n}," for n in range(1000))
+    assert "the end" in result.text
+    assert [event.kind for event in events] == [
+        "queued",
+        "started",
+        *["output", "progress"] * 1000,
+        "finished",
+    ]
+    assert [event.completed for event in events if event.kind == "progress"] == list(range(1000))
+
+
+async def test_a_write_does_not_wait_for_the_loop_and_is_not_lost_to_a_quick_return():
+    async def delegate(ctx: Context):
+        thread = threading.Thread(target=ctx.write, args=["said"], daemon=True)
+        thread.start()
+        thread.join(30)  # holds the loop, which hears of the write no sooner than of the return
+        return thread.is_alive()
+
+    async with open_test_session(delegate) as session:
+        for _ in range(30):
+            result = await session.call("delegate")
+            assert (result.value, result.output) == (False, "said")
+
+
+async def test_a_thread_cannot_get_far_ahead_of_the_loop():
+    heard = []
+    leads = []
+
+    def flood(ctx: Context):
+        for n in range(5000):
+            ctx.write("x")
+            leads.append(n - len(heard))
+
+    async with open_test_session(flood, on_event=heard.append) as session:
+        assert (await session.call("flood")).ok
+    assert max(leads) <= 100
+
+
+async def test_what_a_thread_writes_after_its_result_is_dropped():
+    go_on = threading.Event()
+
+    def linger(ctx: Context):
+        ctx.write("early")
+        trio.from_thread.run_sync(ctx.session.interrupt)
+        go_on.wait(30)
+        ctx.write("late")
+
+    events = []
+    async with open_test_session(linger, on_event=events.append, timeouts=Timeouts(grace=0.01)) as session:
+        result = await session.call("linger")
+        go_on.set()
+        await until(lambda: events[-1].kind == "ended")
+    assert result.output == "early"
+    assert [event.text for event in events if event.kind == "output"] == ["early"]
