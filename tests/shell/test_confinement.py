@@ -375,6 +375,14 @@ async def test_a_refusal_is_recognised_in_each_languages_words(open_confined, li
 
 
 @needs_landlock
+async def test_of_a_long_line_only_the_text_near_a_refusal_is_searched(open_confined):
+    blob = "ab" * 5000
+    async with open_confined() as session:
+        result = await run(session, f"echo {blob} /opt/near: Permission denied {blob} /opt/far")
+    assert "a write to /opt/near" in result.text
+
+
+@needs_landlock
 @needs("git")
 async def test_git_works_from_any_folder_of_a_repository(open_confined, tmp_path):
     commit = f"echo $$ >> file && git add file && {GIT} commit -qm change"

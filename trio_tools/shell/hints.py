@@ -24,6 +24,7 @@ _NEEDS_AGENT = re.compile(r"No private key found|agent socket|authentication age
 _NO_NETWORK = "Commands have no network, not even loopback. The host allows it with network=True."
 _NO_AGENT = "Commands do not get the SSH agent. The host allows it by passing SSH_AUTH_SOCK in env={...}."
 _MOST_HINTS = 3
+_NEARBY = 500  # Each side of a refusal. Finding and resolving the paths in a line takes quadratic time.
 _SEARCHED = 25_000  # At each end: about what the model reads.
 
 
@@ -33,8 +34,10 @@ def find_hints(
     output = output[:_SEARCHED] + output[_SEARCHED:][-_SEARCHED:]
     hints = []
     if rules is not None:
-        for line in filter(_DENIED.search, output.splitlines()):
-            hints.append(_explain_refusal(line.removeprefix(executable), cwd, rules))
+        for line in output.splitlines():
+            if match := _DENIED.search(line):
+                nearby = line[max(match.start() - _NEARBY, 0) : match.end() + _NEARBY]
+                hints.append(_explain_refusal(nearby.removeprefix(executable), cwd, rules))
         if rules.seccomp_filter and _OFFLINE.search(output):
             hints.append(_NO_NETWORK)
     if "SSH_AUTH_SOCK" in os.environ and "SSH_AUTH_SOCK" not in env and _NEEDS_AGENT.search(output):
