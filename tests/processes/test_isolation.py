@@ -12,6 +12,7 @@ from tests.processes import functions
 from tests.support.processes import ROOT, is_alive, linux_only, running_in
 from tests.support.waiting import until
 from trio_tools import Call, Timeouts, ToolError, open_runtime, tool
+from trio_tools.processes import isolation
 from trio_tools.testing import assert_no_leaks, open_test_session
 
 
@@ -111,6 +112,24 @@ async def test_what_a_function_leaves_running_is_stopped(what, tmp_path, monkeyp
         assert not is_alive(result.unwrap())
         assert running_in(tmp_path) == []
     assert "they were stopped" in result.text
+
+
+@pytest.mark.slow
+async def test_it_is_also_stopped_if_the_call_is_interrupted_as_the_reply_arrives(tmp_path, monkeypatch):
+    receive = isolation._Worker._receive
+
+    async def receive_and_interrupt(worker):
+        response = await receive(worker)
+        if response.left_running:
+            session.interrupt()
+        return response
+
+    monkeypatch.setattr(isolation._Worker, "_receive", receive_and_interrupt)
+    monkeypatch.chdir(tmp_path)
+    async with open_test_session(isolated(functions.leave), timeouts=Timeouts(grace=30)) as session:
+        result = await session.call("leave", {"what": "orphan"})
+        assert (result.status, result.still_running) == ("interrupted", False)
+        assert running_in(tmp_path) == []
 
 
 async def test_exceptions_arrive_as_themselves_with_the_workers_traceback():

@@ -13,9 +13,9 @@ import trio
 
 from ..results import OutputBuffer, ToolError
 from ..settings import check_count
-from .launch import ProcessInfo, describe_exit
+from .launch import ProcessInfo, ProcessTree, describe_exit
 from .pipes import feed, relay_text
-from .tree import ProcessTree, StrPath, open_launcher, open_process_tree, signal_grace
+from .tree import StrPath, open_launcher, open_process_tree, signal_grace
 
 _DRAIN = 0.25  # For a filter such as `> >(tee log)`, which ends just after the command.
 _MAX_OUTPUT = 16 * 1024 * 1024

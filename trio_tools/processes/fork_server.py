@@ -51,9 +51,12 @@ class HelperSocket:
         """Say that nothing more will be sent."""
         self.socket.shutdown(socket.SHUT_WR)
 
+    def is_closed(self) -> bool:
+        return self.socket.fileno() == -1
+
     def close(self) -> None:
         """Close our end, waking any task that waits on it. May be repeated."""
-        if self.socket.fileno() != -1:
+        if not self.is_closed():
             trio.lowlevel.notify_closing(self.socket)
             self.hang_up()  # A fork of the host may hold our end open.
             self.socket.close()

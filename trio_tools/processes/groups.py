@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import psutil
 import trio
 
-from .launch import Launch, ProcessInfo, Teardown, group_members, is_alive
+from .launch import Launch, ProcessInfo, ProcessTree, group_members, is_alive
 from .supervisor import wire
 
 assert sys.platform != "win32" or not TYPE_CHECKING
@@ -33,17 +33,21 @@ class GroupLauncher:
         await trio.lowlevel.checkpoint()
 
 
-class _GroupTree:
+class _GroupTree(ProcessTree):
     def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
         self._mark = os.urandom(8).hex()
         env = {**launch.env, _MARK.encode(): self._mark.encode()}
         self._process = wire.spawn(launch.argv, os.fsdecode(launch.cwd), env, launch.streams)
         self.pid = self._process.pid
-        self._grace = launch.grace
         self._known = {psutil.Process(self.pid)}  # These objects notice when their pid is reused.
         self._returncode: int | None = None
 
-    def poll(self) -> int | None:
+    @property
+    def returncode(self) -> int | None:
+        return self._poll()
+
+    def _poll(self) -> int | None:
         if self._returncode is None and self._process.poll() is not None:
             self._returncode = self._process.returncode
             # Once the group empties, its id may pass to a stranger: note its members now.
@@ -52,7 +56,7 @@ class _GroupTree:
 
     async def wait(self) -> int:
         await _in_thread(self._process.wait)
-        self.poll()
+        self._poll()
         return self._process.wait()
 
     async def wait_empty(self) -> None:
@@ -61,14 +65,14 @@ class _GroupTree:
             # In a thread, because polling on Trio's clock would make a MockClock run away.
             await _in_thread(partial(time.sleep, 10 * _POLL_INTERVAL))
 
-    async def end(self) -> Teardown:
-        stopped = _describe(self._members())
-        for number, timeout in ((signal.SIGTERM, self._grace), (signal.SIGKILL, _KILL_TIMEOUT)):
+    async def _end(self) -> None:
+        self._signalled = _describe(self._members())
+        for number, timeout in ((signal.SIGTERM, self._launch.grace), (signal.SIGKILL, _KILL_TIMEOUT)):
             self._signal(number)
             with trio.move_on_after(timeout):
-                while any(map(is_alive, self._known)) or self.poll() is None:  # noqa: ASYNC110
+                while any(map(is_alive, self._known)) or self._poll() is None:  # noqa: ASYNC110
                     await trio.sleep(_POLL_INTERVAL)
-        return Teardown(stopped, _describe({*self._members(), *self._marked()}))
+        self.survivors = _describe({*self._members(), *self._marked()})
 
     def _marked(self) -> Iterator[psutil.Process]:
         """What escaped untraceably but has our variable. That is enough to name it, not to signal it."""
@@ -80,7 +84,7 @@ class _GroupTree:
 
     def _members(self) -> list[psutil.Process]:
         """The group, and whatever has left it but can still be traced to it."""
-        self.poll()
+        self._poll()
         for process in list(filter(is_alive, self._known)):
             with suppress(psutil.Error):
                 self._known.update(process.children(recursive=True))

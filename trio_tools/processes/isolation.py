@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 import socket
 import sys
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,14 +19,16 @@ from ..results import ToolError
 from ..scopes import open_plain_nursery, real_time
 from . import worker as worker_program
 from .commands import CallContext, end_tree
-from .environment import INTERPRETER_VARIABLES, check_environment, inherit
-from .launch import Launcher, describe_exit
+from .environment import INTERPRETER_VARIABLES, inherit
+from .launch import ProcessTree, describe_exit
 from .pipes import relay_text
 from .shipping import pack_call, unpack_reply
-from .tree import ProcessTree, open_launcher, open_process_tree, signal_grace
+from .tree import open_launcher, open_process_tree, signal_grace
+from .worker import LENGTH_SIZE
 
 _CHUNK = 256 * 1024
 _HOST_STDERR = 2
+_OUTPUT_ENCODING = {"PYTHONIOENCODING": "utf-8:backslashreplace"}
 _START_TIMEOUT = 120.0
 _LONGEST_EXIT = 1.0  # A leftover thread can hold up the interpreter's exit for ever.
 _PROBLEMS = {
@@ -39,52 +42,50 @@ class WorkerTraceback(Exception):
 
 
 class _Response(NamedTuple):
+    body: io.BytesIO  # the value or error, for `unpack_reply`
     outcome: str  # returned, raised, unloadable or unpicklable
-    body: bytes  # the value or error, for `unpack_reply`
     traceback: str
     left_running: bool
     reusable: bool
 
 
-class _WorkerProcess:
+@dataclass(eq=False)
+class _Worker:
     """A Python process that answers requests made by `pack_call`."""
 
-    def __init__(self, tree: ProcessTree, channel: trio.SocketStream) -> None:
-        self.tree = tree
-        self._channel = channel
+    tree: ProcessTree
+    channel: trio.SocketStream
+    dismissed: trio.Event = field(default_factory=trio.Event)
 
-    async def request(self, request: bytes, write: Callable[[str], object]) -> _Response | None:
-        """Send a request, passing prints to `write`. None if the worker died. Cancelling kills it."""
-        response = None
+    async def request(self, request: bytes, write: Callable[[str], object]) -> _Response:
+        """Send a request, passing prints to `write`. Cancelling kills the worker."""
         async with relay_text({self.tree.stdout: write}) as nursery:
             nursery.start_soon(self._hang_up_on_exit)
             try:
                 with suppress(trio.BrokenResourceError):
-                    await self._channel.send_all(worker_program.frame(request))
-                    size = int.from_bytes(await self._receive(worker_program.LENGTH_SIZE), "big")
-                    response = _Response(*pickle.loads(await self._receive(size)))
-                if response is None:
-                    await self.tree.wait()  # Its own exit code says more than our signal would.
-            finally:
-                if response is None:
-                    await self.tree.end()
-        return response
+                    await self.channel.send_all(b"".join(worker_program.frame(request)))
+                    return await self._receive()
+                ending = describe_exit(await self.tree.wait())  # It says more than our signal would.
+                raise ToolError(f"The worker process {ending} before the function returned.", kind="worker")
+            except BaseException:
+                await self.tree.end()
+                raise
 
     async def retire(self, timeout: float) -> None:
         """Let it exit by itself, flushing its files, then end what is left. Cannot be cancelled."""
         self._hang_up()
-        with trio.move_on_after(timeout, shield=True):
+        with real_time(), trio.move_on_after(timeout, shield=True):
             await self.tree.wait()
         await self.tree.end()
 
-    async def _receive(self, size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            chunk = await self._channel.receive_some(min(size - len(data), _CHUNK))
-            if not chunk:
-                raise trio.BrokenResourceError
-            data += chunk
-        return data
+    async def _receive(self) -> _Response:
+        reply = io.BytesIO()
+        while chunk := await self.channel.receive_some(_CHUNK):
+            reply.write(chunk)
+            if reply.tell() == LENGTH_SIZE + int.from_bytes(reply.getbuffer()[:LENGTH_SIZE], "big"):
+                reply.seek(LENGTH_SIZE)
+                return _Response(reply, *pickle.load(reply))
+        raise trio.BrokenResourceError
 
     async def _hang_up_on_exit(self) -> None:
         await self.tree.wait()
@@ -92,37 +93,7 @@ class _WorkerProcess:
 
     def _hang_up(self) -> None:
         with suppress(OSError):
-            self._channel.socket.shutdown(socket.SHUT_RDWR)
-
-
-@asynccontextmanager
-async def _open_worker(
-    *, launcher: Launcher, grace: float, env: Mapping[str, str]
-) -> AsyncIterator[_WorkerProcess]:
-    """Start a worker. Leaving the block ends it, as `open_process_tree` does."""
-    ours, theirs = socket.socketpair()
-    with trio.socket.from_stdlib_socket(ours) as channel, theirs:
-        async with open_process_tree(
-            [sys.executable, "-u", worker_program.__file__],
-            env={**inherit(INTERPRETER_VARIABLES), "PYTHONIOENCODING": "utf-8:backslashreplace", **env},
-            stdin=theirs.fileno(),
-            stderr=_HOST_STDERR,
-            grace=grace,
-            launcher=launcher,
-        ) as tree:
-            theirs.close()
-            yield _WorkerProcess(tree, trio.SocketStream(channel))
-
-
-@dataclass(eq=False)
-class _Slot:
-    """One worker's life, from the call that asked for it to its retirement."""
-
-    module: str
-    grace: float
-    worker: _WorkerProcess = field(init=False)
-    error: Exception | None = None
-    retired: trio.Event = field(default_factory=trio.Event)
+            self.channel.socket.shutdown(socket.SHUT_RDWR)
 
 
 class WorkerPool:
@@ -134,9 +105,8 @@ class WorkerPool:
 
     def __init__(self, env: Mapping[str, str] | None = None) -> None:
         self._env = dict(env or {})
-        check_environment(self._env)
         self._cores = os.cpu_count() or 1
-        self._idle: list[_Slot] = []
+        self._idle: list[_Worker] = []
         # By module, so that one whose import hangs holds up no other.
         self._starting = Counter[str]()
         self._wanted = Counter[str]()
@@ -162,46 +132,43 @@ class WorkerPool:
     ) -> object:
         """Call `fn` in a worker, which also makes its value `Data`. Cancelling kills the worker's tree."""
         request = pack_call(fn, args, kwargs)
+        grace = signal_grace(ctx.grace)
         with ctx.busy():
-            async with self._borrow(ctx, fn) as slot:
-                response = await slot.worker.request(request, ctx.write)
-                if response is not None and response.left_running:
+            with ctx.waiting_for("a worker process to start"):
+                worker = await self._acquire(ctx.session.root, fn, grace)  # Sub-agents share a queue.
+            reusable = False
+            try:
+                response = await worker.request(request, ctx.write)
+                reusable = response.reusable
+                if response.left_running:
                     ctx.warn("The function left threads or processes running; they were stopped.")
-                if response is not None and not response.reusable:
-                    await slot.worker.retire(min(slot.grace / 2, _LONGEST_EXIT))
-        return _outcome(response, slot.worker)
+                if not reusable:
+                    await worker.retire(min(grace / 2, _LONGEST_EXIT))
+            finally:
+                if reusable:
+                    self._release(worker)
+                else:
+                    await end_tree(ctx, worker.tree)
+                    worker.dismissed.set()
+        return _outcome(response)
 
-    @asynccontextmanager
-    async def _borrow(self, ctx: CallContext, fn: Callable[..., object]) -> AsyncIterator[_Slot]:
-        session = ctx.session.root  # Sub-agents wait in their parent's queue.
-        with ctx.waiting_for("a worker process to start"):
-            slot = await self._acquire(session, fn, signal_grace(ctx.grace))
-        try:
-            yield slot
-        finally:
-            if slot.worker.tree.returncode is not None or slot.worker.tree.survivors:
-                await end_tree(ctx, slot.worker.tree)
-                slot.retired.set()
-            else:
-                self._release(slot)
-
-    async def _acquire(self, session: object, fn: Callable[..., object], grace: float) -> _Slot:
+    async def _acquire(self, session: object, fn: Callable[..., object], grace: float) -> _Worker:
         """The first worker to come free, whether new or just done with another call. Sessions take turns."""
-        requested: list[_Slot] = []
+        errors: list[Exception] = []
         module = getattr(fn, "func", fn).__module__
         self._wanted[module] += 1
         self._queue[session] += 1
         try:
             while True:
-                is_first = next(iter(self._queue)) is session
-                if is_first and (slot := self._take_idle()):
-                    return slot
-                for each in requested:
-                    if each.error is not None:
-                        raise each.error
+                while self._idle and next(iter(self._queue)) is session:
+                    worker = self._idle.pop()
+                    if worker.tree.returncode is None:
+                        return worker
+                    worker.dismissed.set()
+                if errors:
+                    raise errors[0]
                 if not self._idle and self._starting[module] < min(self._wanted[module], self._cores):
-                    requested.append(_Slot(module, grace))
-                    self._nursery.start_soon(self._host, requested[-1], pack_call(fn))
+                    self._nursery.start_soon(self._host, module, pack_call(fn), grace, errors)
                     self._starting[module] += 1
                 await self._changed.park()
         finally:
@@ -211,51 +178,47 @@ class WorkerPool:
                 self._queue[session] = others
             self._changed.unpark_all()
 
-    def _take_idle(self) -> _Slot | None:
-        while self._idle:
-            slot = self._idle.pop()
-            if slot.worker.tree.returncode is None:
-                return slot
-            slot.retired.set()
-        return None
-
-    def _release(self, slot: _Slot) -> None:
-        self._idle.append(slot)
+    def _release(self, worker: _Worker) -> None:
+        self._idle.append(worker)
         self._changed.unpark_all()
         if len(self._idle) > self._wanted.total() + max(self._cores, 4):
-            self._idle.pop(0).retired.set()
+            self._idle.pop(0).dismissed.set()
 
-    async def _host(self, slot: _Slot, imports: bytes) -> None:
+    async def _host(self, module: str, imports: bytes, grace: float, errors: list[Exception]) -> None:
+        """One worker's life. If it cannot start, `errors` tells the call that asked for it."""
         async with AsyncExitStack() as stack:
             try:
-                await self._start(slot, imports, stack)
+                worker = await self._start(imports, grace, stack)
             except Exception as error:
-                slot.error = error
+                errors.append(error)
                 return
             finally:
-                self._starting[slot.module] -= 1
+                self._starting[module] -= 1
                 self._changed.unpark_all()
-            self._release(slot)
-            try:
-                await slot.retired.wait()
-            finally:
-                with real_time():
-                    await slot.worker.retire(slot.grace)
+            stack.push_async_callback(worker.retire, grace)
+            self._release(worker)
+            await worker.dismissed.wait()
 
-    async def _start(self, slot: _Slot, imports: bytes, stack: AsyncExitStack) -> None:
-        with real_time(), trio.move_on_after(_START_TIMEOUT):
-            slot.worker = await stack.enter_async_context(
-                _open_worker(launcher=self._launcher, grace=slot.grace, env=self._env)
+    async def _start(self, imports: bytes, grace: float, stack: AsyncExitStack) -> _Worker:
+        ours, theirs = socket.socketpair()
+        channel = stack.enter_context(trio.socket.from_stdlib_socket(ours))
+        with theirs, real_time(), trio.move_on_after(_START_TIMEOUT):
+            open_tree = open_process_tree(
+                [sys.executable, "-u", worker_program.__file__],
+                env={**inherit(INTERPRETER_VARIABLES), **_OUTPUT_ENCODING, **self._env},
+                stdin=theirs.fileno(),
+                stderr=_HOST_STDERR,
+                grace=grace,
+                launcher=self._launcher,
             )
-            _outcome(await slot.worker.request(imports, lambda text: None), slot.worker)
-            return
+            worker = _Worker(await stack.enter_async_context(open_tree), trio.SocketStream(channel))
+            theirs.close()
+            _outcome(await worker.request(imports, lambda text: None))
+            return worker
         raise ToolError(f"The worker process took over {_START_TIMEOUT:g} s to start.", kind="worker")
 
 
-def _outcome(response: _Response | None, worker: _WorkerProcess) -> object:
-    if response is None:
-        ending = describe_exit(worker.tree.returncode or 0)
-        raise ToolError(f"The worker process {ending} before the function returned.", kind="worker")
+def _outcome(response: _Response) -> object:
     value = unpack_reply(response.body)
     if response.outcome == "returned":
         return value

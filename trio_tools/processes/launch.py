@@ -1,15 +1,20 @@
-"""What a process tree needs from an operating system's way of starting and ending one, and what it learns."""
+"""What a process tree is on every system. `supervised` and `groups` each start and end one in their way."""
 
 from __future__ import annotations
 
 import os
 import signal
 import sys
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import psutil
+import trio
+
+from ..scopes import real_time
+from .pipes import Pipe
 
 
 class ProcessInfo(NamedTuple):
@@ -61,39 +66,97 @@ class Launch:
     cwd: bytes
     env: dict[bytes, bytes]
     streams: tuple[int, int, int]  # descriptors or `subprocess` constants
+    pipes: dict[str, Pipe]  # our ends, by the stream's name
     grace: float
 
 
-class Teardown(NamedTuple):
-    """What ending a tree found: the processes that it signalled, and those that outlived it."""
+class ProcessTree(ABC):
+    """A command and all its descendants. Made by `open_process_tree`.
 
-    stopped: tuple[ProcessInfo, ...] = ()
+    Attributes:
+        pid: The command's process id; or its helper's, if it killed that before we learned its own.
+        leftovers: Once ended, the descendants that were still running and had to be signalled.
+        survivors: Once ended, the processes that could not be killed.
+    """
+
+    pid = 0
+    leftovers: tuple[ProcessInfo, ...] = ()
     survivors: tuple[ProcessInfo, ...] = ()
 
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._signalled: tuple[ProcessInfo, ...] = ()
+        self._ended = False
+        self._ending_lock = trio.Lock()
 
-class PlatformTree(Protocol):
-    """The part of a `ProcessTree` that depends on the operating system."""
+    @property
+    def stdin(self) -> Pipe:
+        """A `trio.abc.SendStream`, if the tree was opened with `stdin=subprocess.PIPE`."""
+        return self._pipe("stdin")
 
-    pid: int
+    @property
+    def stdout(self) -> Pipe:
+        """A `trio.abc.ReceiveStream`. Descendants may hold it open after the command has exited."""
+        return self._pipe("stdout")
 
-    def poll(self) -> int | None:
-        """The command's exit status, or `None` while it runs."""
+    @property
+    def stderr(self) -> Pipe:
+        """As `stdout`."""
+        return self._pipe("stderr")
 
+    def _pipe(self, name: str) -> Pipe:
+        if name not in self._launch.pipes:
+            raise RuntimeError(f"this tree was not opened with {name}=subprocess.PIPE")
+        return self._launch.pipes[name]
+
+    @property
+    @abstractmethod
+    def returncode(self) -> int | None:
+        """The command's exit code, minus the signal that killed it, or None while it runs."""
+
+    @abstractmethod
     async def wait(self) -> int:
-        """Return the exit status once the command has exited."""
+        """Wait for the command itself to exit, whatever its descendants do. Cancelling stops nothing."""
 
+    @abstractmethod
     async def wait_empty(self) -> None:
-        """Return once its descendants have exited too."""
+        """Wait until the command and all its descendants have exited. Cancelling stops nothing."""
 
-    async def end(self) -> Teardown:
-        """Called once, under a shield."""
+    async def end(self) -> None:
+        """End the tree now, leaving the pipes open to be read. Cannot be cancelled; may be repeated."""
+        if self._ended:
+            return
+        with trio.CancelScope(shield=True), real_time():
+            async with self._ending_lock:
+                if not self._ended:
+                    await self._end()
+                    self._ended = True
+                    gone = {self.pid, *(process.pid for process in self.survivors)}
+                    self.leftovers = tuple(process for process in self._signalled if process.pid not in gone)
+
+    @abstractmethod
+    async def _end(self) -> None:
+        """Called once, under a shield. It sets `_signalled` and `survivors`."""
 
 
 class Launcher(Protocol):
     """Starts process trees. `open_launcher` makes one; pass it to `open_process_tree`."""
 
-    async def start(self, launch: Launch) -> PlatformTree:
+    async def start(self, launch: Launch) -> ProcessTree:
         """Start the command, as the root of a new tree."""
 
     async def aclose(self) -> None:
         """Called once, under a shield."""
+
+
+class Confinement(Protocol):
+    """The rules for the trees of a `confine_launcher`."""
+
+    seccomp_filter: bytes
+    """A BPF program, or nothing."""
+
+    def create_ruleset(self) -> int:
+        """A new descriptor from `landlock.create_ruleset`."""
+
+    def inodes(self) -> object:
+        """A rule holds for an inode, so the ruleset is made again when this changes."""

@@ -6,7 +6,7 @@ import codecs
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
 import trio
@@ -34,31 +34,23 @@ async def feed(pipe: Pipe, data: bytes) -> None:
     pipe.close()
 
 
-class _Relay:
-    def __init__(self, pipe: Pipe, write: Callable[[str], object]) -> None:
-        self._pipe = pipe
-        self._write = write
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._at_eof = False
-        self.scope = trio.CancelScope(shield=True)
+async def _relay(pipe: Pipe, write: Callable[[str], object], scope: trio.CancelScope) -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    async def run(self) -> None:
-        with self.scope, suppress(trio.BrokenResourceError):  # That is how a terminal ends.
-            while not self._at_eof:
-                self._pass_on(await self._pipe.receive_some())
-        if not self._at_eof:
-            # What was written is kept, without waiting for writers that go on.
-            room = _LARGEST_PIPE
-            with suppress(OSError):
-                while room and (data := os.read(self._pipe.fileno(), room)):
-                    room -= len(data)
-                    self._pass_on(data)
-            self._pass_on(b"")
+    def pass_on(data: bytes | bytearray) -> None:
+        if text := decoder.decode(data, final=not data):
+            write(text)
 
-    def _pass_on(self, data: bytes) -> None:
-        self._at_eof = not data
-        if text := self._decoder.decode(data, final=self._at_eof):
-            self._write(text)
+    with scope, suppress(trio.BrokenResourceError):  # That is how a terminal ends.
+        async for data in pipe:
+            pass_on(data)
+    # What was written is kept, without waiting for writers that go on.
+    room = _LARGEST_PIPE
+    with suppress(OSError):
+        while room and (data := os.read(pipe.fileno(), room)):
+            room -= len(data)
+            pass_on(data)
+    pass_on(b"")
 
 
 @asynccontextmanager
@@ -68,13 +60,11 @@ async def relay_text(writers: Mapping[Pipe, Callable[[str], object]]) -> AsyncIt
     Reading goes on while a cancelled block unwinds. Leaving passes on all that was written before,
     and never waits for the end of a pipe. Tasks started in the nursery are then cancelled.
     """
-    relays = [_Relay(pipe, write) for pipe, write in writers.items()]
     async with open_plain_nursery() as nursery:
-        for relay in relays:
-            nursery.start_soon(relay.run)
-        try:
+        with ExitStack() as cancels:
+            cancels.callback(nursery.cancel_scope.cancel)
+            for pipe, write in writers.items():
+                scope = trio.CancelScope(shield=True)
+                cancels.callback(scope.cancel)
+                nursery.start_soon(_relay, pipe, write, scope)
             yield nursery
-        finally:
-            for relay in relays:
-                relay.scope.cancel()
-            nursery.cancel_scope.cancel()

@@ -27,10 +27,12 @@ def scratch_root() -> str:
     Every confined command can write in the temporary directory, so that serves only if this cannot.
     """
     state = os.environ.get("XDG_STATE_HOME", "")
-    with suppress(OSError):
-        if not os.path.isabs(state):
-            state = os.path.join(_own_home(), ".local", "state")
-        return _usable_root(os.path.join(state, "trio-tools"))
+    home = os.path.expanduser("~")
+    if not os.path.isabs(state) and is_ours(home):
+        state = os.path.join(home, ".local", "state")
+    if os.path.isabs(state):
+        with suppress(OSError):
+            return _usable_root(os.path.join(state, "trio-tools"))
     return os.path.realpath(tempfile.gettempdir())
 
 
@@ -41,11 +43,12 @@ def _usable_root(root: str) -> str:
     return os.path.realpath(root)
 
 
-def _own_home() -> str:
-    home = os.path.expanduser("~")
-    if sys.platform != "win32" and os.stat(home).st_uid != os.geteuid():
-        raise PermissionError(f"{home} is another user's")  # As under sudo: make nothing there.
-    return home
+def is_ours(folder: str | int) -> bool:
+    """Whether it exists and is this user's. Under sudo the home folder is not, so make nothing there."""
+    try:
+        return sys.platform == "win32" or os.stat(folder).st_uid == os.geteuid()
+    except OSError:
+        return False
 
 
 class ScratchFolder:
@@ -92,25 +95,21 @@ async def open_scratch_folder() -> AsyncIterator[str]:
 
 def sweep_scratch_folders(root: str) -> None:
     """Remove this user's scratch folders in `root` whose hosts have died."""
-    if sys.platform == "win32":
-        raise NotImplementedError("this needs a POSIX system")
     with _opened(root) as parent:
         for name in os.listdir(parent):
-            if not name.startswith(_PREFIX) or name.startswith(_OWN_PREFIX):
-                continue
-            with suppress(OSError), _opened(name, parent) as folder:
-                if os.fstat(folder).st_uid == os.geteuid():
-                    _lock(folder)
-                    _empty(folder)
-                    os.rmdir(name, dir_fd=parent)
+            if name.startswith(_PREFIX) and not name.startswith(_OWN_PREFIX):
+                with suppress(OSError), _opened(name, parent) as folder:
+                    if is_ours(folder):
+                        _lock(folder)
+                        _empty(folder)
+                        os.rmdir(name, dir_fd=parent)
 
 
 def _lock(folder: int) -> None:
-    if sys.platform == "win32":
-        raise NotImplementedError("this needs a POSIX system")
-    import fcntl
+    if sys.platform != "win32":  # `_opened` refuses first.
+        import fcntl
 
-    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _empty(top: int) -> None:

@@ -98,8 +98,8 @@ def pack_call(
     return pickle.dumps((sys.path, sys.argv, os.getcwd(), files, buffer.getvalue()))
 
 
-def unpack_reply(body: bytes) -> Any:
-    return _ReplyUnpickler(io.BytesIO(body)).load()
+def unpack_reply(body: io.BytesIO) -> Any:
+    return _ReplyUnpickler(body).load()
 
 
 def check_importable(fn: Callable[..., object]) -> None:

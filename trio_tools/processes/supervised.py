@@ -10,13 +10,12 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import trio
 
 from .fork_server import ForkServer, HelperSocket
-from .launch import Launch, ProcessInfo, Teardown
+from .launch import Confinement, Launch, ProcessInfo, ProcessTree
 from .supervisor import limits, wire
 
 assert sys.platform == "linux" or not TYPE_CHECKING
@@ -27,10 +26,14 @@ _SERVER_TIMEOUT = 10.0  # Beyond the grace. Reached only if the server itself is
 
 
 class _KeeperSocket(HelperSocket):
-    def __init__(self, kind: int) -> None:
+    """A keeper's grace is fixed when it is forked, and it has its parent's confinement."""
+
+    def __init__(self, parent: HelperSocket, grace: float, kind: int) -> None:
         super().__init__(kind)
-        self._buffer = bytearray()
+        self.parent = parent
+        self.grace = grace
         self.at_eof = False
+        self._buffer = bytearray()
 
     def receive_nowait(self) -> list[Any]:
         try:
@@ -53,7 +56,7 @@ class _KeeperSocket(HelperSocket):
 
 
 async def _fork_keeper(parent: HelperSocket, grace: float, kind: int = socket.SOCK_STREAM) -> _KeeperSocket:
-    keeper = _KeeperSocket(kind)
+    keeper = _KeeperSocket(parent, grace, kind)
     try:
         await parent.send(wire.encode(wire.FORK, grace), [keeper.far_end.fileno()])
     except BaseException:
@@ -68,8 +71,7 @@ class SupervisedLauncher:
     def __init__(self) -> None:
         self._server: ForkServer | None = None
         self._user: object = None  # The host's at its first command, which every helper then has.
-        # The longest idle comes first. A keeper's grace and confinement are fixed when it is forked.
-        self._idle: dict[_KeeperSocket, tuple[float, ConfinedLauncher | None]] = {}
+        self._idle: list[_KeeperSocket] = []  # The longest idle comes first.
         self._launching = trio.Semaphore(_MAX_LAUNCHING)
         self._forking = trio.Lock()
         self._longest_grace = 0.0
@@ -81,28 +83,16 @@ class SupervisedLauncher:
         if user != self._user:
             reason = "the host's user or groups have changed since its first command; open a new runtime"
             raise PermissionError(errno.EPERM, reason)
-        kind = launch.grace, confined
         async with self._launching:
-            keeper = self._take_idle(kind) or await self._new_keeper(*kind)
-            tree = _SupervisedTree(keeper, launch, partial(self._recycle, keeper, *kind))
+            tree = _SupervisedTree(launch, await self._get_keeper(launch.grace, confined), self)
             try:
                 await tree.start()
             except BaseException:
-                with trio.CancelScope(shield=True):
-                    await tree.end()
+                await tree.end()
                 raise
             return tree
 
-    def _take_idle(self, kind: tuple[float, ConfinedLauncher | None]) -> _KeeperSocket | None:
-        for keeper in reversed(list(self._idle)):
-            if self._idle[keeper] == kind:
-                del self._idle[keeper]
-                if keeper.is_connected():
-                    return keeper
-                keeper.close()
-        return None
-
-    async def _new_keeper(self, grace: float, confined: ConfinedLauncher | None) -> _KeeperSocket:
+    async def _get_keeper(self, grace: float, confined: ConfinedLauncher | None) -> _KeeperSocket:
         async with self._forking:
             if self._closed:
                 raise trio.ClosedResourceError("the launcher is closed")
@@ -115,16 +105,22 @@ class SupervisedLauncher:
                 self._server = ForkServer(os.path.dirname(wire.__file__), str(os.getpid()), own_session=True)
             self._longest_grace = max(self._longest_grace, grace)
             parent = self._server if confined is None else await confined.forker(self._server, grace)
+            for keeper in self._idle[::-1]:
+                if keeper.parent is parent and keeper.grace == grace:
+                    self._idle.remove(keeper)
+                    if keeper.is_connected():
+                        return keeper
+                    keeper.close()
             return await _fork_keeper(parent, grace)
 
-    def _recycle(self, keeper: _KeeperSocket, grace: float, confined: ConfinedLauncher | None) -> None:
-        self._idle[keeper] = grace, confined
+    def recycle(self, keeper: _KeeperSocket) -> None:
+        self._idle.append(keeper)
         self.trim_idle_keepers()
 
     def trim_idle_keepers(self) -> None:
-        for keeper, (_, confined) in list(self._idle.items()):
-            if self._closed or len(self._idle) > _MAX_IDLE or (confined is not None and confined.closed):
-                del self._idle[keeper]
+        for keeper in list(self._idle):
+            if self._closed or len(self._idle) > _MAX_IDLE or keeper.parent.is_closed():
+                self._idle.remove(keeper)
                 keeper.close()
 
     async def aclose(self) -> None:
@@ -140,30 +136,30 @@ class SupervisedLauncher:
 class ConfinedLauncher:
     """Starts trees from the keepers of one forker, which the server of `launcher` looks after."""
 
-    def __init__(
-        self, launcher: SupervisedLauncher, create_ruleset: Callable[[], int], seccomp_filter: bytes
-    ) -> None:
-        self.closed = False
+    def __init__(self, launcher: SupervisedLauncher, rules: Confinement) -> None:
         self._launcher = launcher
-        self._create_ruleset = create_ruleset
-        self._seccomp_filter = seccomp_filter
+        self._rules = rules
         self._forker: _KeeperSocket | None = None
+        self._inodes: object = None  # Those of the forker's rules.
+        self._closed = False
 
     async def start(self, launch: Launch) -> _SupervisedTree:
         return await self._launcher.start(launch, self)
 
     async def forker(self, server: ForkServer, grace: float) -> HelperSocket:
-        if self.closed:
+        if self._closed:
             raise trio.ClosedResourceError("the launcher is closed")
-        if self._forker is not None and not self._forker.receive_nowait() and not self._forker.at_eof:
-            return self._forker
+        inodes = self._rules.inodes()
+        forker = self._forker
+        if forker is not None and inodes == self._inodes and not (forker.receive_nowait() or forker.at_eof):
+            return forker
         self._close_forker()
-        ruleset = self._create_ruleset()
+        self._inodes = inodes
+        ruleset = self._rules.create_ruleset()
         try:
             self._forker = forker = await _fork_keeper(server, grace, socket.SOCK_SEQPACKET)
-            await forker.send(
-                wire.encode(wire.CONFINE, self._seccomp_filter), [ruleset, server.socket.fileno()]
-            )
+            order = wire.encode(wire.CONFINE, self._rules.seccomp_filter)
+            await forker.send(order, [ruleset, server.socket.fileno()])
         except BaseException:
             self._close_forker()
             raise
@@ -175,27 +171,24 @@ class ConfinedLauncher:
         if self._forker is not None:
             self._forker.close()
             self._forker = None
+            self._launcher.trim_idle_keepers()
 
     async def aclose(self) -> None:
         """Start no more trees. Those that run go on."""
-        self.closed = True
+        self._closed = True
         self._close_forker()
-        self._launcher.trim_idle_keepers()
 
 
-class _SupervisedTree:
-    def __init__(self, keeper: _KeeperSocket, launch: Launch, recycle: Callable[[], None]) -> None:
-        self.pid = 0
-        self._keeper_pid = 0  # Known from when the command may have run.
-        self._recycle = recycle
+class _SupervisedTree(ProcessTree):
+    def __init__(self, launch: Launch, keeper: _KeeperSocket, launcher: SupervisedLauncher) -> None:
+        super().__init__(launch)
         self._keeper = keeper
-        self._launch = launch
+        self._launcher = launcher
+        self._keeper_pid = 0  # Known from when the command may have run.
         self._reading = False
         self._watchers = trio.lowlevel.ParkingLot()
         self._returncode: int | None = None
         self._refusal: OSError | None = None
-        self._stopped: tuple[ProcessInfo, ...] = ()
-        self._survivors: tuple[ProcessInfo, ...] = ()
         self._finished = False  # Nothing is left, or nothing more can be done.
 
     async def start(self) -> None:
@@ -211,10 +204,14 @@ class _SupervisedTree:
             raise OSError(errno.ECHILD, "the supervisor died before it could start the command")
         self.pid = self.pid or self._keeper_pid
 
-    def poll(self) -> int | None:
+    @property
+    def returncode(self) -> int | None:
+        self._poll()
+        return self._returncode
+
+    def _poll(self) -> None:
         if self._returncode is None and not self._finished and not self._reading:
             self._read()
-        return self._returncode
 
     async def wait(self) -> int:
         await self._read_until(lambda: self._returncode is not None)
@@ -224,11 +221,11 @@ class _SupervisedTree:
     async def wait_empty(self) -> None:
         await self._read_until(lambda: self._finished)
 
-    async def end(self) -> Teardown:
-        self.poll()
+    async def _end(self) -> None:
+        self._poll()
         if self._finished and not self._keeper.at_eof:
-            self._recycle()
-            return Teardown()
+            self._launcher.recycle(self._keeper)
+            return
         try:
             self._keeper.hang_up()
             with trio.move_on_after(self._launch.grace + _SERVER_TIMEOUT):
@@ -237,7 +234,6 @@ class _SupervisedTree:
                 self._report_lost()
         finally:
             self._keeper.close()
-        return Teardown(self._stopped, self._survivors)
 
     async def _read_until(self, condition: Callable[[], bool]) -> None:
         """Any number of tasks may wait: one reads, and the others watch for what it finds."""
@@ -272,7 +268,7 @@ class _SupervisedTree:
                 case (wire.EMPTY,):
                     self._finished = True
                 case (wire.STOPPING, processes):
-                    self._stopped = tuple(map(ProcessInfo._make, processes))
+                    self._signalled = tuple(map(ProcessInfo._make, processes))
                 case (wire.ENDED, survivors):
                     self._end_without_keeper(*map(ProcessInfo._make, survivors))
         if self._keeper.at_eof and not self._finished:
@@ -285,7 +281,7 @@ class _SupervisedTree:
         self._end_without_keeper(ProcessInfo(pid, os.path.basename(argv[0]), " ".join(argv)))
 
     def _end_without_keeper(self, *survivors: ProcessInfo) -> None:
-        self._survivors = survivors
+        self.survivors = survivors
         self._finished = True
         self._keeper.at_eof = True
         if self._returncode is None:

@@ -6,7 +6,7 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from typing import TypeAlias
 
@@ -14,76 +14,12 @@ import trio
 
 from ..scopes import real_time
 from .environment import check_environment, child_environment
-from .launch import Launch, Launcher, PlatformTree, ProcessInfo
+from .launch import Confinement, Launch, Launcher, ProcessTree
 from .pipes import Pipe, open_pipe
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
 _LONGEST_SIGNAL_GRACE = 600.0
-
-
-class ProcessTree:
-    """A command and all its descendants. Made by `open_process_tree`.
-
-    Attributes:
-        pid: The command's process id; or its helper's, if it killed that before we learned its own.
-        leftovers: Once ended, the descendants that were still running and had to be signalled.
-        survivors: Once ended, the processes that could not be killed.
-    """
-
-    def __init__(self, running: PlatformTree, pipes: dict[str, Pipe]) -> None:
-        self.pid = running.pid
-        self.leftovers: tuple[ProcessInfo, ...] = ()
-        self.survivors: tuple[ProcessInfo, ...] = ()
-        self._running = running
-        self._pipes = pipes
-        self._ended = False
-        self._ending_lock = trio.Lock()
-
-    @property
-    def stdin(self) -> Pipe:
-        """A `trio.abc.SendStream`, if the tree was opened with `stdin=subprocess.PIPE`."""
-        return self._pipe("stdin")
-
-    @property
-    def stdout(self) -> Pipe:
-        """A `trio.abc.ReceiveStream`. Descendants may hold it open after the command has exited."""
-        return self._pipe("stdout")
-
-    @property
-    def stderr(self) -> Pipe:
-        """As `stdout`."""
-        return self._pipe("stderr")
-
-    def _pipe(self, name: str) -> Pipe:
-        if name not in self._pipes:
-            raise RuntimeError(f"this tree was not opened with {name}=subprocess.PIPE")
-        return self._pipes[name]
-
-    @property
-    def returncode(self) -> int | None:
-        """The command's exit code, minus the signal that killed it, or None while it runs."""
-        return self._running.poll()
-
-    async def wait(self) -> int:
-        """Wait for the command itself to exit, whatever its descendants do. Cancelling stops nothing."""
-        return await self._running.wait()
-
-    async def wait_empty(self) -> None:
-        """Wait until the command and all its descendants have exited. Cancelling stops nothing."""
-        await self._running.wait_empty()
-
-    async def end(self) -> None:
-        """End the tree now, leaving the pipes open to be read. Cannot be cancelled; may be repeated."""
-        if self._ended:
-            return
-        with trio.CancelScope(shield=True), real_time():
-            async with self._ending_lock:
-                if not self._ended:
-                    stopped, self.survivors = await self._running.end()
-                    self._ended = True
-                    gone = {self.pid, *(process.pid for process in self.survivors)}
-                    self.leftovers = tuple(process for process in stopped if process.pid not in gone)
 
 
 def signal_grace(budget: float) -> float:
@@ -119,21 +55,16 @@ async def open_launcher() -> AsyncIterator[Launcher]:
             await launcher.aclose()
 
 
-def confine_launcher(
-    launcher: Launcher, create_ruleset: Callable[[], int], seccomp_filter: bytes
-) -> Launcher:
+def confine_launcher(launcher: Launcher, rules: Confinement) -> Launcher:
     """A launcher whose trees share one confinement, and so can signal each other. Linux only.
 
-    Args:
-        launcher: From `open_launcher`. Close the new one first.
-        create_ruleset: Returns a new descriptor from `landlock.create_ruleset`.
-        seccomp_filter: A BPF program to apply as well, or nothing.
+    `launcher` is from `open_launcher`. Close the new one first.
     """
     if sys.platform == "linux":
         from .supervised import ConfinedLauncher, SupervisedLauncher
 
         assert isinstance(launcher, SupervisedLauncher)
-        return ConfinedLauncher(launcher, create_ruleset, seccomp_filter)
+        return ConfinedLauncher(launcher, rules)
     raise NotImplementedError("only Linux can confine a process tree")
 
 
@@ -189,9 +120,7 @@ async def open_process_tree(
                 return child_end
 
             streams = connect("stdin", stdin), connect("stdout", stdout), connect("stderr", stderr)
-            tree = ProcessTree(
-                await launcher.start(Launch(argv, directory, variables, streams, grace)), pipes
-            )
+            tree = await launcher.start(Launch(argv, directory, variables, streams, pipes, grace))
         try:
             yield tree
         finally:

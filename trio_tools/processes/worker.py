@@ -1,7 +1,8 @@
 """The program of a worker process, which runs the host's functions one at a time.
 
 It is run by path, and finds the library only once a request has set `sys.path`. Standard input is a
-socket to the host. A frame on it is an eight-byte length, then a pickle.
+socket to the host. A frame on it is an eight-byte length, then a pickle. A reply has two: how the
+call went, then its value or error, which the host may be unable to load.
 """
 
 from __future__ import annotations
@@ -25,8 +26,9 @@ MAIN_ALIAS = "__mp_main__"  # As in multiprocessing: any name but `__main__` kee
 IMPORTING = "TRIO_TOOLS_WORKER_IMPORTING"
 
 
-def frame(body: bytes) -> bytes:
-    return len(body).to_bytes(LENGTH_SIZE, "big") + body
+def frame(*parts: bytes) -> list[bytes]:
+    """Not joined, since a part may be very large."""
+    return [sum(map(len, parts)).to_bytes(LENGTH_SIZE, "big"), *parts]
 
 
 def _load_file(name: str, path: str, package: str | None) -> None:
@@ -137,8 +139,7 @@ def _flush(stdout: object) -> bool:
     return sys.stdout is stdout
 
 
-def _answer(request: bytes) -> tuple[str, bytes, str, bool, bool]:
-    """The fields of the host's `_Response`."""
+def _answer(request: bytes) -> list[bytes]:
     threads = _busy_threads()
     stdout = sys.stdout
     trace = ""
@@ -157,7 +158,8 @@ def _answer(request: bytes) -> tuple[str, bytes, str, bool, bool]:
         body = _dumps(_portable(error))
         trace = traceback.format_exc()
     left_running = _has_children() or not _busy_threads() <= threads
-    return outcome, body, trace, left_running, _flush(stdout) and not left_running
+    reusable = _flush(stdout) and not left_running
+    return frame(pickle.dumps((outcome, trace, left_running, reusable)), body)
 
 
 def main() -> None:
@@ -169,7 +171,7 @@ def main() -> None:
             reply = _answer(requests.read(size))
             if os.getpid() != pid:  # The function forked, and returned in both processes.
                 os._exit(0)
-            replies.write(frame(pickle.dumps(reply)))
+            replies.writelines(reply)
             replies.flush()
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ..processes import links_in, toolchains
+from ..processes import is_ours, links_in, toolchains
 
 
 class Caches:
@@ -46,7 +46,7 @@ class Caches:
         if option := re.search(r"-Dmaven\.repo\.local=(/\S+)", variables.get("MAVEN_OPTS", "")):
             self._add(f"{option[1]}/")
             self.env["MAVEN_OPTS"] = option[0]
-        if not _is_ours(self._home):
+        if not is_ours(self._home):
             # As under sudo. A folder that we made there would lock its owner out.
             in_home = {path for path in self.paths if Path(path).is_relative_to(self._home)}
             self.paths = [path for path in self.paths if path not in in_home or os.path.exists(path)]
@@ -92,7 +92,3 @@ class Caches:
         if not any(home.is_relative_to(cache) for home in self.homes):  # No shell ever grants those.
             self.withheld.add(cache)
         return True
-
-
-def _is_ours(folder: str) -> bool:
-    return sys.platform == "win32" or (os.path.isdir(folder) and os.stat(folder).st_uid == os.geteuid())

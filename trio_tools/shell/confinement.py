@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ..processes import Launch, Launcher, PlatformTree, confine_launcher, landlock, links_in, scratch_root
+from ..processes import landlock, links_in, scratch_root
 from .caches import Caches
 from .git import git_directory
 
@@ -81,7 +81,6 @@ class CommandRules:
         return _is_under(path, self._paths)
 
     def inodes(self) -> list[int | None]:
-        """A rule holds for an inode, so the rules must be made again when this changes."""
         return [_inode(path) for path in self._paths]
 
     def create_ruleset(self) -> int:
@@ -95,29 +94,6 @@ class CommandRules:
                     if os.readlink(pinned) == str(path):  # No link has taken its place.
                         writable.append(pinned)
             return landlock.create_ruleset(writable=writable)
-
-
-class SessionLauncher:
-    """Starts one session's commands in one confinement, so that they can signal each other."""
-
-    def __init__(self, shared: Launcher, rules: CommandRules) -> None:
-        self._shared = shared
-        self._rules = rules
-        self._confined: Launcher | None = None
-        self._inodes: list[int | None] = []
-
-    async def start(self, launch: Launch) -> PlatformTree:
-        rules = self._rules
-        inodes = rules.inodes()
-        if inodes != self._inodes or self._confined is None:
-            await self.aclose()
-            self._inodes = inodes
-            self._confined = confine_launcher(self._shared, rules.create_ruleset, rules.seccomp_filter)
-        return await self._confined.start(launch)
-
-    async def aclose(self) -> None:
-        if self._confined is not None:
-            await self._confined.aclose()
 
 
 def _refusal(cause: str) -> RuntimeError:

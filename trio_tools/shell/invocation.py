@@ -1,11 +1,15 @@
-"""Turning a model's command into a program, an environment and an input."""
+"""Handing a model's command to a shell."""
 
 from __future__ import annotations
 
 import os
 import re
-from typing import NamedTuple
+import subprocess
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
 
+from ..processes import ProcessTree, feed, open_process_tree
 from ..results import ToolError
 
 # Nobody is there to page or edit.
@@ -28,16 +32,14 @@ _SCRIPT_FROM_VARIABLE = '_tt=$_TT; unset _TT; eval " $_tt"'
 _SCRIPT_FROM_STDIN = 'eval " $(cat)"'
 
 
-class Invocation(NamedTuple):
-    """How a shell is to be started for one command."""
+@asynccontextmanager
+async def open_command(
+    executable: str, command: str, env: dict[str, str], *, terminal: int | None = None, **options: Any
+) -> AsyncIterator[ProcessTree]:
+    """Start a shell on `command`, with all its output on one stream. `options` are `open_process_tree`'s.
 
-    argv: list[str]
-    env: dict[str, str]
-    stdin: bytes | None = None
-
-
-def prepare(executable: str, command: str, *, tty: bool) -> Invocation:
-    """Keep the command out of the shell's arguments, where `pgrep -f` and `pkill -f` would find it."""
+    The command is kept out of the shell's arguments, where `pgrep -f` and `pkill -f` would find it.
+    """
     if not command.strip():
         raise ToolError("The command is empty.", kind="invalid_input")
     if "\0" in command:
@@ -46,13 +48,26 @@ def prepare(executable: str, command: str, *, tty: bool) -> Invocation:
         script = os.fsencode(command)
     except UnicodeEncodeError as error:
         raise ToolError(f"The command cannot be encoded: {error}.", kind="invalid_input") from None
-    env = _UNATTENDED if tty else {**_UNATTENDED, **_NO_PROMPTS}
-    if len(script) > _LONGEST_ARGUMENT:
-        if tty:
-            message = f"With tty=true a command has at most {_LONGEST_ARGUMENT:,} bytes. Put it in a file."
-            raise ToolError(message, kind="invalid_input")
-        return Invocation([executable, "-c", _SCRIPT_FROM_STDIN], env, script)
-    if executable.endswith("bash") and _ONE_PROGRAM.fullmatch(command):
+    is_long = len(script) > _LONGEST_ARGUMENT
+    if terminal is None:
+        env = {**_NO_PROMPTS, **env}
+    elif is_long:
+        message = f"With tty=true a command has at most {_LONGEST_ARGUMENT:,} bytes. Put it in a file."
+        raise ToolError(message, kind="invalid_input")
+    else:
+        options.update(stdin=terminal, stdout=terminal)
+    if is_long:
+        arguments = [_SCRIPT_FROM_STDIN]
+        options["stdin"] = subprocess.PIPE
+    elif executable.endswith("bash") and _ONE_PROGRAM.fullmatch(command):
         # Bash then puts the program in its own place, so we see which signal killed it.
-        return Invocation([executable, "-c", "--", command], env)
-    return Invocation([executable, "-c", _SCRIPT_FROM_VARIABLE], {**env, "_TT": command})
+        arguments = ["--", command]
+    else:
+        arguments = [_SCRIPT_FROM_VARIABLE]
+        env = {**env, "_TT": command}
+    async with open_process_tree(
+        [executable, "-c", *arguments], env={**_UNATTENDED, **env}, stderr=subprocess.STDOUT, **options
+    ) as tree:
+        if is_long:
+            await feed(tree.stdin, script)  # The shell reads it all before it writes anything.
+        yield tree

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import trio
 from trio_util import RepeatedEvent
 
-from ..processes import ProcessInfo, ProcessTree, describe_exit, feed, relay_text
+from ..processes import ProcessInfo, ProcessTree, describe_exit, relay_text
 from ..results import ToolError
 from ..runtime import Session
 from ..scopes import open_plain_nursery
@@ -121,21 +121,16 @@ class Job:
         finally:
             self._searches.discard(search)
 
-    async def run(
-        self, open_tree: OpenTree, stdin: bytes | None, tty: bool, task_status: trio.TaskStatus[None]
-    ) -> None:
+    async def run(self, open_tree: OpenTree, tty: bool, task_status: trio.TaskStatus[None]) -> None:
         try:
             with ExitStack() as exits:
                 terminal = Terminal(exits) if tty else None
-                streams = {} if terminal is None else {"stdin": terminal.device, "stdout": terminal.device}
                 async with (
-                    open_tree(**streams) as tree,
-                    relay_text({terminal.stream if terminal else tree.stdout: self._write}) as nursery,
+                    open_tree(terminal=terminal.device if terminal else None) as tree,
+                    relay_text({terminal.stream if terminal else tree.stdout: self._write}),
                 ):
                     self.terminal = terminal
                     task_status.started()
-                    if stdin is not None:
-                        nursery.start_soon(feed, tree.stdin, stdin)
                     await self._watch(tree)
         finally:
             self.transcript.close()
@@ -190,11 +185,11 @@ class Jobs:
         self._last_numbers[self._id] = max(self._last_numbers.get(self._id, 0), self._earlier_calls) + 1
         return self._last_numbers[self._id]
 
-    async def start(self, job: Job, open_tree: OpenTree, stdin: bytes | None, tty: bool) -> None:
+    async def start(self, job: Job, open_tree: OpenTree, tty: bool) -> None:
         """Cancelling either ends the command or comes too late to be raised here."""
 
         async def run(task_status: trio.TaskStatus[None]) -> None:
-            await job.run(open_tree, stdin, tty, task_status)
+            await job.run(open_tree, tty, task_status)
             # Forgotten in the order of ending: a long job's output must outlast short ones begun after it.
             self._finished.append(job.number)
             if len(self._finished) > _FINISHED_KEPT:

@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import subprocess
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
@@ -18,10 +17,9 @@ from ..processes import (
     Launcher,
     StrPath,
     check_environment,
+    confine_launcher,
     describe_exit,
-    feed,
     open_launcher,
-    open_process_tree,
     relay_text,
     signal_grace,
     wait_and_end,
@@ -30,9 +28,9 @@ from ..results import ErrorInfo, Reply, Status, ToolError
 from ..runtime import Context, Session
 from ..settings import check_count, check_seconds
 from ..tools import Tool, tool
-from .confinement import CommandRules, SessionLauncher
+from .confinement import CommandRules
 from .hints import find_hints
-from .invocation import prepare
+from .invocation import open_command
 from .jobs import Job, Jobs, OpenTree, open_jobs
 from .transcript import OutputFiles, Transcript
 
@@ -162,12 +160,11 @@ class Shell:
     @asynccontextmanager
     async def _open_resources(self, session: Session, launcher: Launcher) -> AsyncIterator[_SessionResources]:
         async with AsyncExitStack() as exits:
-            files = OutputFiles(session.text_limit, await exits.enter_async_context(AsyncExitStack()))
             if self._rules is not None:
-                launcher = SessionLauncher(launcher, self._rules)
+                launcher = confine_launcher(launcher, self._rules)
                 exits.push_async_callback(launcher.aclose)
-            jobs = await exits.enter_async_context(open_jobs(session, self._max_jobs))
-            yield _SessionResources(launcher, files, jobs)
+            async with open_jobs(session, self._max_jobs) as jobs:
+                yield _SessionResources(launcher, OutputFiles(session.text_limit, exits), jobs)
 
     async def _run(
         self,
@@ -186,9 +183,8 @@ class Shell:
         own = await self._resources(ctx)
         with _explain_launch_failure(), ctx.busy():
             cwd = self._directory(ctx, own.files, workdir)
-            open_tree, stdin = self._prepare(ctx, own.launcher, command, cwd, tty)
             job = Job(own.jobs.next_number(), command, cwd, timeout_seconds or math.inf, own.files)
-            await own.jobs.start(job, open_tree, stdin, tty)
+            await own.jobs.start(job, self._prepare(ctx, own.launcher, command, cwd), tty)
         # A note, because it must reach the model even if the call is interrupted this instant.
         uses = "read its output, wait for it or stop it"
         if tty:
@@ -218,11 +214,9 @@ class Shell:
 
         with _explain_launch_failure(), ctx.busy(), trio.move_on_after(timeout_seconds or math.inf) as limit:
             cwd = self._directory(ctx, own.files, workdir)
-            open_tree, stdin = self._prepare(ctx, own.launcher, command, cwd, tty=False)
+            open_tree = self._prepare(ctx, own.launcher, command, cwd)
             try:
-                async with open_tree() as tree, relay_text({tree.stdout: write}) as nursery:
-                    if stdin is not None:
-                        nursery.start_soon(feed, tree.stdin, stdin)
+                async with open_tree() as tree, relay_text({tree.stdout: write}):
                     returncode = await wait_and_end(ctx, tree)
             finally:
                 transcript.close()
@@ -260,22 +254,10 @@ class Shell:
         ctx.warn(f"The working directory {usual or 'of the host'} is gone, so the command started in {path}.")
         return path
 
-    def _prepare(
-        self, ctx: Context[Any], launcher: Launcher, command: str, cwd: str, tty: bool
-    ) -> tuple[OpenTree, bytes | None]:
-        """What opens the command's tree, and the input that it must be fed."""
-        argv, env, stdin = prepare(self._executable, command, tty=tty)
-        open_tree = partial(
-            open_process_tree,
-            argv,
-            cwd=cwd,
-            env={**env, **(self._rules.env if self._rules else {}), **self._env},
-            stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            grace=signal_grace(ctx.grace),
-            launcher=launcher,
-        )
-        return open_tree, stdin
+    def _prepare(self, ctx: Context[Any], launcher: Launcher, command: str, cwd: str) -> OpenTree:
+        env = self._env if self._rules is None else {**self._rules.env, **self._env}
+        grace = signal_grace(ctx.grace)
+        return partial(open_command, self._executable, command, env, cwd=cwd, grace=grace, launcher=launcher)
 
     async def _manage_job(
         self,

@@ -39,9 +39,8 @@ class OutputFiles:
         )
 
     def folder(self) -> ScratchFolder:
-        if self._folder is None or not os.path.isdir(
-            self._folder.path
-        ):  # An unconfined command can remove it.
+        # An unconfined command can remove it.
+        if self._folder is None or not os.path.isdir(self._folder.path):
             self._folder = ScratchFolder()
             self._exits.push_async_callback(self._folder.aclose)
         return self._folder
