@@ -70,4 +70,6 @@ def measure() -> Iterable[Figure]:
     yield Figure("search_tools over 10,000 tools, three words", searches[2], "ms")
     yield Figure("search_tools over 10,000 tools, slowest query", max(searches), "ms")
     yield Figure("building a catalog of 10,000 tools", milliseconds(lambda: Catalog(tools)), "ms")
+    first = milliseconds(lambda: Catalog(tools).search(QUERIES[2])["tools"])
+    yield Figure("building it, and its first search", first, "ms")
     yield Figure("describing 10,000 tools", milliseconds(lambda: describe(catalog)), "ms")

@@ -127,14 +127,13 @@ def test_equal_types_are_shared_and_different_ones_keep_apart():
     assert returns == ["id: int", "id: str", "id: int"]
 
 
+def describe_a_set():
+    tools = {each.name: each for each in [*many(a=50, b=50), returning("c-d", x="string"), lookup]}
+    return describe(Catalog(tools[name] for name in set(tools)))
+
+
 def test_the_bytes_depend_on_neither_order_nor_hash_seed():
-    script = (
-        "from tests.codemode.test_discovery_description import *\n"
-        "tools = {each.name: each for each in [*many(a=50, b=50), returning('c-d', x='string'), lookup]}\n"
-        "print(describe(Catalog(tools[name] for name in set(tools))))"
-    )
-    first, second = (
-        subprocess.check_output([sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": seed})
-        for seed in "12"
-    )
-    assert first == second and b"async def c_d" in first
+    script = "from tests.codemode.test_discovery_description import *\nprint(describe_a_set(), end='')"
+    environment = {**os.environ, "PYTHONHASHSEED": "random"}
+    other = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert other == describe_a_set() and "async def c_d" in other

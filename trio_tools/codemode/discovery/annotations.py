@@ -31,7 +31,7 @@ _BOUNDS = {
 _MAX_DEPTH = 24
 _MAX_NODES = 2000
 
-_Shape = tuple[Schema, list[str]]  # properties, required
+_Shape = tuple[Schema, set[str]]  # properties, required
 _Field = tuple[str, str, str]  # key, annotation, comment
 
 
@@ -63,8 +63,10 @@ def as_one_object(schema: Schema, root: Schema) -> Schema:
     for part in (schema, *choices):
         for name in part.get("required", ()):
             properties.setdefault(name, schema.get("additionalProperties", True))
-    always = [name for name in properties if choices and all(name in c.get("required", ()) for c in choices)]
-    return {**schema, "properties": properties, "required": [*schema.get("required", ()), *always]}
+    required = set(schema.get("required", ()))
+    if choices:
+        required |= set.intersection(*(set(choice.get("required", ())) for choice in choices))
+    return {**schema, "properties": properties, "required": required}
 
 
 def _alternatives(schema: Schema) -> list[Any]:
@@ -100,9 +102,7 @@ class Annotator:
         self._owner = owner
         self._taken = taken
         self._seen: list[tuple[_Shape, Schema, str]] = []
-        self._fields: dict[str, list[_Field]] = {}
-        self._open_references: list[str] = []
-        self._depth = 0
+        self._references: list[str] = []  # of each schema that is being annotated; "" if it has none
         self._nodes = 0
         self._formats = {"binary": "bytes"}
 
@@ -118,14 +118,12 @@ class Annotator:
         reference = schema.get("$ref", "") if isinstance(schema, dict) else ""
         flat = flatten(schema, root)
         self._nodes += 1
-        loops = bool(reference) and reference in self._open_references and not flat.get("properties")
-        if loops or self._depth >= _MAX_DEPTH or self._nodes > _MAX_NODES:
+        loops = reference and reference in self._references and not flat.get("properties")
+        if loops or len(self._references) >= _MAX_DEPTH or self._nodes > _MAX_NODES:
             return ["Any"]
-        self._depth += 1
-        self._open_references.append(reference)
+        self._references.append(reference)
         members = self._flat_members(flat, root, reference.rpartition("/")[2].lstrip("#") or hint)
-        self._open_references.pop()
-        self._depth -= 1
+        self._references.pop()
         return members
 
     def _flat_members(self, schema: Schema, root: Schema, hint: str) -> list[str]:
@@ -141,9 +139,9 @@ class Annotator:
     def _literals(self, values: list[object]) -> list[str]:
         exact = [value for value in values if isinstance(value, str | int)]
         if len(exact) > self._detail.choices or any(len(str(value)) > 200 for value in exact):
-            exact = []
-        wider = [_type_of(value) for value in values if not (exact and isinstance(value, str | int))]
-        return [f"Literal[{', '.join(map(repr, exact))}]", *wider] if exact else wider
+            return [_type_of(value) for value in values]
+        others = [_type_of(value) for value in values if not isinstance(value, str | int)]
+        return [f"Literal[{value!r}]" for value in exact] + others
 
     def _of_type(self, kind: str, schema: Schema, root: Schema, hint: str) -> str:
         if kind == "array":
@@ -171,31 +169,28 @@ class Annotator:
         for known, known_root, name in self._seen:
             if known_root is root and known == shape:
                 return name
-        if len(self._fields) >= self._detail.classes or len(properties) > self._detail.fields:
+        names = {name for _, _, name in self._seen}
+        if len(names) >= self._detail.classes or len(properties) > self._detail.fields:
             return "dict[str, Any]"
-        return self._define(self._free_name(schema.get("title") or hint), shape, root)
+        return self._define(self._free_name(schema.get("title") or hint, names | _TYPING_NAMES), shape, root)
 
-    def _free_name(self, hint: str) -> str:
+    def _free_name(self, hint: str, used: set[str]) -> str:
         qualified = to_class_name(f"{self._owner} {hint}")
         numbered = (f"{qualified}{n}" for n in itertools.count(2))
         candidates = itertools.chain([to_class_name(hint), qualified], numbered)
-        used = _TYPING_NAMES.union(self._fields)
         return next(name for name in candidates if name not in used and name not in self._taken)
 
     def _define(self, name: str, shape: _Shape, root: Schema) -> str:
         # The name is claimed first, because the fields may lead back to it.
-        self._fields[name] = []
         position = len(self._seen)
         self._seen.append((shape, root, name))
         properties, required = shape
         fields = [self._field(key, properties[key], key in required, root) for key in properties]
         # A type that the input and the output share is found once in each.
-        for twin, known in self._fields.items():
-            if known == fields and name.endswith(twin):
-                del self._fields[name]
+        for twin, text in self.classes.items():
+            if name.endswith(twin) and text == _typed_dict(twin, fields):
                 self._seen[position] = (shape, root, twin)
                 return twin
-        self._fields[name] = fields
         self.classes[name] = _typed_dict(name, fields)
         return name
 

@@ -1,8 +1,8 @@
 """The tools that a program can call, by their Python paths."""
 
-import bisect
+import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ...results import ToolError
@@ -27,9 +27,12 @@ class Catalog:
     def __init__(self, tools: Iterable[Tool]) -> None:
         by_name = {tool.name: tool for tool in tools}
         by_path = {path: by_name[name] for name, path in aliases(by_name, clean=to_path).items()}
-        self._order = sorted(by_path)
-        self.paths: Mapping[str, Tool] = {path: by_path[path] for path in self._order}
-        self._ranking = Ranking(self.paths)
+        self.paths: Mapping[str, Tool] = {path: by_path[path] for path in sorted(by_path)}
+
+    @functools.cached_property
+    def _ranking(self) -> Ranking:
+        """Most sessions never search."""
+        return Ranking(self.paths)
 
     def search(
         self, query: str, *, namespace: str | None = None, limit: int = 10, offset: int = 0
@@ -42,12 +45,13 @@ class Catalog:
         for name, value, least in (("limit", limit, 1), ("offset", offset, 0)):
             if value < least:
                 raise ToolError(f"{name} must be an integer of at least {least}.", kind="invalid_input")
-        ranked = self._ranking.rank(query, self._within(namespace) if namespace else range(len(self._order)))
-        self._put_first(to_path(query.strip().removeprefix("tools.")[:_LONGEST_NAME]), ranked)
+        ranked = self._ranking.rank(query, self._within(namespace) if namespace else self.paths)
+        exact = to_path(query.strip().removeprefix("tools.")[:_LONGEST_NAME])
+        ranked.sort(key=lambda path: path != exact)
         end = offset + min(limit, _MAX_PAGE)
         return {
             "total": len(ranked),
-            "tools": [self._entry(self._order[position]) for position in ranked[offset:end]],
+            "tools": [self._entry(path) for path in ranked[offset:end]],
             "next_offset": end if end < len(ranked) else None,
         }
 
@@ -60,21 +64,15 @@ class Catalog:
     def _entry(self, path: str) -> dict[str, str]:
         return {"name": f"tools.{path}", "stub": str(write_stub(path, self.paths[path], FULL))}
 
-    def _put_first(self, path: str, ranked: list[int]) -> None:
-        if path in self.paths and (position := bisect.bisect_left(self._order, path)) in ranked:
-            ranked.remove(position)
-            ranked.insert(0, position)
-
-    def _within(self, namespace: str) -> range:
+    def _within(self, namespace: str) -> Collection[str]:
         namespace = namespace[:_LONGEST_NAME]
-        for prefix in (to_path(namespace), to_path(namespace.removeprefix("tools."))):
-            # "/" is the character after ".", so the namespace's paths lie between the two.
-            start, stop = (bisect.bisect_left(self._order, prefix + end) for end in "./")
-            if start < stop:
-                return range(start, stop)
+        for spelling in (namespace, namespace.removeprefix("tools.")):
+            prefix = f"{to_path(spelling)}."
+            if members := [path for path in self.paths if path.startswith(prefix)]:
+                return members
         if namespace == "tools":
-            return range(len(self._order))
-        known = sorted({path.rpartition(".")[0] for path in self._order} - {""})
+            return self.paths
+        known = sorted({path.rpartition(".")[0] for path in self.paths} - {""})
         guess = nearest(namespace, known)
         advice = f"Did you mean {guess!r}?" if guess else "Search without one."
         raise ToolError(f"There is no namespace {namespace[:200]!r}. {advice}", kind="invalid_input")

@@ -24,7 +24,7 @@ class Listing:
         self._detail = detail
         self._room = room
         self._classes: dict[str, str] = {}
-        self._parents: set[str] = set()
+        self._paid_for: set[str] = set()
 
     def add(self, call: str) -> bool:
         """Show one more stub, if it fits."""
@@ -35,7 +35,7 @@ class Listing:
         self._room -= cost
         self.shown[call] = stub
         self._classes.update(stub.classes)
-        self._parents.add(_parent(call))
+        self._paid_for.update(_shared(call, stub))
         return True
 
     def share(self, groups: Sequence[Sequence[str]]) -> None:
@@ -65,27 +65,19 @@ class Listing:
         return stub
 
     def _cost(self, call: str, stub: Stub) -> int:
-        new = [text for name, text in stub.classes.items() if name not in self._classes]
-        if _parent(call) not in self._parents:
-            new.append(_heading(_parent(call)))
+        new = [text for text in _shared(call, stub) if text not in self._paid_for]
         return sum(estimate_tokens(text) + 1 for text in [*new, stub.function])
 
     def lines(self) -> Iterator[str]:
-        defined: set[str] = set()
-        parent = None
-        for call in sorted(self.shown, key=lambda call: (_parent(call), call)):
-            if _parent(call) != parent:
-                parent = _parent(call)
-                yield _heading(parent)
-            stub = self.shown[call]
-            yield from (text for name, text in stub.classes.items() if name not in defined)
-            defined.update(stub.classes)
+        written: set[str] = set()
+        for call, stub in sorted(self.shown.items(), key=lambda item: item[0].rpartition(".")):
+            yield from (text for text in _shared(call, stub) if text not in written)
+            written.update(_shared(call, stub))
             yield stub.function
 
 
-def _parent(call: str) -> str:
-    return call.rpartition(".")[0]
-
-
-def _heading(parent: str) -> str:
-    return f"# Call as {parent}.<name>(...)" if parent else "# Globals: call as <name>(...)"
+def _shared(call: str, stub: Stub) -> list[str]:
+    """What must come before a stub, and is written once for all that need it."""
+    parent = call.rpartition(".")[0]
+    heading = f"# Call as {parent}.<name>(...)" if parent else "# Globals: call as <name>(...)"
+    return [heading, *stub.classes.values()]

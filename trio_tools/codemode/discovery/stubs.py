@@ -21,9 +21,8 @@ class Stub:
 
 def parameter_names(tool: Tool) -> dict[str, str]:
     """Each parameter's name in the stub, mapped to its name in the schema, in positional order."""
-    names = list(_arguments(tool)["properties"])
-    spelled = aliases(names, clean=to_identifier)
-    return {spelled[name]: name for name in names}
+    spelled = aliases(_arguments(tool)["properties"], clean=to_identifier)
+    return {alias: name for name, alias in spelled.items()}
 
 
 def keywords_of(tool: Tool) -> list[str] | None:
@@ -57,15 +56,16 @@ def _parameters(tool: Tool, annotator: Annotator) -> list[str]:
     schema = _arguments(tool)
     names = parameter_names(tool)
     parameters: list[str] = []
-    after_optional = False
+    after_optional = by_keyword = False
     for spelled, name in names.items():
         field = schema["properties"][name]
         parameter = f"{spelled}: {annotator.annotate(field, tool.input_schema, name)}"
         if name not in schema["required"]:
             parameter += f" = {_default(field)}"
             after_optional = True
-        elif after_optional and "*" not in parameters:
+        elif after_optional and not by_keyword:
             parameters.append("*")
+            by_keyword = True
         parameters.append(parameter)
     extra = schema.get("additionalProperties")
     if extra or extra == {}:
