@@ -84,6 +84,12 @@ UNCHANGED = [
     "'%(a)s' % {'a': [1]}, '%s' % {'a': 1}",
     "g = lambda: g()\ntry: g()\nexcept RecursionError as error: print(type(error).__name__)",
     "a = 1\n'{a}'.format(**locals()), locals().get('b'), 'a' not in locals()",
+    "import collections, dataclasses\n@dataclasses.dataclass\nclass A:\n    x: int\n"
+    "class B:\n    def __init__(self, x): pass\ndef f(x): pass\n"
+    "for make in (A, B, f, collections.namedtuple('P', 'x')):\n"
+    "    try: make(**{'x': 1, 'y': 2})\n    except TypeError: print('skipped')",
+    "try: assert 0, 'EUR is not supported'\nexcept Exception as error: print(error)",
+    "import re\nre.findall('(?m)^.*$', 'a\\n\\nb'), re.findall('^.*\\n?', 'a\\nb', re.M)",
 ]
 # The last line of each is at fault.
 REFUSED = {
@@ -93,6 +99,7 @@ REFUSED = {
     "import re\nre.sub('a', r'\\q', 'a')": "bad escape",
     "import re\nre.findall('a*', 'baac')": "can match nothing",
     "import re\nre.split('(?<=[.!]) *', 'a. b')": "can match nothing",
+    "import re\nre.sub(r'^\\s*', '>', 'a\\n\\nb', flags=re.M)": "can match nothing",
     "import re\nre.findall(r'\\w', 'é', re.ASCII)": "re.ASCII",
     "class A:\n    __bool__ = lambda self: False": "__bool__",
     "import re\nre.search(b'a', b'a')": "decode the text",
@@ -144,7 +151,7 @@ def test_a_program_cannot_take_a_gap_in_monty_for_its_own_error():
     gaps += ["b'a'.decode('latin-1')", "float('\uff11.5')", "import datetime; datetime.timedelta(hours=1.5)"]
     gaps += ["import pathlib; pathlib.Path('a').relative_to('')", "import re; re.compile('a').search('a', 1)"]
     gaps += ["(f := lambda n: n and list(map(f, [n - 1])))(100)"]
-    gaps += ["map(str.strip, 'a')"]
+    gaps += ["map(str.strip, 'a')", "import json; json.loads('{}', object_hook=dict)"]
     programs = {gap: f"try:\n    {gap}\nexcept Exception:\n    pass" for gap in gaps}
     programs["bare"] = "try:\n    {}.get\nexcept:\n    pass"
     for result in on_monty(programs).values():
@@ -182,6 +189,7 @@ WORDED_DIFFERENTLY = {
 }
 
 
+@pytest.mark.slow
 def test_everyday_programs():
     programs = corpus.load(corpus.FOLDER / "everyday")
     expected, results = corpus.run_on_cpython(programs), on_monty(programs)

@@ -168,7 +168,7 @@ def _generate(element: ast.expr, clauses: list[ast.comprehension], reader: str |
         step = call(BUILTINS, "without_stop", step)
     if reader is None:
         return call(BUILTINS, "generate", step, first.iter)
-    return call(BUILTINS, f"take_for_{reader}", step, first.iter)
+    return call(BUILTINS, "decisive", step, first.iter, ast.Constant(reader))
 
 
 def _as_list(node: ast.expr) -> ast.expr:

@@ -48,17 +48,10 @@ class Explainer:
 
     def explain(self, error: MontySyntaxError | MontyRuntimeError) -> Raised:
         frames = [frame for frame in error.traceback() if frame.filename.startswith("<python-input-")]
-        lines = [
-            self.remark(each.line, each.column).line for each in frames if each.filename == self.filename
-        ]
+        own = [frame for frame in frames if frame.filename == self.filename]
+        line = self.remark(own[-1].line, own[-1].column).line if own else None
         name, _, message = error.display("type-msg").replace(RE, "re").partition(": ")
-        raised = Raised(
-            "uncaught_exception",
-            name,
-            message[:_MAX_MESSAGE],
-            lines[-1] if lines else None,
-            self._show(frames),
-        )
+        raised = Raised("uncaught_exception", name, message[:_MAX_MESSAGE], line, self._show(frames))
         if failure := self._failures.get(hash((name, message))):
             return dataclasses.replace(raised, type=_BY_FAILURE.get(failure, "ToolError"), failure=failure)
         unparsed = [frame.function_name for frame in frames] == [None]  # not even `<module>` was entered

@@ -16,6 +16,7 @@ FINISH_HELD = f"await {BRIDGE}.finish({BRIDGE}.held.pop())"
 _ESCAPE = re.compile(r"""(\\[\n\\'"abfnrtv0-7xNuU])|\\""")
 _BACKSLASH = "TrioToolsBackslash"
 _NUL = "TrioToolsNul"
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _PARSING = threading.Lock()  # Python 3.11's parser keeps one count of depth for all threads
 
 
@@ -26,6 +27,7 @@ class Rewritten:
         masked = _ESCAPE.sub(lambda found: found[1] or _BACKSLASH, program.source).replace("\0", _NUL)
         tree = _parse(masked)
         self.warnings = _uncalled_functions(tree)
+        self.definitions = [node.name for node in ast.walk(tree) if isinstance(node, _DEFINITIONS)]
         self.assigned = None
         """What the last statement assigns to."""
         block = _final_block(tree)

@@ -28,6 +28,8 @@ _made = 0
 held: list[Any] = []
 failures: set[int] = set()
 """Their messages, hashed. It tells failed calls from other errors of the classes that stand in."""
+defined: set[str] = set()
+"""The names of the programs' own functions and classes."""
 
 
 class Callee:
@@ -46,11 +48,12 @@ class Callee:
         return f"<{self.__callee__[0]}>"
 
 
-def connect(send: Any, paths: list[str]) -> Any:
+def connect(send: Any, paths: list[str], definitions: list[str]) -> Any:
     """Get ready for a program, and return its `tools`."""
     global _send
     _send = send
     _unstarted.clear()
+    defined.update(definitions)
     namespaces = {"": _namespace("tools")}
     for path in paths:
         _attach(path, Callee(f"tools.{path}"), namespaces)

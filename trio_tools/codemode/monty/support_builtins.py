@@ -1,10 +1,11 @@
 """Built-ins that act as CPython's do. Monty runs this file, so it keeps to Monty's subset."""
 
+import functools
 import itertools
 import re
 from typing import Any
 
-from _trio_tools import failures, type_name  # type: ignore[import-not-found]
+from _trio_tools import defined, failures, type_name  # type: ignore[import-not-found]
 
 MEMBERS: dict[str, str] = {}
 """What CPython has, between spaces: under each built-in type, under "name", and under "module"."""
@@ -29,15 +30,12 @@ _BASES = {
     "Denied": ["ToolError"],
     "ToolTimeoutError": ["ToolError", "TimeoutError", "OSError"],
 }
-_patterns: list[Any] = []
+_compile = functools.cache(re.compile)  # each pattern takes up to a millisecond
 _own: set[int] = set()
 """The hashes of the messages of the errors that programs have raised."""
 
 once = iter
-
-
-def flatten(groups: Any) -> Any:
-    return itertools.chain.from_iterable(groups)
+flatten = itertools.chain.from_iterable
 
 
 def generate(step: Any, items: Any) -> Any:
@@ -57,29 +55,16 @@ def without_stop(step: Any) -> Any:
     return guarded
 
 
-# Inside `generate`, Monty cannot call the host, and can recurse only a few levels. So for the built-ins that
-# stop early, these read ahead to the result that decides.
+def decisive(step: Any, items: Any, reader: str) -> Any:
+    """A generator expression for `any`, `all` or `next`, cut down to the result at which that stops.
 
-
-def take_for_next(step: Any, items: Any) -> Any:
+    Inside `generate`, Monty cannot call the host, and can recurse only a few levels.
+    """
     for item in items:
         for result in step(item):
-            return iter([result])
+            if reader == "next" or bool(result) == (reader == "any"):
+                return iter([result])
     return iter([])
-
-
-def take_for_any(step: Any, items: Any) -> Any:
-    for item in items:
-        if any(step(item)):
-            return [True]
-    return []
-
-
-def take_for_all(step: Any, items: Any) -> Any:
-    for item in items:
-        if not all(step(item)):
-            return [False]
-    return []
 
 
 def extend(owner: Any, items: Any) -> Any:
@@ -173,11 +158,13 @@ def catchable(classes: Any, names: str) -> Any:
 
 
 def _is_gap(error: Any) -> bool:
-    if isinstance(error, KeyError):  # its message is the program's data
+    if isinstance(error, (KeyError, AssertionError)):  # the message is the program's own
         return False
-    if not _patterns:  # each takes up to a millisecond
-        _patterns.extend([re.compile(pattern) for pattern in (_GAPS, *_LACKS)])
-    lacks = [pattern.match(str(error)) for pattern in _patterns[1:]]
-    if any(found and _cpython_has(found[1], found[2]) for found in lacks):
-        return True
-    return bool(_patterns[0].search(str(error)))
+    callee, unexpected, _ = str(error).partition("() got an unexpected keyword")
+    if unexpected:  # `Record(**row)` is refused on CPython too; `__new__` is a named tuple's
+        return callee.removesuffix(".__init__") not in defined and not callee.endswith("__new__")
+    for pattern in _LACKS:
+        found = _compile(pattern).match(str(error))
+        if found and _cpython_has(found[1], found[2]):
+            return True
+    return bool(_compile(_GAPS).search(str(error)))

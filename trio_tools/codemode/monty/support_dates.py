@@ -1,6 +1,7 @@
 """Reading dates as CPython does. Monty runs this file, so it keeps to Monty's subset."""
 
 import datetime
+import functools
 import re
 from typing import Any
 
@@ -28,7 +29,6 @@ _SHAPES = {
     "%a": "mon|tue|wed|thu|fri|sat|sun",
     "%A": "(?:mon|tues|wednes|thurs|fri|satur|sun)day",
 }
-_formats: dict[str, Any] = {}
 
 
 def strptime(owner: Any, text: Any, format: Any) -> Any:
@@ -66,15 +66,17 @@ def fromisoformat(owner: Any, text: Any) -> Any:
     return owner(*day, *time, tzinfo=zone)
 
 
+@functools.cache
 def _shape_of(format: str) -> Any:
     """A pattern with a group for each directive, unless one is rare, and a format for those groups."""
-    if format not in _formats:
-        shape, directives = "(?i)", []
-        for part in re.findall(r"%.|\s+|.", format):
-            if part[0] == "%" and part != "%%":
-                directives.append(part)
-                shape += f"({_SHAPES.get(part)})"
-            else:
-                shape += r"\s+" if part.isspace() else re.escape(part[0])
-        _formats[format] = set(directives).issubset(_SHAPES) and re.compile(shape), "|".join(directives)
-    return _formats[format]
+    shape = "(?i)"
+    directives = []
+    for part in re.findall(r"%.|\s+|.", format):
+        if part in _SHAPES:
+            directives.append(part)
+            shape += f"({_SHAPES[part]})"
+        elif part[0] == "%" and part != "%%":
+            return None, None
+        else:
+            shape += r"\s+" if part.isspace() else re.escape(part[0])
+    return re.compile(shape), "|".join(directives)

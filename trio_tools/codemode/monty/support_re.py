@@ -1,5 +1,6 @@
 """A program's `re`: Monty's own, corrected. Monty runs this file, so it keeps to Monty's subset."""
 
+import functools
 import re
 from typing import Any
 
@@ -17,8 +18,6 @@ _ESCAPES = {"a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v
 _IN_TEMPLATE = r"(?s)\\(g<[^>]*>|0[0-7]{0,2}|[0-3][0-7]{2}|[1-9][0-9]?|.|\Z)"
 _IN_PATTERN = r"(?s)(\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\$)"
 _ASSERTION = r"(?<!\\)\(\?<?[=!][^()\\]*\)"
-_MOST_CACHED = 512
-_cache: dict[Any, Any] = {}
 
 
 class Pattern:
@@ -27,10 +26,9 @@ class Pattern:
         self._native = re.compile(pattern, flags)
         self._is_ascii = bool(flags & re.A or re.search(r"\(\?[imsx]*a", pattern))
         self.flags = flags | (re.A if self._is_ascii else _UNICODE)
-        self._can_be_empty = not pattern.startswith(("^", "\\A")) and re.match(
-            re.sub(_ASSERTION, "(?:)", pattern), "", flags
-        )
-        self._corrected: Any = None
+        self._is_anchored = bool(re.match(r"(\(\?[a-z]+\))?(\^|\\A)", pattern))
+        can_repeat = not self._is_anchored or flags & re.M or re.match(r"\(\?[a-z]*m", pattern)
+        self._can_be_empty = can_repeat and re.match(re.sub(_ASSERTION, "(?:)", pattern), "", flags)
 
     def __repr__(self) -> str:
         return repr(self._native)
@@ -65,21 +63,22 @@ class Pattern:
             raise TypeError(f"expected string or bytes-like object, got {type(string).__name__!r}")
         if self._is_ascii and not string.isascii():
             raise NotImplementedError(
-                "re.ASCII is not supported on other text; write the class out, as [0-9]"
+                "re.ASCII is not supported on other text; drop it, and write [0-9] for \\d"
             )
         if "$" not in self.pattern or not string.endswith("\n"):
             return self._native
-        if self._corrected is None:
-            parts = re.split(_IN_PATTERN, self.pattern)
-            pattern = "".join([r"(?:$|(?=\n\Z))" if part == "$" else part for part in parts])
-            self._corrected = re.compile(pattern, self._flags)
-        return self._corrected
+        return _with_lenient_end(self.pattern, self._flags)
 
     def _for_all(self, string: str) -> Any:
         """Monty skips an empty match that directly follows another match."""
         native = self._for(string)
-        if self._can_be_empty and any(each.group() for each in native.finditer(string)):
-            raise NotImplementedError("a pattern that can match nothing is not supported here; use + for *")
+        if self._can_be_empty:
+            found = [each for each in native.finditer(string) if each.group()]
+            ends = {each.end() for each in found if not self._is_anchored or each.group().endswith("\n")}
+            if ends - {each.start() for each in found}:
+                raise NotImplementedError(
+                    "a pattern that can match nothing is not supported here; use + for *"
+                )
         return native
 
     def _template(self, repl: str) -> str:
@@ -107,6 +106,15 @@ class Pattern:
         return f"\\g<{name}>"
 
 
+_compiled = functools.lru_cache(512)(Pattern)
+
+
+@functools.lru_cache(512)
+def _with_lenient_end(pattern: str, flags: int) -> Any:
+    parts = re.split(_IN_PATTERN, pattern)
+    return re.compile("".join([r"(?:$|(?=\n\Z))" if part == "$" else part for part in parts]), flags)
+
+
 def compile(pattern: Any, flags: int = 0) -> Any:
     if isinstance(pattern, bytes):
         raise NotImplementedError("a pattern of bytes is not supported; decode the text first")
@@ -114,11 +122,7 @@ def compile(pattern: Any, flags: int = 0) -> Any:
         if flags:
             raise ValueError("cannot process flags argument with a compiled pattern")
         return pattern
-    if (pattern, flags) not in _cache:
-        if len(_cache) >= _MOST_CACHED:
-            _cache.clear()
-        _cache[pattern, flags] = Pattern(pattern, flags)
-    return _cache[pattern, flags]
+    return _compiled(pattern, flags)
 
 
 def search(pattern: Any, string: str, flags: int = 0) -> Any:

@@ -134,9 +134,8 @@ class MontyWorker:
             if module in rewritten.source:
                 self._load(module)
         self._feeds += 1
-        self._session.feed_run(
-            _globals(program), inputs={f"{BRIDGE}_host": (call_the_host, list(program.tools))}
-        )
+        arguments = call_the_host, list(program.tools), rewritten.definitions
+        self._session.feed_run(_globals(program), inputs={f"{BRIDGE}_host": arguments})
         explainer = Explainer(f"<python-input-{self._feeds}>", program.source, rewritten)
         self._execution = Execution(rewritten, explainer, system)
         return self._execution.start(self._feed)
