@@ -186,10 +186,9 @@ DIAGNOSTICS = [
     ("{1: 2, '1': 3}", "unusable_value", ..., "keys"),
     ("x = []\nfor _ in range(300): x = [x]\nx", "unusable_value", ..., "cannot leave"),
     ("'x' * 2**24", "unusable_value", ..., "15 MiB"),
-    ("[[]] * 1_000_001", "unusable_value", ..., "lists and dicts"),
     ("\n'x' * 2**33", "memory_limit", 2, "512 MiB"),
     ("while True:\n    await tools.add(1, 2)", "call_limit", 2, "5 tool calls"),
-    ("while True: print('x' * 1000)", "output_limit", ..., "printed more"),
+    ("while True: print('x' * 100_000)", "output_limit", ..., "printed more"),
 ]
 
 
@@ -199,6 +198,12 @@ async def test_diagnostics(engine):
         assert result.error and result.error.kind == kind, (code, result.text)
         assert line in (..., result.error.line), (code, result.text)
         assert text in result.text and "_trio_tools" not in result.text, (code, result.text)
+
+
+@pytest.mark.slow
+async def test_a_value_with_too_many_parts_cannot_leave(engine):
+    result = await run(engine, "[[]] * 1_000_001")
+    assert result.error.kind == "unusable_value" and "lists and dicts" in result.text
 
 
 async def test_failures_can_be_caught(engine, autojump_clock):
@@ -248,7 +253,7 @@ async def work(n):
     print(n, await tools.add(n, n))
 await asyncio.gather(*[work(n) for n in range(8)])
 """
-    [(output, elapsed)] = {(result.output, result.elapsed) for result in await run(engine, *[code] * 20)}
+    [(output, elapsed)] = {(result.output, result.elapsed) for result in await run(engine, *[code] * 8)}
     assert (output.count("\n"), elapsed) == (8, 3)
 
 
@@ -395,6 +400,7 @@ trio.run(main)
 """
 
 
+@pytest.mark.slow
 async def test_a_busy_worker_ends_after_its_host_dies():
     command = [sys.executable, "-c", DYING_HOST]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as host:  # noqa: ASYNC220

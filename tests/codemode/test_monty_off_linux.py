@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from trio_tools.codemode import CodeMode
+
 # Trio and the standard library need some of these on this system, so only our own code sees Windows.
 REFUSE_IMPORTS = """
 import builtins, sys, types
@@ -79,15 +81,15 @@ def test_the_demo_shows_what_can_run_and_names_the_rest(prelude, skipped):
     assert finished.stdout.count("Skipped: ") == len(skipped)
 
 
-def test_elsewhere_the_default_engine_names_monty():
-    script = "import sys\nfrom trio_tools.codemode import CodeMode\nsys.platform = 'darwin'\nCodeMode()"
-    assert 'engine="monty"' in run_python(script).stderr.splitlines()[-1]
+def test_elsewhere_the_default_engine_names_monty(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(RuntimeError, match='engine="monty"'):
+        CodeMode()
 
 
-def test_without_monty_the_error_names_the_cause():
-    script = (
-        "import sys\nsys.modules['pydantic_monty'] = None\n"
-        "from trio_tools.codemode import CodeMode\nCodeMode(engine='monty')"
-    )
+def test_without_monty_the_error_names_the_cause(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pydantic_monty", None)
+    monkeypatch.delitem(sys.modules, "trio_tools.codemode.monty", raising=False)
     cause = "monty extra" if sys.version_info >= (3, 11) else "Python 3.11"
-    assert cause in run_python(script).stderr.splitlines()[-1]
+    with pytest.raises(ModuleNotFoundError, match=cause):
+        CodeMode(engine="monty")

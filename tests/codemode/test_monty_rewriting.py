@@ -12,15 +12,17 @@ rewriting = pytest.importorskip("trio_tools.codemode.monty.rewriting")
 corrections = pytest.importorskip("trio_tools.codemode.monty.corrections")
 
 
-def test_each_call_of_a_real_program_is_traced_to_its_line():
+@pytest.mark.parametrize("stride", [10, pytest.param(1, marks=pytest.mark.slow)])
+def test_each_call_of_a_real_program_is_traced_to_its_line(stride):
     checked = 0
-    for name, source in (corpus.load() | corpus.load(corpus.FOLDER / "everyday")).items():
+    programs = corpus.load() | corpus.load(corpus.FOLDER / "everyday")
+    for name, source in list(programs.items())[::stride]:
         with suppress(corrections.Unsupported):
             rewritten = rewriting.Rewritten(Program(source, ["echo"], ["search_tools"], print))
             found = {rewritten.line_at(node.lineno, node.col_offset) for node in prints(rewritten.source)}
             assert found == {node.lineno for node in prints(source)}, name
             checked += len(found)
-    assert checked > 100
+    assert checked > 100 / stride
 
 
 def prints(source):
