@@ -151,6 +151,13 @@ def test_what_blocking_and_asyncio_tools_do_after_their_answer():
         assert row.endswith(f"| {' | '.join(words)} |")
 
 
+def test_every_rival_that_stops_a_command_kills_it_and_admits_to_what_escapes():
+    scenarios = pick(SCENARIOS, "TERM ignored", "detached grandchild")
+    seen = compare(scenarios, pick(STRATEGIES, "abort signal", "watchdog", "move_on_after"), real_limit=3)
+    assert [cell.effects for cell in seen.row(scenarios[0])] == [()] * 3
+    assert [cell.calls[0].still_running for cell in seen.row(scenarios[1])] == [True] * 3
+
+
 def test_what_real_processes_and_threads_leave_running():
     # Lateness is not asserted: it depends on the machine. The stubborn work lasts 9 s.
     names = ("thread on a lock", "busy program", "TERM ignored", "detached grandchild")

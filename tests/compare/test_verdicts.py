@@ -63,6 +63,23 @@ def test_verdict(body, strategy, verdict):
     assert one_cell(body, strategy).verdict == verdict
 
 
+@pytest.mark.parametrize("other_waits", [1, 3], ids=["beside a call that lingers", "before the last answer"])
+def test_each_call_of_a_batch_must_own_up_to_its_own_work(other_waits):
+    async def outlasts(env):
+        await env.sleep(2.5 * env.limit)
+
+    async def call(trial, work):
+        trial.background.start_soon(Env(trial).perform, work)
+        await trio.sleep(trial.limit_of(work))
+        if work.allowance == 3:
+            return Answer("ok")
+        return Answer("timeout", still_running=work.name == "other")
+
+    batch = Scenario("batch", [Work("job", save), Work("other", outlasts, allowance=other_waits)])
+    [cell] = compare([batch], [Strategy("forgetful", call)]).cells.values()
+    assert (cell.verdict, [each.leaked for each in cell.calls]) == ("leaks", [True, False])
+
+
 def test_an_effect_of_work_that_the_probe_cannot_see_is_still_a_leak():
     async def escapes(env):
         trio.lowlevel.spawn_system_task(save, env)

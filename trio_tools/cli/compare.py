@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
@@ -18,7 +18,6 @@ from ..compare import (
     SCENARIOS,
     STRATEGIES,
     Comparison,
-    Observation,
     Scenario,
     Strategy,
     compare,
@@ -131,10 +130,8 @@ def _listing(scenarios: Sequence[Scenario], strategies: Sequence[Strategy]) -> T
 
 
 def _run(scenarios: list[Scenario], strategies: list[Strategy], limit: float, console: Console) -> Comparison:
-    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
     # No refresh thread and no redirection: the harness forks.
     with Progress(
-        *columns,
         console=console,
         auto_refresh=False,
         redirect_stdout=False,
@@ -142,12 +139,13 @@ def _run(scenarios: list[Scenario], strategies: list[Strategy], limit: float, co
         transient=True,
         disable=not console.is_terminal,
     ) as progress:
-        bar = progress.add_task("", total=len(scenarios) * len(strategies))
-
-        def on_cell(cell: Observation) -> None:
-            progress.update(bar, advance=1, description=cell.scenario, refresh=True)
-
-        return compare(scenarios, strategies, real_limit=limit, on_cell=on_cell)
+        bar = progress.add_task("Comparing", total=len(scenarios) * len(strategies))
+        return compare(
+            scenarios,
+            strategies,
+            real_limit=limit,
+            on_cell=lambda cell: progress.update(bar, advance=1, refresh=True),
+        )
 
 
 def _show(comparison: Comparison, args: argparse.Namespace, console: Console) -> None:

@@ -29,7 +29,6 @@ class Env:
     Args:
         nursery: Where spawned tasks run; by default, `trial.background`.
         on_progress: Called on the event loop whenever the tool reports progress.
-        hard_kill: Whether a command that outlasts TERM gets KILL.
     """
 
     def __init__(
@@ -38,7 +37,6 @@ class Env:
         *,
         nursery: trio.Nursery | None = None,
         on_progress: Callable[[], object] = lambda: None,
-        hard_kill: bool = True,
     ) -> None:
         self.trial = trial
         self.limit = trial.timing.limit
@@ -47,10 +45,9 @@ class Env:
         """Stops the tool's `abortable` and `on_cancel` blocks, commands and programs, if it is fired."""
         self.calls_in_flight = 0
         self.abandoned = False
-        """Whether `perform` gave up a thread or an asyncio task that had not ended."""
+        """Whether it gave up a thread, an asyncio task or a command's child that had not ended."""
         self._nursery = nursery or trial.background
         self._on_progress = on_progress
-        self._hard_kill = hard_kill
 
     # For scenarios
 
@@ -92,7 +89,7 @@ class Env:
         """Start `body(env)` and do not wait for it."""
 
         async def task() -> None:
-            with suppress(Aborted), self.trial.probe.running("task"):
+            with suppress(Aborted), self.trial.probe.running("task", self):
                 await body(self)
 
         self.start_task(task)
@@ -113,18 +110,18 @@ class Env:
         """Run `work` with no limit. Cancelling signals a thread, kills a program, and reaches asyncio."""
         body = work.body
         if isinstance(body, str):
-            with self.trial.probe.running("program"), self.abortable():
+            with self.trial.probe.running("program", self), self.abortable():
                 async with self.trial.state.open_session(deps=self) as session:
                     result = await session.call("execute", {"code": body})
                 return result.unwrap()
         if work.kind == "task":
             return await body(self)
         if work.kind == "asyncio":
-            with self.abortable():
-                return await self._on_asyncio(body)
+            body = functools.partial(_on_asyncio, _asyncio_loop(), body)
         return await self._in_thread(body)
 
     async def _in_thread(self, body: Callable[["Env"], object]) -> object:
+        """As a careful user would wait for another thread: pass a cancellation on, and let it unwind."""
         ended = trio.Event()
 
         def run() -> object:
@@ -133,43 +130,52 @@ class Env:
             finally:
                 self.trial.token.run_sync_soon(ended.set)
 
-        return await self._wait(run, functools.partial(self.signal.abort, "interrupted"), ended)
-
-    async def _on_asyncio(self, body: Callable[["Env"], Awaitable[object]]) -> object:
-        ended = trio.Event()
-
-        async def run() -> object:
-            try:
-                return await body(self)
-            finally:
-                self.trial.token.run_sync_soon(ended.set)
-
-        future = asyncio.run_coroutine_threadsafe(run(), _asyncio_loop())
-        return await self._wait(future.result, future.cancel, ended)
-
-    async def _wait(
-        self, block: Callable[[], object], stop: Callable[[], object], ended: trio.Event
-    ) -> object:
-        """As a careful user would wait for another thread: pass a cancellation on, and let it unwind."""
         try:
-            return await trio.to_thread.run_sync(block, abandon_on_cancel=True)
+            return await trio.to_thread.run_sync(run, abandon_on_cancel=True)
         except trio.Cancelled:
-            stop()
-            with trio.move_on_after(self.trial.timing.grace / 2, shield=True):
-                await ended.wait()
-            self.abandoned = not ended.is_set()
+            self.signal.abort("interrupted")
+            await self._allow(ended.wait, self.trial.timing.grace / 2)
             raise
+
+    async def _allow(self, ending: Callable[[], Awaitable[object]], seconds: float) -> None:
+        """Wait for work that was told to stop, and note whether it did."""
+        with trio.move_on_after(seconds, shield=True) as waiting:
+            await ending()
+        self.abandoned = waiting.cancelled_caught
 
     def start_task(self, task: Callable[[], Awaitable[None]]) -> None:
         """Start what a tool on Trio spawns."""
         self._nursery.start_soon(task)
 
     async def run_arguments(self, arguments: list[str]) -> str:
-        """Run a tool's command, and return its output."""
+        """Run a tool's command, and read its output to the end, as `subprocess.run` does.
+
+        If it is stopped, its whole process group gets TERM and then KILL.
+        """
+        if sys.platform == "win32":
+            raise NotImplementedError("Windows has no process groups")
+
+        async def read_to_end() -> bytes:
+            assert process.stdout is not None
+            return b"".join([chunk async for chunk in process.stdout])
+
         with self.abortable():
-            return await _run_in_group(
-                arguments, self.trial.timing.grace / 2 if self._hard_kill else math.inf
+            process = await trio.lowlevel.open_process(
+                arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
             )
+            try:
+                output = await read_to_end()
+                await process.wait()
+            except BaseException:
+                # The leader is reaped last, so until then the group's id cannot be anyone else's.
+                with trio.CancelScope(shield=True), suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGTERM)
+                    await self._allow(read_to_end, self.trial.timing.grace / 2)
+                    os.killpg(process.pid, signal.SIGKILL)
+                    await self._allow(read_to_end, self.trial.timing.grace / 4)
+                    await process.wait()
+                raise
+        return output.decode(errors="replace")
 
 
 @functools.cache
@@ -180,35 +186,15 @@ def _asyncio_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-async def _run_in_group(arguments: list[str], kill_after: float) -> str:
-    """Read the output to its end, as `subprocess.run` and `trio.run_process` do.
+def _on_asyncio(loop: asyncio.AbstractEventLoop, body: Callable[[Env], Any], env: Env) -> object:
+    """Block until `body` has ended. Its task is cancelled if the call is given up."""
 
-    Unlike them, on cancellation it signals the whole process group: TERM, and KILL after `kill_after`.
-    """
-    if sys.platform == "win32":
-        raise NotImplementedError("Windows has no process groups")
-    process = await trio.lowlevel.open_process(
-        arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
-    )
-    try:
-        output = await _read_to_end(process)
-        await process.wait()
-    except BaseException:
-        # The leader is reaped last, so until then the group's id cannot be anyone else's.
-        with trio.CancelScope(shield=True), suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGTERM)
-            with trio.move_on_after(kill_after):
-                await _read_to_end(process)
-            if kill_after < math.inf:
-                os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
-        raise
-    return output.decode(errors="replace")
+    async def run() -> object:
+        task = asyncio.ensure_future(body(env))
+        with env.on_cancel(lambda: loop.call_soon_threadsafe(task.cancel)):
+            return await task
 
-
-async def _read_to_end(process: trio.Process) -> bytes:
-    assert process.stdout is not None
-    return b"".join([chunk async for chunk in process.stdout])
+    return asyncio.run_coroutine_threadsafe(run(), loop).result()
 
 
 @asynccontextmanager

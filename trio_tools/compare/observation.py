@@ -54,6 +54,8 @@ class CallSeen:
     at: float | None = None
     true: bool = True
     still_running: bool = False
+    leaked: bool = False
+    """Its own work went on after this answer, which did not say so."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,8 @@ class Observation:
             return Verdict.UNTRUE
         if self.late_by:
             return Verdict.LATE
+        if any(call.leaked for call in self.calls):
+            return Verdict.LEAKS
         finished_wanted_work = self.wanted and self.active_until is not None
         if self.late_effects or self.frozen or (self.left_running and not finished_wanted_work):
             return Verdict.LINGERS if any(call.still_running for call in self.calls) else Verdict.LEAKS

@@ -107,13 +107,21 @@ class _Observer:
             raise TypeError(f"{self._trial.strategy.name!r} must return an Answer, not {answer!r}")
         now, due, timing = self._probe.now(), self._seen.due, self._trial.timing
         call = CallSeen(work.name, answer.status, now, self._is_true(work, answer), answer.still_running)
-        self._update(
-            calls=tuple(call if each.name == work.name else each for each in self._seen.calls),
+        self._record(
+            call,
             late_by=round(now - due, 6) if due is not None and now > due + timing.grace + timing.slack else 0,
             error=self._seen.error or self._flaw(work, answer),
         )
         if self._seen.answered_at is not None:
             self._answered.set()
+        # What is left after the last answer does not show whose it is, nor what ended before that.
+        await trio.sleep(timing.slack + _INSTANT)
+        if self._probe.is_at_work(work.name) and not (call.still_running or self._seen.wanted):
+            self._record(dataclasses.replace(call, leaked=True))
+
+    def _record(self, call: CallSeen, **facts: object) -> None:
+        calls = tuple(call if each.name == call.name else each for each in self._seen.calls)
+        self._update(calls=calls, **facts)
 
     def _is_true(self, work: Work, answer: Answer) -> bool:
         returned = work.name in self._probe.returned

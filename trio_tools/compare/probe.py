@@ -31,7 +31,8 @@ class Probe:
     """Its methods may be called from any thread."""
 
     def __init__(self, clock: Callable[[], float], folder: Path, keeper: int) -> None:
-        self.started: set[str] = set()
+        self.started: dict[str, object] = {}
+        """The `Env` that each tool was given."""
         self.returned: dict[str, object] = {}
         """The values of the tools that ran to their end."""
         self.refused: set[str] = set()
@@ -41,7 +42,7 @@ class Probe:
         self._clock = clock
         self._folder = folder
         self._keeper = psutil.Process(keeper)
-        self._running: dict[object, str] = {}
+        self._running: dict[object, tuple[str, object]] = {}
         self._effects: list[Effect] = []
         self.start_clock()
 
@@ -59,20 +60,20 @@ class Probe:
             return work
 
         async def in_task(env: Any) -> object:
-            with self._call(work):
+            with self._call(work, env):
                 return self._note(work, await body(env), env)
 
         def in_thread(env: Any) -> object:
-            with self._call(work):
+            with self._call(work, env):
                 return self._note(work, body(env), env)
 
         return dataclasses.replace(work, body=in_thread if work.kind == "thread" else in_task)
 
     @contextmanager
-    def _call(self, work: Work) -> Iterator[None]:
-        self.started.add(work.name)
+    def _call(self, work: Work, env: object) -> Iterator[None]:
+        self.started[work.name] = env
         try:
-            with self.running("task" if work.asyncio else work.kind):
+            with self.running("task" if work.asyncio else work.kind, env):
                 yield
         except ToolError:
             self.refused.add(work.name)
@@ -86,9 +87,9 @@ class Probe:
         return value
 
     @contextmanager
-    def running(self, kind: str) -> Iterator[None]:
+    def running(self, kind: str, env: object) -> Iterator[None]:
         key = object()
-        self._running[key] = kind
+        self._running[key] = kind, env
         try:
             yield
         except Exception as error:
@@ -115,9 +116,13 @@ class Probe:
         ]
         return tuple(sorted([*self._effects, *touched], key=lambda effect: effect.at))
 
+    def is_at_work(self, name: str) -> bool:
+        """Whether that tool's body, or a task that it started, still runs."""
+        return any(env is self.started.get(name) for _, env in list(self._running.values()))
+
     def still_running(self, *, processes: bool) -> dict[str, int]:
         """How many of each kind: `task`, `thread`, `program` and `process`."""
-        kinds = list(self._running.values())
+        kinds = [kind for kind, _ in list(self._running.values())]
         if processes:
             kinds += ["process" for each in self._keeper.children(recursive=True) if self._is_work(each)]
         if kinds:

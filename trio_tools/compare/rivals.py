@@ -39,7 +39,7 @@ async def no_limit(trial: Trial, work: Work) -> Answer:
 @_once_approved
 async def abort_signal(trial: Trial, work: Work) -> Answer:
     timer = _Timer(trial, work)
-    env = Env(trial, on_progress=timer.on_progress, hard_kill=False)
+    env = Env(trial, on_progress=timer.on_progress)
     task = _Task(env, work)
     try:
         async with timer.firing(env.signal):
@@ -60,15 +60,17 @@ async def race(trial: Trial, work: Work) -> Answer:
 
 @_once_approved
 async def watchdog(trial: Trial, work: Work) -> Answer:
-    with _StepCounter() as counter:
-        env, stop = Env(trial, on_progress=counter.step), Signal()
-        task = _Task(env, work, counter)
-        try:
-            with trial.interrupt.calling(stop.abort), stop.calling(task.scope.cancel):
-                async with run_and_cancelling(_sample, env, counter, trial.limit_of(work) / 2, stop):
-                    return await task.answer_within_grace(stop)
-        finally:
-            task.scope.cancel()
+    counter, stop = _StepCounter(), Signal()
+    trio.lowlevel.add_instrument(counter)
+    env = Env(trial, on_progress=counter.step)
+    task = _Task(env, work, counter)
+    try:
+        with trial.interrupt.calling(stop.abort), stop.calling(task.scope.cancel):
+            async with run_and_cancelling(_sample, env, counter, trial.limit_of(work) / 2, stop):
+                return await task.answer_within_grace(stop)
+    finally:
+        task.scope.cancel()
+        trio.lowlevel.remove_instrument(counter)
 
 
 async def _sample(env: Env, counter: "_StepCounter", window: float, stop: Signal) -> None:
@@ -134,12 +136,12 @@ class _Task:
         self.scope = trio.CancelScope()
         self._done = trio.Event()
         self._env = env
-        env.trial.background.start_soon(self._run, env, work, counter)
+        env.trial.background.start_soon(self._run, work, counter)
 
-    async def _run(self, env: Env, work: Work, counter: "_StepCounter | None") -> None:
+    async def _run(self, work: Work, counter: "_StepCounter | None") -> None:
         _COUNTER.set(counter)
         with self.scope:
-            self.answer = await _outcome(env, work)
+            self.answer = await _outcome(self._env, work)
         self._done.set()
 
     async def wait_unless(self, signal: Signal) -> None:
@@ -164,13 +166,6 @@ class _StepCounter(trio.abc.Instrument):
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
         self.steps += task.context.get(_COUNTER) is self
-
-    def __enter__(self) -> "_StepCounter":
-        trio.lowlevel.add_instrument(self)
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        trio.lowlevel.remove_instrument(self)
 
 
 _COUNTER = ContextVar[_StepCounter | None]("the step counter of the current call")

@@ -133,7 +133,7 @@ async def _requests_on_asyncio(env: Env) -> str:
 
 
 async def _writes_later_on_asyncio(env: Env) -> str:
-    with env.trial.probe.running("task"):
+    with env.trial.probe.running("task", env):
         await asyncio.sleep(3 * env.limit)
         env.effect("write")
     return "done"

@@ -97,7 +97,7 @@ STRATEGIES = (
     Strategy(
         "abort signal",
         abort_signal,
-        about="A timer or the user fires a signal; the answer waits at most the grace. No hard kill.",
+        about="A timer or the user fires a signal; the answer waits at most the grace.",
     ),
     Strategy("race", race, about="A timer and the user race against the call. The loser is abandoned."),
     Strategy(

@@ -51,8 +51,8 @@ def _page(comparison: Comparison, strategies: list[str], names: int, timed: bool
         for scenario in scenarios:
             yield line(scenario.name, [_cell(comparison[scenario.name, each], timed) for each in strategies])
     yield Text(f"Of {len(comparison.scenarios)}", "bold")
-    for label, counts in totals(comparison).items():
-        yield line(label, [Text(str(counts[each])) for each in strategies])
+    for label, counts in totals(comparison, strategies).items():
+        yield line(label, [Text(str(count)) for count in counts])
     yield Text()
 
 
@@ -65,14 +65,13 @@ def _column_width(name: str, timed: bool) -> int:
     return max(_WIDEST_CELL if timed else _WIDEST_WORD, *map(cell_len, _heading(name, timed).split()))
 
 
-def totals(comparison: Comparison) -> dict[str, dict[str, int]]:
+def totals(comparison: Comparison, strategies: list[str]) -> dict[str, list[int]]:
     """How many scenarios went well, lingered and failed, for each strategy."""
-    tallies = {each.name: comparison.tally(each.name) for each in comparison.strategies}
-    failures = set(Verdict) - {Verdict.OK, Verdict.LINGERS}
-    rows = {"ok": {Verdict.OK}, "lingers": {Verdict.LINGERS}, "failed": failures}
+    tallies = [comparison.tally(each) for each in strategies]
     return {
-        label: {name: sum(tally[each] for each in verdicts) for name, tally in tallies.items()}
-        for label, verdicts in rows.items()
+        "ok": [tally[Verdict.OK] for tally in tallies],
+        "lingers": [tally[Verdict.LINGERS] for tally in tallies],
+        "failed": [tally.total() - tally[Verdict.OK] - tally[Verdict.LINGERS] for tally in tallies],
     }
 
 
@@ -113,6 +112,7 @@ def _facts(cell: Observation) -> Iterator[str]:
             yield f"{name}no answer" + ("" if cell.frozen else f" in {seconds(cell.watched)}")
         else:
             remarks = " (still running)" * call.still_running + " (untrue)" * (not call.true)
+            remarks += " (leaked)" * call.leaked
             yield f"{name}{call.status} at {seconds(call.at)}{remarks}"
     if cell.late_by:
         yield f"{seconds(cell.late_by)} late"
