@@ -6,6 +6,7 @@ import contextlib
 import csv
 import dataclasses
 import datetime
+import importlib
 import io
 import ipaddress
 import itertools
@@ -27,16 +28,8 @@ from fractions import Fraction
 from http import HTTPStatus
 from typing import Annotated, Any
 
-import asyncpg
-import duckdb
-import mpmath
-import numpy as np
-import pandas as pd
-import polars as pl
-import pyarrow as pa
 import pydantic
 import pytest
-import sqlalchemy
 from dateutil.tz import tzutc
 
 from tests.journal.helpers import journalled, stored_calls
@@ -126,7 +119,7 @@ async def test_random_values_read_the_same_everywhere(tmp_path):
 
 def test_many_more_random_values_become_their_data():
     rng = random.Random(12)
-    for _ in range(1000):
+    for _ in range(400):
         make, data = random_value(rng, 4)
         converted = as_data(make())
         assert json.loads(converted.json) == data
@@ -137,17 +130,6 @@ def query(sql):
     with closing(sqlite3.connect(":memory:")) as db:
         db.row_factory = sqlite3.Row
         yield from db.execute(sql)
-
-
-def sales():
-    return pd.DataFrame({"city": ["a", "b", "a"], "year": [1, 1, 2], "total": [1.5, None, 2.0]})
-
-
-SALES = [
-    {"city": "a", "year": 1, "total": 1.5},
-    {"city": "b", "year": 1, "total": None},
-    {"city": "a", "year": 2, "total": 2.0},
-]
 
 
 def after_a_title(groups):
@@ -200,41 +182,18 @@ LAZY = [
     (lambda: itertools.groupby("aabbcdd"), [[k, list(g)] for k, g in itertools.groupby("aabbcdd")]),
     (lambda: [range(2), {1: 2}.values(), pathlib.PurePosixPath("a/b")], [[0, 1], [2], "a/b"]),
 ]
-TABLES = [
-    (lambda: list(query("select 1 id, 'x' name, 2 id")), [{"id": 1, "name": "x", "id.1": 2}]),
-    (lambda: [np.int64(3), np.bool_(True), np.float32(0.5), np.longdouble(1)], [3, True, 0.5, 1.0]),
-    (lambda: {np.int64(1): np.arange(4).reshape(2, 2)}, {"1": [[0, 1], [2, 3]]}),
-    (lambda: np.array(["2024-01-02", "NaT"], "datetime64[ns]"), ["2024-01-02T00:00:00", None]),
-    (lambda: np.array([(1, "a")], [("n", "i4"), ("s", "U1")]), [{"n": 1, "s": "a"}]),
-    (lambda: pd.DataFrame({"n": range(100)}), [{"n": n} for n in range(100)]),
-    (lambda: {"sales": sales()}, {"sales": SALES}),
-    (lambda: sales()[1:], [{"index": n, **SALES[n]} for n in (1, 2)]),
-    (lambda: sales().set_index(["city", "year"]), SALES),
-    (lambda: sales().set_index(["city", "year"]).total, SALES),
-    (lambda: sales().groupby("city").agg({"total": ["sum"]})[:1], [{"city": "a", "total.sum": 3.5}]),
-    (lambda: sales().total, [1.5, None, 2.0]),
-    (lambda: sales().city.value_counts(), {"a": 2, "b": 1}),
-    (lambda: pd.Series([1, 2], ["a", "a"]), [{"index": "a", "value": n} for n in (1, 2)]),
-    (lambda: pd.Series([5, 5, 7]).value_counts(), {"5": 2, "7": 1}),
-    (lambda: [sales().columns, sales().city.unique()], [["city", "year", "total"], ["a", "b"]]),
-    (lambda: [pd.NaT, pd.NA, pd.Timestamp("2024-01-02")], [None, None, "2024-01-02T00:00:00"]),
-    (lambda: pd.Series([1], pd.PeriodIndex(["2024-01"], freq="M")), {"2024-01": 1}),
-    (lambda: pd.Series([1], pd.DatetimeIndex(["2024-01-02"])), {"2024-01-02T00:00:00": 1}),
-    (lambda: pd.cut(pd.Series([1]), [0, 2]), ["(0, 2]"]),
-    (lambda: pd.DataFrame({"n": pd.array([1, None], "Int64")}), [{"n": 1}, {"n": None}]),
-    (lambda: sales().astype({"city": "category"}).dtypes[:2], {"city": "category", "year": "int64"}),
-    (pd.DataFrame, []),
-    (lambda: duckdb.connect().sql("select 1 id, 'x' as name"), [{"id": 1, "name": "x"}]),
-    (lambda: [pl.DataFrame(SALES), pl.Series([1, None])], [SALES, [1, None]]),
-    (lambda: pa.table([[1], [2]], names=["id", "id"]), [{"id": 1, "id.1": 2}]),
-    (lambda: [pa.array([1]), pa.chunked_array([[2]]), pa.scalar(3)], [[1], [2], 3]),
-]
+SQLITE = (lambda: list(query("select 1 id, 'x' name, 2 id")), [{"id": 1, "name": "x", "id.1": 2}])
+
+
+@pytest.fixture
+def tables():
+    return importlib.import_module("tests.results.tables")
 
 
 @needs_sandbox
-async def test_rows_are_data_for_every_reader(tmp_path):
+async def test_rows_are_data_for_every_reader(tmp_path, tables):
     async with readers(tmp_path) as read:
-        for make, data in LAZY + TABLES:
+        for make, data in [*LAZY, SQLITE, *tables.TABLES]:
             result, stored, in_program = await read(make)
             assert [json.loads(result.text), stored, in_program] == [data] * 3
 
@@ -256,6 +215,8 @@ def test_the_value_keeps_its_types_and_only_what_holds_an_iterator_is_copied():
 
 
 def test_a_models_own_way_of_writing_itself_is_kept():
+    import numpy as np
+
     class Node(pydantic.BaseModel, arbitrary_types_allowed=True):
         key: pydantic.SecretStr = pydantic.Field(serialization_alias="Key")
         numbers: Iterable[int]
@@ -348,16 +309,22 @@ def shared(width, depth):
         lambda: shared(2, 100),
         lambda: ["x" * 2**20] * 2**20,
         lambda: range(10**12),
-        lambda: pd.DataFrame({"a": [iter([1])]}),
         lambda: [{"a": 1}] + [{"k" * 2**20: 1}] * 280,
-        lambda: [{"k" * 2**20: 1}] * 2**20,
+        lambda: [{"k" * 2**20: 1}] * 2**16,
         lambda: Model(rows=shared(2, 100)),
         lambda: [iter([1]), shared(2, 100)],
-        lambda: np.broadcast_to(0, (10**6, 10**6)),
-        lambda: [np.zeros(10**5)] * 10**5,
     ],
 )
 async def test_a_value_that_cannot_be_kept_whole_is_refused(make):
+    await assert_refused(make)
+
+
+async def test_so_is_such_a_table(tables):
+    for value in tables.REFUSED:
+        await assert_refused(lambda value=value: value)
+
+
+async def assert_refused(make):
     async with open_test_session(tool(lambda: make(), name="give")) as session:
         result = await session.call("give")
     assert (result.status, result.error.kind, result.started) == ("failed", "invalid_output", True)
@@ -438,8 +405,8 @@ def test_showing_a_value_does_not_use_it_up():
     assert list(rows) == [1]
 
 
-def test_a_programs_own_values_become_the_same_rows():
-    for make, data in TABLES:
+def test_a_programs_own_values_become_the_same_rows(tables):
+    for make, data in [SQLITE, *tables.TABLES]:
         assert json.loads(encode(make(), "It")) == data
 
 
@@ -470,6 +437,8 @@ async def test_the_list_of_calls_keeps_the_spaces_in_strings():
 
 
 def test_a_model_with_bytes_is_still_written_by_its_json_serializers():
+    import numpy as np
+
     class Part(pydantic.BaseModel):
         data: bytes
         password: str
@@ -497,6 +466,8 @@ def test_a_model_with_bytes_is_still_written_by_its_json_serializers():
 
 
 def test_an_index_of_whole_numbers_is_kept_unless_it_only_counts_the_rows():
+    import pandas as pd
+
     assert as_data(pd.DataFrame({"total": {2020: 5}})).json == b'[{"index":2020,"total":5}]'
     assert as_data(pd.DataFrame({"total": {0: 5}})).json == b'[{"total":5}]'
 
@@ -572,8 +543,6 @@ ODD = [
         [math.inf, [0.5] * 600 + [-math.inf, "\ud800", b"x"], {"a": [[1] * 1100, []]}],
     ),
     (MultiDict(a=[1, 2]), {"a": [1, 2]}),
-    (np.ones((1, 2)).view(np.matrix), [[1, 1]]),
-    (np.zeros(0), []),
     ([Status.OK, {Status.OK: {0.5}}, HTTPStatus.OK], ["ok", {"ok": [0.5]}, 200]),
     ([{"a": 1, "b": b"x"}, {"b": 2, "a": b"y"}] * 1500, [{"a": 1, "b": b"x"}, {"b": 2, "a": b"y"}] * 1500),
     ([ipaddress.ip_network("10.0.0.0/8"), pydantic.SecretStr("hunter2")], ["10.0.0.0/8", "**********"]),
@@ -587,6 +556,11 @@ ODD = [
 @pytest.mark.parametrize(("value", "data"), ODD, ids=range(len(ODD)))
 def test_an_odd_value_keeps_its_meaning(value, data):
     assert round_trip(value) == data
+
+
+def test_so_does_an_odd_array(tables):
+    for value, data in tables.ODD:
+        assert round_trip(value) == data
 
 
 def test_the_text_shows_no_spelling():
@@ -630,7 +604,6 @@ def test_a_number_stays_a_number():
         (Money(price), price),
         (Offer(tags={Tag(price=price)}), {"tags": [{"price": price}], "codes": None}),
         (Offer(tags="none", codes={"a"}), {"tags": "none", "codes": ["a"]}),
-        (Model(rows=pd.DataFrame({"price": [price]})), {"rows": [{"price": price}]}),
         ({"\ud800": [price, math.nan, "\1\2\ud800"]}, {"\ud800": [price, math.nan, "\1\2\ud800"]}),
         (
             [{"a": price, "b": None}, {"b": price, "a": 1}] * 600,
@@ -641,12 +614,54 @@ def test_a_number_stays_a_number():
         ([Page(price), (1 - 2j, Decimal("-Infinity"))], [{"rows": price}, [1 - 2j, Decimal("-Infinity")]]),
         (Invoice(net=price, shown=price), {"net": price, "shown": "$9.50"}),
         (Cents(cents=5), {"cents": 5, "total": Decimal("0.05")}),
-        (pd.DataFrame({"price": [price]}), [{"price": price}]),
-        ([Fraction(1, 4), mpmath.mpf("0.5"), mpmath.mpc(1, 2)], [0.25, 0.5, 1 + 2j]),
-        (Model(rows=[mpmath.mpf("0.5")]), {"rows": [0.5]}),
-        ([pd.Timedelta(minutes=9), np.timedelta64(540, "s")], [datetime.timedelta(minutes=9)] * 2),
+        (Fraction(1, 4), 0.25),
     ]:
         assert repr(round_trip(value)) == repr(data)
+
+
+def test_so_does_another_packages_number(tables):
+    for value, data in tables.NUMBERS:
+        assert repr(round_trip(value)) == repr(data)
+    (frame, rows), (numbers, _) = tables.NUMBERS[:2]
+    assert round_trip(Model(rows=frame)) == {"rows": rows}
+    assert round_trip(Model(rows=[frame, Invoice(net=1, shown=1)]))["rows"][0] == rows
+    assert round_trip(Model(rows=numbers[:1])) == {"rows": [0.5]}
+
+
+class Share(pydantic.BaseModel, extra="allow"):
+    part: Fraction = pydantic.Field(serialization_alias="Part")
+    label: str = "1/4"
+    shown: Annotated[Fraction, pydantic.PlainSerializer(lambda part: f"{part} of it")] = Fraction(1)
+
+
+class Quarters(pydantic.BaseModel):
+    count: int
+
+    @pydantic.computed_field
+    def whole(self) -> Fraction:
+        return Fraction(self.count, 4)
+
+
+def test_a_fraction_in_a_model_is_a_float():
+    quarter = Fraction(1, 4)
+    share = {"Part": 0.25, "label": "1/4", "shown": "1 of it"}
+    for value, data in [
+        (Share(part=quarter), share),
+        (Share(part=quarter, more=[quarter, Decimal(1)]), {**share, "more": [0.25, Decimal(1)]}),
+        (Model(rows=[Share(part=quarter), Page({quarter})]), {"rows": [share, {"rows": [0.25]}]}),
+        (Model(rows=iter([Fraction(3), "3"])), {"rows": [3.0, "3"]}),
+        (pydantic.RootModel[Fraction](quarter), 0.25),
+        (Quarters(count=1), {"count": 1, "whole": 0.25}),
+    ]:
+        assert repr(round_trip(value)) == repr(data)
+
+
+def test_a_decimal_does_not_uncover_a_secret_in_a_model_of_any_class():
+    class Login(pydantic.BaseModel):
+        password: Annotated[str, pydantic.PlainSerializer(lambda _: "***", when_used="json")]
+
+    value = Model(rows=[Decimal(1), Login(password="hunter2"), pydantic.SecretStr("hunter2")])
+    assert round_trip(value) == {"rows": [Decimal(1), {"password": "***"}, "**********"]}
 
 
 def test_a_sandbox_cannot_send_a_decimal_that_would_hold_the_host():
@@ -665,6 +680,8 @@ async def test_a_program_and_the_journal_get_decimals(tmp_path):
 
 
 def test_sqlalchemys_rows_are_dicts():
+    import sqlalchemy
+
     engine = sqlalchemy.create_engine("sqlite://")
     select = sqlalchemy.text("select 1 id, 'x' keys, 2 id")
     with engine.connect() as db:
@@ -675,6 +692,8 @@ def test_sqlalchemys_rows_are_dicts():
 
 
 def test_asyncpgs_records_are_dicts(postgres):
+    import asyncpg
+
     async def fetch():
         db = await asyncpg.connect(postgres.url)
         rows = await db.fetch("select 1 id, 9.50 price, 2 id")

@@ -4,6 +4,7 @@ from .conversions import BYTES_MARK, restore_bytes
 from .data import Data, as_data, peek, render_value
 from .draft import Draft, add_warning, failure
 from .events import CallState, Event, EventKind, Listener, ParkedCall, Recorder, SessionLog, Statistics
+from .models import rewrite_schema
 from .questions import AnswerError, Question
 from .reply import Denied, ErrorInfo, Image, Reply, Status, ToolError, ToolTimeoutError
 from .result import Result, plain_result
@@ -44,4 +45,5 @@ __all__ = [
     "printable",
     "render_value",
     "restore_bytes",
+    "rewrite_schema",
 ]

@@ -106,13 +106,15 @@ def _row(names: Iterable[str], cells: Iterable[object]) -> dict[str, object]:
 def _frame_rows(frame: Any, without_index: bool) -> list[dict[str, object]]:
     cells = frame.astype(object).to_numpy(copy=True)
     cells[frame.isna().to_numpy(bool)] = None
-    names, rows, index = list(frame.columns), cells.tolist(), frame.index
+    names, columns, index = list(frame.columns), cells.T.tolist(), frame.index
     if not without_index:
         names[:0] = ["index" if name is None else name for name in index.names]
-        labels = zip(*[_cells(index.get_level_values(level)) for level in range(index.nlevels)], strict=True)
-        rows = [(*label, *row) for label, row in zip(labels, rows, strict=True)]
-    keys = _distinct(tuple(map(_column_name, names)))
-    return [dict(zip(keys, row, strict=True)) for row in rows]
+        columns[:0] = [_cells(index.get_level_values(level)) for level in range(index.nlevels)]
+    rows: list[dict[str, object]] = [{} for _ in range(len(frame))]
+    for key, column in zip(_distinct(tuple(map(_column_name, names))), columns, strict=True):
+        for row, cell in zip(rows, column, strict=True):
+            row[key] = cell
+    return rows
 
 
 def _series(series: Any) -> object:

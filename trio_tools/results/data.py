@@ -13,7 +13,7 @@ import pydantic_core
 
 from .conversions import BYTES_MARK
 from .iterators import Reader
-from .kinds import MAX_SIZE, Budget
+from .kinds import MAX_SIZE
 from .reply import Image, Reply, ToolError, images_in
 from .text import TextLimit, clip
 from .writing import UnreadError, Writer, dump, safe_repr
@@ -24,7 +24,7 @@ _NOT_DATA = (ValueError, TypeError, OverflowError, RecursionError, pydantic_core
 _BYTES = re.compile(rb'{"\$bytes":"([^"]*)"}')
 _COMPLEX = re.compile(rb'{"\$bytes":("[^"]*"),"as":"complex"}')
 _DURATION = re.compile(rb'{"\$bytes":"([^"]*)","as":"timedelta"}')
-_ESCAPED_KEY = re.compile(rb'(?<=[{,]")\$(?=\$+bytes":)')
+_ESCAPED_KEY = re.compile(rb'"\$(?<=[{,]"\$)(?=\$+bytes":)')
 
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
@@ -83,7 +83,7 @@ class Data:
         else:
             shown = self.plain_json
             if _has_mark(shown):
-                shown = _ESCAPED_KEY.sub(b"", _BYTES.sub(_show_bytes, shown))
+                shown = _ESCAPED_KEY.sub(b'"', _BYTES.sub(_show_bytes, shown))
         return shown.decode() if limit is None else clip(shown, limit.bytes, limit.lines)
 
 
@@ -123,12 +123,12 @@ def _convert(value: object, cancelled: Callable[[], bool] | None, *, may_read: b
         return Data(value, len(value))
     # Any failure leads to the second try, even the size limit: a value that holds itself looks too large.
     with suppress(UnreadError, ToolError, *_NOT_DATA):
-        return _write(value, Budget(cancelled), None, may_read)
+        return _write(value, Writer(cancelled, may_read))
     return _read_and_write(value, cancelled, may_read)
 
 
 def _read_and_write(value: object, cancelled: Callable[[], bool] | None, may_read: bool) -> Data:
-    reader = Reader(Budget(cancelled), may_read=may_read)
+    reader = Reader(cancelled, may_read)
     try:
         value = reader.read(value)
     except RecursionError:
@@ -136,7 +136,7 @@ def _read_and_write(value: object, cancelled: Callable[[], bool] | None, may_rea
             raise  # its repr would lack what was read
         return _by_repr(value)
     try:
-        return _write(value, Budget(cancelled), reader.kinds, may_read)
+        return _write(value, Writer(cancelled, may_read, reader.kinds))
     except _NOT_DATA:
         return _by_repr(value)
     except ToolError:
@@ -145,11 +145,10 @@ def _read_and_write(value: object, cancelled: Callable[[], bool] | None, may_rea
         raise
 
 
-def _write(value: object, budget: Budget, kinds: set[type] | None, may_read: bool) -> Data:
-    writer = Writer(budget, kinds, may_read=may_read)
+def _write(value: object, writer: Writer) -> Data:
     json = writer.write(value)
     images = images_in(value) if writer.has_images else ()
-    return Data(value, budget.size, json, None, tuple(sorted(writer.stand_ins)), images)
+    return Data(value, writer.size, json, None, tuple(sorted(writer.stand_ins)), images)
 
 
 def _by_repr(value: object) -> Data:

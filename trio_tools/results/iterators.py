@@ -1,23 +1,23 @@
 """Reading the iterators in a value, and putting lists in their place."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from .conversions import BINARY
-from .kinds import ITEM_SIZE, Budget, entries_of, fields_of, shape_of, unusable
+from .kinds import ITEM_SIZE, Pass, entries_of, fields_of, shape_of, unusable
 
 _MAX_ITEMS = 1_000_000
 _WORTH_REMEMBERING = 4096
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
-class Reader:
+class Reader(Pass):
     """Goes through a value in order, since a group or a cursor must be read before the next is asked for."""
 
-    def __init__(self, budget: Budget, *, may_read: bool) -> None:
-        self._budget = budget
-        self._may_read = may_read
+    def __init__(self, cancelled: Callable[[], bool] | None, may_read: bool) -> None:
+        super().__init__(cancelled, may_read)
         self._ancestors: set[int] = set()
         # Both are by id, and keep the object so that no other takes its id.
         self._sizes: dict[int, tuple[object, int]] = {}
@@ -33,33 +33,33 @@ class Reader:
         self.kinds.add(kind)
         shape = shape_of(kind)
         if shape == "iterator":
-            return self._read_iterator(value) if self._may_read else value
+            return self._read_iterator(value) if self.may_read else value
         if shape in ("scalar", "table"):
             if isinstance(value, (str, *BINARY)):
-                self._budget.spend(len(value))
+                self.spend(len(value))
             return value
         key = id(value)
         if key in self._ancestors:
             self.found_cycle = True
             return value
         if key in self._sizes:  # shared parts would take exponential time
-            self._budget.spend(self._sizes[key][1])
+            self.spend(self._sizes[key][1])
             return value
-        start = self._budget.size
+        start = self.size
         self._ancestors.add(key)
         read = self._read_container(value, shape)
         self._ancestors.remove(key)
-        if read is value and self._budget.size - start > _WORTH_REMEMBERING:
-            self._sizes[key] = value, self._budget.size - start
+        if read is value and self.size - start > _WORTH_REMEMBERING:
+            self._sizes[key] = value, self.size - start
         return read
 
     def _read_container(self, value: Any, shape: str) -> object:
         if shape == "collection":
-            self._budget.spend(ITEM_SIZE * len(value))
+            self.spend(ITEM_SIZE * len(value))
             changes = self._changes(enumerate(value))
             return _with_items(value, changes) if changes else value
         entries = entries_of(value) if shape == "mapping" else fields_of(value)
-        self._budget.spend(ITEM_SIZE * len(entries))
+        self.spend(ITEM_SIZE * len(entries))
         changes = self._changes(entries.items())
         if not changes:
             return value
@@ -69,7 +69,7 @@ class Reader:
         changes = {}
         for place, item in members:
             if type(item) is str:
-                self._budget.size += len(item)
+                self.size += len(item)
             elif type(item) not in _NUMBERS and (read := self.read(item)) is not item:
                 changes[place] = read
         return changes
@@ -77,12 +77,12 @@ class Reader:
     def _read_iterator(self, iterator: Iterator[Any]) -> list[object]:
         self.has_read = True
         items: list[object] = []
-        for item in iterator:
-            if len(items) == _MAX_ITEMS:
-                raise unusable(f"it holds an iterator of over {_MAX_ITEMS:,} items")
+        for item in islice(iterator, _MAX_ITEMS + 1):
             items.append(self._read_item(item))
-            self._budget.spend(ITEM_SIZE)
-            self._budget.check_cancelled()
+            self.spend(ITEM_SIZE)
+            self.check_cancelled()
+        if len(items) > _MAX_ITEMS:
+            raise unusable(f"it holds an iterator of over {_MAX_ITEMS:,} items")
         # One that is met again stands for what it gave before, unless it is a cursor with a new query.
         if not items and id(iterator) in self._items and not hasattr(iterator, "fetchone"):
             return self._items[id(iterator)][1]
@@ -92,9 +92,9 @@ class Reader:
     def _read_item(self, item: Any) -> object:
         """A dict or a list is copied, since the iterator may refill it for its next turn."""
         if type(item) is dict:
-            self._budget.size += ITEM_SIZE * len(item)
+            self.size += ITEM_SIZE * len(item)
             row = item.copy()
-            row.update(self._changes(row.items()))
+            row |= self._changes(row.items())
             return row
         return self.read(item.copy() if type(item) is list else item)
 

@@ -28,11 +28,13 @@ def check_size(size: int) -> None:
         raise unusable(f"it is over the limit of {MAX_SIZE // 2**20} MiB. Ask for less at once")
 
 
-class Budget:
-    """The size and the time that one pass over a value has taken."""
+class Pass:
+    """One pass over a value, and the size and the time that it has taken."""
 
-    def __init__(self, cancelled: Callable[[], bool] | None) -> None:
+    def __init__(self, cancelled: Callable[[], bool] | None, may_read: bool) -> None:
         self.size = 0
+        self.may_read = may_read
+        """Whether the value's iterators may be used up."""
         self._cancelled = cancelled
         self._next_check = time.monotonic() + _GRACE
 

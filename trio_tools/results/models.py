@@ -1,9 +1,11 @@
 """Pydantic models as data. A model's own serializer may hide or change any field, so it has the last word."""
 
+import datetime
 import functools
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import pydantic
@@ -14,40 +16,46 @@ from pydantic_core import (
     to_jsonable_python,
 )
 
-from .conversions import BINARY, SPELLED, from_tabular, is_tabular
+from .conversions import SPELLED, from_tabular, is_tabular
+from .kinds import fields_of, shape_of
+
+_NOT_SCHEMAS = ("default", "expected", "members", "metadata")
+_CONFIG: Any = {"ser_json_bytes": "base64", "ser_json_inf_nan": "constants"}
 
 
-def dump_models(models: list[Any], kinds: Iterable[type], fallback: Callable[[Any], object]) -> Any:
-    """The JSON form of models of one class, which hold `kinds`, but with bytes and decimals as themselves."""
+def rewrite_schema(schema: Any, change: Callable[[dict[str, Any]], object]) -> Any:
+    """A copy of one of pydantic's core schemas, with `change` applied to each node from the leaves up."""
+    if type(schema) in (list, tuple):
+        return type(schema)(rewrite_schema(each, change) for each in schema)
+    if type(schema) is not dict:
+        return schema
+    if not isinstance(schema.get("type"), str):  # a table of fields, which may have any names
+        return {name: rewrite_schema(item, change) for name, item in schema.items()}
+    parts = {key: rewrite_schema(item, change) for key, item in schema.items() if key not in _NOT_SCHEMAS}
+    return change(schema | parts)
+
+
+def dump_models(models: list[Any], kinds: Collection[type], fallback: Callable[[Any], object]) -> Any:
+    """The JSON form of models of one class, which hold `kinds`, but with bytes and numbers as themselves."""
     kind: Any = type(models[0])
-    dump = functools.partial(_list_serializer(kind).to_python, models, by_alias=True, warnings=False)
+    serializer = _Serializer(kind)
+    as_json = functools.partial(serializer.dump, models, mode="json", fallback=fallback)
     # Only Python's mode tells bytes from text, and only JSON's runs a serializer that hides a secret.
-    as_json = dump(mode="json", fallback=fallback)
+    if serializer.has_fractions or any(issubclass(each, Fraction) for each in kinds):
+        written = _restore(as_json(), serializer.dump(models), serializer.spelled)
+        return _restore(written, models, Fraction)  # both modes write one as text
     if not any(map(_may_need_spelling, kinds)):
-        return as_json
-    as_python = dump()
-    bytes_are_text = "ser_json_bytes" in getattr(kind, "model_config", {})
-
-    def merge(written: Any, held: Any) -> object:
-        if isinstance(held, BINARY) and bytes_are_text:
-            return written
-        if isinstance(held, SPELLED):
-            return held if written == to_jsonable_python(held, bytes_mode="base64") else written
-        if isinstance(written, dict) and isinstance(held, dict):
-            # Keys that are not strings are written differently, but keep their order.
-            by_key = dict(zip(written, held.values(), strict=False))
-            by_key.update(held)  # a key that is the same in both needs no guess
-            return {key: merge(item, by_key.get(key)) for key, item in written.items()}
-        is_collection = isinstance(held, (list, tuple, set, frozenset, deque))
-        if isinstance(written, list) and is_collection and len(written) == len(held):
-            return list(map(merge, written, held))
-        return written
-
+        return as_json()
+    as_python = serializer.dump(models)
+    if serializer.is_plain and all(map(_needs_no_json_mode, kinds)):
+        return as_python
+    written = as_json()
+    # If no serializer has told the modes apart, this is twice as fast as `_restore`.
     with suppress(TypeError, ValueError):  # it holds what only its own serializer can write
         inferred = to_jsonable_python(as_python, bytes_mode="base64", fallback=from_tabular)
-        if inferred == as_json and not bytes_are_text:
+        if inferred == written and serializer.spelled is SPELLED:
             return as_python
-    return merge(as_json, as_python)
+    return _restore(written, as_python, serializer.spelled)
 
 
 def _may_need_spelling(kind: type) -> bool:
@@ -56,26 +64,64 @@ def _may_need_spelling(kind: type) -> bool:
     return computes or issubclass(kind, SPELLED) or is_tabular(kind)
 
 
-@functools.lru_cache(256)
-def _list_serializer(model: Any) -> Any:
-    """The class's own would refuse bytes that are not UTF-8 and, in Python's mode, a set of models."""
-    config: Any = {"ser_json_bytes": "base64", "ser_json_inf_nan": "constants"}
+def _needs_no_json_mode(kind: type) -> bool:
+    if shape_of(kind) == "model":
+        return _Serializer(kind).is_plain
+    return not (is_tabular(kind) or hasattr(kind, "__pydantic_serializer__"))
 
-    def configured(node: Any) -> Any:
-        if type(node) in (list, tuple):
-            return type(node)(map(configured, node))
-        if type(node) is not dict:
-            return node
-        node = {key: configured(item) for key, item in node.items()}
-        if node.get("type") in ("model", "dataclass", "typed-dict"):
-            node["config"] = config | node.get("config", {})
-        if node.get("type") in ("set", "frozenset") and "serialization" not in node:
+
+def _restore(written: Any, held: Any, restored: Any) -> object:
+    """`written`, but with each object of the `restored` types in `held` in place of its usual text."""
+    if isinstance(held, restored):
+        return held if written == to_jsonable_python(held, bytes_mode="base64", fallback=str) else written
+    kind: Any = type(held)
+    shape = shape_of(kind)
+    if shape == "table" and isinstance(written, (list, dict)):
+        return _restore(written, from_tabular(held), restored)
+    if shape == "model" and issubclass(kind, pydantic.RootModel):
+        return _restore(written, held.root, restored)
+    if shape == "collection" and isinstance(written, list) and len(written) == len(held):
+        return [_restore(item, own, restored) for item, own in zip(written, held, strict=True)]
+    if shape not in ("mapping", "model", "record") or not isinstance(written, dict):
+        return written
+    if shape != "mapping":
+        computed = getattr(kind, "__pydantic_computed_fields__", ())
+        held = fields_of(held) | {name: getattr(held, name) for name in computed}
+    # Aliases, and keys that are not strings, are written differently but keep their order.
+    by_key = dict(zip(written, held.values(), strict=False))
+    by_key.update(held)  # a key that is the same in both needs no guess
+    return {key: _restore(item, by_key.get(key), restored) for key, item in written.items()}
+
+
+@functools.lru_cache(256)
+class _Serializer:
+    """For a list of models. Their own would refuse bytes that are not UTF-8, and a set of models."""
+
+    def __init__(self, model: Any) -> None:
+        self.is_plain = True
+        """Whether nothing in the class chooses how a value is written."""
+        self.has_fractions = False
+        config = getattr(model, "model_config", {})
+        self.spelled = (Decimal, complex, datetime.timedelta) if "ser_json_bytes" in config else SPELLED
+        schema = rewrite_schema(pydantic.TypeAdapter(list[model]).core_schema, self._adapt)
+        # Otherwise each model would keep the serializer that its class already has.
+        serializer = SchemaSerializer(schema, _CONFIG | config, _use_prebuilt=False)
+        self.dump = functools.partial(serializer.to_python, by_alias=True, warnings=False)
+
+    def _adapt(self, node: dict[str, Any]) -> object:
+        kind = node["type"]
+        config = node.get("config", {})
+        has_format = any(key.startswith("ser_json") for key in config)
+        if has_format or "serialization" in node or kind in ("computed-field", "generator"):
+            self.is_plain = False
+        if kind == "fraction":
+            self.has_fractions = True
+        if kind in ("model", "dataclass", "typed-dict"):
+            node["config"] = _CONFIG | config
+        if kind in ("set", "frozenset") and "serialization" not in node:
             as_list = core_schema.list_schema(node.get("items_schema"))
             node["serialization"] = {"type": "function-plain", "function": _listed, "return_schema": as_list}
         return node
-
-    schema = configured(pydantic.TypeAdapter(list[model]).core_schema)
-    return SchemaSerializer(schema, config | getattr(model, "model_config", {}), _use_prebuilt=False)
 
 
 def _listed(members: object) -> list[object]:

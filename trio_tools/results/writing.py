@@ -16,7 +16,7 @@ import operator
 import uuid
 import zoneinfo
 from collections import UserString
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from decimal import Decimal
 from itertools import chain, islice
 from pathlib import PurePath
@@ -27,7 +27,7 @@ import msgspec
 import pydantic_core
 
 from .conversions import BINARY, SPELLED, escape_key, from_tabular, spell
-from .kinds import ITEM_SIZE, Budget, check_size, entries_of, fields_of, shape_of, unusable
+from .kinds import ITEM_SIZE, Pass, check_size, entries_of, fields_of, shape_of, unusable
 from .models import dump_models
 from .reply import Image
 
@@ -55,7 +55,7 @@ def dump(plain: Any) -> bytes:
         return json.dumps(plain, ensure_ascii=False).encode(errors="backslashreplace")
 
 
-class Writer:
+class Writer(Pass):
     r"""Writes one value. Each method gives plain JSON for a column, or that same list if it is plain already.
 
     A decimal is written as a string between the bytes `\1` and `\2`, which JSON holds nowhere else. Tables
@@ -64,12 +64,13 @@ class Writer:
     `kinds` are the types that a `Reader` found in the value, if one has been through it.
     """
 
-    def __init__(self, budget: Budget, kinds: Collection[type] | None = None, *, may_read: bool) -> None:
-        self._budget = budget
+    def __init__(
+        self, cancelled: Callable[[], bool] | None, may_read: bool, kinds: Collection[type] | None = None
+    ) -> None:
+        super().__init__(cancelled, may_read)
         self._kinds = kinds
-        self._may_read = may_read
         self.has_images = False
-        self.stand_ins: dict[str, None] = {}
+        self.stand_ins: set[str] = set()
 
     def write(self, value: object) -> bytes:
         return dump(self._alike(type(value), [value])[0])
@@ -90,7 +91,7 @@ class Writer:
 
     def _alike(self, kind: Any, items: list[Any]) -> list[Any]:
         if kind is str:
-            self._budget.spend(sum(map(len, items)))
+            self.spend(sum(map(len, items)))
         elif kind is int:
             if max(map(int.bit_length, items)) > _LONG_INTEGER:
                 return self._long_integers(items)
@@ -102,18 +103,18 @@ class Writer:
         elif kind is list or kind is tuple:
             return self._lists(items)
         elif kind not in _AS_THEY_ARE:
-            self._budget.check_cancelled()
+            self.check_cancelled()
             return self._objects(kind, items)
         return items
 
     def _long_integers(self, integers: list[int]) -> list[Any]:
         # Digits take quadratic time to write and read, so one integer of 157,000 digits is the most.
-        self._budget.spend(sum(each.bit_length() ** 2 for each in integers) // 1024)
+        self.spend(sum(each.bit_length() ** 2 for each in integers) // 1024)
         return [msgspec.Raw(pydantic_core.to_json(each)) for each in integers]
 
     def _lists(self, lists: list[Any]) -> list[Any]:
         count = sum(map(len, lists))
-        self._budget.spend(ITEM_SIZE * count)
+        self.spend(ITEM_SIZE * count)
         if count > _BATCH * len(lists):
             return list(map(self._long_list, lists))
         items = _joined(lists)
@@ -123,20 +124,17 @@ class Writer:
         source = iter(plain)
         return [list(islice(source, len(each))) for each in lists]
 
-    def _long_list(self, items: list[Any]) -> msgspec.Raw:
+    def _long_list(self, items: list[Any]) -> list[msgspec.Raw]:
         """Each batch is written while it is in the processor's cache, and its copies are dropped at once."""
         source = iter(items)
-        written = bytearray(b"[")
+        written = []
         while batch := list(islice(source, _BATCH)):
-            written += dump(self._column(batch))[1:-1] + b","
-        if written.endswith(b","):
-            written.pop()
-        written += b"]"
-        return msgspec.Raw(written)
+            written.append(msgspec.Raw(dump(self._column(batch))[1:-1]))
+        return written
 
     def _dicts(self, dicts: list[Any]) -> list[Any]:
         count = sum(map(len, dicts))
-        self._budget.spend(ITEM_SIZE * count)
+        self.spend(ITEM_SIZE * count)
         keys = set().union(*dicts)
         if set(map(type, keys)) - {str}:
             return self._dicts(list(map(self._with_text_keys, dicts)))
@@ -144,7 +142,7 @@ class Writer:
             dicts = [{escape_key(key): item for key, item in each.items()} for each in dicts]
         if len(keys) < len(dicts) and count == len(keys) * len(dicts):
             return self._table(dicts)
-        self._budget.spend(sum(map(len, chain.from_iterable(dicts))))
+        self.spend(sum(map(len, chain.from_iterable(dicts))))
         values = _joined(map(dict.values, dicts))
         plain = self._column(values)
         if plain is values:
@@ -156,7 +154,7 @@ class Writer:
         """Dicts that all have the same keys."""
         written = rows
         for key in rows[0]:
-            self._budget.spend(len(key) * len(rows))
+            self.spend(len(key) * len(rows))
             column = list(map(operator.itemgetter(key), rows))
             plain = self._column(column)
             if plain is not column:
@@ -175,7 +173,7 @@ class Writer:
         shape = shape_of(kind)
         if shape == "model":
             return self._column(self._dump_models(items))
-        if shape == "iterator" and self._may_read:
+        if shape == "iterator" and self.may_read:
             if self._kinds is None:
                 raise UnreadError
             raise unusable("it holds an iterator where no list can be put, such as in a table")
@@ -183,7 +181,7 @@ class Writer:
             return _decimals(items)
         if shape == "scalar" and issubclass(kind, SPELLED):
             if issubclass(kind, BINARY):
-                self._budget.spend(sum(memoryview(each).nbytes for each in items))
+                self.spend(sum(memoryview(each).nbytes for each in items))
             return list(map(spell, items))
         if kind is datetime.datetime and {type(each.tzinfo) for each in items} <= _BUILT_IN_ZONES:
             return items
@@ -202,12 +200,12 @@ class Writer:
             count = sum(map(len, items))
         else:
             return
-        check_size(self._budget.size + ITEM_SIZE * count)
+        check_size(self.size + ITEM_SIZE * count)
 
     def _dump_models(self, models: list[Any]) -> Any:
         kinds = self._kinds or _kinds_in(models)
         holds_iterator = any(shape_of(kind) == "iterator" for kind in kinds)
-        if holds_iterator and not self._may_read:  # pydantic would use it up
+        if holds_iterator and not self.may_read:  # pydantic would use it up
             return list(map(self._stand_in, models))
         return dump_models(models, kinds, self._simplify)
 
@@ -234,8 +232,8 @@ class Writer:
         return self._stand_in(value)
 
     def _stand_in(self, value: object) -> str:
-        self._budget.check_cancelled()
-        self.stand_ins[type(value).__name__] = None
+        self.check_cancelled()
+        self.stand_ins.add(type(value).__name__)
         return safe_repr(value)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic_core import SchemaValidator, ValidationError, core_schema
 
+from ..results import rewrite_schema
 from .limits import Budget, current_budget, parse_json
 
 _BRANCH = "\0"  # starts each step in an error's path that is one of our branches
@@ -18,7 +19,6 @@ _WRAPPED = re.compile(r"[\[,]function-after\[_\w+\(\), .*")
 _COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict", "deque")
 _HASHED = {"set": "items_schema", "frozenset": "items_schema", "dict": "keys_schema"}
 _NEVER_COLLIDE = ("str", "bytes", "bool", "literal", "enum")
-_NOT_VALIDATORS = ("default", "expected", "members", "metadata", "serialization")
 _TRANSPARENT = ("definition-ref", "model", "dataclass", "function-after")
 _STEPS_PER_VISIT = 150
 _STEPS_PER_CONTAINER = 72
@@ -40,7 +40,7 @@ class GuardedValidator:
         self._has_branches = False
         self._is_strict = False  # whether some part takes a value from JSON that it would refuse in a dict
         # Otherwise each model would keep the validator that its class already has.
-        self._validator = SchemaValidator(self._rewrite(schema), _use_prebuilt=False)
+        self._validator = SchemaValidator(rewrite_schema(schema, self._guard), _use_prebuilt=False)
 
     def validate(self, arguments: Any, size: int) -> dict[str, Any]:
         """Validate a dict or JSON text. Raises `ValueError`."""
@@ -67,16 +67,9 @@ class GuardedValidator:
             budget.seen[_FROM_JSON] = isinstance(arguments, str)
             return validate(arguments)
 
-    def _rewrite(self, schema: Any) -> Any:
-        if type(schema) in (list, tuple):
-            return type(schema)(map(self._rewrite, schema))
-        if type(schema) is not dict:
-            return schema
-        kind = schema.get("type")
-        if not isinstance(kind, str):  # a table of fields, which may have any names
-            return {name: self._rewrite(item) for name, item in schema.items()}
-        node = {key: item if key in _NOT_VALIDATORS else self._rewrite(item) for key, item in schema.items()}
-        if kind == "json-or-python" or schema.get("strict") or schema.get("config", {}).get("strict"):
+    def _guard(self, node: dict[str, Any]) -> object:
+        kind = node["type"]
+        if kind == "json-or-python" or node.get("strict") or node.get("config", {}).get("strict"):
             self._is_strict = True
         if kind in _COLLECTIONS:
             node["fail_fast"] = True
@@ -86,7 +79,7 @@ class GuardedValidator:
             if members["type"] not in _NEVER_COLLIDE and not were_keys_already:
                 node[_HASHED[kind]] = core_schema.no_info_after_validator_function(_count_collisions, members)
                 self._has_guards = True
-        if kind == "union" and sum(map(_refers, schema["choices"])) > 1:
+        if kind == "union" and sum(map(_refers, node["choices"])) > 1:
             self._has_guards = self._has_branches = True
             return self._branch(node)
         return node
@@ -171,6 +164,8 @@ def _steps_to_validate(value: object) -> int:
 
 
 def _count_collisions(value: object) -> object:
+    if type(value) is int and hash(value) == value:  # no two such integers collide
+        return value
     budget = current_budget.get()
     try:
         alike = budget.seen.setdefault(("hash", hash(value)), [])
