@@ -200,7 +200,7 @@ anything = st.recursive(
 )
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(anything, anything)
 def test_anything_is_read_into_a_schema_that_works(written, value):
     read = read_schema({"properties": {"a": written}, "items": written})

@@ -7,6 +7,7 @@ import functools
 import json
 import math
 from collections.abc import Iterable
+from fractions import Fraction
 from typing import TYPE_CHECKING
 
 import pydantic
@@ -93,6 +94,13 @@ def test_a_returned_complex_number_is_told_from_text():
 
     assert tool(root).output_schema == {"type": "string", "format": "complex"}
     assert "format" not in tool(root).input_schema["properties"]["of"]
+
+
+def test_a_returned_fraction_is_described_as_the_float_that_it_becomes():
+    def half(of: Fraction) -> Fraction: ...
+
+    assert tool(half).output_schema == {"type": "number"}
+    assert tool(half).parameters.validate({"of": "1/4"}) == {"of": Fraction(1, 4)}
 
 
 class Visit(pydantic.BaseModel, strict=True):

@@ -1,12 +1,11 @@
 """Describing a tool, and gathering tools from toolsets."""
 
-from .arguments import InvalidArguments
 from .calls import Arguments, Call, RunningCall
 from .checker import SchemaChecker
 from .dialects import flatten, read_schema
 from .hosting import Resources, host
 from .introspection import Injected
-from .limits import MAX_BYTES
+from .limits import MAX_BYTES, InvalidArguments
 from .names import aliases, is_pattern, name_matches, nearest
 from .tool import Offer, Tool, ToolOptions, refuse_foreign, tool
 from .toolsets import ToolList, Toolset, Toolsets, ToolSource, adopt, adopter, open_tools

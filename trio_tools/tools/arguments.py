@@ -10,14 +10,10 @@ from typing import Any, NamedTuple
 
 from .checker import SchemaChecker
 from .dialects import Schema, read_schema, types_of
-from .limits import MAX_BYTES, TooLarge, check_size, parse_json, weigh
+from .limits import MAX_BYTES, InvalidArguments, check_size, contents, parse_json, weigh
 from .slips import forgive
 
 _MOST_ENCODINGS = 3
-
-
-class InvalidArguments(ValueError):
-    """The arguments do not fit the tool. The message is for the model."""
 
 
 class Revision(NamedTuple):
@@ -62,17 +58,12 @@ class Parameters(ABC):
                 return accepted
             forgiven = forgive(_as_object(raw), self.schema, convert_scalars=not self.is_typed)
             return self.check(forgiven, weigh(forgiven, max_bytes))  # text that was unwrapped adds depth
-        except TooLarge as error:
-            raise InvalidArguments(f"too much to check: {error}") from None
         except RecursionError:
             raise InvalidArguments("the arguments are nested too deeply") from None
 
     def revise(self, raw: object, validated: dict[str, Any], returned: object) -> Revision | None:
         """Compare what a hook `returned` with the `validated` arguments. `None` if it changed nothing."""
-        try:
-            new = _as_object(returned)
-        except TooLarge as error:
-            raise InvalidArguments(str(error)) from None
+        new = _as_object(returned)
         kept = {name: value for name, value in new.items() if name in validated and validated[name] is value}
         if kept.keys() == new.keys() == validated.keys():
             return None
@@ -101,7 +92,8 @@ class SchemaParameters(Parameters):
 
     def accept(self, arguments: Any, size: int) -> dict[str, Any] | None:
         given = _as_object(arguments)
-        if _holds_decimal(arguments):  # jsonschema-rs takes one for a number, but a handler expects JSON
+        # jsonschema-rs takes a decimal for a number, but a handler expects JSON.
+        if isinstance(arguments, dict) and _holds_decimal(arguments):
             return None
         return given if self._checker.fits(given, size) else None
 
@@ -115,11 +107,8 @@ class SchemaParameters(Parameters):
 
 
 def _holds_decimal(value: object) -> bool:
-    if isinstance(value, dict):
-        return any(map(_holds_decimal, value.values()))
-    if isinstance(value, (list, tuple)):
-        return any(map(_holds_decimal, value))
-    return isinstance(value, Decimal)
+    kinds = set(map(type, contents(value)))
+    return any(issubclass(kind, Decimal) for kind in kinds)
 
 
 def _takes_context(handler: Callable[..., object], tool_name: str) -> bool:

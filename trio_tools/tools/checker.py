@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 from .dialects import Schema, flatten, item_schema, resolve, tags_of, types_of
 from .limits import MAX_BYTES, Budget, TooLarge, check_size
 from .names import nearest
-from .patterns import TimedPattern, read_pattern, slow_patterns
+from .patterns import TimedPattern, compile_schema, read_pattern, slow_patterns
 
 Path: TypeAlias = tuple[object, ...]
 Problem: TypeAlias = tuple[Sequence[object], str]
@@ -92,7 +92,7 @@ class SchemaChecker:
             size = check_size({"": value}, MAX_BYTES)
             return None if self.fits(value, size) else self.describe(value, size)
         except TooLarge as error:
-            return f"too much to check: {error}"
+            return str(error)
 
     def fits(self, value: object, size: int) -> bool:
         """Whether `value`, of the `size` that `check_size` gave, is valid. May raise `TooLarge`."""
@@ -125,8 +125,6 @@ class SchemaChecker:
         return jsonschema_rs.Registry([("urn:root", self._root)])
 
     def _compile(self, part: Schema) -> Callable[[Any], bool]:
-        import jsonschema_rs  # here, since it adds a quarter to the time that `import trio_tools` takes
-
         registry = None
         if part is not self._root and "'$ref'" in repr(part):  # its references lead into the root
             part = json.loads(json.dumps(part).replace('"$ref": "#', '"$ref": "urn:root#'))
@@ -134,16 +132,15 @@ class SchemaChecker:
         keywords: dict[str, Any] = {"uniqueItems": _UniqueItems}
         if self._is_timed:
             keywords["pattern"] = TimedPattern
-        validator = jsonschema_rs.Draft202012Validator(
-            part, offline=True, keywords=keywords, registry=registry
-        )
-        return validator.is_valid
+        return compile_schema(part, keywords=keywords, registry=registry)
 
     def _passes(self, schema: Schema | bool, value: object, keyword: str | None = None) -> bool:
         """Whether `value` fits a part of the schema, or one keyword of it."""
         if isinstance(schema, bool):
             return schema
-        key = (id(schema), keyword)
+        if keyword and keyword not in schema:
+            return True
+        key = (id(schema[keyword] if keyword else schema), keyword)  # the root keeps either alive
         if key not in self._compiled:
             self._compiled[key] = self._compile({keyword: schema[keyword]} if keyword else schema)
         try:
@@ -156,10 +153,8 @@ class _UniqueItems:
     """jsonschema-rs hashes a number as a float, so long ids that are close would take quadratic time."""
 
     def __init__(self, parent_schema: object, value: bool, schema_path: object) -> None:
-        import jsonschema_rs
-
         self._is_asked = value
-        self._is_unique = jsonschema_rs.Draft202012Validator({"uniqueItems": True}).is_valid
+        self._is_unique = compile_schema({"uniqueItems": True})
 
     def validate(self, instance: object) -> None:
         if self._is_asked and isinstance(instance, (list, tuple)):
@@ -211,7 +206,7 @@ class _Descent:
 
     def _own_problems(self, schema: Schema, value: Any, path: Path, seen: set[int]) -> Iterator[Problem]:
         for keyword in _RULES:
-            if keyword in schema and not self._passes(schema, value, keyword):
+            if not self._passes(schema, value, keyword):
                 yield path, _broken_rule(keyword, schema[keyword], value)
                 if keyword == "type":
                     return
@@ -222,7 +217,7 @@ class _Descent:
         for part in self._also(schema, value):
             yield from self.problems(part, value, path, seen)
         for keyword in ("anyOf", "oneOf"):
-            if keyword not in schema or self._passes(schema, value, keyword):
+            if self._passes(schema, value, keyword):
                 continue
             if keyword == "oneOf" and any(self._passes(choice, value) for choice in schema[keyword]):
                 yield path, f"{_brief.repr(value)} fits more than one alternative, and must fit exactly one"
@@ -244,7 +239,7 @@ class _Descent:
         for name, item in value.items():
             parts = [named[name]] if name in named else []
             for pattern, part in schema.get("patternProperties", {}).items():
-                if self._passes(_matching(pattern), name):
+                if self._passes({"pattern": pattern}, name, "pattern"):
                     parts.append(part)
             if not parts and other is False:
                 yield (*path, name), unknown_field(name, schema)
@@ -267,7 +262,7 @@ class _Descent:
         self, choices: list[Any], value: Any, path: Path, seen: set[int]
     ) -> Iterator[Problem]:
         outlines = [(choice, flatten(choice, self._root)) for choice in choices if choice is not False]
-        typed = [(choice, each) for choice, each in outlines if self._passes(_typed(*types_of(each)), value)]
+        typed = [(choice, each) for choice, each in outlines if self._passes(each, value, "type")]
         if not typed:
             types = [*dict.fromkeys(name for _, each in outlines for name in types_of(each))]
             yield path, f"{_brief.repr(value)} is not of type {types}"
@@ -304,14 +299,3 @@ def _broken_rule(keyword: str, rule: Any, value: object) -> str:
     if keyword == "not" and isinstance(rule, dict) and rule.get("$comment"):
         return str(rule["$comment"])
     return f"{_brief.repr(value)} {_RULES[keyword].format(repr(rule))}"
-
-
-# Cached because the checker knows a part by its identity.
-@functools.cache
-def _matching(pattern: str) -> Schema:
-    return {"pattern": pattern}
-
-
-@functools.cache
-def _typed(*names: str) -> Schema:
-    return {"type": list(names)}

@@ -9,8 +9,6 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
-import docstring_parser
-
 _NAMES_CONTEXT = re.compile(r"(?:\w+\.)*Context\b")
 # The parser alone would drop warnings, examples and closing prose, which a model needs to read.
 _PARAMETER_SECTION = re.compile(
@@ -96,6 +94,8 @@ def split_docstring(docstring: str) -> tuple[str, dict[str, str]]:
     described: dict[str, str] = {}
 
     def take(section: re.Match[str]) -> str:
+        import docstring_parser  # slow to import, and many hosts never need it
+
         parameters = docstring_parser.parse(f"\n{section[0]}").params
         for parameter in parameters:
             described.update(dict.fromkeys(parameter.arg_name.split(", "), parameter.description or ""))

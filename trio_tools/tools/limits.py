@@ -1,10 +1,12 @@
 """Limits on arguments. Their check runs on the event loop and cannot be interrupted, so it must be linear."""
 
 import json
+from contextlib import suppress
 from contextvars import ContextVar
 from decimal import Decimal
 from typing import Any
 
+import msgspec
 import pydantic_core
 
 MAX_BYTES = 16 * 2**20
@@ -20,8 +22,16 @@ _FREE_STEPS = 1_000_000
 _STEPS_PER_UNIT = 4
 
 
-class TooLarge(Exception):
-    """The message says what there is too much of. No `ValueError`, so that pydantic lets it through."""
+class InvalidArguments(Exception):
+    """The arguments do not fit the tool. The message is for the model.
+
+    It is no `ValueError`, so that pydantic lets it out of a validator.
+    """
+
+
+class TooLarge(InvalidArguments):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"too much to check: {what}")
 
 
 def check_size(value: Any, max_bytes: int) -> int:
@@ -30,7 +40,7 @@ def check_size(value: Any, max_bytes: int) -> int:
     if size * _MOST_BYTES_PER_UNIT <= max_bytes:
         return size  # so far below the limit that the exact length does not matter
     # The rough size is never more than the length, so what is far too large is not encoded.
-    if size > max_bytes or _length_as_json(value) > max_bytes:
+    if size > max_bytes or _is_longer(value, max_bytes):
         raise TooLarge(f"more than {max_bytes:,} bytes of JSON; send less in each call")
     return size
 
@@ -63,17 +73,21 @@ def weigh(value: object, most: int) -> int:
     raise TooLarge(_TOO_DEEP)
 
 
-def _length_as_json(value: Any) -> int:
+def _is_longer(value: Any, max_bytes: int) -> bool:
     if isinstance(value, dict):
+        # msgspec is ten times as fast, but it refuses more, and writes bytes a third longer than they are.
+        with suppress(TypeError, ValueError, RecursionError):
+            if len(msgspec.json.encode(value)) <= max_bytes:
+                return False
         try:
             value = json.dumps(
                 value, ensure_ascii=False, separators=(",", ":"), skipkeys=True, default=_stand_in
             )
         except ValueError:
             raise TooLarge(_TOO_LONG) from None
-    if value.isascii() or isinstance(value, bytes):
-        return len(value)
-    return len(value.encode(errors="replace"))
+    if isinstance(value, str):
+        value = value.encode(errors="replace")
+    return len(value) > max_bytes
 
 
 def _stand_in(value: object) -> object:
@@ -81,6 +95,23 @@ def _stand_in(value: object) -> object:
     if isinstance(value, bytes):
         return " " * len(value)
     return list(value) if isinstance(value, _ARRAYS) else None
+
+
+def contents(value: object) -> list[Any]:
+    """`value`, and every item and field's value in it at any depth."""
+    found = [value]
+    for each in found:
+        if type(each) in _PLAIN or type(each) is str:
+            continue
+        if isinstance(each, dict):
+            found += each.values()
+        elif isinstance(each, (list, tuple)):
+            found += each
+    return found
+
+
+def objects_in(value: object) -> list[dict[Any, Any]]:
+    return [each for each in contents(value) if isinstance(each, dict)]
 
 
 def parse_json(text: str) -> object:

@@ -3,10 +3,10 @@
 import functools
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
-from .limits import Budget, current_budget
+from .limits import Budget, current_budget, objects_in
 
 _TOKEN = re.compile(
     r"\[(?:\\.|[^\]\\])*\] | \\[pPu]\{[^}]*\} | \\. | \{\d*,\d+\} | \{\d+,?\} | [{}]", re.X | re.S
@@ -21,21 +21,26 @@ _QUICK_MATCH = 10e-6  # seconds; so little costs nothing, however many strings t
 _FIRST_TRIAL = 1024
 
 
+def compile_schema(schema: dict[str, Any], **options: Any) -> Callable[[Any], bool]:
+    """A function that says whether a value fits `schema`."""
+    import jsonschema_rs  # here, since it adds a quarter to the time that `import trio_tools` takes
+
+    return jsonschema_rs.Draft202012Validator(schema, offline=True, **options).is_valid
+
+
 @functools.lru_cache(maxsize=1024)
 def read_pattern(pattern: str) -> str | None:
     r"""`pattern` as jsonschema-rs takes it, or `None` if it is no regular expression.
 
     That takes JavaScript's Unicode syntax. People also write its older one (`[\w-.]`), and Python's (`\Z`).
     """
-    import jsonschema_rs
-
     # jsonschema-rs accepts Python's `[^]]` and `(?s)`, but does not read them as Python does.
     pattern = pattern.replace("[^]]", r"[^\]]")
     if re.match(r"\(\?[imx]*s[imx]*\)", pattern):
         pattern = _DOT.sub(lambda match: match[1] or r"[\s\S]", pattern)
     for candidate in (pattern, _TOKEN.sub(_respell, pattern)):
         try:
-            jsonschema_rs.Draft202012Validator({"pattern": candidate})
+            compile_schema({"pattern": candidate})
         except ValueError:
             continue
         return candidate
@@ -59,25 +64,12 @@ def slow_patterns(schema: object, keyword: str) -> set[str]:
     return {each for each in found if isinstance(each, str) and _MAY_BE_SLOW.search(each)}
 
 
-def objects_in(value: object) -> Iterator[dict[Any, Any]]:
-    pending = [value]
-    while pending:
-        each = pending.pop()
-        if isinstance(each, dict):
-            yield each
-            pending += each.values()
-        elif isinstance(each, list | tuple):
-            pending += each
-
-
 class TimedPattern:
     """The `pattern` keyword, for jsonschema-rs, which bounds one match's backtracking but not its time."""
 
     def __init__(self, parent_schema: object, value: str, schema_path: object) -> None:
-        import jsonschema_rs
-
         self._pattern = value
-        self._matches = jsonschema_rs.Draft202012Validator({"pattern": value}).is_valid
+        self._matches = compile_schema({"pattern": value})
 
     def validate(self, instance: object) -> None:
         if isinstance(instance, str) and not self._match(instance):

@@ -13,11 +13,12 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from typing_extensions import NotRequired, TypedDict, get_type_hints
 
 from ..results import Reply
-from .arguments import InvalidArguments, Parameters
+from .arguments import Parameters
 from .checker import Problem, summarize, unknown_field
 from .dialects import read_schema
 from .guarded import GuardedValidator, path_of
 from .introspection import innermost, is_injected, layers, read_signature, split_docstring
+from .limits import InvalidArguments
 
 _MOST_ERRORS = 2000  # pydantic lists all of its errors or none, at about 2 kB each
 _CANNOT_DESCRIBE = (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation, TypeError)
@@ -36,6 +37,9 @@ class _LeanSchema(GenerateJsonSchema):
 
     def complex_schema(self, schema: Any) -> dict[str, Any]:
         return self._named(super().complex_schema(schema), "complex")
+
+    def fraction_schema(self, schema: Any) -> dict[str, Any]:
+        return {"type": "number"} if self.mode == "serialization" else super().fraction_schema(schema)
 
     def _named(self, written: dict[str, Any], format: str) -> dict[str, Any]:
         """A program gets the number itself, so its stub must tell it from text."""
