@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..formats import Message, anthropic_messages, common
 from ..model import BrokenReplyError, ModelReply, ModelRequest, Usage
-from .streaming import Collector, StreamingModel, check_ending, finish, merge
+from .streaming import StreamingModel, check_ending, finish, merge
 
 
 class AnthropicModel(StreamingModel):
@@ -46,8 +47,75 @@ class AnthropicModel(StreamingModel):
     def _endpoint(self) -> Any:
         return self.client.beta.messages if "betas" in self.options else self.client.messages
 
-    def _collector(self, request: ModelRequest) -> Collector:
-        return _MessageCollector(request)
+    async def _read(self, events: AsyncIterator[Message], request: ModelRequest) -> ModelReply | None:
+        message: Message = {}
+        counts: Message = {}
+        blocks: dict[int, _Block] = {}
+        incomplete = None
+        ended = False
+        async for event in events:
+            match event["type"]:
+                case "message_start" if blocks:
+                    raise BrokenReplyError("the stream started again")
+                case "message_start" | "message_delta":
+                    news = event.get("message") or {**event["delta"], "usage": event.get("usage")}
+                    message.update(common.without_nulls(news))
+                    counts.update(common.without_nulls(news.get("usage") or {}))
+                    request.on_usage(_usage(counts))
+                case "content_block_start":
+                    blocks[event["index"]] = _Block(event["content_block"])
+                    incomplete = None  # a fallback model has taken over
+                case "content_block_delta":
+                    blocks[event["index"]].add(event["delta"], request)
+                case "content_block_stop" if event.get("incomplete"):
+                    incomplete = blocks.pop(event["index"]).assemble()
+                case "content_block_stop" if event["index"] in blocks:
+                    blocks[event["index"]].has_stopped = True
+                case "message_stop":
+                    ended = True
+        if not ended:
+            return None
+
+        content = [block.assemble() for block in blocks.values()]
+        reason = message.get("stop_reason") or "no reason"
+        if incomplete and anthropic_messages.ending(reason) in ("end", "paused"):
+            reason = "an incomplete block"
+        has_calls = any(block["type"].endswith("tool_use") for block in content)
+        stop = check_ending(reason, anthropic_messages.ending(reason), has_calls)
+        if incomplete and incomplete["type"] in ("text", "tool_use"):
+            content.append(incomplete)  # the format takes the last block of such a reply as cut off
+        state = {"container": message["container"]["id"]} if message.get("container") else request.state
+        return ModelReply({"content": content, "stop_reason": reason}, stop, _usage(counts), state)
+
+
+@dataclass
+class _Block:
+    start: Message
+    deltas: Message = field(default_factory=dict)
+    has_stopped: bool = False
+
+    def add(self, delta: Message, request: ModelRequest) -> None:
+        kind = delta.pop("type")
+        delta.pop("estimated_tokens", None)  # a hint for a progress bar, which the API would refuse
+        if kind in ("signature_delta", "compaction_delta"):
+            self.start.update(delta)
+        else:
+            merge(self.deltas, {"citations": [delta["citation"]]} if "citation" in delta else delta)
+        if text := delta.get("text"):
+            request.on_text(text)
+        if thinking := delta.get("thinking"):
+            request.on_thinking(thinking)
+
+    def assemble(self) -> Message:
+        block = self.start
+        deltas = finish(self.deltas)
+        if streamed := deltas.pop("partial_json", ""):  # Anthropic streams nothing for `{}`
+            block["input"] = common.arguments_object(streamed) or ({} if "{" in streamed else None)
+        elif not self.has_stopped and block["type"] == "tool_use":
+            block["input"] = block.get("input") or None  # they may have been yet to come
+        for key, rest in deltas.items():
+            block[key] = block[key] + rest if block.get(key) else rest
+        return block
 
 
 def _mark_for_caching(parameters: Message) -> None:
@@ -71,85 +139,6 @@ def _mark_for_caching(parameters: Message) -> None:
 def _marked(message: Message) -> Message:
     *blocks, last = anthropic_messages.blocks_of(message)
     return {**message, "content": [*blocks, {**last, "cache_control": {"type": "ephemeral"}}]}
-
-
-class _MessageCollector:
-    """Unlike the SDK's own collector, this never passes half a call's arguments off as whole."""
-
-    def __init__(self, request: ModelRequest) -> None:
-        self._request = request
-        self._starts: dict[int, Message] = {}
-        self._deltas: dict[int, Message] = {}
-        self._open: set[int] = set()
-        self._incomplete: Message | None = None
-        self._message: Message = {}
-        self._usage: Message = {}
-        self._ended = False
-
-    def add(self, event: Message) -> None:
-        match event["type"]:
-            case "message_start" if self._starts:
-                raise BrokenReplyError("the stream started again")
-            case "message_start":
-                self._update(event["message"], event["message"].get("usage"))
-            case "content_block_start":
-                self._starts[event["index"]] = event["content_block"]
-                self._deltas[event["index"]] = {}
-                self._incomplete = None  # a fallback model has taken over
-                self._open.add(event["index"])
-            case "content_block_delta":
-                self._add_delta(event["index"], event["delta"])
-            case "content_block_stop" if event.get("incomplete"):
-                self._incomplete = self._take_block(event["index"])
-            case "content_block_stop":
-                self._open.discard(event["index"])
-            case "message_delta":
-                self._update(event["delta"], event.get("usage"))
-            case "message_stop":
-                self._ended = True
-
-    def _update(self, fields: Message, usage: Message | None) -> None:
-        self._message.update(common.without_nulls(fields))
-        self._usage.update(common.without_nulls(usage or {}))
-        self._request.on_usage(_usage(self._usage))
-
-    def _add_delta(self, index: int, delta: Message) -> None:
-        kind = delta.pop("type")
-        delta.pop("estimated_tokens", None)  # a hint for a progress bar, which the API would refuse
-        if kind in ("signature_delta", "compaction_delta"):
-            self._starts[index].update(delta)
-        else:
-            merge(self._deltas[index], {"citations": [delta["citation"]]} if "citation" in delta else delta)
-        if text := delta.get("text"):
-            self._request.on_text(text)
-        if thinking := delta.get("thinking"):
-            self._request.on_thinking(thinking)
-
-    def _take_block(self, index: int) -> Message:
-        block = self._starts.pop(index)
-        deltas = finish(self._deltas.pop(index))
-        if streamed := deltas.pop("partial_json", ""):  # Anthropic streams nothing for `{}`
-            block["input"] = common.arguments_object(streamed) or ({} if "{" in streamed else None)
-        elif index in self._open and block["type"] == "tool_use":
-            block["input"] = block.get("input") or None  # they may have been yet to come
-        for key, rest in deltas.items():
-            block[key] = block[key] + rest if block.get(key) else rest
-        return block
-
-    def reply(self) -> ModelReply | None:
-        if not self._ended:
-            return None
-        reason = self._message.get("stop_reason") or "no reason"
-        if self._incomplete and anthropic_messages.ending(reason) in ("end", "paused"):
-            reason = "an incomplete block"
-        has_calls = any(block["type"].endswith("tool_use") for block in self._starts.values())
-        stop = check_ending(reason, anthropic_messages.ending(reason), has_calls)
-        content = [self._take_block(index) for index in list(self._starts)]
-        if self._incomplete and self._incomplete["type"] in ("text", "tool_use"):
-            content.append(self._incomplete)  # the format takes the last block of such a reply as cut off
-        container = self._message.get("container")
-        state = {"container": container["id"]} if container else self._request.state
-        return ModelReply({"content": content, "stop_reason": reason}, stop, _usage(self._usage), state)
 
 
 def _usage(counts: Message) -> Usage:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
 from ..formats import Message, common, openai_chat, openai_responses
-from ..model import BrokenReplyError, ModelError, ModelReply, ModelRequest, Usage
+from ..model import NO_USAGE, BrokenReplyError, ModelError, ModelReply, ModelRequest, Usage
 from .failures import reported_error
-from .streaming import Collector, StreamingModel, check_ending, finish, merge
+from .streaming import StreamingModel, check_ending, finish, merge
 
 _FOR_THE_HOST = ("custom_tool_call", "computer_call", "local_shell_call", "apply_patch_call")
 
@@ -29,8 +30,81 @@ class OpenAIChatModel(StreamingModel):
     def _endpoint(self) -> Any:
         return self.client.chat.completions
 
-    def _collector(self, request: ModelRequest) -> Collector:
-        return _ChatCollector(request)
+    async def _read(self, events: AsyncIterator[Message], request: ModelRequest) -> ModelReply | None:
+        message: Message = {}
+        parts: list[Message] = []
+        call_pieces: list[Message] = []
+        reason = ""
+        usage = NO_USAGE
+        async for event in events:
+            if event.get("usage"):
+                usage = _usage(event["usage"], "prompt_tokens", "completion_tokens")
+                request.on_usage(usage)
+            choice: Message = next((c for c in event.get("choices") or () if not c.get("index")), {})
+            # A proxy may close every stream with "stop", even after a worse reason.
+            given = "error" if choice.get("error") else choice.get("finish_reason")
+            if given and (not reason or openai_chat.ending(reason) == "end"):
+                reason = str(given)
+            delta: Message = choice.get("delta") or {}
+            call_pieces += delta.pop("tool_calls", None) or ()
+            thinking = delta.get("reasoning_content") or delta.get("reasoning")
+            if isinstance(content := delta.get("content"), list):  # some servers send reasoning as parts
+                parts += [part for part in content if part.get("type") != "text"]
+                delta["content"] = "".join(part["text"] for part in content if part.get("type") == "text")
+                thinking = "".join(common.text_of(part.get("thinking")) for part in content)
+            merge(message, delta)
+            if thinking and isinstance(thinking, str):
+                request.on_thinking(thinking)
+            if text := delta.get("content") or delta.get("refusal"):
+                request.on_text(text)
+        if not reason:
+            return None
+
+        calls = _join_calls(call_pieces)
+        message = {**finish(message), "tool_calls": calls}
+        stop = check_ending(reason, openai_chat.ending(reason), bool(calls or message.get("function_call")))
+        if message.get("function_call") and not calls:
+            raise _not_ours("function_call")
+        if any(call.get("type") == "custom" for call in calls):
+            raise _not_ours("custom")
+        if parts:
+            said = [{"type": "text", "text": message["content"]}] if message["content"] else []
+            message["content"] = parts + said
+        body = {"choices": [{"message": message, "finish_reason": reason}]}
+        return ModelReply(body, "refused" if message.get("refusal") else stop, usage)
+
+
+def _join_calls(pieces: list[Message]) -> list[Message]:
+    calls: list[Message] = []
+    call_at: dict[int | None, Message] = {}
+    for piece in pieces:
+        function = piece["function"] = piece.get("function") or {}
+        if not isinstance(function.get("arguments"), str | None):  # some servers send the object itself
+            function["arguments"] = json.dumps(function["arguments"])
+        index = piece.pop("index", None)
+        call = call_at.get(index)
+        if call is None or _starts_another(call, piece):
+            # A piece that opens new arguments may have been given its name a piece earlier.
+            if call and not function.get("name"):
+                function["name"] = finish(call["function"].get("name"))
+            call = call_at[index] = {}
+            calls.append(call)
+        merge(call, piece)
+    return [finish(call) for call in calls]
+
+
+def _starts_another(call: Message, piece: Message) -> bool:
+    """Some servers give every call the same index, or none. Some give no id either."""
+    old, new = call["function"], piece["function"]
+    if call.get("id"):
+        return bool(new.get("name") and piece.get("id") and piece["id"] != call["id"])
+    if new.get("name") and finish(old.get("name"), "name") not in (None, "", new["name"]):
+        return True
+    if not str(new.get("arguments")).lstrip().startswith("{"):
+        return False
+    arguments = finish(old.get("arguments", ""), "arguments")
+    # A `{}` may only hold the place of the arguments that follow it.
+    return common.is_whole_object(arguments) and (arguments != "{}" or bool(new.get("name")))
 
 
 def _as_text_if_possible(message: Message) -> Message:
@@ -64,158 +138,68 @@ class OpenAIResponsesModel(StreamingModel):
     def _endpoint(self) -> Any:
         return self.client.responses
 
-    def _collector(self, request: ModelRequest) -> Collector:
-        return _ResponseCollector(request, self.options.get("max_output_tokens"))
-
-
-class _ChatCollector:
-    def __init__(self, request: ModelRequest) -> None:
-        self._request = request
-        self._message: Message = {}
-        self._parts: list[Message] = []
-        self._calls: list[Message] = []
-        self._call_at: dict[int | None, Message] = {}
-        self._reason = ""
-        self._usage = Usage()
-
-    def add(self, event: Message) -> None:
-        if event.get("usage"):
-            self._usage = _usage(event["usage"], "prompt_tokens", "completion_tokens")
-            self._request.on_usage(self._usage)
-        choice: Message = next((c for c in event.get("choices") or () if not c.get("index")), {})
-        # A proxy may close every stream with "stop", even after a worse reason.
-        reason = "error" if choice.get("error") else choice.get("finish_reason")
-        if reason and (not self._reason or openai_chat.ending(self._reason) == "end"):
-            self._reason = str(reason)
-        delta: Message = choice.get("delta") or {}
-        for piece in delta.pop("tool_calls", None) or ():
-            function = piece["function"] = piece.get("function") or {}
-            if not isinstance(function.get("arguments"), str | None):  # some servers send the object itself
-                function["arguments"] = json.dumps(function["arguments"])
-            merge(self._call_for(piece), piece)
-        thinking = delta.get("reasoning_content") or delta.get("reasoning")
-        if isinstance(parts := delta.get("content"), list):  # some servers send reasoning as parts
-            self._parts += [part for part in parts if part.get("type") != "text"]
-            delta["content"] = "".join(part["text"] for part in parts if part.get("type") == "text")
-            thinking = "".join(common.text_of(part.get("thinking")) for part in parts)
-        merge(self._message, delta)
-        if thinking and isinstance(thinking, str):
-            self._request.on_thinking(thinking)
-        if text := delta.get("content") or delta.get("refusal"):
-            self._request.on_text(text)
-
-    def _call_for(self, piece: Message) -> Message:
-        index = piece.pop("index", None)
-        call = self._call_at.get(index)
-        if call is None or _starts_another(call, piece):
-            # A piece that opens new arguments may have been given its name a piece earlier.
-            name = call and finish(call["function"].get("name"))
-            if name and not piece["function"].get("name"):
-                piece["function"]["name"] = name
-            call = self._call_at[index] = {}
-            self._calls.append(call)
-        return call
-
-    def reply(self) -> ModelReply | None:
-        if not self._reason:
+    async def _read(self, events: AsyncIterator[Message], request: ModelRequest) -> ModelReply | None:
+        begun: list[Message] = []
+        done: list[Message] = []
+        response: Message = {}
+        error = None
+        refused = False
+        async for event in events:
+            match event["type"]:
+                case "response.output_text.delta" | "response.refusal.delta":
+                    refused |= event["type"] == "response.refusal.delta"
+                    request.on_text(event.get("delta") or "")
+                case "response.reasoning_text.delta" | "response.reasoning_summary_text.delta":
+                    request.on_thinking(event.get("delta") or "")
+                case "response.output_item.added":
+                    begun.append(event.get("item") or {})
+                case "response.output_item.done":
+                    done.append(event["item"])
+                case "response.completed" | "response.incomplete" | "response.failed":
+                    response = event["response"]
+                    if event["type"] != "response.completed" or not response.get("status"):
+                        response["status"] = event["type"].removeprefix("response.")
+                    usage = _usage(response.get("usage") or {}, "input_tokens", "output_tokens")
+                    request.on_usage(usage)
+                    error = response.get("error") or error
+                case "error":
+                    error = event
+        if error is not None:
+            raise _failure(error.get("code"), str(error.get("message")))
+        if not response:
             return None
-        has_calls = bool(self._calls or self._message.get("function_call"))
-        stop = check_ending(self._reason, openai_chat.ending(self._reason), has_calls)
-        message = {**finish(self._message), "tool_calls": finish(self._calls)}
-        if message.get("function_call") and not self._calls:
-            raise _not_ours("function_call")
-        if any(call.get("type") == "custom" for call in self._calls):
-            raise _not_ours("custom")
-        if self._parts:
-            text = [{"type": "text", "text": message["content"]}] if message["content"] else []
-            message["content"] = self._parts + text
-        body = {"choices": [{"message": message, "finish_reason": self._reason}]}
-        return ModelReply(body, "refused" if message.get("refusal") else stop, self._usage)
 
+        items = response["output"] = response.get("output") or done
+        if response["status"] == "completed" and self._looks_cut(items, usage):
+            response["status"] = "incomplete"
+        reason = openai_responses.reason_of(response)
+        stop = check_ending(reason, openai_responses.ending(reason))
+        parts = (part for item in items for part in item.get("content") or ())
+        if refused or any(part.get("type") == "refusal" for part in parts):
+            stop = "refused"
+        for item in items:
+            if _is_for_the_host(item):
+                raise _not_ours(item["type"])
+        if stop == "end" and _count_calls(items) < max(_count_calls(begun), _count_calls(done)):
+            raise BrokenReplyError("the response lacks a call that its stream began")
+        if stop == "end" and _is_unfinished(items):
+            stop = "paused"
+        return ModelReply(response, stop, usage)
 
-def _starts_another(call: Message, piece: Message) -> bool:
-    """Some servers give every call the same index, or none. Some give no id either."""
-    old, new = call["function"], piece["function"]
-    if call.get("id"):
-        return bool(new.get("name") and piece.get("id") and piece["id"] != call["id"])
-    if new.get("name") and finish(old.get("name"), "name") not in (None, "", new["name"]):
-        return True
-    if not str(new.get("arguments")).lstrip().startswith("{"):
-        return False
-    arguments = finish(old.get("arguments", ""), "arguments")
-    # A `{}` may only hold the place of the arguments that follow it.
-    return common.is_whole_object(arguments) and (arguments != "{}" or bool(new.get("name")))
-
-
-class _ResponseCollector:
-    def __init__(self, request: ModelRequest, token_limit: object) -> None:
-        self._request = request
-        self._token_limit = token_limit
-        self._begun: list[Message] = []
-        self._items: list[Message] = []
-        self._response: Message | None = None
-        self._error: Message | None = None
-        self._refused = False
-        self._usage = Usage()
-
-    def add(self, event: Message) -> None:
-        match event["type"]:
-            case "response.output_text.delta":
-                self._request.on_text(event.get("delta") or "")
-            case "response.refusal.delta":
-                self._refused = True
-                self._request.on_text(event.get("delta") or "")
-            case "response.reasoning_text.delta" | "response.reasoning_summary_text.delta":
-                self._request.on_thinking(event.get("delta") or "")
-            case "response.output_item.added":
-                self._begun.append(event.get("item") or {})
-            case "response.output_item.done":
-                self._items.append(event["item"])
-            case "response.completed" | "response.incomplete" | "response.failed":
-                self._end(event["response"], event["type"].removeprefix("response."))
-            case "error":
-                self._error = event
-
-    def _end(self, response: Message, status: str) -> None:
-        if status == "completed":
-            status = response.get("status") or status
-        self._response = {**response, "status": status, "output": response.get("output") or self._items}
-        self._usage = _usage(response.get("usage") or {}, "input_tokens", "output_tokens")
-        self._request.on_usage(self._usage)
-        self._error = response.get("error") or self._error
-        if status == "completed" and self._looks_cut(self._response["output"]):
-            self._response["status"] = "incomplete"
-
-    def _looks_cut(self, items: list[Message]) -> bool:
+    def _looks_cut(self, items: list[Message], usage: Usage) -> bool:
         """llama.cpp calls every response completed, even one that a token limit has cut."""
         last = items[-1] if items else {}
-        if self._usage.output_tokens == self._token_limit or last.get("status") == "incomplete":
+        if usage.output_tokens == self.options.get("max_output_tokens") or last.get("status") == "incomplete":
             return True
         arguments = str(last.get("arguments")).strip()
         return (
             last.get("type") == "function_call" and arguments.startswith("{") and not arguments.endswith("}")
         )
 
-    def reply(self) -> ModelReply | None:
-        if self._error is not None:
-            code = self._error.get("code")
-            words = str(self._error.get("message"))
-            error_type = BrokenReplyError if code in (None, "vector_store_timeout") else ModelError
-            raise reported_error(words, code) or error_type(f"the response failed with {code!r}", words)
-        if self._response is None:
-            return None
-        reason, items = openai_responses.reason_of(self._response), self._response["output"]
-        stop = check_ending(reason, openai_responses.ending(reason))
-        parts = (part for item in items for part in item.get("content") or ())
-        if self._refused or any(part.get("type") == "refusal" for part in parts):
-            stop = "refused"
-        if kind := next((item["type"] for item in items if _is_for_the_host(item)), None):
-            raise _not_ours(kind)
-        if stop == "end" and _count_calls(items) < max(map(_count_calls, (self._begun, self._items))):
-            raise BrokenReplyError("the response lacks a call that its stream began")
-        if stop == "end" and _is_unfinished(items):
-            stop = "paused"
-        return ModelReply(self._response, stop, self._usage)
+
+def _failure(code: str | None, words: str) -> ModelError:
+    error_type = BrokenReplyError if code in (None, "vector_store_timeout") else ModelError
+    return reported_error(words, code) or error_type(f"the response failed with {code!r}", words)
 
 
 def _count_calls(items: list[Message]) -> int:

@@ -6,7 +6,9 @@ import inspect
 import logging
 import re
 from abc import ABC, abstractmethod
-from typing import Any, Protocol
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from typing import Any
 
 from ...scopes import real_time
 from ..formats import Format, Message, common, offering
@@ -19,14 +21,6 @@ _SENT_WHOLE = ("id", "type", "role", "format")
 _STREAMED = re.compile(
     r"content|refusal|arguments|partial_json|text|thinking|reasoning(_content|_text)?|summary"
 )
-
-
-class Collector(Protocol):
-    def add(self, event: Message) -> None:
-        """Take one event, and pass its text, thinking or usage to the request's callbacks."""
-
-    def reply(self) -> ModelReply | None:
-        """The reply, if the stream reached its end."""
 
 
 class StreamingModel(ABC):
@@ -53,7 +47,12 @@ class StreamingModel(ABC):
     def _endpoint(self) -> Any: ...
 
     @abstractmethod
-    def _collector(self, request: ModelRequest) -> Collector: ...
+    async def _read(self, events: AsyncIterator[Message], request: ModelRequest) -> ModelReply | None:
+        """Pass text, thinking and usage to the request's callbacks. `None` if the stream ends too soon.
+
+        The SDKs' own accumulators pass half a call's arguments off as whole, and parse them again at every
+        piece, in quadratic time.
+        """
 
     async def respond(self, request: ModelRequest) -> ModelReply:
         """Stream one reply. Cancellation closes the connection.
@@ -61,12 +60,10 @@ class StreamingModel(ABC):
         The SDK retries a refused request by its own rules. Its error is then raised as it is, unless a
         `ModelError` says more.
         """
-        collector = self._collector(request)
         with real_time():
-            async with await self._open(request) as stream:
-                while (event := await _next_event(stream)) is not None:
-                    collector.add(common.plain(event))
-        if (reply := collector.reply()) is None:
+            async with await self._open(request) as stream, aclosing(_events(stream)) as events:
+                reply = await self._read(events, request)
+        if reply is None:
             raise BrokenReplyError("the stream ended before the reply did")
         return reply
 
@@ -97,9 +94,10 @@ class StreamingModel(ABC):
                 return stream
 
 
-async def _next_event(stream: Any) -> Any:
+async def _events(stream: Any) -> AsyncGenerator[Message]:
     try:
-        return await anext(stream, None)
+        while (event := await anext(stream, None)) is not None:
+            yield common.plain(event)
     except Exception as error:
         raise failures.stream_error(error) from error
 
