@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import trio
@@ -104,14 +105,24 @@ async def test_a_slow_request_ends_and_keeps_its_text(format, status, seconds, a
         assert (await run_agent(session, model)).unwrap() == "Done."
 
 
-async def test_step_limit(format):
+@pytest.mark.parametrize(("steps", "words"), [(1, "limit of 1 step."), (3, "limit of 3 steps.")])
+async def test_step_limit(format, steps, words):
     model = ScriptedModel(lambda request: Call("a", "echo", {"text": "again"}), format=format)
     async with open_test_session(echo) as session:
-        result = await run_agent(session, model, "Go.", max_steps=3)
-    assert (result.status, result.steps, len(model.requests)) == ("step_limit", 3, 3)
-    assert rules.result_texts(result.messages) == ["again"] * 3
-    with pytest.raises(AgentError, match="limit of 3 steps"):
+        result = await run_agent(session, model, "Go.", max_steps=steps)
+    assert (result.status, result.steps, len(model.requests)) == ("step_limit", steps, steps)
+    assert rules.result_texts(result.messages) == ["again"] * steps
+    with pytest.raises(AgentError, match=re.escape(words)):
         result.unwrap()
+
+
+async def test_a_request_timeout_of_zero_is_no_limit(autojump_clock):
+    async def slowly(request):
+        await trio.sleep(3600)
+        return "Here."
+
+    async with open_test_session() as session:
+        assert (await run_agent(session, ScriptedModel([slowly]), "Go.", request_timeout=0)).ok
 
 
 async def test_only_broken_replies_are_retried(autojump_clock, caplog):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +15,7 @@ from ..tools import Call, Tool
 from .conversation import Conversation
 from .formats import Message, common
 from .model import (
+    NO_USAGE,
     BrokenReplyError,
     ContextOverflowError,
     ImageRefusedError,
@@ -27,7 +30,8 @@ from .shortening import drop_stale_thinking, shorten, without_older_images, with
 
 logger = logging.getLogger("trio_tools.agent")
 
-_NO_USAGE = Usage()
+Callback = Callable[..., None]
+
 _OVERLOAD_SECONDS = 60
 _FIRST_DELAY = 0.5
 _LONGEST_DELAY = 16
@@ -41,26 +45,19 @@ class _EmptyReplyError(BrokenReplyError):
     pass
 
 
-class _Backoff:
-    """An overload is waited out for a time, and any other failure gets a number of retries."""
+def guarded(name: str, callback: Callable[..., object] | None) -> Callback:
+    """The host's callback, if it gave one, as a function that never raises."""
+    if callback is not None and (not callable(callback) or inspect.iscoroutinefunction(callback)):
+        raise TypeError(f"{name} must be a sync function, not {callback!r}")
 
-    def __init__(self, retries: int) -> None:
-        self._retries = retries
-        self._failures = 0
-        self._delay = _FIRST_DELAY
-        self._overload_deadline: float | None = None
+    def notify(*arguments: object) -> None:
+        try:
+            if callback is not None:
+                callback(*arguments)
+        except Exception:
+            logger.exception("The callback %r failed", callback)
 
-    def allows_retry(self, error: BrokenReplyError) -> bool:
-        if isinstance(error, OverloadedError) and self._retries:
-            if self._overload_deadline is None:
-                self._overload_deadline = trio.current_time() + _OVERLOAD_SECONDS
-            return trio.current_time() < self._overload_deadline
-        self._failures += 1
-        return self._failures <= self._retries
-
-    async def wait(self) -> None:
-        await trio.sleep(self._delay)
-        self._delay = min(2 * self._delay, _LONGEST_DELAY)
+    return notify
 
 
 @dataclass
@@ -69,10 +66,10 @@ class Asker:
     conversation: Conversation
     system: str | None
     retries: int
-    on_text: Callable[[str], object] | None
-    on_thinking: Callable[[str], object] | None
-    on_retry: Callable[[BrokenReplyError], object] | None
-    on_usage: Callable[[Usage], object]
+    on_text: Callback
+    on_thinking: Callback
+    on_retry: Callback
+    on_usage: Callback
 
     streamed: list[str] = field(default_factory=list)
     """The text of a reply that has not ended."""
@@ -80,13 +77,16 @@ class Asker:
     """Why the reply in hand is being asked for again."""
     _notes: dict[Any, Any] = field(default_factory=dict)
 
-    async def ask(self, tools: tuple[Tool, ...]) -> tuple[ModelReply, str, list[Call]]:
+    async def ask(self, tools: Sequence[Tool]) -> tuple[ModelReply, str, list[Call]]:
         """Store the model's next reply, and return it with its text and its calls.
 
-        A changed history is stored only once it has earned a reply, so a failure loses none of it.
+        An overload is waited out for a time, and any other broken reply uses up a retry. A changed history
+        is stored only once it has earned a reply, so a failure loses none of it.
         """
         history = original = self.conversation.history()
-        backoff = _Backoff(self.retries)
+        retries_left = self.retries
+        overload_deadline = math.inf
+        delay = _FIRST_DELAY
         while True:
             try:
                 reply = await self._request(history, tools)
@@ -95,36 +95,43 @@ class Asker:
                 calls = self.model.format.calls_in(messages, tools)
                 if reply.stop == "end" and not (calls or text.strip()):
                     raise _EmptyReplyError("the reply was empty")
+                break
             except BrokenReplyError as error:
-                if not backoff.allows_retry(error):
+                if isinstance(error, OverloadedError) and self.retries:
+                    overload_deadline = min(overload_deadline, trio.current_time() + _OVERLOAD_SECONDS)
+                    if trio.current_time() >= overload_deadline:
+                        raise
+                elif retries_left:
+                    retries_left -= 1
+                else:
                     raise
                 self.last_failure = error
                 self._void_text(error)
                 if isinstance(error, _EmptyReplyError) and history[-1] != _AFTER_EMPTY:
                     history = [*history, _AFTER_EMPTY]  # the same request would get the same silence
-                await backoff.wait()
+                await trio.sleep(delay)
+                delay = min(2 * delay, _LONGEST_DELAY)
             except (ContextOverflowError, ImageRefusedError, StaleThinkingError) as error:
                 history = self._shortened(history, error)
                 await trio.lowlevel.checkpoint()
-            else:
-                if history is not original:
-                    self.conversation.replace(history, self.conversation.model_state)
-                self.conversation.add_reply(reply, messages, calls)
-                self.streamed.clear()
-                self.last_failure = None
-                return reply, text, calls
+        if history is not original:
+            self.conversation.replace(history, self.conversation.model_state)
+        self.conversation.add_reply(reply, messages, calls)
+        self.streamed.clear()
+        self.last_failure = None
+        return reply, text, calls
 
-    async def _request(self, history: list[Message], tools: tuple[Tool, ...]) -> ModelReply:
+    async def _request(self, history: list[Message], tools: Sequence[Tool]) -> ModelReply:
         reported: list[Usage] = []
         state = self.conversation.model_state
         request = ModelRequest(
-            history, tools, self.system, self._text, self._thinking, reported.append, state, self._notes
+            history, tools, self.system, self._text, self.on_thinking, reported.append, state, self._notes
         )
         try:
             reply = await self.model.respond(request)
             reported.append(reply.usage)
         finally:
-            counted = [usage for usage in reported if usage != _NO_USAGE]
+            counted = [usage for usage in reported if usage != NO_USAGE]
             if counted:
                 self.on_usage(counted[-1])
         if reply.stop not in ("end", "paused", "truncated", "refused"):
@@ -142,25 +149,14 @@ class Asker:
             raise error
         logger.warning("Asking again with a shorter history, because %s", error)
         if self.streamed:
-            self._void_text(BrokenReplyError(str(error)))
+            self._void_text(BrokenReplyError(error))
         return self.model.format.repair(drop_stale_thinking(history, shorter))
 
     def _void_text(self, error: BrokenReplyError) -> None:
         self.streamed.clear()
-        notify(self.on_retry, error)
+        self.on_retry(error)
 
     def _text(self, text: str) -> None:
         if text:
             self.streamed.append(text)
-            notify(self.on_text, text)
-
-    def _thinking(self, text: str) -> None:
-        notify(self.on_thinking, text)
-
-
-def notify(callback: Callable[..., object] | None, *arguments: object) -> None:
-    try:
-        if callback is not None:
-            callback(*arguments)
-    except Exception:
-        logger.exception("The callback %r failed", callback)
+            self.on_text(text)

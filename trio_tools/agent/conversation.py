@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from ..results import Result, Status
 from ..runtime import Session
-from ..tools import Call, Tool
+from ..tools import Call
 from .formats import FORMATS, Format, Message, Seen, check_format, common, repair
 from .model import ModelReply, Usage
 from .open_step import OpenStep
@@ -42,8 +42,6 @@ class Conversation:
         self._session = session
         self._log = session.log
         self.open_step: OpenStep | None = None
-        self.offered: Sequence[Tool] = ()
-        """The tools of this run's latest request."""
         self.log_error: Exception | None = None
         self.prompts: list[str | list[Message]] = []
         """The content of the user's latest prompt, and of the hook's latest addition to it."""
@@ -140,7 +138,7 @@ class Conversation:
                 self._add("waiting", [], results=step.news(), prompts=[])
             return None
         answers = step.results()
-        messages = self._format.result_messages(share_budget(answers), self.offered or self._session.tools)
+        messages = self._format.result_messages(share_budget(answers), self._session.tools)
         messages += ({"role": "user", "content": content} for content in step.prompts)
         self._add("results", messages)
         return answers

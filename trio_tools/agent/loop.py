@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import trio
 
 from ..results import Question, Result, Status
 from ..runtime import Session
 from ..settings import check_count, check_seconds
-from ..tools import Call, Tool, adopt
-from .asking import Asker, notify
+from ..tools import Call, adopt
+from .asking import Asker, Callback, guarded
 from .conversation import Conversation, Prompt, check_prompt
 from .formats import Message, common
-from .model import BrokenReplyError, Model, ModelError, Stop, Usage
-from .steps import BetweenSteps, Repeats, Step, call_hook, late_note, repeat_note
+from .model import NO_USAGE, BrokenReplyError, Model, ModelError, Usage
+from .steps import BetweenSteps, Repeats, Step, call_hook, late_note
 
 logger = logging.getLogger("trio_tools.agent")
 
@@ -36,11 +35,7 @@ AgentStatus = Literal[
     "refused",
 ]
 
-_FINAL: dict[Stop, tuple[AgentStatus, str | None]] = {
-    "end": ("ok", None),
-    "truncated": ("truncated", "The reply was cut off at the model's token limit."),
-    "refused": ("refused", "The model refused to answer."),
-}
+_WARN_EVERY = 3
 
 
 class AgentError(Exception):
@@ -62,7 +57,7 @@ class AgentResult:
     """All that the provider reported for this run's own requests, even those that never ended."""
     error: str | None = None
     exception: Exception | None = None
-    subagent_usage: Usage = field(default_factory=Usage)
+    subagent_usage: Usage = NO_USAGE
     """The same for its sub-agents, at any depth."""
     questions: tuple[Question, ...] = ()
     """What a "waiting" run waits for. Answer them, and run it again."""
@@ -130,21 +125,35 @@ async def run_agent(
     check_count("retries", retries, 0)
     if prompt is not None:
         check_prompt(prompt, model.format)
-    _check_callbacks(
-        on_text=on_text, on_thinking=on_thinking, on_retry=on_retry, on_reply=on_reply, on_usage=on_usage
-    )
-    model = adopt(model, "model")
-    between_steps = adopt(between_steps, "hook")
     conversation = Conversation(session, model.format)
-    seconds = check_seconds("request_timeout", request_timeout)
-    run = _Run(session, conversation, between_steps, max_steps, max_repeats, seconds, on_reply, on_usage)
-    asker = Asker(model, conversation, system, retries, on_text, on_thinking, on_retry, run.add_usage)
+    run = _Run(
+        session,
+        conversation,
+        adopt(between_steps, "hook"),
+        max_steps,
+        max_repeats,
+        check_seconds("request_timeout", request_timeout),
+        guarded("on_reply", on_reply),
+        guarded("on_usage", on_usage),
+    )
+    asker = Asker(
+        adopt(model, "model"),
+        conversation,
+        system,
+        retries,
+        guarded("on_text", on_text),
+        guarded("on_thinking", on_thinking),
+        guarded("on_retry", on_retry),
+        run.add_usage,
+    )
     turn = None
     try:
         async with session.turn() as turn:
             session.state[_Run] = run
-            await run.begin(prompt, messages)
-            await run.until_answered(asker)
+            with suppress(_Ended):
+                await run.begin(prompt, messages)
+                while True:
+                    await run.step(asker)
     finally:
         # Only now, with the turn over, does a call that was cancelled from outside have its result.
         if turn is not None:
@@ -171,10 +180,8 @@ def check_settings(
         raise TypeError("request_timeout must be a number; math.inf is no limit")
 
 
-def _check_callbacks(**callbacks: object) -> None:
-    for name, callback in callbacks.items():
-        if callback is not None and (not callable(callback) or inspect.iscoroutinefunction(callback)):
-            raise TypeError(f"{name} must be a sync function, not {callback!r}")
+class _Ended(Exception):
+    """Leaves the loop, once the run has its status."""
 
 
 @dataclass
@@ -185,18 +192,18 @@ class _Run:
     max_steps: int
     max_repeats: int | None
     request_timeout: float
-    on_reply: Callable[[str, Sequence[Call]], object] | None
-    on_usage: Callable[[Usage], object] | None
+    on_reply: Callback
+    on_usage: Callback
 
-    status: AgentStatus | None = None
-    """It stays `None` if an interrupt cancels the run."""
+    status: AgentStatus = "interrupted"
+    """An interrupt cancels the run, and so leaves this as it is."""
     error: str | None = "The run was interrupted."
     exception: Exception | None = None
     text: str = ""
     results: list[Result] = field(default_factory=list)
     steps: int = 0
-    usage: Usage = field(default_factory=Usage)
-    subagent_usage: Usage = field(default_factory=Usage)
+    usage: Usage = NO_USAGE
+    subagent_usage: Usage = NO_USAGE
     repeats: Repeats = field(default_factory=Repeats)
     questions: tuple[Question, ...] = ()
 
@@ -213,21 +220,18 @@ class _Run:
             if prompt is not None:
                 conversation.add_prompt(prompt)
                 prompt = None
-                if not await self._save():
-                    return
+                await self._save()
         if conversation.open_step is not None:
             await self._take_results(await self.session.resume())
-            if self.status:
-                return
         conversation.start(history, has_prompt=prompt is not None)
         if prompt is not None:
-            self.tell_of_late_results()
+            self._tell_of_late_results()
             conversation.add_prompt(prompt)
 
     def _check_parked_calls(self, history: list[Message] | None) -> None:
         """Were they left out of the conversation, the model would make them again, and both could run."""
         step = self.conversation.open_step
-        if step is None or not {call.id for call in self.session.parked} <= set(step.ids):
+        if step is None or not {call.id for call in self.session.parked} <= step.calls.keys():
             raise ValueError(
                 "this session has parked calls that are not in its conversation; "
                 "finish them with session.resume(), or end them with session.interrupt()"
@@ -238,32 +242,69 @@ class _Run:
                 "leave it out, or end them with session.interrupt()"
             )
 
-    async def until_answered(self, asker: Asker) -> None:
-        while not self.status and not self._answered():
-            if self.steps == self.max_steps:
-                return self._end("step_limit", f"The run reached its limit of {self.max_steps} steps.")
-            self.tell_of_late_results()
-            await self._call_hook()
-            if self.status or (self.conversation.needs_flush and not await self._save()):
-                return None
-            tools = self.conversation.offered = tuple(self.session.tools)
-            calls = await self._next_reply(asker, tools)
-            if self.conversation.log_error and not await self._save():
-                return None
-            if calls:
-                await self._run_calls(calls)
-        return None
-
-    async def _run_calls(self, calls: list[Call]) -> None:
-        assert self.conversation.open_step is not None
-        named = zip(calls, self.conversation.open_step.ids, strict=True)
-        results = await self.session.run(
-            call if call.id == id else replace(call, id=id) for call, id in named
-        )
-        await self._take_results(results)
-        if not self.status:
+    async def step(self, asker: Asker) -> None:
+        conversation = self.conversation
+        self._end_if_answered()
+        if self.steps == self.max_steps:
+            unit = "step" if self.steps == 1 else "steps"
+            self._end("step_limit", f"The run reached its limit of {self.steps} {unit}.")
+        self._tell_of_late_results()
+        if self.between_steps is not None:
+            await self._call_hook(self.between_steps)
+        if conversation.needs_flush:
+            await self._save()
+        calls = await self._next_reply(asker)
+        if conversation.log_error:
+            await self._save()
+        if calls:
+            assert conversation.open_step is not None
+            named = zip(calls, conversation.open_step.calls, strict=True)
+            results = await self.session.run(
+                call if call.id == id else replace(call, id=id) for call, id in named
+            )
+            await self._take_results(results)
             await trio.lowlevel.checkpoint_if_cancelled()
             self._check_repeats(calls, results)
+
+    def _end_if_answered(self) -> None:
+        reply = self.conversation.last_reply
+        if reply is None or reply["stop"] == "paused":
+            return
+        self.text = common.reply_text(reply["messages"])
+        if reply["stop"] == "truncated":
+            self._end("truncated", "The reply was cut off at the model's token limit.")
+        if reply["stop"] == "refused":
+            self._end("refused", "The model refused to answer.")
+        self._end("ok", None)
+
+    def _tell_of_late_results(self) -> None:
+        if late := self.session.take_late_results():
+            self.conversation.add_prompt("\n".join(map(late_note, late)), "note")
+
+    async def _call_hook(self, hook: BetweenSteps) -> None:
+        last = self.conversation.last_usage
+        history = self.conversation.history()
+        step = Step(self.session, self.steps, self.usage, self.subagent_usage, last, history)
+        try:
+            reason = await call_hook(hook, step, self.conversation)
+        except Exception as error:
+            self._fail("The between_steps hook failed", error)
+        if reason is not None:
+            self._end("stopped", reason)
+
+    async def _next_reply(self, asker: Asker) -> list[Call]:
+        """Return the calls to run."""
+        try:
+            with trio.move_on_after(self.request_timeout) as scope:
+                reply, self.text, calls = await asker.ask(self.session.tools)
+        except Exception as error:
+            self._fail("The model request failed", error)
+        if scope.cancelled_caught:
+            cause = f" ({asker.last_failure.summary})" if asker.last_failure else ""
+            self._end("timeout", f"The model did not reply within {self.request_timeout:g} s{cause}.")
+        self.steps += 1
+        self.on_reply(self.text, calls)
+        return [] if reply.stop == "refused" else calls
 
     async def _take_results(self, results: list[Result]) -> None:
         if any(result.status is Status.WAITING for result in results) and not self.session.parked:
@@ -274,49 +315,7 @@ class _Run:
         self.results += results
         if self.conversation.add_results(results) is None:
             self._wait(results)
-
-    def _wait(self, results: Sequence[Result]) -> None:
-        self.questions = tuple(question for result in results for question in result.questions)
-        self._end("waiting", "The run waits for answers to its questions.")
-
-    def _answered(self) -> bool:
-        reply = self.conversation.last_reply
-        if reply is None or reply["stop"] not in _FINAL:
-            return False
-        self.text = common.reply_text(reply["messages"])
-        self._end(*_FINAL[reply["stop"]])
-        return True
-
-    def tell_of_late_results(self) -> None:
-        if late := self.session.take_late_results():
-            self.conversation.add_prompt("\n".join(map(late_note, late)), "note")
-
-    async def _call_hook(self) -> None:
-        if self.between_steps is None:
-            return
-        last = self.conversation.last_usage
-        history = self.conversation.history()
-        step = Step(self.session, self.steps, self.usage, self.subagent_usage, last, history)
-        try:
-            reason = await call_hook(self.between_steps, step, self.conversation)
-            if reason is not None:
-                self._end("stopped", reason)
-        except Exception as error:
-            self._fail("The between_steps hook failed", error)
-
-    async def _next_reply(self, asker: Asker, tools: tuple[Tool, ...]) -> list[Call]:
-        """The calls to run. If no reply comes, the run ends."""
-        try:
-            with trio.move_on_after(self.request_timeout):
-                reply, self.text, calls = await asker.ask(tools)
-                self.steps += 1
-                notify(self.on_reply, self.text, calls)
-                return [] if reply.stop == "refused" else calls
-            cause = f" ({asker.last_failure.summary})" if asker.last_failure else ""
-            self._end("timeout", f"The model did not reply within {self.request_timeout:g} s{cause}.")
-        except Exception as error:
-            self._fail("The model request failed", error)
-        return []
+            raise _Ended
 
     def _check_repeats(self, calls: list[Call], results: list[Result]) -> None:
         if self.max_repeats is None:
@@ -326,8 +325,13 @@ class _Run:
             self._end(
                 "repeating", f"The model made the same call to {name} {count} times, to the same result."
             )
-        elif note := repeat_note(name, count):
-            self.conversation.add_prompt(note, "note")
+        if count % _WARN_EVERY == 0:
+            warning = (
+                f"[You have made the same call to {name} {count} times, with the same result each time. "
+                "Try a different way, or say what is in your way. "
+                "If you keep repeating it, the run will end.]"
+            )
+            self.conversation.add_prompt(warning, "note")
 
     def add_usage(self, usage: Usage) -> None:
         """The runs above learn of it at once, since a sub-agent that times out returns nothing."""
@@ -337,13 +341,13 @@ class _Run:
             if run := above.state.get(_Run):
                 run.subagent_usage += usage
             above = above.parent
-        notify(self.on_usage, usage)
+        self.on_usage(usage)
 
     def wrap_up(self, turn_results: list[Result], partial_text: str) -> None:
-        known = set(map(id, self.results))
-        unanswered = [result for result in turn_results if id(result) not in known]
         step = self.conversation.open_step
         if step is not None and self.status != "waiting":
+            known = set(map(id, self.results))
+            unanswered = [result for result in turn_results if id(result) not in known]
             answers = self.conversation.add_results(unanswered, more_may_come=True)
             self.results += unanswered if answers is None or step.has_waited else answers
             if any(result.questions for result in unanswered):  # the session has closed, and parked them
@@ -352,34 +356,15 @@ class _Run:
             self.text = partial_text
             self.conversation.add_interrupted_text(partial_text)
 
-    async def _save(self) -> bool:
-        try:
-            await self.conversation.flush()
-        except Exception as error:
-            self._fail("The conversation could not be stored", error)
-            return False
-        return True
-
-    def _end(self, status: AgentStatus, error: str | None) -> None:
-        self.status = status
-        self.error = error
-
-    def _fail(self, what: str, error: Exception) -> None:
-        logger.error("%s in session %s", what, self.session.id, exc_info=error)
-        # A parent agent reads this, and another exception's message may hold a key or an address.
-        cause = error.summary if isinstance(error, ModelError) else ""
-        self._end("failed", f"{what} ({cause or type(error).__name__}).")
-        self.exception = error
-
     async def finish(self) -> AgentResult:
-        if self.status in (None, "failed", "waiting"):
-            # The first cause stands. Closing a session interrupts its run and also closes its log.
-            with suppress(Exception):
+        with suppress(Exception):
+            if self.status in ("interrupted", "failed", "waiting"):
+                # The first cause stands. Closing a session interrupts its run and also closes its log.
                 await self.conversation.flush()
-        else:
-            await self._save()
+            else:
+                await self._save()
         return AgentResult(
-            self.status or "interrupted",
+            self.status,
             self.text,
             self.conversation.history(),
             self.results,
@@ -390,3 +375,26 @@ class _Run:
             self.subagent_usage,
             self.questions,
         )
+
+    async def _save(self) -> None:
+        try:
+            await self.conversation.flush()
+        except Exception as error:
+            self._fail("The conversation could not be stored", error)
+
+    def _wait(self, results: list[Result]) -> None:
+        self.status = "waiting"
+        self.error = "The run waits for answers to its questions."
+        self.questions = tuple(question for result in results for question in result.questions)
+
+    def _fail(self, what: str, error: Exception) -> NoReturn:
+        logger.error("%s in session %s", what, self.session.id, exc_info=error)
+        self.exception = error
+        # A parent agent reads this, and another exception's message may hold a key or an address.
+        cause = error.summary if isinstance(error, ModelError) else ""
+        self._end("failed", f"{what} ({cause or type(error).__name__}).")
+
+    def _end(self, status: AgentStatus, error: str | None) -> NoReturn:
+        self.status = status
+        self.error = error
+        raise _Ended

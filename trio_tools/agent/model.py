@@ -64,6 +64,9 @@ class Usage:
         return Usage(*map(operator.add, vars(self).values(), vars(other).values()))
 
 
+NO_USAGE = Usage()
+
+
 def _ignore(news: object) -> None:
     """The callback of a request that nobody watches."""
 
@@ -95,7 +98,7 @@ class ModelReply:
     """The provider's reply, in any shape that the format's `reply_messages` takes."""
     stop: Stop = "end"
     """Why it ended, calls aside. After "paused" the model is asked to go on."""
-    usage: Usage = Usage()
+    usage: Usage = NO_USAGE
     state: Mapping[str, Any] = field(default_factory=dict)
     """JSON data that the next request needs and that no message holds, such as a container's id."""
 

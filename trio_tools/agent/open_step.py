@@ -22,23 +22,19 @@ class OpenStep:
         self.prompts: list[Any] = []
         """The content of each prompt that was given while it waited."""
         taken: dict[str, int] = {}
-        self._calls = {unique_id(id, taken): (id, name) for id, name in calls}
+        self.calls = {unique_id(id, taken): (id, name) for id, name in calls}
+        """By the ids under which they run. A model may repeat one, and results come in any order."""
         self._text_limit = text_limit
         self._results: dict[str, Result] = {}
         self._unstored: list[Result] = []
 
     @property
-    def ids(self) -> list[str]:
-        """The ids under which its calls run. A model may repeat one, and results come in any order."""
-        return list(self._calls)
-
-    @property
     def is_whole(self) -> bool:
-        return len(self._results) == len(self._calls)
+        return len(self._results) == len(self.calls)
 
     def take(self, results: Iterable[Result]) -> None:
         for result in results:
-            is_news = result.id in self._calls and result.id not in self._results
+            is_news = result.id in self.calls and result.id not in self._results
             if is_news and result.status is not Status.WAITING:
                 self._results[result.id] = result
                 self._unstored.append(result)
@@ -46,7 +42,7 @@ class OpenStep:
     def results(self) -> list[Result]:
         """One for each call, under the model's own id."""
         results = []
-        for id, (given_id, name) in self._calls.items():
+        for id, (given_id, name) in self.calls.items():
             result = self._results.get(id) or self._missing(id, name)
             results.append(result if id == given_id else replace(result, id=given_id))
         return results

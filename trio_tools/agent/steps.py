@@ -16,7 +16,6 @@ from .conversation import Conversation, Prompt
 from .formats import Message, common
 from .model import Usage
 
-_TOLD_EVERY = 3
 _LATE_BYTES = 2000
 _LATE_LINES = 50
 
@@ -96,15 +95,6 @@ class Repeats:
 def _outcome(result: Result) -> int:
     label = f'task_id="{result.metadata.get("task_id")}"'  # new for each sub-agent, and no news
     return hash((result.text.replace(label, ""), result.images))
-
-
-def repeat_note(name: str, count: int) -> str | None:
-    if count % _TOLD_EVERY:
-        return None
-    return (
-        f"[You have made the same call to {name} {count} times, with the same result each time. "
-        "Try a different way, or say what is in your way. If you keep repeating it, the run will end.]"
-    )
 
 
 def late_note(result: Result) -> str:
