@@ -161,6 +161,27 @@ async def test_a_message_from_the_hook_does_not_expose_the_prompt_to_cuts(format
     assert prompt in (sent := json.dumps(model.requests[-1].messages)) and "Step 6." in sent
 
 
+async def test_nor_does_it_have_the_whole_history_repaired_again(format, monkeypatch):
+    async def count_steps(step):
+        step.add(f"Step {step.number}.")
+        step.add("Go on.")
+
+    def repair(messages, seen=None):
+        lengths.append(len(messages))
+        return real_repair(messages, seen)
+
+    lengths, real_repair = [], format.repair
+    monkeypatch.setattr(format, "repair", repair)
+    script = [*(Call("same", "read", {"page": page}) for page in range(20)), "Done."]
+    async with open_test_session(read) as session:
+        model = ScriptedModel(script, format=format)
+        result = await run_agent(session, model, "Go.", between_steps=count_steps)
+        assert max(lengths) == 4
+        assert result.messages == read_conversation(session)
+    for request in model.requests:
+        rules.check(format, request.messages)
+
+
 async def test_a_prompt_that_cannot_fit_fails_alone_and_is_never_cut(format):
     model = within(20_000, [reading(1, 5000), "One.", "Two."], format)
     async with open_test_session(read) as session:

@@ -10,6 +10,7 @@ import os
 import statistics
 import tempfile
 import time
+from functools import partial
 
 import trio
 
@@ -53,18 +54,29 @@ def results_in(messages, format):
     return [m.get("output") or m["content"] for m in messages if "output" in m or m.get("role") == "tool"]
 
 
-async def ours(format, steps=1, calls=CALLS):
+async def ours(format, steps=1, calls=CALLS, **options):
     async def run(count):
         batch = [Call(f"c{index}", "noop", arguments(index)) for index in range(count)]
         size = max(count // steps, 1)
         replies = [batch[start : start + size] for start in range(0, count, size)]
-        model = ScriptedModel([*replies, "done"], format=format)
+        script = iter([*replies, "done"])
+
+        def respond(request):
+            # No provider's client keeps them, and every step's history together is quadratic in size.
+            del model.requests[:-1]
+            return next(script)
+
+        model = ScriptedModel(respond, format=format)
         async with runtime.open_session() as session:
-            (await run_agent(session, model, "go", max_steps=len(replies) + 1)).unwrap()
+            (await run_agent(session, model, "go", max_steps=len(replies) + 1, **options)).unwrap()
         return results_in(model.requests[-1].messages, format)
 
     async with open_runtime([tool(noop, timeout=TIMEOUT)]) as runtime:
         return await timed(run, calls)
+
+
+async def steer(step):
+    step.add("Go on.")
 
 
 async def pydantic_ai():
@@ -213,5 +225,9 @@ def measure():
     for peer in peers:
         yield Figure("A 1,000-call turn, in our slowest format: CPU", slowest, "ms", peer, times[peer])
 
-    sizes = medians({n: lambda n=n: trio.run(ours, openai_chat, n, 10 * n) for n in (100, 1000)}, 3)
-    yield Figure("A run of 1,000 steps of 10 calls: CPU", sizes[1000], "ms", "100 steps", sizes[100])
+    for name, hook in (("", None), (", each with a message from the hook", steer)):
+        run = partial(ours, openai_chat, between_steps=hook)
+        sizes = medians({n: partial(trio.run, run, n, 10 * n) for n in (100, 1000)}, ROUNDS)
+        yield Figure(
+            f"A run of 1,000 steps of 10 calls{name}: CPU", sizes[1000], "ms", "100 steps", sizes[100]
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from ..results import Result, Status
@@ -35,6 +36,19 @@ def read_conversation(session: Session) -> list[Message]:
     return FORMATS[name].repair(messages) if name in FORMATS else repair(messages)
 
 
+@dataclass
+class _Repaired:
+    """The first `length` of a conversation's messages, as the provider accepts them."""
+
+    length: int = 0
+    messages: list[Message] = field(default_factory=list)
+    seen: Seen = field(default_factory=Seen)
+
+    def copy(self) -> _Repaired:
+        seen = Seen(self.seen.call_ids.copy(), self.seen.item_ids.copy(), self.seen.opened)
+        return _Repaired(self.length, self.messages.copy(), seen)
+
+
 class Conversation:
     """Messages are added a step at a time, as one record, so that a crash never stores half a step."""
 
@@ -51,22 +65,21 @@ class Conversation:
         self._records = _records_of(session)
         self._stored_format = format.NAME
         self._messages: list[Message] = []
-        self._start_repair()
+        self._repaired = _Repaired()
+        self._settled = _Repaired()
+        """As far as the last words of the user's that got a reply. Only a new history can change it."""
+        self._user_spoke = False
         for record in self._records:
             self._apply(record)
 
-    def _start_repair(self) -> None:
-        self._repaired: list[Message] = []
-        self._repaired_up_to = 0
-        self._seen = Seen()
-
     def history(self) -> list[Message]:
-        """The messages, as the provider accepts them. Each step is repaired once, so a run stays linear."""
+        """The messages, as the provider accepts them. Only new ones are repaired, so a run stays linear."""
         end = len(self._messages) if self.open_step is None else self.open_step.start
-        new = self._messages[self._repaired_up_to : end]
-        self._repaired += self._format.repair(new, self._seen)
-        self._repaired_up_to += len(new)
-        return self._repaired.copy()
+        repaired = self._repaired
+        new = self._messages[repaired.length : end]
+        repaired.messages += self._format.repair(new, repaired.seen)
+        repaired.length += len(new)
+        return repaired.messages.copy()
 
     @property
     def last_reply(self) -> Mapping[str, Any] | None:
@@ -185,8 +198,15 @@ class Conversation:
         elif step is not None and step.prompts:
             self.prompts = step.prompts
         elif kind in ("reply", "results"):
+            if self._user_spoke:
+                self._settled = self._repaired.copy()
+            self._user_spoke = False
             return
-        self._start_repair()  # the user's words can close what the provider's own tools left open
+        # The user's words can join the last results, and close what the provider's own tools left open.
+        self._user_spoke = kind not in ("history", None)
+        if not self._user_spoke:
+            self._settled = _Repaired()
+        self._repaired = self._settled.copy()
 
 
 def _as_changes(stored: list[Message], history: list[Message]) -> list[Any]:
