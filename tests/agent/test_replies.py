@@ -62,7 +62,8 @@ OUTCOMES = {
         "failed": "server_timeout schema_enforcement_failed brand_new",
     },
     openai_chat: {
-        "ok": "stop tool_calls function_call eos eos_token STOP",
+        "ok": "stop tool_calls function_call eos eos_token STOP end_turn",
+        "paused": "pause_turn",
         "truncated": "length model_length",
         "refused": "content_filter",
         "failed": "error network_error abort brand_new",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from ...results import Image, Result
@@ -18,12 +18,6 @@ NAME = "anthropic_messages"
 
 THINKING = ("thinking", "redacted_thinking")
 
-_ENDINGS: dict[str, common.Finish] = {
-    **dict.fromkeys(("end_turn", "stop_sequence", "tool_use"), "end"),
-    **dict.fromkeys(("pause_turn", "compaction"), "paused"),
-    **dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "truncated"),
-    "refusal": "refused",
-}
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _MAX_IMAGE_SIDE = 8000
 _OPENING = "[The start of this conversation is missing.]"
@@ -35,29 +29,25 @@ def definitions(tools: Iterable[Tool]) -> list[Message]:
     return [{**each, "input_schema": offering.alias_parameters(each["input_schema"])} for each in described]
 
 
-def ending(stop_reason: str) -> common.Finish:
-    return _ENDINGS.get(stop_reason, "broken")
-
-
 def reply_messages(reply: Any) -> list[Message]:
     """The reply as it goes into the history, with thinking and every other block kept."""
     reply = common.plain(reply)
     reason = reply.get("stop_reason") or "end_turn"
-    blocks = _without_declined_work([common.without_nulls(block) for block in blocks_of(reply)])
+    blocks = _without_declined_work(list(map(common.without_nulls, blocks_of(reply))))
     for index, block in enumerate(blocks):
         block.pop("parsed_output", None)  # added by the SDK's helpers, refused by the API
         if block.get("type") == "tool_use":
             block["id"] = block.get("id") or f"call_{index}"
             block["input"] = common.arguments_object(block.get("input"))
-            if common.is_spoiled(ending(reason), block is blocks[-1] and not reply.get("incomplete_content")):
-                block["input"] = common.cut_off(block["input"], ending(reason), reason)
+            if common.is_spoiled(reason, block is blocks[-1] and not reply.get("incomplete_content")):
+                block["input"] = common.cut_off(block["input"], reason)
     return [{"role": "assistant", "content": blocks}]
 
 
 def _without_declined_work(blocks: list[Message]) -> list[Message]:
     """What precedes a `fallback` block is from a model that declined. Its calls must not run or go back."""
     end = max((index for index, block in enumerate(blocks) if block.get("type") == "fallback"), default=0)
-    answered = {block.get("tool_use_id") for block in blocks} if end else set()
+    answered = {block.get("tool_use_id") for block in blocks}
     return [
         block
         for block in blocks[:end]
@@ -74,19 +64,17 @@ def calls(reply: Any, tools: Iterable[Tool]) -> list[Call]:
 def calls_in(messages: Iterable[Message], tools: Iterable[Tool]) -> list[Call]:
     """Like `calls`, from what `reply_messages` has made."""
     offered = offering.by_alias(tools)
-    uses = [block for message in messages for block in blocks_of(message) if block.get("type") == "tool_use"]
-    called = offered.keys() & {use.get("name") for use in uses}
-    alias_of = {name: offering.parameter_aliases(offered[name].input_schema) for name in called}
-    return [_call(use, offered, alias_of.get(use.get("name", ""))) for use in uses]
+    blocks = (block for message in messages for block in blocks_of(message))
+    return [_call(block, offered) for block in blocks if block.get("type") == "tool_use"]
 
 
-def _call(use: Message, offered: Mapping[str, Tool], alias_of: Mapping[str, str] | None) -> Call:
-    name, arguments = use.get("name"), use["input"]
+def _call(use: Message, offered: dict[str, Tool]) -> Call:
+    name = use.get("name")
+    arguments = use["input"]
     if toolset := use.get("toolset_name"):  # its member is not the session's tool of the same name
         name = f"{toolset}.{name}"
-    elif alias_of and arguments:
-        real = {alias: parameter for parameter, alias in alias_of.items()}
-        arguments = {real.get(key, key): value for key, value in arguments.items()}
+    elif name in offered:
+        arguments = offering.unalias_arguments(arguments, offered[name].input_schema)
     return common.make_call(use["id"], name, arguments, offered)
 
 

@@ -18,9 +18,27 @@ Finish = Literal["end", "paused", "truncated", "refused", "broken"]
 
 UNKNOWN_TOOL = "unknown_tool"
 MAX_NAME_LENGTH = 64
+ANNOUNCE_CALLS = ("tool_use", "tool_calls", "function_call")
+# The servers that imitate one provider, or stand in front of it, borrow the reasons of the others.
+_ENDINGS: dict[Finish, tuple[str, ...]] = {
+    "end": ("end_turn", "stop_sequence", "stop", "eos", "eos_token", "completed", *ANNOUNCE_CALLS),
+    "paused": ("pause_turn", "compaction"),
+    "truncated": (
+        "max_tokens",
+        "model_context_window_exceeded",
+        "length",
+        "model_length",
+        "incomplete",
+        "max_output_tokens",
+        "max_messages",
+    ),
+    "refused": ("refusal", "content_filter", "safety"),
+}
 _UNSAFE = re.compile(r"[^a-zA-Z0-9_-]")
 _BROKEN_ARGUMENTS = "INVALID_JSON"
-_CUT_OFF, _FRAGMENT, _FRAGMENT_KEPT = "CUT_OFF_BY", "start", 200
+_CUT_OFF = "CUT_OFF_BY"
+_FRAGMENT = "start"
+_FRAGMENT_KEPT = 200
 _OUTPUT_LIMIT = "the output limit"
 _NAME_PARAMETERS = ("properties", "patternProperties", "additionalProperties", "oneOf", "anyOf", "allOf")
 _NO_ARGUMENTS = (
@@ -85,9 +103,7 @@ def make_call(id: str, alias: str | None, arguments: Any, offered: Mapping[str, 
     name = alias if tool is None else tool.name
     if isinstance(arguments, (_Unsent, _UnsentText)):
         return Call(id, name, arguments, error=_error_for_unsent(alias, tool))
-    parsed = arguments
-    if isinstance(arguments, str) and (_BROKEN_ARGUMENTS in arguments or _CUT_OFF in arguments):
-        parsed = parse_arguments(arguments)
+    parsed = parse_arguments(arguments) if isinstance(arguments, str) else arguments
     if _is_cut_off(parsed):
         advice = " Do the work in smaller calls." if parsed[_CUT_OFF] == _OUTPUT_LIMIT else ""
         error = ErrorInfo("cut_off", f"This call was cut off by {parsed[_CUT_OFF]}.{advice}")
@@ -141,18 +157,27 @@ def is_whole_object(arguments: str) -> bool:
     return arguments.rstrip().endswith("}") and not _is_wrapped(parse_arguments(arguments))
 
 
-def is_spoiled(ending: Finish, last: bool) -> bool:
+def ending(reason: str) -> Finish:
+    """What a provider's reason for stopping means."""
+    for finish, reasons in _ENDINGS.items():
+        if reason.lower() in reasons:
+            return finish
+    return "broken"
+
+
+def is_spoiled(reason: str, last: bool) -> bool:
     """Whether a call must not run. The token limit cuts only a reply's end; a worse ending spoils all."""
-    return last if ending == "truncated" else ending in ("refused", "broken")
+    finish = ending(reason)
+    return last if finish == "truncated" else finish in ("refused", "broken")
 
 
-def cut_off(arguments: Any, ending: Finish, reason: str) -> Message:
+def cut_off(arguments: Any, reason: str) -> Message:
     """What the history keeps of a call that must not run: the cause, and a start that never parses."""
     parsed = arguments_object(arguments)
     if _is_cut_off(parsed):
         return parsed
     text = parsed[_BROKEN_ARGUMENTS] if _is_wrapped(parsed) else json.dumps(parsed)
-    cause = _OUTPUT_LIMIT if ending == "truncated" else f"the provider ({reason[:80]})"
+    cause = _OUTPUT_LIMIT if ending(reason) == "truncated" else f"the provider ({reason[:80]})"
     return {_CUT_OFF: cause, _FRAGMENT: str(text)[:_FRAGMENT_KEPT].rstrip("} \t\r\n") or "{"}
 
 

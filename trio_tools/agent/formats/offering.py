@@ -81,14 +81,20 @@ def alias_parameters(schema: Message) -> Message:
     """The real name stays as the title, since descriptions and errors speak of it."""
     if not (alias_of := parameter_aliases(schema)):
         return schema
-    properties = {
-        alias_of.get(name, name): {**each, "title": name}
-        if name in alias_of and isinstance(each, dict)
-        else each
-        for name, each in schema["properties"].items()
-    }
+    properties = {}
+    for name, each in schema["properties"].items():
+        if name in alias_of and isinstance(each, dict):
+            each = {**each, "title": name}
+        properties[alias_of.get(name, name)] = each
     required = [alias_of.get(name, name) for name in schema.get("required", ())]
     return {**schema, "properties": properties, "required": required}
+
+
+def unalias_arguments(arguments: Message, schema: Mapping[str, Any]) -> Message:
+    if arguments.keys() <= schema.get("properties", {}).keys():
+        return arguments
+    real = {alias: name for name, alias in parameter_aliases(schema).items()}
+    return {real.get(key, key): value for key, value in arguments.items()}
 
 
 def move_schema_to_description(definition: Message) -> None:

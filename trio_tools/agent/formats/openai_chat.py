@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,22 +17,10 @@ __all__ = ["NAME", "calls", "calls_in", "definitions", "repair", "reply_messages
 
 NAME = "openai_chat"
 
-# OpenAI's own reasons, and those of the servers that imitate it.
-_ENDINGS: dict[str, common.Finish] = {
-    **dict.fromkeys(("stop", "tool_calls", "function_call", "eos", "eos_token"), "end"),
-    **dict.fromkeys(("end_turn", "stop_sequence", "tool_use"), "end"),
-    **dict.fromkeys(("length", "model_length", "max_tokens", "model_context_window_exceeded"), "truncated"),
-    **dict.fromkeys(("content_filter", "refusal", "safety"), "refused"),
-}
-
 
 def definitions(tools: Iterable[Tool]) -> list[Message]:
     """The request's `tools`."""
     return [{"type": "function", "function": function} for function in offering.describe(tools, "parameters")]
-
-
-def ending(finish_reason: str) -> common.Finish:
-    return _ENDINGS.get(finish_reason.lower(), "broken")
 
 
 def reply_messages(reply: Any) -> list[Message]:
@@ -42,13 +31,12 @@ def reply_messages(reply: Any) -> list[Message]:
     for output_only in ("annotations", "parsed"):
         message.pop(output_only, None)
     tool_calls = _tidy_calls(message)
-    reason = str(choice.get("finish_reason") or "stop")
-    end = "refused" if message.get("refusal") else ending(reason)
+    reason = "refusal" if message.get("refusal") else str(choice.get("finish_reason") or "stop")
     for index, call in enumerate(tool_calls):
         call["id"] = call.get("id") or f"call_{index}"
-        if call["type"] == "function" and common.is_spoiled(end, call is tool_calls[-1]):
+        if call["type"] == "function" and common.is_spoiled(reason, call is tool_calls[-1]):
             function = call["function"]
-            function["arguments"] = common.arguments_text(common.cut_off(function["arguments"], end, reason))
+            function["arguments"] = json.dumps(common.cut_off(function["arguments"], reason))
     return [message]
 
 
@@ -83,8 +71,7 @@ def result_messages(results: Iterable[Result], tools: Iterable[Tool] = ()) -> li
 
 def repair(messages: Iterable[Any], seen: Seen | None = None) -> list[Message]:
     """A copy of the history that the API accepts. See `trio_tools.agent.repair`."""
-    seen = seen or Seen()
-    pairing = Pairing(_DIALECT, seen)
+    pairing = Pairing(_DIALECT, seen or Seen())
     for message in common.copy_history(messages):
         if message.get("role") == "tool":
             message["content"] = common.result_body(message.get("content"))
@@ -93,7 +80,7 @@ def repair(messages: Iterable[Any], seen: Seen | None = None) -> list[Message]:
             _add_reply(pairing, message)
         elif message.get("content") not in (None, []):
             pairing.add([message])
-    return [message for group, results in pairing.exchanges() for message in (*group, *results)]
+    return pairing.history()
 
 
 def _add_reply(pairing: Pairing, message: Message) -> None:

@@ -17,13 +17,8 @@ __all__ = ["NAME", "calls", "calls_in", "definitions", "repair", "reply_messages
 
 NAME = "openai_responses"
 
-_ENDINGS: dict[str, common.Finish] = {
-    "completed": "end",
-    **dict.fromkeys(("incomplete", "max_output_tokens", "max_messages"), "truncated"),
-    "content_filter": "refused",
-}
 _CALLS = ("function_call", "custom_tool_call")
-_RESULTS = ("function_call_output", "custom_tool_call_output")
+RESULTS = ("function_call_output", "custom_tool_call_output")
 
 
 def definitions(tools: Iterable[Tool]) -> list[Message]:
@@ -36,19 +31,15 @@ def reason_of(response: Message) -> str:
     return (response.get("incomplete_details") or {}).get("reason") or response.get("status") or "completed"
 
 
-def ending(reason: str) -> common.Finish:
-    return _ENDINGS.get(reason, "broken")
-
-
 def reply_messages(reply: Any) -> list[Message]:
     """The reply's items as they go into the history, with reasoning and every other item kept."""
     reply = common.plain(reply)
     response = reply if isinstance(reply, dict) else {"output": reply}
-    items, reason = [common.without_nulls(item) for item in response["output"]], reason_of(response)
+    items = list(map(common.without_nulls, response["output"]))
     for index, item in enumerate(items):
         if item.get("type") == "function_call":
             item["call_id"] = item.get("call_id") or f"call_{index}"
-            _tidy_call(item, reason, last=item is items[-1])
+            _tidy_call(item, reason_of(response), last=item is items[-1])
         # The API refuses the fields that it assigns itself, and those that the SDK's helpers add.
         item.pop("created_by", None)
         for parts in (item.get("content"), item.get("output")):
@@ -60,9 +51,10 @@ def reply_messages(reply: Any) -> list[Message]:
 
 def _tidy_call(item: Message, reason: str = "completed", last: bool = False) -> None:
     item.pop("parsed_arguments", None)
-    unfinished = item.get("status") not in (None, "completed") and item.pop("status")
-    if unfinished or common.is_spoiled(ending(reason), last):
-        item["arguments"] = common.cut_off(item.get("arguments"), ending(reason), unfinished or reason)
+    unfinished = item.pop("status") if item.get("status") not in (None, "completed") else ""
+    if unfinished or common.is_spoiled(reason, last):
+        cause = unfinished if reason == "completed" else reason
+        item["arguments"] = common.cut_off(item.get("arguments"), cause)
     item["arguments"] = common.arguments_text(item.get("arguments"))
 
 
@@ -104,12 +96,12 @@ def repair(messages: Iterable[Any], seen: Seen | None = None) -> list[Message]:
             _add_reply(pairing, list(group))
             continue
         for item in group:
-            if item.get("type") in _RESULTS:
+            if item.get("type") in RESULTS:
                 item["output"] = common.result_body(item.get("output"))
                 pairing.add_result(item)
             else:
                 pairing.add([item])
-    return [item for group, results in pairing.exchanges() for item in (*group, *results)]
+    return pairing.history()
 
 
 def is_from_model(item: Message) -> bool:
@@ -123,7 +115,7 @@ def _with_unique_item_ids(items: Iterable[Message], seen: set[str | None]) -> It
         if "role" in item and item.get("content") in (None, []):
             continue
         if item.get("id") in seen:
-            if "role" not in item and item.get("type") not in (*_CALLS, *_RESULTS):
+            if "role" not in item and item.get("type") not in (*_CALLS, *RESULTS):
                 continue  # the id is all that such an item is known by
             del item["id"]
         elif item.get("id"):
@@ -157,6 +149,5 @@ _DIALECT = Dialect(
     max_id_length=64,
     missing_result=lambda call: {"type": f"{call['type']}_output", "output": NO_RESULT},
     missing_call=_missing_call,
-    result_content_key="output",
     echoed_key="caller",
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .common import Message
@@ -21,14 +21,6 @@ class Pair:
     result: Message | None = None
 
 
-@dataclass(slots=True)
-class Exchange:
-    """Messages that stay together, and the calls among them."""
-
-    messages: list[Message]
-    pairs: list[Pair] = field(default_factory=list)
-
-
 @dataclass(frozen=True)
 class Dialect:
     call_id_key: str
@@ -38,7 +30,6 @@ class Dialect:
     """Makes the result that says `NO_RESULT`, for a call."""
     missing_call: Callable[[Message], tuple[Message, Message]]
     """Makes a message and the call inside it, for a result."""
-    result_content_key: str = "content"
     clean_id: Callable[[str], str] = str
     echoed_key: str = ""
     """A field of a call that its result must repeat."""
@@ -59,48 +50,51 @@ class Pairing:
 
     def __init__(self, dialect: Dialect, seen: Seen) -> None:
         self._dialect = dialect
-        self._exchanges: list[Exchange] = []
+        self._seen = seen
+        self._exchanges: list[tuple[list[Message], list[Pair]]] = []
         self._unanswered: defaultdict[str, list[Pair]] = defaultdict(list)
         self._answered: dict[str, Pair] = {}
-        self._taken_ids = seen.call_ids
 
-    def add(self, messages: list[Message], calls: list[Message] | None = None) -> None:
-        pairs = [Pair(call) for call in calls or ()]
-        self._exchanges.append(Exchange(messages, pairs))
+    def add(self, messages: list[Message], calls: Sequence[Message] = ()) -> None:
+        """Add messages that stay together, and the calls among them."""
+        pairs = list(map(Pair, calls))
+        self._exchanges.append((messages, pairs))
         # Providers reuse ids. A result belongs to the latest reply with its id, and there to the first call.
         for pair in reversed(pairs):
             self._unanswered[pair.call.get(self._dialect.call_id_key) or ""].append(pair)
 
     def add_result(self, result: Message) -> None:
         id = result.get(self._dialect.result_id_key) or ""
-        if waiting := self._unanswered.get(id):
-            pair = waiting.pop()
-        elif (earlier := self._answered.get(id)) and self._supersedes(result, earlier.result):
-            pair = earlier
-        else:
+        waiting = self._unanswered[id]
+        if not waiting and not self._supersedes(result, id):
             # Making up a call keeps a tool's words in a tool's role. As user text they would give orders.
             message, call = self._dialect.missing_call(result)
             call[self._dialect.call_id_key] = id
-            pair = Pair(call)
-            self._exchanges.append(Exchange([message], [pair]))
-        pair.result = result
-        self._answered[id] = pair
+            self.add([message], [call])
+        if waiting:
+            self._answered[id] = waiting.pop()
+        self._answered[id].result = result
 
-    def _supersedes(self, result: Message, earlier: Message | None) -> bool:
-        return (
-            earlier is None or earlier == result or earlier.get(self._dialect.result_content_key) == NO_RESULT
-        )
+    def _supersedes(self, result: Message, id: str) -> bool:
+        if id not in self._answered:
+            return False
+        earlier = self._answered[id].result or {}
+        return earlier == result or NO_RESULT in (earlier.get("content"), earlier.get("output"))
 
     def exchanges(self) -> Iterator[tuple[list[Message], list[Message]]]:
         """Each group of messages, with the results that must follow it."""
-        for exchange in self._exchanges:
-            yield exchange.messages, [self._complete(pair) for pair in exchange.pairs]
+        for messages, pairs in self._exchanges:
+            yield messages, list(map(self._complete, pairs))
+
+    def history(self) -> list[Message]:
+        """Where each result is a message of its own."""
+        return [message for messages, results in self.exchanges() for message in messages + results]
 
     def _complete(self, pair: Pair) -> Message:
         dialect = self._dialect
         result = pair.result or dialect.missing_result(pair.call)
         wanted = dialect.clean_id(str(pair.call.get(dialect.call_id_key) or "call"))
-        id = unique_id(wanted, self._taken_ids, dialect.max_id_length)
+        id = unique_id(wanted, self._seen.call_ids, dialect.max_id_length)
         pair.call[dialect.call_id_key] = result[dialect.result_id_key] = id
         if echoed := pair.call.get(dialect.echoed_key):
             result[dialect.echoed_key] = echoed

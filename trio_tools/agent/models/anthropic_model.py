@@ -78,10 +78,10 @@ class AnthropicModel(StreamingModel):
 
         content = [block.assemble() for block in blocks.values()]
         reason = message.get("stop_reason") or "no reason"
-        if incomplete and anthropic_messages.ending(reason) in ("end", "paused"):
+        if incomplete and common.ending(reason) in ("end", "paused"):
             reason = "an incomplete block"
         has_calls = any(block["type"].endswith("tool_use") for block in content)
-        stop = check_ending(reason, anthropic_messages.ending(reason), has_calls)
+        stop = check_ending(reason, has_calls)
         if incomplete and incomplete["type"] in ("text", "tool_use"):
             content.append(incomplete)  # the format takes the last block of such a reply as cut off
         state = {"container": message["container"]["id"]} if message.get("container") else request.state

@@ -43,7 +43,7 @@ class OpenAIChatModel(StreamingModel):
             choice: Message = next((c for c in event.get("choices") or () if not c.get("index")), {})
             # A proxy may close every stream with "stop", even after a worse reason.
             given = "error" if choice.get("error") else choice.get("finish_reason")
-            if given and (not reason or openai_chat.ending(reason) == "end"):
+            if given and (not reason or common.ending(reason) == "end"):
                 reason = str(given)
             delta: Message = choice.get("delta") or {}
             call_pieces += delta.pop("tool_calls", None) or ()
@@ -62,7 +62,7 @@ class OpenAIChatModel(StreamingModel):
 
         calls = _join_calls(call_pieces)
         message = {**finish(message), "tool_calls": calls}
-        stop = check_ending(reason, openai_chat.ending(reason), bool(calls or message.get("function_call")))
+        stop = check_ending(reason, bool(calls or message.get("function_call")))
         if message.get("function_call") and not calls:
             raise _not_ours("function_call")
         if any(call.get("type") == "custom" for call in calls):
@@ -172,8 +172,7 @@ class OpenAIResponsesModel(StreamingModel):
         items = response["output"] = response.get("output") or done
         if response["status"] == "completed" and self._looks_cut(items, usage):
             response["status"] = "incomplete"
-        reason = openai_responses.reason_of(response)
-        stop = check_ending(reason, openai_responses.ending(reason))
+        stop = check_ending(openai_responses.reason_of(response))
         parts = (part for item in items for part in item.get("content") or ())
         if refused or any(part.get("type") == "refusal" for part in parts):
             stop = "refused"

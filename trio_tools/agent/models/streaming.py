@@ -102,9 +102,10 @@ async def _events(stream: Any) -> AsyncGenerator[Message]:
         raise failures.stream_error(error) from error
 
 
-def check_ending(reason: str, ending: common.Finish, has_calls: bool = True) -> Stop:
-    if not has_calls and reason.lower() in ("tool_use", "tool_calls", "function_call"):
+def check_ending(reason: str, has_calls: bool = True) -> Stop:
+    if not has_calls and reason.lower() in common.ANNOUNCE_CALLS:
         raise BrokenReplyError(f"the provider ended the reply with {reason!r}, but sent no call")
+    ending = common.ending(reason)
     if ending == "broken":
         raise BrokenReplyError(f"the provider ended the reply with {reason[:80]!r}")
     return ending
