@@ -12,8 +12,8 @@ from .formats import Message, anthropic_messages, common, openai_responses
 _RESULTS_IN_A_BUDGET = 4
 _SHORTEST = 400
 _IMAGE_SIZE = 6000  # the characters that cost as many tokens as a screenshot
-_TEXT_TYPE_FOR_IMAGE = {"image": "text", "image_url": "text", "input_image": "input_text"}
-_TEXT_TYPE_FOR_FILE = {"document": "text", "file": "text", "input_file": "input_text"}
+_IMAGES = ("image", "image_url", "input_image")
+_FILES = ("document", "file", "input_file")
 _SHORTENED = "\n[Shortened, because the conversation outgrew the context.]"
 _LEFT_OUT = "[{} was left out here, because the provider refused the request that held it.]"
 _NO_STEPS = (
@@ -34,7 +34,7 @@ class _Kept:
         self.parts = [part for each in contents if isinstance(each, list) for part in each]
 
     def is_in(self, messages: list[Message]) -> bool:
-        said = (holder[key] for holder, key in _user_texts(messages))
+        said = (holder[key] for holder, key in _said_by("user", messages))
         if self.text:
             return any(text in self.text for text in said)
         return any(part in self.parts for part in _parts(messages))
@@ -69,53 +69,52 @@ def share_budget(results: list[Result]) -> list[Result]:
     return results
 
 
-def without_older_images(messages: Sequence[Message]) -> list[Message] | None:
-    """A copy without the older half of its images and files, if it has any."""
+def without_older_images(messages: Sequence[Message]) -> list[Message]:
+    """A copy without the older half of its images and files."""
     history: list[Message] = common.plain(messages)
     attachments = _attachments(history)
     for part in attachments[: (len(attachments) + 1) // 2]:
         _leave_out(part)
-    return history if attachments else None
+    return history
 
 
-def shorten(messages: Sequence[Message], prompts: Sequence[str | list[Message]]) -> list[Message] | None:
-    """A smaller copy with `prompts` whole, by the gentlest way that saves a fifth, or else the best."""
+def shorten(messages: list[Message], prompts: Sequence[str | list[Message]]) -> list[Message]:
+    """A smaller copy with `prompts` whole, by the gentlest way that saves a fifth, or else the best.
+
+    If no way saves anything, it is `messages`.
+    """
     size = _size(messages)
     kept = _Kept(*prompts)
-    best = None
-    best_size = 0.99 * size
+    best = messages
     for cut in (_clip_old_results, _halve_long_texts, _drop_old_steps, _drop_every_step):
-        if best is not None and (best_size < 0.8 * size or cut is _drop_every_step):
+        if _size(best) < 0.8 * size or (cut is _drop_every_step and best is not messages):
             break
         copy = common.plain(messages)
         cut(copy, kept)
-        if _size(copy) < best_size:
+        if _size(copy) < min(_size(best), 0.99 * size):
             best = copy
-            best_size = _size(copy)
     return best
 
 
 def drop_stale_thinking(old: Sequence[Message], new: list[Message]) -> list[Message]:
     """Anthropic refuses a thinking block once any message before it has changed."""
     same = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), len(new))
-    return new[:same] + _without_thinking_blocks(new[same:])
+    return new[:same] + list(map(_without_thinking_blocks, new[same:]))
 
 
 def without_thinking(messages: Sequence[Message]) -> list[Message]:
     """Also where the proxies that serve Claude through Chat Completions keep it."""
     return [
         {key: value for key, value in message.items() if key not in ("reasoning_details", "thinking_blocks")}
-        for message in _without_thinking_blocks(messages)
+        for message in map(_without_thinking_blocks, messages)
     ]
 
 
-def _without_thinking_blocks(messages: Sequence[Message]) -> list[Message]:
-    history = list(messages)
-    for index, message in enumerate(messages):
-        parts = message.get("content")
-        if isinstance(parts, list):
-            history[index] = {**message, "content": [part for part in parts if not _is_sealed_thinking(part)]}
-    return history
+def _without_thinking_blocks(message: Message) -> Message:
+    parts = message.get("content")
+    if not isinstance(parts, list):
+        return message
+    return {**message, "content": [part for part in parts if not _is_sealed_thinking(part)]}
 
 
 def _is_sealed_thinking(part: Message) -> bool:
@@ -139,8 +138,7 @@ def _clip_old_results(history: list[Message], prompt: _Kept) -> None:
 def _halve_long_texts(history: list[Message], prompt: _Kept) -> None:
     """The newest step's words, results and attachments, and whatever the user said before `prompt`."""
     newest = _newest(history)
-    replies = (place for m in newest if m.get("role") == "assistant" for place in _texts(m, "content"))
-    for holder, key in (*replies, *_result_texts(newest), *_user_texts(history)):
+    for holder, key in (*_said_by("assistant", newest), *_result_texts(newest), *_said_by("user", history)):
         if holder[key] not in prompt.text:
             holder[key] = _clip(holder[key], max(len(holder[key]) // 2, _SHORTEST), _SHORTENED)
     attachments = prompt.other_attachments(newest)
@@ -170,7 +168,7 @@ def _drop_every_step(history: list[Message], prompt: _Kept) -> None:
 def _drop_until(end: int, history: list[Message], prompt: _Kept) -> None:
     """A note takes their place, with the user's words in them."""
     dropped = history[:end]
-    said = (holder[key] for holder, key in _user_texts(dropped))
+    said = (holder[key] for holder, key in _said_by("user", dropped))
     earlier = "\n\n".join(text for text in said if text != _NO_STEPS and text not in prompt.text)
     earlier = _clip(earlier, max(_size(history) // 10, _SHORTEST), "")
     latest = [common.plain(each) for each in prompt.contents if _Kept(each).is_in(dropped)]
@@ -215,27 +213,27 @@ def _result_texts(messages: list[Message]) -> Iterator[Place]:
     for part in _parts(messages):
         if part.get("role") == "tool" or part.get("type") == "tool_result":
             yield from _texts(part, "content")
-        elif part.get("type") in ("function_call_output", "custom_tool_call_output"):
+        elif part.get("type") in openai_responses.RESULTS:
             yield from _texts(part, "output")
 
 
-def _user_texts(messages: list[Message]) -> list[Place]:
-    return [
-        place for message in messages if message.get("role") == "user" for place in _texts(message, "content")
-    ]
+def _said_by(role: str, messages: list[Message]) -> Iterator[Place]:
+    for message in messages:
+        if message.get("role") == role:
+            yield from _texts(message, "content")
 
 
 def _is_image(part: Message) -> bool:
-    return str(part.get("type")) in _TEXT_TYPE_FOR_IMAGE
+    return part.get("type") in _IMAGES
 
 
 def _attachments(messages: list[Message]) -> list[Message]:
-    return [p for p in _parts(messages) if _is_image(p) or str(p.get("type")) in _TEXT_TYPE_FOR_FILE]
+    return [part for part in _parts(messages) if part.get("type") in _IMAGES + _FILES]
 
 
 def _leave_out(part: Message) -> None:
     what = "An image" if _is_image(part) else "A file"
-    kind = (_TEXT_TYPE_FOR_IMAGE | _TEXT_TYPE_FOR_FILE)[part["type"]]
+    kind = "input_text" if part["type"].startswith("input_") else "text"
     part.clear()
     part.update(type=kind, text=_LEFT_OUT.format(what))
 
