@@ -8,14 +8,17 @@ from pathlib import Path
 import trio
 
 from tests.benchmarks.figures import Figure
-from tests.journal.helpers import add
 from trio_tools import Call, open_runtime
 from trio_tools.agent import run_agent
 from trio_tools.journal import Journal
-from trio_tools.testing.scripted import ScriptedModel
+from trio_tools.testing import ScriptedModel
 
 ROUNDS = 3
 LONG_SESSION = 100_000
+
+
+async def add(a: int, b: int) -> int:
+    return a + b
 
 
 async def make_calls(path):
