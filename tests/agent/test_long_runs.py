@@ -336,7 +336,7 @@ async def test_each_kind_of_token_is_counted_apart(format):
     assert result.usage.fresh_tokens == 10
 
 
-async def test_an_interrupted_or_broken_request_counts_what_was_reported():
+async def test_an_interrupted_or_broken_request_counts_what_was_reported(autojump_clock):
     script = Say(calls=[("c", "read", "{}")], fault="drop"), Say("It begins, and goes on.", fault="hang")
     async with open_test_session() as session, open_model(anthropic_messages, *script) as (model, _):
         result = await run_agent(session, model, "Go.", on_text=lambda text: session.interrupt())

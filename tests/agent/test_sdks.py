@@ -80,7 +80,7 @@ async def test_the_server_refuses_a_dangling_call(format):
 
 
 @pytest.mark.parametrize("fault", ["drop", "end", "error"])
-async def test_a_cut_stream_runs_nothing_and_is_asked_for_again(format, fault):
+async def test_a_cut_stream_runs_nothing_and_is_asked_for_again(format, fault, autojump_clock):
     cut = Say(
         "Adding now.", [("c1", "math_add", '{"a": 1, "b": 2}'), ("c2", "math_add", '{"a": 5}')], fault=fault
     )

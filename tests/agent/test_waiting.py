@@ -204,14 +204,23 @@ async def test_a_run_that_is_cancelled_as_it_begins_loses_nothing(office):
 
 @pytest.mark.parametrize("step", [WORK, TASK], ids=["direct", "task"])
 @pytest.mark.parametrize("how", ["cancel", "interrupt"])
-@pytest.mark.parametrize("mode", ["memory", pytest.param("reopened", marks=pytest.mark.slow)])
-async def test_a_resumed_run_that_is_cut_short_at_any_moment_tells_the_truth(tmp_path, mode, how, step):
+@pytest.mark.parametrize(
+    ("mode", "stride"),
+    [
+        ("memory", 5),
+        pytest.param("memory", 1, marks=pytest.mark.slow),
+        pytest.param("reopened", 3, marks=pytest.mark.slow),
+    ],
+)
+async def test_a_resumed_run_that_is_cut_short_at_any_moment_tells_the_truth(
+    tmp_path, mode, stride, how, step
+):
     async def cut_short(turns, scope):
         for _ in range(turns):
             await trio.lowlevel.checkpoint()
         scope.cancel() if how == "cancel" else office.session.interrupt()
 
-    for turns in range(0, 60, 1 if mode == "memory" else 3):
+    for turns in range(0, 60, stride):
         (tmp_path / str(turns)).mkdir()
         model, clerk = acting_once(step), acting_once(WORK)
         async with Office(mode, tmp_path / str(turns)).open(Subagents([Agent("clerk", clerk)])) as office:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.aio.hosting import HANG, Sleeper, on_each_loop, session_of
 from tests.support.processes import linux_only
-from trio_tools import Call, CodeMode, Image, Shell, Tool, ToolError, aio, tool
+from trio_tools import Call, CodeMode, Image, Shell, Timeouts, Tool, ToolError, aio, tool
 
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1\0\0\0\1 IEND"
 
@@ -213,8 +213,12 @@ async def test_the_model_hears_of_a_write_that_landed_late(drive):
         release.set()
         await ended.wait()
 
+    def note_ending(event):
+        if event.kind == "ended":
+            ended.set()
+
     async with (
-        aio.open_runtime([save, wait], on_event=lambda e: e.kind == "ended" and ended.set()) as runtime,
+        aio.open_runtime([save, wait], timeouts=Timeouts(grace=0.01), on_event=note_ending) as runtime,
         runtime.open_session() as session,
     ):
         first, second = await drive(session, [Call("c1", "save", {}), Call("c2", "wait", {})])
