@@ -11,6 +11,7 @@ from .engine import Request
 
 SEARCH = "search_tools"
 TOOL_CALLS, SEARCHES, FUNCTION_CALLS = "tool calls", "searches", "calls of host functions"
+_NO_DICTS = ("string", "integer", "number", "boolean", "array")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,18 +52,15 @@ class Callees:
         self.catalog = Catalog(tools)
         self.paths = tuple(self.catalog.paths)
         self.functions = {SEARCH: _search_tool(self.catalog), **extensions}
-        self._found: dict[str, Callee] = {}
+        self._found = {
+            name: Callee(each, each, SEARCHES if name == SEARCH else FUNCTION_CALLS, parameter_names(each))
+            for name, each in self.functions.items()
+        }
 
     def find(self, name: str) -> Callee | None:
         """What a program means by `tools.github.search`, or by `search_tools`."""
-        if name not in self._found:
-            found = self.catalog.paths.get(name.removeprefix("tools."))
-            if name in self.functions:
-                found = self.functions[name]
-                counts_as = SEARCHES if name == SEARCH else FUNCTION_CALLS
-                self._found[name] = Callee(found, found, counts_as, parameter_names(found))
-            elif found is not None:
-                self._found[name] = Callee(found, found.name, TOOL_CALLS, parameter_names(found))
+        if name not in self._found and (found := self.catalog.paths.get(name.removeprefix("tools."))):
+            self._found[name] = Callee(found, found.name, TOOL_CALLS, parameter_names(found))
         return self._found.get(name)
 
     def no_such_tool(self, path: str) -> str:
@@ -82,13 +80,7 @@ def _is_argument_dict(args: list[Any], names: Mapping[str, str], target: Tool) -
     if not names:
         return True
     first = target.input_schema.get("properties", {}).get(next(iter(names.values())))
-    return isinstance(first, Mapping) and first.get("type") in (
-        "string",
-        "integer",
-        "number",
-        "boolean",
-        "array",
-    )
+    return isinstance(first, Mapping) and first.get("type") in _NO_DICTS
 
 
 def _search_tool(catalog: Catalog) -> Tool:

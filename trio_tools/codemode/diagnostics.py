@@ -7,7 +7,7 @@ from ..results import ErrorInfo, Reply, Status
 from ..tools import nearest
 from .callees import SEARCH, Callees
 from .engine import Ending, Raised, Remark, Returned, Stalled, WorkerError
-from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
+from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Options
 from .workspace import LIMITS, Access
 
 _REFUSALS = ("PermissionError", "FileNotFoundError", "gaierror", "URLError")
@@ -22,9 +22,44 @@ _FAILURES = {
     "denied": ("tool_failure", "Do not repeat that call: try a different way, or ask the user."),
     "timeout": ("tool_failure", f"Ask that tool for a smaller piece of work. {_CATCH}"),
 }
-_HINTS = {
-    "EOFError": "A program has no standard input.",
-    "RecursionError": "Check that the recursion ends, or write it as a loop.",
+_LIMITS = {
+    "compute_limit": (
+        "The program was stopped after computing for its limit of {0.compute_time:g} s.",
+        "Look for an endless loop, or do less work.",
+    ),
+    "memory_limit": (
+        "The program needed more than its limit of {0.memory_in_words} of memory.",
+        "Work through the data in smaller pieces.",
+    ),
+    "output_limit": (
+        f"The program printed more than its limit of {MAX_OUTPUT:,} characters "
+        f"or {MAX_OUTPUT_LINES:,} lines.",
+        "Look for an endless loop, or print a summary.",
+    ),
+    "workspace_limit": (f"The program's files passed their limits of {LIMITS}.", _MAKE_ROOM),
+}
+_HINTS_BY_KIND = {
+    "call_limit": "Ask for more in each call, or split the work among several programs.",
+    "worker_crash": "Try a simpler program, with less data at once and no very deep recursion or ctypes.",
+    "sandbox_unavailable": "Nothing ran, and the fault is not the program's.",
+}
+# Each pattern is matched at the start of "Type: message", and its groups fill in the hint.
+_HINTS_BY_TEXT = {
+    "EOFError:": "A program has no standard input.",
+    "RecursionError:": "Check that the recursion ends, or write it as a loop.",
+    "OSError: .*File too large": _MAKE_ROOM,
+    ".*Passing coroutines is forbidden": "Wrap each in `asyncio.create_task(...)`, or use `asyncio.gather`.",
+    "(TypeError|AttributeError): .*coroutine": (
+        "A call gives its result only when awaited: write `await tools.name(...)`."
+    ),
+    # Only on Monty, where a method can only be called.
+    f"AttributeError: 'dict' object .*'({'|'.join(dir(dict))})'": (
+        r"A method is not a value here: write `lambda x: d.\1(x)`."
+    ),
+    "AttributeError: 'dict' object ": 'Results are plain dicts: write `item["key"]`.',
+    ".*(string indices must be|'str' object has no attribute '(get|items|keys|values)')": (
+        "That value is text. If a tool gave JSON as text, parse it first: `json.loads(text)`."
+    ),
 }
 _HINTS_BY_NAME = {
     "true": "In Python that is `True`.",
@@ -38,58 +73,32 @@ def located(remark: Remark) -> str:
     return f"Line {remark.line}: {remark.text}" if remark.line else remark.text
 
 
-def reply_for(ending: Ending, callees: Callees, limits: Limits, access: Access) -> Reply:
+def reply_for(ending: Ending, callees: Callees, options: Options) -> Reply:
     if isinstance(ending, Returned):
         return _returned(ending)
     if isinstance(ending, Stalled):
         return _stalled(ending)
     if ending.kind == "memory_limit":
-        return _memory_limit(limits, ending.line, ending.traceback)
+        return passed_limit(ending.kind, options, ending.line, ending.traceback)
+    kind, hint = _kind_and_hint(ending, callees, options.access)
+    what = f"{ending.type}: {ending.message}".removesuffix(": ")
     if ending.kind == "unknown_tool":
         what = callees.no_such_tool(ending.name or "")
-        kind = "unknown_tool"
-        hint = ""
-    else:
-        what = f"{ending.type}: {ending.message}".removesuffix(": ")
-        kind, hint = _kind_and_hint(ending, callees, access)
     if not ending.has_run:
         hint = f"Nothing ran. {hint}"
     return _failed(kind, ending.line, what, hint, ending.traceback)
 
 
-def call_limit(limit: str, line: int | None) -> Reply:
-    hint = "Ask for more in each call, or split the work among several programs."
-    return _failed("call_limit", line, f"The program was stopped at its limit of {limit}.", hint)
+def passed_limit(kind: str, options: Options, line: int | None = None, traceback: str = "") -> Reply:
+    what, hint = _LIMITS[kind]
+    status = Status.TIMEOUT if kind == "compute_limit" else Status.FAILED
+    return _failed(kind, line, what.format(options), hint, traceback, status=status)
 
 
-def compute_limit(limits: Limits, line: int | None) -> Reply:
-    what = f"The program was stopped after computing for its limit of {limits.compute_time:g} s."
-    return _failed(
-        "compute_limit", line, what, "Look for an endless loop, or do less work.", status=Status.TIMEOUT
-    )
-
-
-def output_limit(line: int | None) -> Reply:
-    what = (
-        f"The program printed more than its limit of {MAX_OUTPUT:,} characters or {MAX_OUTPUT_LINES:,} lines."
-    )
-    return _failed("output_limit", line, what, "Look for an endless loop, or print a summary.")
-
-
-def workspace_limit(line: int | None) -> Reply:
-    return _failed(
-        "workspace_limit", line, f"The program's files passed their limits of {LIMITS}.", _MAKE_ROOM
-    )
-
-
-def worker_lost(error: WorkerError, limits: Limits, line: int | None = None) -> Reply:
-    if error.kind == "memory_limit":
-        return _memory_limit(limits, None, "")
-    hints = {
-        "worker_crash": "Try a simpler program, with less data at once and no very deep recursion or ctypes.",
-        "sandbox_unavailable": "Nothing ran, and the fault is not the program's.",
-    }
-    return _failed(error.kind, line, str(error), hints.get(error.kind, ""))
+def worker_lost(error: WorkerError, options: Options, line: int | None = None) -> Reply:
+    if error.kind in _LIMITS:
+        return passed_limit(error.kind, options)
+    return _failed(error.kind, line, str(error), _HINTS_BY_KIND.get(error.kind, ""))
 
 
 def not_resumed(reason: str) -> Reply:
@@ -120,12 +129,9 @@ def _stalled(ending: Stalled) -> Reply:
     )
 
 
-def _memory_limit(limits: Limits, line: int | None, traceback: str) -> Reply:
-    what = f"The program needed more than its limit of {limits.memory_in_words} of memory."
-    return _failed("memory_limit", line, what, "Work through the data in smaller pieces.", traceback)
-
-
 def _kind_and_hint(error: Raised, callees: Callees, access: Access) -> tuple[str, str]:
+    if error.kind == "unknown_tool":
+        return error.kind, ""
     if error.failure is not None:
         return _FAILURES.get(error.failure, ("tool_failure", _CATCH))
     if error.kind == "parse_error":
@@ -140,26 +146,14 @@ def _hint(error: Raised, callees: Callees, access: Access) -> str:
         return _hint_for_module(error.name or "", access)
     if error.type in _REFUSALS:
         return f"{access.files_in_words} {_NO_MODES}" if access.has_files else _NO_ACCESS
-    if error.type == "OSError" and "File too large" in error.message:
-        return _MAKE_ROOM
     if error.type == "NameError" and error.name:
         return _hint_for_name(error.name, callees)
-    if "Passing coroutines is forbidden" in error.message:
-        return "Wrap each in `asyncio.create_task(...)`, or use `asyncio.gather`."
     if "unhashable type: 'list'" in error.message and "gather(" in error.traceback:
         return "If that list went to `asyncio.gather`, unpack it: `asyncio.gather(*calls)`."
-    if "coroutine" in error.message and error.type in ("TypeError", "AttributeError"):
-        return "A call gives its result only when awaited: write `await tools.name(...)`."
-    missing = re.match(r"'dict' object .*'(\w+)'", error.message)
-    if missing and error.type == "AttributeError":
-        if hasattr(dict, missing[1]):  # only on Monty, where a method can only be called
-            return f"A method is not a value here: write `lambda x: d.{missing[1]}(x)`."
-        return 'Results are plain dicts: write `item["key"]`.'
-    if re.search(
-        r"string indices must be|'str' object has no attribute '(get|items|keys|values)'", error.message
-    ):
-        return "That value is text. If a tool gave JSON as text, parse it first: `json.loads(text)`."
-    return _HINTS.get(error.type, "Correct the program, leaving out calls that have already done their work.")
+    for pattern, hint in _HINTS_BY_TEXT.items():
+        if found := re.match(pattern, f"{error.type}: {error.message}"):
+            return found.expand(hint)
+    return "Correct the program, leaving out calls that have already done their work."
 
 
 def _hint_for_module(name: str, access: Access) -> str:

@@ -10,9 +10,8 @@ cap, kept state, holding a virtual clock still, and the wording of diagnostics.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import pydantic_core
@@ -36,9 +35,9 @@ class EngineOptions:
     max_calls: int
     max_workers: int
     keep_state: bool
-    compute_time: float = math.inf
+    compute_time: float
     """The host enforces it; an engine may use it as a backstop."""
-    access: Access = field(default_factory=Access)
+    access: Access
 
 
 class Program(NamedTuple):

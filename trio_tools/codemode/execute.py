@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated
 
 import pydantic
+import trio
 
 from ..results import Reply, ToolError
 from ..runtime import Context
@@ -14,12 +15,12 @@ from ..tools import Tool, ToolList, is_pattern, name_matches, nearest
 from . import diagnostics
 from .callees import Callees
 from .discovery import Catalog
-from .engine import Raised, WorkerError, unavailable
-from .limits import Limits
+from .engine import Raised, Stalled, WorkerError, unavailable
+from .limits import Options
 from .pool import Pool
 from .run import Run
 from .watch import Watch
-from .workspace import Access, Folder
+from .workspace import Folder
 
 _CACHED_SELECTIONS = 8
 _MAX_SOURCE = 2**20
@@ -28,14 +29,12 @@ _log = logging.getLogger("trio_tools")
 
 
 class Selection:
-    """Which of a session's tools its programs may call: all, or those given and those named."""
+    """Which of a session's tools its programs may call: those given, and those named."""
 
-    def __init__(
-        self, given: ToolList, patterns: Sequence[str] | None, extensions: Mapping[str, Tool]
-    ) -> None:
+    def __init__(self, given: ToolList, patterns: Sequence[str], extensions: Mapping[str, Tool]) -> None:
         self._given = given
         self._patterns = patterns
-        self._unchecked = [each for each in patterns or () if not is_pattern(each)]
+        self._unchecked = [each for each in patterns if not is_pattern(each)]
         self._latest: tuple[Mapping[str, Tool], Callees] | None = None
         # Sessions with the same tools share one catalog, which is costly to build for thousands.
         self._callees = functools.lru_cache(_CACHED_SELECTIONS)(lambda tools: Callees(tools, extensions))
@@ -60,31 +59,23 @@ class Selection:
     def _includes(self, tool: Tool) -> bool:
         if tool.kind == "program":
             return False
-        if self._patterns is None or tool.name in self._given.by_name:
+        if tool.name in self._given.by_name:
             return True
         return any(name_matches(tool.name, each) for each in self._patterns)
 
 
 class Executor:
     def __init__(
-        self,
-        pool: Pool,
-        selection: Selection,
-        limits: Limits,
-        access: Access,
-        describe: Callable[[Catalog], str],
-        hide: bool,
+        self, pool: Pool, selection: Selection, options: Options, describe: Callable[[Catalog], str]
     ) -> None:
         self._pool = pool
         self._selection = selection
-        self._limits = limits
-        self._access = access
+        self._options = options
         self._describe = functools.lru_cache(_CACHED_SELECTIONS)(describe)
-        self._hide = hide
 
     def offer(self, own: Tool, offered: Sequence[Tool], session_tools: Mapping[str, Tool]) -> Sequence[Tool]:
         catalog = self._selection.callees(session_tools).catalog
-        hidden = {tool.name for tool in catalog.paths.values()} if self._hide else set()
+        hidden = {tool.name for tool in catalog.paths.values()} if self._options.hide else set()
         described = own.replace(description=self._describe(catalog))
         return [described if tool.name == own.name else tool for tool in offered if tool.name not in hidden]
 
@@ -99,11 +90,11 @@ class Executor:
             _log.error("%s", error)
             if ctx.parked_state is not None:
                 return diagnostics.not_resumed(str(error))
-            return diagnostics.worker_lost(error, self._limits)
+            return diagnostics.worker_lost(error, self._options)
 
     async def _folder(self, ctx: Context) -> Folder | None:
         try:
-            return await self._access.folder_of(ctx)
+            return await self._options.access.folder_of(ctx)
         except (OSError, ValueError) as error:
             raise unavailable(str(error)) from error
 
@@ -112,13 +103,13 @@ class Executor:
         callees = self._selection.callees(ctx.tools)
         with ctx.waiting_for("a sandbox"):
             folder = await self._folder(ctx)
-            state = await ctx.session_resource(pool, pool.open_state) if self._limits.keep_state else None
+            state = await ctx.session_resource(pool, pool.open_state) if self._options.keep_state else None
             worker = await pool.take(folder, state)
         if state is not None and state.lost_because is not None:
             ctx.note(f"The variables of earlier programs were reset before this one: {state.lost_because}.")
             state.lost_because = None
         watch = None if folder is None else Watch(ctx, folder)
-        run = Run(ctx, worker, callees, self._limits, self._access, watch)
+        run = Run(ctx, worker, callees, self._options, watch)
         reply = None
         try:
             reply = await run.execute(source)
@@ -132,7 +123,9 @@ class Executor:
             if watch is not None:
                 await watch.report(cancelled=reply is None)
         if watch is not None and watch.exceeded and run.ending is not None:
-            return diagnostics.workspace_limit(None)
+            return diagnostics.passed_limit("workspace_limit", self._options)
+        if isinstance(run.ending, Stalled) and self._options.stall_after:
+            await trio.sleep(self._options.stall_after)  # only now, since no limit holds a worker any longer
         return reply
 
 

@@ -1,9 +1,11 @@
 """What a program may use, and how a model is told."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .engine import WorkerError
+from .engine import EngineOptions, WorkerError
+from .workspace import LIMITS
 
 MAX_OUTPUT = 16 * 2**20
 MAX_OUTPUT_LINES = 1_000_000
@@ -20,29 +22,30 @@ _CONTAINER_COST, _ITEM_COST = 96, 48
 
 
 @dataclass(frozen=True)
-class Limits:
+class Options(EngineOptions):
+    """Those of a `CodeMode`, checked."""
+
+    hide: bool
     timeout: float | None
-    compute_time: float
     stall_after: float | None
-    memory: int
-    max_calls: int
-    keep_state: bool
+    idle_timeout: float
 
     @property
     def memory_in_words(self) -> str:
         return f"{self.memory / 2**20:,.0f} MiB"
 
-    def sentences(self) -> list[str]:
-        sentences = [f"At most {self.max_calls:,} tool calls and {self.memory_in_words} of memory."]
+    def sentences(self) -> Iterator[str]:
+        yield f"At most {self.max_calls:,} tool calls and {self.memory_in_words} of memory."
         if self.compute_time < math.inf:
-            sentences.append(
-                f"At most {self.compute_time:g} s of computing; waiting for tools is not counted."
-            )
+            yield f"At most {self.compute_time:g} s of computing; waiting for tools is not counted."
         if self.timeout is not None and self.timeout < math.inf:
-            sentences.append(f"At most {self.timeout:g} s in all, tool calls included.")
+            yield f"At most {self.timeout:g} s in all, tool calls included."
         if self.keep_state:
-            return [*sentences, "Variables and functions are kept from one program to the next."]
-        return [*sentences, "Each program starts afresh: no variable is kept."]
+            yield "Variables and functions are kept from one program to the next."
+        else:
+            yield "Each program starts afresh: no variable is kept."
+        if self.access.has_files:
+            yield f"At most {LIMITS} in the working directory."
 
 
 def weigh(json: bytes | bytearray) -> int:

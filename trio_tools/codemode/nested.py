@@ -2,7 +2,7 @@
 
 from base64 import b64decode, b64encode
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,9 +24,9 @@ _BY_STATUS = {Status.TIMEOUT: "timeout", Status.DENIED: "denied"}
 _KEPT_KINDS = ("unknown_tool", "invalid_input", "invalid_output")
 
 
-class CallLimitError(Exception):
+class CallLimitError(WorkerError):
     def __init__(self, limit: str, line: int | None) -> None:
-        self.limit = limit
+        super().__init__(f"The program was stopped at its limit of {limit}.", kind="call_limit")
         self.line = line
 
 
@@ -48,11 +48,11 @@ class NestedCalls:
         self._responses: dict[int, Response] = {}
         self._warnings: list[str] = []
         self.in_flight: dict[int, _Flight] = {}
-        self.images: deque[Image] = deque(maxlen=MAX_IMAGES)
-        self.image_count = 0
+        self._images: deque[Image] = deque(maxlen=MAX_IMAGES)
+        self._image_count = 0
 
-    def cancel(self, ids: Sequence[int]) -> None:
-        for id in ids:
+    def cancel(self, ids: Iterable[int]) -> None:
+        for id in list(ids):
             flight = self.in_flight.pop(id, None)
             if flight is not None and flight.call is not None:
                 flight.call.cancel()
@@ -77,6 +77,19 @@ class NestedCalls:
         on_result = partial(self._on_result, flight)
         flight.call = self._ctx.start(callee.target, arguments, on_result=on_result, resume=resume)
 
+    def add_images(self, images: Sequence[Image]) -> None:
+        self._images += images
+        self._image_count += len(images)
+
+    def attach_images(self) -> None:
+        for image in self._images:
+            self._ctx.attach(image)
+        if self._image_count > MAX_IMAGES:
+            self._ctx.warn(
+                f"It and its calls gave {self._image_count:,} images; "
+                f"only the last {MAX_IMAGES} are attached."
+            )
+
     @property
     def has_news(self) -> bool:
         return bool(self._responses or self._passed_limit)
@@ -87,8 +100,8 @@ class NestedCalls:
             "in_flight": {str(id): flight.call.id for id, flight in self.in_flight.items() if flight.call},
             "results_size": self._results_size,
             "warnings": self._warnings.copy(),
-            "images": [[b64encode(image.data).decode(), image.media_type] for image in self.images],
-            "image_count": self.image_count,
+            "images": [[b64encode(image.data).decode(), image.media_type] for image in self._images],
+            "image_count": self._image_count,
         }
 
     def restore(self, saved: Mapping[str, Any], replayed: Step) -> None:
@@ -96,8 +109,8 @@ class NestedCalls:
         self._results_size = saved["results_size"]
         for warning in saved["warnings"]:
             self._warn(warning)
-        self.images += [Image(b64decode(data), media_type) for data, media_type in saved["images"]]
-        self.image_count = saved["image_count"]
+        self._images += [Image(b64decode(data), media_type) for data, media_type in saved["images"]]
+        self._image_count = saved["image_count"]
         for request, callee in self._admit(replayed):
             call_id = saved["in_flight"].get(str(request.id))
             if call_id is not None:
@@ -107,14 +120,13 @@ class NestedCalls:
         """Wait for any result, or until that time."""
         if self.has_news:
             await trio.lowlevel.checkpoint()
-            return
-        if until is None and not self.in_flight:
-            raise WorkerError("The sandbox broke its protocol: it waited for nothing.")
-        if until is None:
-            await self._waiter.park()
-        else:
+        elif until is not None:
             with trio.move_on_at(until):
                 await self._waiter.park()
+        elif self.in_flight:
+            await self._waiter.park()
+        else:
+            raise WorkerError("The sandbox broke its protocol: it waited for nothing.")
 
     def take_responses(self) -> list[Response]:
         """The responses for the program's next step; or raise `CallLimitError`."""
@@ -163,14 +175,13 @@ class NestedCalls:
             if warning in result.text:
                 self._warn(f"{result.name}: {warning}")
         if result.images:
-            self.images += result.images
-            self.image_count += len(result.images)
+            self.add_images(result.images)
         data = result.data
         self._results_size += data.size + (0 if isinstance(data.value, str) else len(data.json))
         self._respond(flight, _response_for(flight.request.id, result))
         if self._results_size > MAX_RESULTS and self._passed_limit is None:
             self._passed_limit = CallLimitError(f"{MAX_RESULTS // 2**20} MiB of results", flight.request.line)
-            self.cancel(list(self.in_flight))
+            self.cancel(self.in_flight)
             self._waiter.unpark()
 
     def _respond(self, flight: _Flight, response: Response) -> None:

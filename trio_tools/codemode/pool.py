@@ -11,7 +11,8 @@ import trio
 from ..runtime import Context, Session
 from ..scopes import frozen_time, open_plain_nursery
 from .engine import Engine, Worker, WorkerError
-from .workspace import Access, Folder
+from .limits import Options
+from .workspace import Folder
 
 # So one session may take three quarters of the slots, and the next three quarters of the rest.
 _HELD_FOR_EACH_FREE = 3
@@ -123,12 +124,12 @@ class KeptState:
 class Pool:
     """The workers. One that only keeps variables holds no slot, and gives way to a program that has one."""
 
-    def __init__(self, engine: Engine, nursery: trio.Nursery, max_workers: int, idle_timeout: float) -> None:
-        self.slots = Slots(max_workers)
+    def __init__(self, engine: Engine, nursery: trio.Nursery, options: Options) -> None:
+        self.slots = Slots(options.max_workers)
         self._engine = engine
         self._nursery = nursery
-        self._max_workers = max_workers
-        self._idle_timeout = idle_timeout
+        self._max_workers = options.max_workers
+        self._idle_timeout = options.idle_timeout
         self._in_use = 0
         self._idle: dict[KeptState, tuple[Worker, trio.CancelScope]] = {}  # the longest idle comes first
 
@@ -193,15 +194,14 @@ class Pool:
 
 
 @asynccontextmanager
-async def open_pool(
-    engine: Engine, max_workers: int, idle_timeout: float, access: Access
-) -> AsyncIterator[Pool]:
+async def open_pool(engine: Engine, options: Options) -> AsyncIterator[Pool]:
     """Raise `RuntimeError` if no worker can be had, so that the host learns it before a model does."""
     async with AsyncExitStack() as exits:
         try:
             await exits.enter_async_context(engine)
             nursery = await exits.enter_async_context(open_plain_nursery())
-            pool = Pool(engine, nursery, max_workers, idle_timeout)
+            pool = Pool(engine, nursery, options)
+            access = options.access
             async with access.open_folder(None) if access.has_files else nullcontext() as folder:
                 await pool.discard(await pool.take(folder))
         except WorkerError as error:

@@ -11,13 +11,12 @@ from ..runtime import Context
 from ..scopes import is_virtual, wait_until_idle
 from . import diagnostics
 from .callees import Callees
-from .engine import Ending, Program, Remark, Stalled, Step, Worker, WorkerError
-from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Limits
+from .engine import Ending, Program, Remark, Step, Worker, WorkerError
+from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Options
 from .nested import CallLimitError, NestedCalls
 from .real_clock import Stopwatch, move_on_after_really, wait_until_used
 from .tape import ReplayError, Tape
 from .watch import Watch
-from .workspace import Access
 
 T = TypeVar("T")
 
@@ -26,21 +25,15 @@ _LOCATE_SECONDS = 1.0  # all spent only by a worker that is deep in C code
 
 class Run:
     def __init__(
-        self,
-        ctx: Context,
-        worker: Worker,
-        callees: Callees,
-        limits: Limits,
-        access: Access,
-        watch: Watch | None,
+        self, ctx: Context, worker: Worker, callees: Callees, options: Options, watch: Watch | None
     ) -> None:
         self._ctx = ctx
         self._worker = worker
         self._callees = callees
-        self._limits = limits
-        self._access = access
+        self._options = options
         self._watch = watch
-        self._calls = NestedCalls(ctx, callees, limits.max_calls)
+        self._calls = NestedCalls(ctx, callees, options.max_calls)
+        self._passed_limit = ""
         self._scope = trio.CancelScope()
         self._computing = Stopwatch()
         self._virtual = is_virtual()
@@ -63,25 +56,27 @@ class Run:
             self._write,
             show=None if self._watch is None else self._show,
             keywords=self._callees.catalog.keywords_for(source),
-            tape=None if self._limits.keep_state else self._tape,
+            tape=None if self._options.keep_state else self._tape,
         )
         if self._watch is not None:
             await self._watch.begin(self._worker.pid)
-            self._stop_when(self._watch.wait_until_exceeded)
-        if self._limits.compute_time < math.inf:
-            self._stop_when(self._computing.wait_until, self._limits.compute_time)
-            if self._access.packages:  # their threads use several cores, and go on while the program waits
-                self._stop_when(wait_until_used, self._worker.pid, self._limits.compute_time)
+            self._stop_when("workspace_limit", self._watch.wait_until_exceeded)
+        seconds = self._options.compute_time
+        if seconds < math.inf:
+            self._stop_when("compute_limit", self._computing.wait_until, seconds)
+            # Their threads use several cores, and go on while the program waits.
+            if self._options.access.packages:
+                self._stop_when("compute_limit", wait_until_used, self._worker.pid, seconds)
         try:
             with self._scope:
                 self.ending = await self._drive(program)
         except ReplayError as error:
             return diagnostics.not_resumed(str(error))
         except CallLimitError as error:
-            return diagnostics.call_limit(error.limit, error.line)
+            return diagnostics.worker_lost(error, self._options, error.line)
         except WorkerError as error:
             line = await self._locate() if error.kind == "unusable_value" else None
-            return diagnostics.worker_lost(error, self._limits, line)
+            return diagnostics.worker_lost(error, self._options, line)
         except trio.Cancelled:
             # The runtime is ending the calls in flight. To cancel them here would withdraw their questions.
             line = await self._ask_line(min(_LOCATE_SECONDS, self._ctx.grace / 4))
@@ -89,19 +84,14 @@ class Run:
                 self._ctx.note(f"The program was at line {line}.", line=line)
             raise
         finally:
-            if self._calls.image_count:
-                self._attach_images()
+            self._calls.attach_images()
         if self._replayed_output is not None:
             return diagnostics.not_resumed("its replay passed a limit on computing, prints or files")
-        if self._printed_too_much:
-            return diagnostics.output_limit(None if self.ending else await self._locate())
-        if self.ending is None and self._watch is not None and self._watch.exceeded:
-            return diagnostics.workspace_limit(await self._locate())
         if self.ending is None:
-            return diagnostics.compute_limit(self._limits, await self._locate())
-        if isinstance(self.ending, Stalled) and self._limits.stall_after:
-            await trio.sleep(self._limits.stall_after)
-        return diagnostics.reply_for(self.ending, self._callees, self._limits, self._access)
+            return diagnostics.passed_limit(self._passed_limit, self._options, await self._locate())
+        if self._passed_limit == "output_limit":  # by its last prints
+            return diagnostics.passed_limit(self._passed_limit, self._options)
+        return diagnostics.reply_for(self.ending, self._callees, self._options)
 
     async def _drive(self, program: Program) -> Ending:
         calls = self._calls
@@ -112,11 +102,9 @@ class Run:
         while True:
             for warning in step.warnings:
                 self._ctx.warn(diagnostics.located(warning))
-            if step.cancelled:
-                calls.cancel(step.cancelled)
+            calls.cancel(step.cancelled)
             if step.ending is not None:
-                if calls.in_flight:
-                    self._abandon_calls()
+                self._abandon_calls()
                 return step.ending
             if step.calls:
                 calls.start(step)
@@ -174,18 +162,22 @@ class Run:
         self._calls.restore(saved["calls"], step)
         return Step(wake_at=step.wake_at)
 
-    def _stop_when(self, wait: Callable[..., Awaitable[None]], *args: object) -> None:
+    def _stop_when(self, limit: str, wait: Callable[..., Awaitable[None]], *args: object) -> None:
         """Hold the program to a limit that is no deadline, and so holds while a `MockClock` stands still."""
 
         async def stop() -> None:
             await wait(*args)
-            self._scope.cancel()
+            self._stop(limit)
 
         self._ctx.nursery.start_soon(stop)
 
+    def _stop(self, limit: str) -> None:
+        self._passed_limit = self._passed_limit or limit
+        self._scope.cancel()
+
     async def _locate(self) -> int | None:
         """Cancel the calls of a program that was stopped at a limit, and return its line."""
-        self._calls.cancel(list(self._calls.in_flight))
+        self._calls.cancel(self._calls.in_flight)
         return await self._ask_line(_LOCATE_SECONDS)
 
     async def _ask_line(self, seconds: float) -> int | None:
@@ -193,10 +185,6 @@ class Run:
             async with move_on_after_really(seconds, shield=True):
                 return await self._worker.locate()
         return None
-
-    @property
-    def _printed_too_much(self) -> bool:
-        return self._printed > MAX_OUTPUT or self._printed_lines > MAX_OUTPUT_LINES
 
     def _write(self, text: str) -> None:
         if self._replayed_output is None:
@@ -206,26 +194,15 @@ class Run:
         self._tape.add_printed(text)
         self._printed += len(text)
         self._printed_lines += text.count("\n")
-        if self._printed_too_much:
-            self._scope.cancel()
+        if self._printed > MAX_OUTPUT or self._printed_lines > MAX_OUTPUT_LINES:
+            self._stop("output_limit")
 
     def _show(self, png: bytes) -> None:
         if self._replayed_output is None:  # the pictures of the first run were saved
-            self._calls.images.append(Image(png, "image/png"))
-            self._calls.image_count += 1
+            self._calls.add_images([Image(png, "image/png")])
 
     def _abandon_calls(self) -> None:
         for flight in list(self._calls.in_flight.values())[:20]:
             text = f"{flight.request.name}() had not finished when the program ended, and was cancelled."
             self._ctx.warn(diagnostics.located(Remark(flight.request.line, text)))
-        self._calls.cancel(list(self._calls.in_flight))
-
-    def _attach_images(self) -> None:
-        images = self._calls.images
-        count = self._calls.image_count
-        for image in images:
-            self._ctx.attach(image)
-        if count > len(images):
-            self._ctx.warn(
-                f"It and its calls gave {count:,} images; only the last {len(images)} are attached."
-            )
+        self._calls.cancel(self._calls.in_flight)

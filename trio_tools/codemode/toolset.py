@@ -18,9 +18,9 @@ from .callees import SEARCH
 from .discovery import Catalog, describe
 from .engine import Engine, EngineOptions
 from .execute import Executor, Selection
-from .limits import LEAST_MEMORY, Limits
+from .limits import LEAST_MEMORY, Options
 from .pool import Pool, open_pool
-from .workspace import LIMITS, Access, StrPath, WorkspaceOption
+from .workspace import Access, StrPath, WorkspaceOption
 
 _RESERVED_GLOBALS = ("tools", "asyncio", SEARCH, "ToolError", "ToolTimeoutError", "Denied")
 
@@ -82,33 +82,33 @@ class CodeMode:
     ) -> None:
         if tools is not None and (isinstance(tools, str) or not isinstance(tools, Iterable)):
             raise TypeError(f"tools must be a list of tools, toolsets and names, not {tools!r}")
-        self._tools = None if tools is None else list(tools)
-        self._hide = hide
-        self._limits = Limits(
+        listed = ["*"] if tools is None else list(tools)
+        self._patterns = [each for each in listed if isinstance(each, str)]
+        self._sources = [each for each in listed if not isinstance(each, str)]
+        self._options = options = Options(
+            hide=hide,
             timeout=check_seconds("timeout", timeout),
             compute_time=check_seconds("compute_time", 30 if compute_time is None else compute_time),
             stall_after=check_seconds("stall_after", stall_after, zero=0.0),
             memory=check_count("memory (in bytes)", memory, LEAST_MEMORY),
             max_calls=check_count("max_calls", max_calls, 0),
+            max_workers=check_count("max_workers", max_workers, 1),
             keep_state=keep_state,
+            idle_timeout=check_seconds("idle_timeout", idle_timeout),
+            access=Access.from_options(packages, workspace, read_only),
         )
-        self._max_workers = check_count("max_workers", max_workers, 1)
-        self._idle_timeout = check_seconds("idle_timeout", idle_timeout)
-        self._extensions = _as_extensions(extensions)
-        self._access = access = Access.from_options(packages, workspace, read_only)
-        if access.has_files and engine == "monty":
+        if options.access.has_files and engine == "monty":
             raise ValueError(
                 "Monty has no packages or files: packages, workspace and read_only need engine='cpython'"
             )
-        options = EngineOptions(memory, max_calls, max_workers, keep_state, self._limits.compute_time, access)
-        self._new_engine = functools.partial(_engine_class(engine), options)
+        self._engine_class = _engine_class(engine)
+        self._extensions = _as_extensions(extensions)
         self._describe = functools.partial(
             describe,
             extensions=list(self._extensions.values()),
-            access=access.files_in_words,
-            limits=self._limits.sentences()
-            + [f"At most {LIMITS} in the working directory."] * access.has_files,
-            language_notes=self._new_engine().language_notes,
+            access=options.access.files_in_words,
+            limits=list(options.sentences()),
+            language_notes=self._engine_class(options).language_notes,
             budget=check_count("description_tokens", description_tokens, 1),
         )
         self._description = self._describe(Catalog(()))
@@ -126,7 +126,7 @@ class CodeMode:
         A scratch folder is made at first use. Programs choose what is in it, so treat that as untrusted.
         A sync tool calls `trio.from_thread.run(code_mode.workspace, ctx)`.
         """
-        folder = await self._access.folder_of(ctx)
+        folder = await self._options.access.folder_of(ctx)
         if folder is None:
             raise RuntimeError("this CodeMode has no workspace: pass workspace=True")
         return folder.path
@@ -145,25 +145,23 @@ class CodeMode:
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[ToolList]:
-        sources = [each for each in self._tools or () if not isinstance(each, str)]
-        patterns = None if self._tools is None else [each for each in self._tools if isinstance(each, str)]
+        options = self._options
         async with (
-            open_pool(self._new_engine(), self._max_workers, self._idle_timeout, self._access) as pool,
-            open_tools(sources) as given,
+            open_pool(self._engine_class(options), options) as pool,
+            open_tools(self._sources) as given,
         ):
-            selection = Selection(
-                given, patterns, {name: adopt(each) for name, each in self._extensions.items()}
-            )
-            executor = Executor(pool, selection, self._limits, self._access, self._describe, self._hide)
+            extensions = {name: adopt(each) for name, each in self._extensions.items()}
+            selection = Selection(given, self._patterns, extensions)
+            executor = Executor(pool, selection, options, self._describe)
             execute = tool(
                 executor.execute,
                 description=self._description,
-                timeout=self._limits.timeout,
+                timeout=options.timeout,
                 stall_after=math.inf,  # the lock step finds stalls exactly
-                sequential=self._limits.keep_state,
+                sequential=options.keep_state,
                 kind="program",
                 offer=executor.offer,
-            ).replace(can_write=self._access.can_write)
+            ).replace(can_write=options.access.can_write)
             self._pools.append(pool)
             try:
                 yield ToolList.merged([given, ToolList([execute])])
