@@ -8,20 +8,16 @@ import select
 import socket
 import sys
 from collections.abc import Callable
-from time import perf_counter
-from typing import TYPE_CHECKING
 
 import trio
 
 from .frames import FrameReader
 from .worker import wire
 
-assert sys.platform == "linux" or not TYPE_CHECKING
+assert sys.platform == "linux"
 
 _READ_SIZE = 2**16
 _PIPE_CAPACITY = 2**20
-_SPIN_SECONDS = 200e-6
-_LONGEST_REST = 255
 
 
 class Connection:
@@ -40,7 +36,6 @@ class Connection:
         self._poller = select.poll()
         self._poller.register(self._channel, select.POLLIN)
         self._poller.register(self._output, select.POLLIN)
-        self._rest = self._spins_to_skip = 0
         self._frames = FrameReader()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.write: Callable[[str], None] | None = None
@@ -48,8 +43,7 @@ class Connection:
 
     @property
     def hung_up(self) -> bool:
-        ready = self._poller.poll(0)
-        return bool(ready) and any(events & select.POLLHUP for _, events in ready)
+        return any(events & select.POLLHUP for _, events in self._poller.poll(0))
 
     async def wait_for_news(self) -> None:
         if self._output >= 0:
@@ -77,45 +71,20 @@ class Connection:
 
     async def receive(self) -> tuple[bytes, bytearray]:
         """Return the next frame, having passed on all that was printed before it; or raise `EOFError`."""
-        frame = self._frames.next_frame()
-        has_news = frame is not None or self._poller.poll(0) or self._spin()
-        while frame is None:
-            if not has_news:
-                await self.wait_for_news()
-            has_news = False
+        while (frame := self._frames.next_frame()) is None:
             try:
                 data = self._socket.recv(_READ_SIZE)
-            except BlockingIOError:  # it has only printed
+            except BlockingIOError:
+                await self.wait_for_news()
                 continue
             except ConnectionError:
                 data = b""
             if not data:
                 raise EOFError
             self._frames.feed(data)
-            frame = self._frames.next_frame()
         if self._poller.poll(0):
             self.pass_on_output()
         return frame
-
-    def _spin(self) -> bool:
-        """Poll for a moment, and return whether news came. A quick worker answers sooner than we would wake.
-
-        With a slow one, or on a busy core, that only burns time. So each miss doubles the rest from it.
-        """
-        if self._spins_to_skip:
-            self._spins_to_skip -= 1
-            return False
-        if trio.lowlevel.current_statistics().tasks_runnable:
-            return False
-        deadline = perf_counter() + _SPIN_SECONDS
-        while perf_counter() < deadline:
-            if self._poller.poll(0):
-                self._rest //= 2
-                return True
-            os.sched_yield()
-        self._spins_to_skip = self._rest
-        self._rest = min(2 * self._rest + 1, _LONGEST_REST)
-        return False
 
     async def pump_output(self) -> None:
         """Pass on prints as they come, until the worker or this connection is closed."""
