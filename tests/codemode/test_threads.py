@@ -100,6 +100,23 @@ def take():
     assert value_of(await run_once(program, memory=100 * 2**20, **WITH_THREADS)) == [1, 2, 2, 2]
 
 
+async def test_the_stacks_of_many_threads_leave_memory_for_the_program():
+    program = f"{WITHOUT_END}_thread.stack_size(0)\n[multiply(), len(bytes(2**28))]"
+    assert value_of(await run_once(program, **WITH_THREADS)) == [MAX_THREADS - 1, 2**28]
+
+
+async def test_no_thread_goes_on_while_a_stall_waits_to_be_reported():
+    async def here(pid: int) -> None:
+        pids.append(pid)
+
+    pids = []
+    program = f"{PRELUDE}start(spin)\nawait tools.here(os.getpid())\nawait asyncio.Event().wait()"
+    async with open_programs(here, stall_after=500, **WITH_THREADS) as run, trio.open_nursery() as nursery:
+        nursery.start_soon(run, program)
+        await until(lambda: pids and not os.path.exists(f"/proc/{pids[0]}"))
+        nursery.cancel_scope.cancel()
+
+
 async def test_stalls_and_virtual_time_stay_exact_beside_a_busy_thread(autojump_clock):
     async with open_programs(**WITH_THREADS) as run:
         timed = await run(f"{PRELUDE}start(spin)\nawait tools.slow(7)\nawait asyncio.sleep(3)")

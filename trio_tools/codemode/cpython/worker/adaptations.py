@@ -9,11 +9,13 @@ import io
 import os
 import sys
 from collections.abc import Callable, Container
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-assert sys.platform == "linux" or not TYPE_CHECKING
+assert sys.platform == "linux"
 
 _CORES = min(len(os.sched_getaffinity(0)), 4)  # each thread's stack counts as the program's memory
+# As Rust's threads have. At the usual 8 MiB, the 19 threads of each DuckDB connection would take 152 MiB.
+_THREAD_STACK = 2 * 2**20
 _M_ARENA_MAX = -8
 _LEAN_JEMALLOC = "background_thread:false,narenas:1,retain:false"
 _SETTINGS = {
@@ -36,8 +38,13 @@ _SETTINGS = {
 def before_import(home: str, memory: int) -> None:
     os.environ.update(_SETTINGS, HOME=home, TMPDIR=home)
     os.environ["SLURM_MEM_PER_NODE"] = f"{memory // 2 // 2**20}M"  # past this, DuckDB spills to files
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 1)  # or glibc reserves 64 MiB for each thread
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_M_ARENA_MAX, 1)  # or glibc reserves 64 MiB for each thread
+    defaults = ctypes.create_string_buffer(256)  # room for any system's pthread_attr_t
+    libc.pthread_attr_init(defaults)
+    libc.pthread_attr_setstacksize(defaults, ctypes.c_size_t(_THREAD_STACK))
+    libc.pthread_setattr_default_np(defaults)
     # Without a file, DuckDB would take this for a notebook and print progress bars.
     sys.modules["__main__"].__file__ = "program"
 
