@@ -3,6 +3,7 @@
 import decimal
 import io
 import os
+import random
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -42,6 +43,24 @@ async def test_each_program_starts_afresh_with_its_own_random_numbers():
     async with open_programs(packages=["numpy"]) as run:
         marks, *draws = zip(*[value_of(await run(program)) for _ in range(4)], strict=True)
     assert (marks, [len(set(each)) for each in draws]) == ((1, 1, 1, 1), [4, 4, 4])
+
+
+async def test_a_packages_own_generator_is_seeded_for_each_program_unless_it_has_a_seed(
+    tmp_path, monkeypatch
+):
+    source = "import random\nfair, loaded = random.Random(), random.Random()\nloaded.seed(7)"
+    await trio.Path(tmp_path / "dice.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    program = "import dice\n[dice.fair.random(), dice.loaded.random()]"
+    async with open_programs(packages=["dice"]) as run:
+        fair, loaded = zip(*[value_of(await run(program)) for _ in range(3)], strict=True)
+    assert (len(set(fair)), set(loaded)) == (3, {random.Random(7).random()})
+
+
+async def test_a_folder_that_an_upgrade_left_empty_is_passed_over(tmp_path, monkeypatch):
+    await trio.Path(tmp_path / "gone-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert value_of(await run_once("import yaml\nyaml.safe_load('1')", packages=["yaml"])) == 1
 
 
 async def test_limits_stalls_and_kept_state_hold_under_a_virtual_clock(autojump_clock):

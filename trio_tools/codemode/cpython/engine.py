@@ -6,11 +6,11 @@ import math
 import os
 import sys
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
-assert sys.platform == "linux" or not TYPE_CHECKING
+assert sys.platform == "linux"
 # ruff: noqa: E402
 
 from ...processes import landlock, open_scratch_folder, scratch_root

@@ -1,12 +1,13 @@
 """Reads what a worker sends. It does no I/O, and takes every byte to be hostile."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, FiniteFloat, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from ..engine import Ending, Raised, Remark, Request, Returned, Stalled, Step, WorkerError, read_json
+from ..engine import Raised, Remark, Request, Returned, Stalled, Step, WorkerError, read_json
 from ..limits import too_much, weigh
 from .worker import wire
 
@@ -48,94 +49,75 @@ class FrameReader:
 
 _Id = Annotated[int, Field(ge=0, lt=2**63)]
 _Line = Annotated[int, Field(ge=0, lt=2**31)] | None
+_Text = Annotated[str, Field(max_length=2000)]
 _Remarks = Annotated[
-    list[tuple[_Line, Annotated[str, Field(max_length=2000)]]], Field(max_length=_MAX_REMARKS)
+    list[Annotated[tuple[_Line, _Text], AfterValidator(Remark._make)]], Field(max_length=_MAX_REMARKS)
 ]
 # Without fail_fast, a long list of bad items would make a far longer list of errors.
 _Calls = Annotated[
-    list[tuple[_Id, Annotated[str, Field(max_length=2000)], list[Any], dict[str, Any], _Line]],
+    list[tuple[_Id, _Text, list[Any], dict[str, Any], _Line]],
     Field(max_length=wire.MAX_CALLS_IN_STEP, fail_fast=True),
 ]
-_Cancelled = Annotated[list[_Id], Field(fail_fast=True)]
-
-
-class _Waits(TypedDict):
-    waits: _Remarks
 
 
 class _Ending(TypedDict, total=False):
     returned: Returned
     raised: Raised
-    stalled: _Waits
+    stalled: Annotated[_Remarks, AfterValidator(Stalled)]
 
 
-def _one_ending(fields: _Ending) -> Ending:
-    if len(fields) != 1:
-        raise ValueError("not exactly one ending")
-    if "stalled" in fields:
-        return Stalled([Remark(*wait) for wait in fields["stalled"]["waits"]])
-    return fields.get("returned") or fields["raised"]
+def _parser(shape: Any) -> Callable[[bytes | bytearray], Any]:
+    validate = TypeAdapter(shape).validator.validate_python
+
+    def parse(payload: bytes | bytearray) -> Any:
+        try:
+            return validate(read_json(payload))
+        except ValidationError:
+            pass
+        except ValueError as error:
+            if "recursion limit" in str(error):
+                raise too_much("it is nested about 200 levels deep, or more") from None
+            if "number out of range" in str(error):
+                raise too_much(
+                    "it holds an integer of more than 4,300 digits, which must go as a string"
+                ) from None
+        raise protocol_error("a malformed frame")
+
+    return parse
 
 
-_STEP = TypeAdapter[Any](
+parse_need = _parser(tuple[Literal["module", "zone", "zones"], str])
+parse_greeting = _parser(int | str)
+parse_place = _parser(_Line)
+_parse_step = _parser(
     tuple[
         _Calls,
-        _Cancelled,
+        Annotated[list[_Id], Field(fail_fast=True)],
         FiniteFloat | None,
-        Annotated[_Ending, AfterValidator(_one_ending)] | None,
+        Annotated[_Ending, Field(min_length=1, max_length=1)] | None,
         _Remarks,
     ]
 )
-_NEED = TypeAdapter[tuple[str, str]](tuple[Literal["module", "zone", "zones"], str])
-_READY = TypeAdapter[int | str](int | str)
-_PLACE = TypeAdapter[int | None](_Line)
 
 
 def parse_step(payload: bytes | bytearray) -> Step:
     size = weigh(payload)
-    calls, cancelled, wake_at, ending, warnings = _parse(_STEP, payload)
-    remarks = [Remark(*warning) for warning in warnings] if ending else ()
-    return Step(list(map(Request._make, calls)), cancelled, wake_at, ending, remarks, size)
+    calls, cancelled, wake_at, endings, warnings = _parse_step(payload)
+    step = Step(list(map(Request._make, calls)), cancelled, wake_at, size=size)
+    if endings is not None:
+        (step.ending,) = endings.values()
+        step.warnings = warnings
+    return step
 
 
-def parse_need(payload: bytes | bytearray) -> tuple[str, str]:
-    what, name = _parse(_NEED, payload)
-    return what, name
-
-
-def parse_greeting(payload: bytes | bytearray) -> int | str:
-    greeting: int | str = _parse(_READY, payload)
-    return greeting
-
-
-def parse_picture(payload: bytes | bytearray) -> bytes:
+def parse_picture(payload: bytearray) -> bytes:
     if not payload.startswith(b"\x89PNG\r\n\x1a\n") or not payload.endswith(b"IEND\xaeB`\x82"):
         raise protocol_error("a picture that is not a PNG")
     return bytes(payload)
 
 
-def parse_readings(payload: bytes | bytearray) -> bytes:
+def parse_readings(payload: bytearray) -> bytes:
     """Only another worker will read them."""
     if not re.fullmatch(rb"\[[0-9, ]*\]", payload):
         raise protocol_error("a malformed frame")
     return bytes(payload)
-
-
-def parse_place(payload: bytes | bytearray) -> int | None:
-    line: int | None = _parse(_PLACE, payload)
-    return line
-
-
-def _parse(adapter: TypeAdapter[Any], payload: bytes | bytearray) -> Any:
-    try:
-        return adapter.validator.validate_python(read_json(payload))
-    except ValidationError:
-        pass
-    except ValueError as error:
-        if "recursion limit" in str(error):
-            raise too_much("it is nested about 200 levels deep, or more") from None
-        if "number out of range" in str(error):
-            raise too_much(
-                "it holds an integer of more than 4,300 digits, which must go as a string"
-            ) from None
-    raise protocol_error("a malformed frame")

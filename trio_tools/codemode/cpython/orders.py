@@ -7,7 +7,7 @@ import math
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
@@ -16,7 +16,7 @@ from ...scopes import frozen_time
 from ..real_clock import move_on_after_really
 from .worker import wire
 
-assert sys.platform == "linux" or not TYPE_CHECKING
+assert sys.platform == "linux"
 
 _EXIT_SECONDS = 5
 

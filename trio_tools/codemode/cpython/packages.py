@@ -18,7 +18,7 @@ def locate(names: Sequence[str]) -> dict[str, Any]:
     """Describe them for `worker.packages.Packages`, importing none. Blocks, and may raise `WorkerError`."""
     # Reversed, since the first on the path is the one that gets imported.
     found = reversed(list(importlib.metadata.distributions())) if names else ()
-    installed = {_normal(name): each for each in found if (name := each.name)}
+    installed = {_normal(name): each for each in found if (name := _name_of(each))}
     entries = {name: _top_entries(each) for name, each in installed.items()}
     tops = {name.partition(".")[0] for name in names} - sys.stdlib_module_names
     specs = {top: _find(top, entries) for top in sorted(tops)}
@@ -52,6 +52,13 @@ def _find(name: str, entries: dict[str, set[str]]) -> ModuleSpec:
     modules = sorted(_modules(entries.get(_normal(name), ())), key=lambda each: each.startswith("_"))
     advice = f"Name it as it is imported: {modules[0]!r}." if modules else f"Install it for {sys.executable}."
     raise WorkerError(f"The package {name!r} cannot be found. {advice}", kind="sandbox_unavailable")
+
+
+def _name_of(distribution: _Distribution) -> str | None:
+    """`Distribution.name` is slow, and may raise for an empty folder that an upgrade left."""
+    metadata = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
+    found = re.search(r"^Name: *(\S+)", metadata, re.MULTILINE)
+    return found[1] if found else None
 
 
 def _top_entries(distribution: _Distribution) -> set[str]:

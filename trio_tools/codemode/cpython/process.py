@@ -7,12 +7,11 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import pydantic_core
 import trio
 
-assert sys.platform == "linux" or not TYPE_CHECKING
+assert sys.platform == "linux"
 # ruff: noqa: E402
 
 from ...scopes import is_virtual, wall_time
@@ -53,7 +52,6 @@ class WorkerProcess:
         """Set once it is confined, has refused, or has died."""
         self.refusal: WorkerError | None = None
         self._retire = retire
-        self._has_run = False
         self._number = number
         self._server = server
         self._library = library
@@ -85,9 +83,9 @@ class WorkerProcess:
         return not self.connection.hung_up
 
     async def start(self, program: Program, now: float) -> Step:
-        if self._has_run:
+        if self._keep_state:
             self._server.order(wire.CONTINUE, self._number)
-        self._running = self._has_run = True
+        self._running = True
         self.connection.write = program.write
         self._show = program.show
         self._tape = program.tape
@@ -103,8 +101,7 @@ class WorkerProcess:
         return await self._take_turn(pydantic_core.to_json(news), now)
 
     async def resume(self, responses: Sequence[Response], now: float) -> Step:
-        listed = b",".join([_encode_response(response) for response in responses])
-        return await self._take_turn(b"[%b]" % listed, now)
+        return await self._take_turn(b"[%b]" % b",".join(map(_encode_response, responses)), now)
 
     async def locate(self) -> int | None:
         self._server.order(wire.LOCATE, self._number)
@@ -112,7 +109,8 @@ class WorkerProcess:
             for _ in range(3):  # readings and a step may have been on its way
                 kind, payload = await self.connection.receive()
                 if kind == wire.PLACE:
-                    return parse_place(payload)
+                    line: int | None = parse_place(payload)
+                    return line
         return None
 
     async def aclose(self) -> None:

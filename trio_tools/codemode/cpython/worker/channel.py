@@ -5,14 +5,12 @@ import os
 import socket
 import sys
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import wire
 from .values import decode
 
-assert sys.platform == "linux" or not TYPE_CHECKING
-
-_FIRST_READ = 2**14
+assert sys.platform == "linux"
 
 
 class Channel:
@@ -47,13 +45,9 @@ class Channel:
 
     def receive(self) -> bytes:
         """Wait for the host's one outstanding frame. Exit if the host has gone."""
-        data = self._socket.recv(_FIRST_READ)
-        if len(data) < wire.HEADER.size:
-            data += self._exactly(wire.HEADER.size - len(data))
-        _, size = wire.HEADER.unpack_from(data)
-        payload = data[wire.HEADER.size :]
+        _, size = wire.HEADER.unpack(self._exactly(wire.HEADER.size))
         try:
-            return payload if len(payload) == size else payload + self._exactly(size - len(payload))
+            return self._exactly(size)
         except MemoryError:
             os._exit(wire.OUT_OF_MEMORY)  # the rest of the frame can never be read
         finally:

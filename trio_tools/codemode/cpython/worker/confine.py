@@ -9,11 +9,11 @@ import resource
 import signal
 import stat
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .gate import CLONE_THREAD, FLAGS_ARGUMENT, start_gate
 
-assert sys.platform == "linux" or not TYPE_CHECKING
+assert sys.platform == "linux"
 
 CHANNEL = 3
 MAX_OPEN_FILES = 256

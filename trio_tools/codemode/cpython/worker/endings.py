@@ -55,10 +55,6 @@ def uncaught(error: BaseException, filename: str, value_line: int | None) -> dic
     )
 
 
-def stalled(tasks: "Iterable[asyncio.Task[Any]]") -> dict[str, Any]:
-    return {"stalled": {"waits": waits(tasks)}}
-
-
 def waits(tasks: "Iterable[asyncio.Task[Any]]") -> list[tuple[int, str]]:
     coroutines = [task.get_coro() for task in tasks]
     # A running task is only inside `asyncio.run`; what it waits for is among the others.
@@ -90,9 +86,9 @@ def _kind(error: BaseException) -> str:
 
 
 def _missing_name(error: BaseException) -> str | None:
-    if isinstance(error, (UnknownToolError, UnknownToolImportError)):
-        return error.tool_path[:200]
-    if isinstance(error, (NameError, ModuleNotFoundError)) and isinstance(error.name, str):
+    if isinstance(
+        error, (NameError, ModuleNotFoundError, UnknownToolError, UnknownToolImportError)
+    ) and isinstance(error.name, str):
         return error.name[:200]
     return None
 

@@ -14,9 +14,9 @@ import stat
 import sys
 import tempfile
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-assert sys.platform == "linux" or not TYPE_CHECKING
+assert sys.platform == "linux"
 # ruff: noqa: E402
 
 from .confine import CHANNEL, MAX_OPEN_FILES

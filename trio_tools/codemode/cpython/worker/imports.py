@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import io
-import json
 import marshal
 import os
 import sys
@@ -11,13 +10,14 @@ import warnings
 import zoneinfo
 from importlib.machinery import EXTENSION_SUFFIXES, BuiltinImporter, FrozenImporter, ModuleSpec
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-assert sys.platform == "linux" or not TYPE_CHECKING
+assert sys.platform == "linux"
 # ruff: noqa: E402
 
 from . import wire
 from .channel import Channel
+from .values import encode_text
 
 # These only talk to a screen, a device or the system, and some are slow to load.
 _UNWANTED = (
@@ -89,8 +89,5 @@ class HostLibrary:
         return io.BytesIO(data)
 
     def _ask(self, what: str, name: str) -> Any:
-        self._channel.send(wire.NEED, _encode([what, ascii(name)[1:-1][:200]]).encode())
+        self._channel.send(wire.NEED, encode_text([what, name[:200]]))
         return marshal.loads(self._channel.receive())
-
-
-_encode = json.JSONEncoder().encode

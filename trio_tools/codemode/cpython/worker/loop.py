@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from .clock import Clock
@@ -40,8 +40,6 @@ class HostLoop(asyncio.BaseEventLoop):
 
     _ready: deque[asyncio.Handle]
     _task_factory: object
-    _asyncgen_firstiter_hook: Any
-    _asyncgen_finalizer_hook: Any
 
     def __init__(self, wait: Callable[[float | None], None], clock: Clock) -> None:
         super().__init__()
@@ -53,13 +51,15 @@ class HostLoop(asyncio.BaseEventLoop):
         self._busy_iterations = 0
         self._stopping = False
         self._prune_at = 1024
+        self._generators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._closing: set[Task] = set()
         # Held strongly, or the collector could remove a stuck task before it is reported.
         self.task_lines: dict[asyncio.Task[Any], int | None] = {}
 
     def activate(self) -> None:
         self._thread_id = threading.get_ident()
         asyncio._set_running_loop(self)
-        sys.set_asyncgen_hooks(self._asyncgen_firstiter_hook, self._asyncgen_finalizer_hook)
+        sys.set_asyncgen_hooks(self._generators.add, self._close_generator)
 
     def time(self) -> float:
         return self._clock.monotonic()
@@ -139,16 +139,33 @@ class HostLoop(asyncio.BaseEventLoop):
 
     def wind_down(self, tasks: "Iterable[asyncio.Task[Any]]") -> None:
         """Cancel the tasks, and give their `finally` blocks a while to run."""
-        waiting = [task for task in tasks if cancel_unless_deadlocked(task)]
-        if waiting:
-            self.run_until_complete(asyncio.wait(waiting, timeout=_CLEANUP_SECONDS))
+        self._let_finish(set(filter(cancel_unless_deadlocked, tasks)))
+
+    def close_generators(self, *, only_dropped: bool) -> None:
+        """Run the `finally` blocks of the async generators that the program left half read."""
+        if not only_dropped:
+            for generator in list(self._generators):
+                if not generator.ag_running:
+                    self._close_generator(generator)
+        self._let_finish(self._closing)
 
     def clear(self) -> None:
         self._ready.clear()
         self._timers.clear()
+        self._closing.clear()
         self.task_lines.clear()
         self._busy_iterations = 0
         self._stopping = False
+
+    def _close_generator(self, generator: Any) -> None:
+        # Made directly, as it is no task of the program's, to be cancelled and reported at the end.
+        task = Task(generator.aclose(), loop=self)
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+
+    def _let_finish(self, tasks: "Collection[asyncio.Task[Any]]") -> None:
+        if tasks:
+            self.run_until_complete(asyncio.wait(tasks, timeout=_CLEANUP_SECONDS))
 
     def _wait_for_work(self) -> None:
         timers = self._timers
@@ -174,33 +191,6 @@ class HostLoop(asyncio.BaseEventLoop):
 
     def _write_to_self(self) -> None:
         """Do nothing: with one thread, there is nobody to wake."""
-
-
-class Generators:
-    """Closes the async generators that a program leaves half read, so that their `finally` blocks run."""
-
-    def __init__(self, loop: HostLoop) -> None:
-        self._loop = loop
-        self._started: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._closing: set[asyncio.Task[Any]] = set()
-
-    def watch(self) -> None:
-        self._closing.clear()
-        sys.set_asyncgen_hooks(self._started.add, self._close)
-
-    def finish(self, *, only_dropped: bool) -> None:
-        if self._started and not only_dropped:
-            for generator in list(self._started):
-                if not generator.ag_running:
-                    self._close(generator)
-        if self._closing:
-            self._loop.run_until_complete(asyncio.wait(self._closing, timeout=_CLEANUP_SECONDS))
-
-    def _close(self, generator: Any) -> None:
-        # Made directly, as it is no task of the program's, to be cancelled and reported at the end.
-        task = Task(generator.aclose(), loop=self._loop)
-        self._closing.add(task)
-        task.add_done_callback(self._closing.discard)
 
 
 def cancel_unless_deadlocked(task: Any) -> bool:

@@ -9,11 +9,11 @@ import sys
 import zoneinfo
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import adaptations
 
-assert sys.platform == "linux" or not TYPE_CHECKING
+assert sys.platform == "linux"
 
 _TIME_ZONES = (*zoneinfo.TZPATH, "/usr/share/zoneinfo")  # pyarrow looks there, wherever Python does
 _FONTS = ("/usr/share/fonts", "/usr/local/share/fonts")

@@ -2,7 +2,7 @@
 
 import linecache
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -44,13 +44,11 @@ def program_line(origin: Origin | None) -> int | None:
     return None
 
 
-def parked_frame(coroutine: Any) -> FrameType | None:
+def parked_frame(awaitable: Any) -> FrameType | None:
     """The program's innermost frame in a suspended coroutine."""
-    frames = [frame for frame in _await_frames(coroutine) if in_program(frame)]
-    return frames[-1] if frames else None
-
-
-def _await_frames(awaitable: Any) -> Iterator[FrameType]:
+    found = None
     while frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "gi_frame", None):
-        yield frame
+        if in_program(frame):
+            found = frame
         awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "gi_yieldfrom", None)
+    return found

@@ -5,23 +5,31 @@ import itertools
 import os
 import random
 import sys
+import weakref
 from typing import Any
 
 
 class Randomness:
-    def __init__(self) -> None:
-        self._seed = b""
-        self._draws = itertools.count()
+    """Takes the place of the system's source, on which `secrets`, `uuid` and numpy build too.
 
-    def install(self) -> None:
-        """Take the place of the system's source, on which `secrets`, `uuid` and numpy build too."""
+    Make it before importing packages: every fork would repeat the numbers of a generator that one has made.
+    """
+
+    def __init__(self) -> None:
+        self._seed = os.urandom(32)
+        self._draws = itertools.count()
+        self._unseeded: weakref.WeakValueDictionary[int, random.Random] = weakref.WeakValueDictionary()
         vars(os).update(urandom=self._urandom, getrandom=lambda size, flags=0: self._urandom(size))
         vars(random)["_urandom"] = self._urandom
         real_seed = random.Random.seed
 
         def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
-            # Given `None`, it would go to the system from C.
-            real_seed(generator, int.from_bytes(self._urandom(32), "big") if a is None else a, version)
+            if a is None:  # it would go to the system from C
+                a = int.from_bytes(self._urandom(32), "big")
+                self._unseeded[id(generator)] = generator
+            else:
+                self._unseeded.pop(id(generator), None)
+            real_seed(generator, a, version)
 
         random.Random.seed = seed  # type: ignore[assignment, method-assign]
         vars(random)["seed"] = vars(random)["_inst"].seed
@@ -32,6 +40,9 @@ class Randomness:
         random.seed()
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()
+        for generator in list(self._unseeded.values()):
+            if generator is not vars(random)["_inst"]:
+                random.Random.seed(generator)
 
     def _urandom(self, size: int, /) -> bytes:
         if size < 0:

@@ -6,16 +6,16 @@ import contextlib
 import contextvars
 import inspect
 import itertools
-import json
 import mmap
 import os
 import sys
 import types
 import warnings
+from collections.abc import Container
 from importlib.machinery import PathFinder
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-assert sys.platform == "linux" or not TYPE_CHECKING
+assert sys.platform == "linux"
 # ruff: noqa: E402
 
 from . import compat, endings, files, wire
@@ -24,7 +24,7 @@ from .channel import Channel, PretendHost
 from .clock import Clock
 from .compiler import VALUE, Compiled, compile_program
 from .imports import HostLibrary
-from .loop import Generators, HostLoop, Task, cancel_unless_deadlocked
+from .loop import HostLoop, Task, cancel_unless_deadlocked
 from .loose_ends import LooseEnds
 from .packages import Packages
 from .pictures import Pictures
@@ -32,7 +32,7 @@ from .places import FILENAME_PREFIX, calling_line, remember_source
 from .randomness import Randomness
 from .toolbox import Toolbox
 from .typos import TypoError
-from .values import CONVERTERS, encode
+from .values import CONVERTERS, encode, encode_text
 
 _RESERVE = 8 * 2**20
 _UNWIND_ITERATIONS = 100
@@ -43,8 +43,6 @@ for n in range(2):
 {"all": [each for each in found if each]}
 """
 
-_to_json = json.JSONEncoder().encode
-
 
 class _Stall(BaseException):
     """Unwinds the stack of a stalled program whose variables are to be kept."""
@@ -53,17 +51,16 @@ class _Stall(BaseException):
 class Runner:
     _host: Channel
 
-    def __init__(self, *, keep_state: bool, packages: Packages | None) -> None:
+    def __init__(self, keep_state: bool, packages: Packages | None, randomness: Randomness) -> None:
         self._packages = packages
         self._pictures = Pictures(lambda png: self._host.send(wire.PICTURE, png))
         self._keep_state = keep_state
         self._clock = Clock()
-        self._randomness = Randomness()
+        self._randomness = randomness
         self._loop = HostLoop(self._wait, self._clock)
         self._calls = Calls(self._loop)
         self._toolbox = Toolbox(self._calls)
         self._loose_ends = LooseEnds(self._calls)
-        self._generators = Generators(self._loop)
         self._streams = compat.Streams()
         self._context = contextvars.Context()
         self._ending: bytes | None = None
@@ -71,7 +68,6 @@ class Runner:
         # Address space to give back when memory runs out, so that there is room to say where.
         self._reserve = mmap.mmap(-1, _RESERVE, flags=mmap.MAP_PRIVATE)
         self._clock.install()
-        self._randomness.install()
         compat.adapt(self._loop, self._run_nested)
         vars(warnings)["_warn_unawaited_coroutine"] = self._loose_ends.on_dropped_coroutine
         if packages is None:
@@ -82,13 +78,11 @@ class Runner:
         sys.set_coroutine_origin_tracking_depth(1)
 
     def rehearse(self) -> None:
-        self._loop.activate()
         self._host = PretendHost(_REHEARSAL)
         self._run_program(_new_main_module(), 1)
 
     def serve(self, channel: Channel) -> NoReturn:
         self._host = channel
-        self._loop.activate()
         HostLibrary(channel).install(self._toolbox, *((self._packages, PathFinder) if self._packages else ()))
         variables = _new_main_module()
         for number in itertools.count(1):
@@ -98,13 +92,13 @@ class Runner:
     def report_place(self) -> NoReturn:
         lines = (line for line, _ in endings.waits(self._loop.pending_tasks()))
         line = None if self._is_waiting else calling_line()
-        self._host.send(wire.PLACE, _diagnostic(line or next(lines, None)))
+        self._host.send(wire.PLACE, encode_text(line or next(lines, None)))
         os._exit(0)
 
     def _run_program(self, variables: dict[str, Any], number: int) -> None:
         filename = f"{FILENAME_PREFIX}>" if number == 1 else f"{FILENAME_PREFIX} {number}>"
         self._streams.restore()
-        self._generators.watch()
+        self._loop.activate()
         self._loop.set_exception_handler(self._loose_ends.on_loop_error)
         self._ending = None
         self._value_is_optional = False
@@ -133,7 +127,7 @@ class Runner:
 
     def _execute(self, compiled: Compiled, variables: dict[str, Any]) -> None:
         loop = self._loop
-        self._main_task = self._context.run(loop.create_task, self._main(compiled, variables))
+        main_task = self._context.run(loop.create_task, self._main(compiled, variables))
         try:
             loop.run_until(lambda: self._ending is not None)
         except BaseException as error:  # SystemExit in a task passes through the loop
@@ -142,8 +136,8 @@ class Runner:
             self._unwind_quietly()
         else:
             with contextlib.suppress(_Stall, SystemExit, KeyboardInterrupt):
-                self._wind_down(self._other_tasks())
-                self._generators.finish(only_dropped=self._keep_state)
+                self._wind_down(spared={main_task})
+                loop.close_generators(only_dropped=self._keep_state)
             self._loose_ends.check_failures(loop.task_lines)
             self._loose_ends.check_leftovers(list(variables.values()))
         self._pictures.finish(self._loose_ends.warn)
@@ -174,13 +168,11 @@ class Runner:
             return self._loop.run_until_complete(main)
         finally:
             if self._ending is None:
-                self._wind_down([task for task in self._loop.pending_tasks() if task not in earlier])
-                self._generators.finish(only_dropped=True)
+                self._wind_down(spared=earlier)
+                self._loop.close_generators(only_dropped=True)
 
-    def _other_tasks(self) -> "list[asyncio.Task[Any]]":
-        return [task for task in self._loop.pending_tasks() if task is not self._main_task]
-
-    def _wind_down(self, tasks: "list[asyncio.Task[Any]]") -> None:
+    def _wind_down(self, spared: Container[object]) -> None:
+        tasks = [task for task in self._loop.pending_tasks() if task not in spared]
         self._loose_ends.check_pending(tasks, self._loop.task_lines)
         self._loop.wind_down(tasks)
 
@@ -212,7 +204,7 @@ class Runner:
         if self._value_is_optional and self._ending is None:
             self._return(None, None)  # the last line only started a task, which is now a loose end
             return
-        self._end(endings.stalled(self._loop.pending_tasks()))
+        self._end({"stalled": endings.waits(self._loop.pending_tasks())})
         if not self._keep_state:
             self._report_ending()
             self._host.receive()  # never returns: the host ends this worker
@@ -223,7 +215,7 @@ class Runner:
     def _return(self, value: object, assigned: str | None) -> None:
         if self._ending is None:
             with self._pictures.attaching():
-                fields = encode(value, "The program's value"), _to_json(assigned).encode()
+                fields = encode(value, "The program's value"), encode_text(assigned)
             self._ending = b'{"returned":{"value":%b,"assigned":%b}}' % fields
 
     def _end_with(self, error: BaseException, value_line: int | None = None) -> None:
@@ -237,7 +229,7 @@ class Runner:
 
     def _end(self, ending: dict[str, Any]) -> None:
         if self._ending is None:
-            self._ending = _diagnostic(ending)
+            self._ending = encode_text(ending)
 
     def _report_ending(self) -> None:
         assert self._ending is not None
@@ -245,20 +237,13 @@ class Runner:
         # A rehearsal also runs in the fork server, whose descriptors must stay open.
         if self._packages is not None and not isinstance(self._host, PretendHost):
             files.finish(self._loose_ends.warn, keep_state=self._keep_state)
-        remarks = _diagnostic(self._loose_ends.take())
+        remarks = encode_text(self._loose_ends.take())
         self._calls.clear()
         self._host.send(wire.STEP, b"[%b,null,%b,%b]" % (self._calls.take_news(), self._ending, remarks))
         self._loop.clear()
-
-
-def _diagnostic(data: object) -> bytes:
-    return _to_text(data).encode(errors="replace")
 
 
 def _new_main_module() -> dict[str, Any]:
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(module).update(__builtins__=builtins, asyncio=asyncio)
     return vars(module)
-
-
-_to_text = json.JSONEncoder(ensure_ascii=False).encode

@@ -8,9 +8,9 @@ import select
 import signal
 import socket
 import sys
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-assert sys.platform == "linux" or not TYPE_CHECKING
+assert sys.platform == "linux"
 # ruff: noqa: E402
 
 from . import files, wire
@@ -18,6 +18,7 @@ from .channel import Channel
 from .confine import CHANNEL, Confinement, Files, die_with, memory_in_use
 from .imports import preload
 from .packages import Packages
+from .randomness import Randomness
 from .runner import Runner
 from .values import load_file
 
@@ -50,12 +51,13 @@ class Server:
         self._read_only = files["read_only"] if files else []
         self._confinement = _prepare_confinement(pyseccomp, memory, files, self._packages)
         preload()
+        randomness = Randomness()
         if self._packages is not None:
             self._confinement = self._packages.load(files["home"], memory) or self._confinement
             if files["packages"]["names"] and not isinstance(self._confinement, str):
                 self._confinement.allow_threads()
         self._last_descriptor = max(64, *map(int, os.listdir("/proc/self/fd")))  # a package may hold some
-        self._runner = Runner(keep_state=keep_state, packages=self._packages)
+        self._runner = Runner(keep_state, self._packages, randomness)
         self._runner.rehearse()
         signal.signal(_SIGNALS[wire.LOCATE], lambda *_: self._runner.report_place())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [_SIGNALS[wire.LOCATE]])

@@ -12,15 +12,11 @@ from .places import calling_line
 
 
 class UnknownToolError(AttributeError):
-    def __init__(self, path: str) -> None:
-        super().__init__(f"there is no tool named tools.{path}")
-        self.tool_path = path
+    """Its `name` is the path after `tools.`."""
 
 
 class UnknownToolImportError(ImportError):
-    def __init__(self, path: str) -> None:
-        super().__init__(f"there is no tool named tools.{path}")
-        self.tool_path = path
+    """The same, from an import. No class can derive from both."""
 
 
 class Toolbox:
@@ -59,7 +55,7 @@ class Toolbox:
             return Node(self, name)
         if path in self._globals:
             return self._globals[path]
-        raise UnknownToolError(path)
+        raise UnknownToolError(f"there is no tool named tools.{path}", name=path)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         loader: Any = self
@@ -69,7 +65,7 @@ class Toolbox:
         try:
             return self.find(spec.name)
         except UnknownToolError as error:
-            raise UnknownToolImportError(error.tool_path) from None
+            raise UnknownToolImportError(str(error), name=error.name) from None
 
     def exec_module(self, module: object) -> None:
         pass

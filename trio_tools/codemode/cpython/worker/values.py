@@ -64,6 +64,11 @@ def encode(value: object, what: str) -> bytes:
     return data
 
 
+def encode_text(data: object) -> bytes:
+    """For the worker's own messages, which are plain JSON but may quote any string."""
+    return _to_json(data).encode(errors="replace")
+
+
 def _dump(value: object) -> str:
     """The encoder shows us no keys, and a walk in Python is several times slower. Few values need one."""
     with contextlib.suppress(TypeError):
