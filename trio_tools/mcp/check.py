@@ -40,7 +40,7 @@ async def check(tools: Iterable[ToolSource], report: TextIO) -> bool:
 
 
 async def _log_in(server: McpServer, report: TextIO) -> None:
-    if server._login is not None and server._login.is_needed:
+    if server._login and server._login.refusal:
         print(f"{server.name}: logging in", file=report)
         try:
             await server._login.log_in()

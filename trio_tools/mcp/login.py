@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import httpx2
 
+from .entries import OAuth
+
 CAN_LOG_IN = find_spec("mcp.client.oauth") is not None  # not in SDK 2.3, the last for Python 3.10
 if TYPE_CHECKING or CAN_LOG_IN:
     from mcp.client import oauth
@@ -20,53 +22,38 @@ _FOLDER = "~/.local/state/trio-tools/logins"
 
 
 class Login(httpx2.Auth):
-    """Sends and refreshes stored tokens. Only `log_in` waits for a person.
+    """Sends and refreshes stored tokens. Only `log_in` waits for a person, who runs `command`."""
 
-    Args:
-        command: What a user runs to log in.
-        client: The id and any secret of a client that is registered already.
-    """
-
-    def __init__(
-        self,
-        url: str,
-        command: str,
-        *,
-        client: tuple[str, str | None] | None,
-        scopes: list[str] | None,
-        redirect_uri: str | None,
-    ) -> None:
+    def __init__(self, url: str, command: str, client: OAuth) -> None:
         self._url = url
         self._command = command
         self._client = client
         self._settings = oauth.ServerSettings(
-            scopes=scopes, redirect_uri=redirect_uri, allow_fixed_redirect_uri=redirect_uri is not None
+            scopes=client.scopes.split() if client.scopes else None,
+            redirect_uri=client.redirect_uri,
+            allow_fixed_redirect_uri=client.redirect_uri is not None,
         )
         self._folder = Path(_FOLDER).expanduser()
         self._store = oauth.FileOAuthStore(self._folder, encryption_key=None)
-        self._refusal: oauth.AuthorizationRequiredError | None = None
+        self.refusal: oauth.AuthorizationRequiredError | None = None  # while it needs a login
 
     @cached_property
     def _auth(self) -> oauth.UserAuth:
         return self._make_auth(self._look_up_settings)
 
-    @property
-    def is_needed(self) -> bool:
-        return self._refusal is not None
-
     async def log_in(self) -> None:
         """Raises `PermissionError` if it fails."""
-        assert self._refusal is not None
+        assert self.refusal is not None
         try:
-            await oauth.authorize_in_browser(self._auth, self._refusal.challenge)
+            await oauth.authorize_in_browser(self._auth, self.refusal.challenge)
         except oauth.OAuthError as error:
             raise PermissionError(str(error)) from error
-        self._refusal = None
+        self.refusal = None
 
     def advise(self, error: Exception) -> str:
         """For a model. It quotes no error, as an authorization server's words may hold a token."""
         if isinstance(error, oauth.AuthorizationRequiredError):
-            self._refusal = error
+            self.refusal = error
             if error.reason == "insufficient_scope":  # which starting the server would not show
                 steps = f"name them in oauth.scope, delete {_FOLDER}, and run: {self._command}"
                 return f"It needs more scopes. The user must {steps}"
@@ -82,10 +69,11 @@ class Login(httpx2.Auth):
 
     async def _look_up_settings(self, _: object) -> oauth.ServerSettings:
         """The SDK binds a client to its issuer, which settings files do not name."""
-        if self._client is not None and self._settings.client is None:
-            id, secret = self._client
+        if self._client.client_id and self._settings.client is None:
             issuer = (await self._make_auth(None).discover()).authorization_server.issuer
-            client = oauth.RegisteredClient(issuer=issuer, client_id=id, client_secret=secret)
+            client = oauth.RegisteredClient(
+                issuer=issuer, client_id=self._client.client_id, client_secret=self._client.client_secret
+            )
             self._settings = replace(self._settings, client=client)
         return self._settings
 

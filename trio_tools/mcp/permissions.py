@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..tools import name_matches
@@ -17,7 +17,7 @@ def read_permissions(document: dict[str, Any]) -> Callable[[str], str]:
         _read_rules(key, document.get(key)) for key in ("tools", "permission", "permissions")
     )
     # A pattern that is in both keeps its place in `tools`, and takes its effect from `permission`.
-    rules = [*dict(tools + permission).items(), *version_2]
+    rules = [*dict([*tools, *permission]).items(), *version_2]
 
     def verdict(name: str) -> str:
         matches = [effect for pattern, effect in rules if name_matches(safe_name(name), pattern)]
@@ -26,22 +26,25 @@ def read_permissions(document: dict[str, Any]) -> Callable[[str], str]:
     return verdict
 
 
-def _read_rules(key: str, setting: object) -> list[_Rule]:
-    rules: list[tuple[object, Any]]
-    if isinstance(setting, list):
-        stated = [each if isinstance(each, dict) else {} for each in setting]
-        # The resource of an MCP call is always "*".
-        rules = [
-            (each.get("action"), {str(each.get("resource", "*")): each.get("effect")}) for each in stated
-        ]
-    else:
-        rules = list(setting.items()) if isinstance(setting, dict) else [("*", setting)] if setting else []
-    read = []
-    for pattern, effect in rules:
-        if isinstance(effect, dict) and "*" not in effect:
-            continue
-        effect = effect["*"] if isinstance(effect, dict) else effect
-        if not isinstance(pattern, str) or effect not in (True, False, "allow", "ask", "deny"):
+def _read_rules(key: str, setting: object) -> Iterator[_Rule]:
+    for pattern, effect in _pairs(setting):
+        if isinstance(effect, dict):  # by resource, and that of an MCP call is always "*"
+            if "*" not in effect:
+                continue
+            effect = effect["*"]
+        if isinstance(effect, bool):
+            effect = "allow" if effect else "deny"
+        if not isinstance(pattern, str) or effect not in ("allow", "ask", "deny"):
             raise ValueError(f"{key}: the rule for {pattern!r} must allow, ask or deny, but says {effect!r}")
-        read.append((pattern, effect if isinstance(effect, str) else "allow" if effect else "deny"))
-    return read
+        yield pattern, effect
+
+
+def _pairs(setting: object) -> Iterator[tuple[object, Any]]:
+    if isinstance(setting, dict):
+        yield from setting.items()
+    elif isinstance(setting, list):
+        for each in setting:
+            rule = each if isinstance(each, dict) else {}
+            yield rule.get("action"), {str(rule.get("resource", "*")): rule.get("effect")}
+    elif setting:
+        yield "*", setting
