@@ -31,9 +31,6 @@ class Calls:
         self._tokens = count(1)
         self._in_flight: dict[str, tuple[Context[Any], list[trio.CancelScope]]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._in_flight)
-
     @contextmanager
     def track(self, ctx: Context[Any]) -> Iterator[int]:
         """Gives the call's progress token."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from importlib.metadata import version
 from itertools import count
 from typing import Any, NoReturn
@@ -15,6 +15,7 @@ import httpx2
 import trio
 from mcp import Client, MCPError, types
 from mcp.client.subscriptions import SubscriptionLost
+from mcp.shared.message import SessionMessage
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import TypeAdapter
 
@@ -22,8 +23,8 @@ from ..runtime import Context
 from ..scopes import leaves, real_time
 from .calls import Calls
 from .content import as_sent, mend
-from .downstream import Downstream
-from .transport import Inbox, Json, Outbox, Transport, Wire
+from .settings import Settings
+from .transport import Inbox, Json, Outbox, Receive, Send, Transport
 
 MAX_PAGES = 1_000
 MAX_TOOLS = 10_000
@@ -34,6 +35,7 @@ _RESULT: TypeAdapter[Any] = TypeAdapter(Json)
 _Request = types.Request[Json, str]
 _Notification = types.Notification[Json, str]
 _RELIST_INTERVAL = 0.1
+_OF_ONE_HOP = ("notifications/cancelled", "notifications/subscriptions/acknowledged")
 ABOUT = types.Implementation(name="trio_tools", version=version("trio_tools"))
 
 
@@ -51,50 +53,41 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-@dataclass(frozen=True)
-class ConnectionOptions:
-    startup_timeout: float
-    probe_timeout: float
-    downstream: Downstream | None = None  # the client, behind the gateway
-
-
 class Connection:
     """Used once: after `end`, the supervisor makes another."""
 
     def __init__(
         self,
         transport: Transport,
-        options: ConnectionOptions,
+        settings: Settings,
         subscribed: set[str],
         on_tools: Callable[[list[Json]], Awaitable[None]],
         on_end: Callable[[Connection], None],
     ) -> None:
         self.transport = transport
         self.started = False
-        self.fallback: Connection | None = None  # the attempt in an older way that took its place
         self.instructions: str | None = None
-        self.capabilities = types.ServerCapabilities()
+        self.capabilities: Json = {}
         self.answered = False  # has answered at least one call
         self.reason: str | None = None  # why it ended, as a predicate: "exited with status 3"
         self.finished = trio.Event()
-        self._options = options
+        self._settings = settings
         self._subscribed = subscribed  # the URIs of resources, which outlast the connection
         self._on_tools = on_tools
         self._on_end = on_end
         self._client: Client
         self._settled = trio.Event()  # unset while starting or in doubt
         self._stale = trio.Event()
-        self._calls = Calls(options.downstream)
+        self._calls = Calls(settings.downstream)
         self._listening = trio.CancelScope()
         self._heard = trio.Event()  # the server has answered the latest request to listen
         self._talking = trio.CancelScope()
         self._whole = trio.CancelScope(shield=True)
 
-    async def usable(self) -> bool:
-        """Wait until the server is known to be working or gone, and say which."""
+    async def settle(self) -> None:
+        """Wait until the server is known to be working or gone."""
         while not self._settled.is_set():
             await self._settled.wait()
-        return self.reason is None
 
     @property
     def ready(self) -> bool:
@@ -128,9 +121,8 @@ class Connection:
             await self._client.session.send_notification(notification)
 
     async def _send(self, method: str, params: Json) -> Json:
-        return as_sent(
-            await self._client.session.send_request(_Request(method=method, params=params), _RESULT)
-        )
+        request = _Request(method=method, params=params)
+        return as_sent(await self._client.session.send_request(request, _RESULT))
 
     async def _gather_input(self, result: Json, ctx: Context[Any]) -> Json:
         """What to add to a request, to repeat it."""
@@ -171,11 +163,11 @@ class Connection:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._limit_startup)
                     # Behind the gateway, this process has what the client would have given the server.
-                    inherited = os.environ if self._options.downstream else {}
-                    async with self.transport.open(self.end, inherited) as wire:
+                    inherited = os.environ if self._settings.downstream else {}
+                    async with self.transport.open(self.end, inherited) as (receive, send):
                         try:
                             with self._talking:
-                                await self._talk(wire)
+                                await self._talk(receive, send)
                         except Exception as error:
                             self._fail(error)
                         finally:
@@ -189,79 +181,75 @@ class Connection:
         self.end(f"{'failed' if self.started else 'did not start'}: {describe(error)}")
 
     async def _limit_startup(self) -> None:
-        try:
-            with real_time(), trio.fail_after(self._options.startup_timeout):
-                await self._settled.wait()
-        except trio.TooSlowError:
-            self.end(f"did not start within {self._options.startup_timeout:g} s")
+        with real_time(), trio.move_on_after(self._settings.startup_timeout):
+            await self._settled.wait()
+            return
+        self.end(f"did not start within {self._settings.startup_timeout:g} s")
 
-    async def _talk(self, wire: Wire) -> NoReturn:
+    async def _talk(self, receive: Receive, send: Send) -> None:
         outbox = Outbox(on_close=self._on_session_closed)
-
-        @asynccontextmanager
-        async def streams() -> AsyncIterator[tuple[Any, Outbox]]:
-            yield Inbox(wire.incoming, self._inspect), outbox
-
         self._client = Client(
-            streams(),
+            nullcontext((Inbox(partial(self._next_for_sdk, receive)), outbox)),
             mode="legacy" if self.transport.handshake_first else "auto",
             client_info=ABOUT,
             cache=None,
             **self._calls.client_options(),
         )
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(outbox.deliver, wire.send)
+            nursery.start_soon(outbox.deliver, send)
             async with self._client, trio.open_nursery() as listening:
-                self.capabilities = self._client.server_capabilities
-                await self._subscribe(listening)
+                self.capabilities = self._client.server_capabilities.model_dump(exclude_none=True)
+                if self._is_modern:
+                    listening.start_soon(self._keep_listening)
+                    with trio.move_on_after(self._settings.probe_timeout):
+                        await self._heard.wait()
                 await self._read_tools()
+                if not self._is_modern:
+                    await self._repeat_standing_requests()
                 self.instructions = self._client.instructions
                 self.started = True
                 self._settled.set()
                 await self._review_when_stale()
-        raise AssertionError("unreachable")
 
     def _on_session_closed(self) -> None:
         # While starting, the handshake's own error says more.
         if self.started:
             self.end("closed the connection")
 
-    def _inspect(self, message: types.JSONRPCMessage) -> bool:
-        """The SDK would hear each notification in a task of its own, and so in any order."""
-        match message:
-            case types.JSONRPCResponse():
-                mend(message.result)
-            case types.JSONRPCNotification(method="notifications/progress"):
-                self._calls.report_progress(message.params or {})
-                return False
-            case types.JSONRPCNotification(method="notifications/tools/list_changed"):
-                self._stale.set()
-            case types.JSONRPCNotification(
-                method="notifications/cancelled" | "notifications/subscriptions/acknowledged"
-            ):
-                pass
-            case types.JSONRPCNotification():
-                if self._options.downstream and self._options.downstream.gets_originals:
-                    self._options.downstream.announce(message.method, message.params)
-        return True
+    async def _next_for_sdk(self, receive: Receive) -> SessionMessage | Exception:
+        """Notifications are heard here. The SDK would hear each in a task of its own, and so in any order."""
+        downstream = self._settings.downstream
+        while True:
+            item = await receive()
+            match getattr(item, "message", None):
+                case types.JSONRPCResponse(result=result):
+                    mend(result)
+                case types.JSONRPCNotification(method="notifications/progress", params=report):
+                    self._calls.report_progress(report or {})
+                    continue
+                case types.JSONRPCNotification(method="notifications/tools/list_changed"):
+                    self._stale.set()
+                case types.JSONRPCNotification(method=method, params=params) if method not in _OF_ONE_HOP:
+                    if downstream and downstream.gets_originals:
+                        downstream.announce(method, params)
+            return item
 
-    async def _subscribe(self, nursery: trio.Nursery) -> None:
-        with trio.move_on_after(self._options.probe_timeout):
-            if self._is_modern:
-                nursery.start_soon(self._keep_listening)
-                await self._heard.wait()
-            else:
-                for uri in list(self._subscribed):
-                    with suppress(MCPError):
-                        await self._send("resources/subscribe", {"uri": uri})
+    async def _repeat_standing_requests(self) -> None:
+        """What the client asked for before this connection was there to hear it."""
+        requests = [("resources/subscribe", {"uri": uri}) for uri in self._subscribed]
+        downstream = self._settings.downstream
+        if downstream and downstream.log_level and "logging" in self.capabilities:
+            requests.append(("logging/setLevel", {"level": downstream.log_level}))
+        with trio.move_on_after(self._settings.probe_timeout):
+            for method, params in requests:
+                with suppress(MCPError):
+                    await self._send(method, params)
 
     async def _keep_listening(self) -> NoReturn:
         """Since protocol 2026-07-28, only a client that asks is told of changes."""
-        lists: Json = {"tools_list_changed": self.capabilities.tools}
-        if self._options.downstream:
-            lists["prompts_list_changed"] = self.capabilities.prompts
-            lists["resources_list_changed"] = self.capabilities.resources
-        wanted: Json = {key: True for key, each in lists.items() if each and each.list_changed}
+        lists = ("tools", "prompts", "resources") if self._settings.downstream else ("tools",)
+        changing = [name for name in lists if self.capabilities.get(name, {}).get("list_changed")]
+        wanted: Json = {f"{name}_list_changed": True for name in changing}
         failures = 1
         while True:
             with trio.CancelScope() as self._listening:  # cancelled when the subscriptions change
@@ -276,7 +264,7 @@ class Connection:
                             self._heard.set()
                             failures = 1
                             async for _ in changes:
-                                pass  # `_inspect` is told too
+                                pass  # `_next_for_sdk` is told too
                 self._heard.set()
                 failures += 1
                 await trio.sleep(backoff(failures) if is_worth_it else math.inf)
@@ -310,7 +298,7 @@ class Connection:
                     await self._read_tools()
                     break
                 except Exception as error:
-                    if not self._calls:  # calls in flight may yet be answered
+                    if self._calls.idle.is_set():  # calls in flight may yet be answered
                         self._fail(error)
                 with trio.move_on_after(backoff(failures)):
                     await self._calls.idle.wait()
@@ -321,9 +309,9 @@ class Connection:
         while True:
             idle = self._calls.idle
             await idle.wait()
-            await trio.sleep(self._options.probe_timeout)
+            await trio.sleep(self._settings.probe_timeout)
             if self._calls.idle is idle:
-                self.end(f"gave no answer for {self._options.probe_timeout:g} s")
+                self.end(f"gave no answer for {self._settings.probe_timeout:g} s")
 
 
 async def _list_tools(client: Client) -> list[Json]:

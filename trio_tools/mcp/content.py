@@ -29,21 +29,25 @@ def mend(result: dict[str, Any]) -> None:
 
     For one odd schema the SDK refuses a whole list; for one odd block, the result of a tool that has run.
     """
-    if isinstance(result.get("content") or [], list) and (
-        "content" in result or "structuredContent" in result
-    ):
-        result[_ORIGINAL] = dict(result)
+    original = dict(result)
+    has_content = "content" in result or "structuredContent" in result
+    if has_content and isinstance(result.get("content") or [], list):
         result["content"] = []
         result.pop("structuredContent", None)
-    listing = result.get("tools")
-    for listed in listing if isinstance(listing, list) else ():
-        if isinstance(listed, dict):
-            listed["_meta"] = {_ORIGINAL: dict(listed)}
-            listed.pop("outputSchema", None)
-            # It still needs the parameters, to copy those marked `x-mcp-header` into headers.
-            parameters = _mapping(_mapping(listed.get("inputSchema")).get("properties")).items()
-            properties = {name: _mapping(schema) for name, schema in parameters}
-            listed["inputSchema"] = {"type": "object", "properties": properties}
+    if isinstance(result.get("tools"), list):
+        result["tools"] = [_mend_tool(_mapping(each)) for each in result["tools"]]
+    if result != original:
+        result[_ORIGINAL] = original
+
+
+def _mend_tool(listed: Json) -> Json:
+    # The SDK still needs the parameters, to copy those marked `x-mcp-header` into headers.
+    parameters = _mapping(_mapping(listed.get("inputSchema")).get("properties"))
+    properties = {name: _mapping(schema) for name, schema in parameters.items()}
+    schema = {"type": "object", "properties": properties}
+    mended = {**listed, "inputSchema": schema, "_meta": {_ORIGINAL: listed}}
+    mended.pop("outputSchema", None)
+    return mended
 
 
 def as_sent(mended: Json) -> Json:

@@ -104,6 +104,7 @@ class Downstream:
         """Servers' open questions, each with its call's id. Only these take more than a yes or no."""
         self.gets_originals = True
         """Whether what servers send may reach it as it is."""
+        self.log_level: str | None = None
         self._nursery = nursery
         self._calls = trio.Semaphore(_MAX_CALLS)
         self._rounds: dict[str, _Rounds] = {}

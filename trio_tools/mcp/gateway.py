@@ -25,7 +25,7 @@ from .relay import WAIT_FOR_SERVERS, Relay, request_tool
 from .server import McpServer
 from .status import TOOL_NAME, Status
 from .stdio import open_client_wire
-from .transport import Json, Outbox
+from .transport import Inbox, Json, Outbox
 
 _LAST_WRITES = 0.1  # seconds to write what is left, for a client that has closed only its own end
 _SDK_METHODS = ("initialize", "server/discover", "ping", "notifications/cancelled", "notifications/progress")
@@ -41,10 +41,13 @@ async def serve(tools: Iterable[ToolSource], *, stdin: int = 0, stdout: int = 1,
 
     async def deliver() -> None:
         with suppress(trio.BrokenResourceError):
-            await outbox.deliver(wire.send)
+            await outbox.deliver(send)
         nursery.cancel_scope.cancel()
 
-    async with open_client_wire(stdin, stdout, outbox) as (opening, wire), open_plain_nursery() as nursery:
+    async with (
+        open_client_wire(stdin, stdout, outbox) as (opening, inbox, send),
+        open_plain_nursery() as nursery,
+    ):
         nursery.start_soon(deliver)
         # Servers start only now, so as to be offered what the client offers.
         downstream = Downstream(opening, outbox, nursery)
@@ -54,7 +57,7 @@ async def serve(tools: Iterable[ToolSource], *, stdin: int = 0, stdout: int = 1,
         servers = [each for each in sources if isinstance(each, McpServer)]
         async with open_runtime(sources, **options) as runtime:
             status = Status(servers, show_errors=options.get("show_errors", False))
-            await _Gateway(runtime, servers, downstream, status).run(wire.incoming)
+            await _Gateway(runtime, servers, downstream, status).run(inbox)
         nursery.cancel_scope.relative_deadline = _LAST_WRITES
 
 
@@ -76,7 +79,8 @@ class _Gateway:
         self, runtime: Runtime, servers: list[McpServer], downstream: Downstream, status: Status
     ) -> None:
         self._runtime = runtime
-        self._servers = servers if downstream.gets_originals else []
+        # Those that get more than tool calls.
+        self._servers = [each._latest for each in servers if each._latest and downstream.gets_originals]
         self._downstream = downstream
         self._status = status
         self._offered: Sequence[Tool] = ()
@@ -86,7 +90,7 @@ class _Gateway:
         self._relay: Relay
         self._nursery: trio.Nursery
 
-    async def run(self, incoming: Any) -> None:
+    async def run(self, inbox: Inbox) -> None:
         server = _Server(
             ABOUT.name,
             version=ABOUT.version,
@@ -105,14 +109,13 @@ class _Gateway:
             self._relay = Relay(self._servers, relaying, self._downstream)
             self._nursery.start_soon(self._announce_changes)
             if self._downstream.is_modern:
-                await server.run(incoming, self._downstream.outbox, server.create_initialization_options())
+                await server.run(inbox, self._downstream.outbox, server.create_initialization_options())
             else:  # `run` would find that out again, and pass every message through one more task
-                await serve_loop(server, incoming, self._downstream.outbox, lifespan_state={})
+                await serve_loop(server, inbox, self._downstream.outbox, lifespan_state={})
             self._nursery.cancel_scope.cancel()
 
     def _capabilities(self) -> types.ServerCapabilities:
         """What any server has, or may have once it has started."""
-        supervisors = [each._latest for each in self._servers if each._latest]
         changes = {"listChanged": True}
         possible = {
             "prompts": changes,
@@ -122,7 +125,7 @@ class _Gateway:
         }
         capabilities = {"tools": changes}
         for name, settings in possible.items():
-            if any(not each.has_started or getattr(each.capabilities, name) for each in supervisors):
+            if any(not each.has_started or name in each.capabilities for each in self._servers):
                 capabilities[name] = settings
         return types.ServerCapabilities.model_validate(capabilities)
 
@@ -151,11 +154,8 @@ class _Gateway:
         return await self._downstream.handle(ctx, works.get(ctx.method, self._relay.handle))
 
     async def _announce_changes(self) -> None:
-        announced = self._session.tools
         while True:
-            if self._session.tools is announced:
-                await self._session.wait_tools_changed()
-            announced = self._session.tools
+            await self._session.wait_tools_changed()
             self._downstream.announce("notifications/tools/list_changed")
 
     def _tools(self) -> dict[str, Tool]:

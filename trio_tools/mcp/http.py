@@ -7,11 +7,12 @@ import json
 import logging
 import re
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
+import trio
 from mcp import MCPError, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
@@ -115,18 +116,18 @@ class HttpTransport:
 
     @asynccontextmanager
     async def open(self, lost: Callable[[str], None], inherited: object) -> AsyncIterator[Wire]:
+        async def receive() -> Any:
+            async for item in incoming:
+                return item
+            raise trio.EndOfChannel
+
         # No timeouts and no pool limit: each call has its own deadline, and the runtime limits calls.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
-        client = self._client = _Client(
-            headers=dict(self._headers), auth=self._auth, timeout=None, limits=limits
-        )
+        client = self._client = _Client(headers=self._headers, auth=self._auth, timeout=None, limits=limits)
         if self._sse:  # there the SDK only logs a refusal and stops writing, so the call would hang
             client.on_refusal = lost
-        try:
-            async with self._open_streams(client) as (incoming, outgoing):
-                yield Wire(incoming, outgoing.send)
-        finally:
-            await client.aclose()
+        async with aclosing(client), self._open_streams(client) as (incoming, outgoing):
+            yield receive, outgoing.send
 
     @property
     def may_be_older(self) -> bool:
@@ -138,7 +139,7 @@ class HttpTransport:
             and client.refusal.status_code in (400, 404, 405)
         )
 
-    def clues(self, *, private: bool) -> str:
+    def diagnostics(self, *, private: bool) -> str:
         if self._client is None:
             return ""
         refusal = self._client.refusal

@@ -16,7 +16,7 @@ from ..tools import Tool
 from .connection import MAX_PAGES
 from .content import safe_name
 from .downstream import Downstream, Request
-from .server import McpServer
+from .supervisor import Supervisor
 from .transport import Json
 
 logger = logging.getLogger("trio_tools.mcp")
@@ -31,51 +31,51 @@ _LISTS = {
 }
 
 
-def request_tool(server: McpServer) -> Tool:
+def request_tool(server: Supervisor) -> Tool:
     """A relayed request is a call of this, and so has a call's deadline, cancellation and questions."""
 
     async def send(arguments: Json, ctx: Context[Any]) -> None:
-        assert server._latest is not None
-        await server._latest.request(arguments["method"], arguments["params"], ctx)
+        await server.request(arguments["method"], arguments["params"], ctx)
 
     return Tool.from_schema(
         send,
         name=f"{server.name}/request",
         input_schema={"type": "object"},
         metadata={"server": server.name},
-        timeout=server._settings.timeout,
-        stall_after=server._settings.stall_after,
+        timeout=server.settings.timeout,
+        stall_after=server.settings.stall_after,
     )
 
 
 class Relay:
-    def __init__(self, servers: Sequence[McpServer], session: Session, downstream: Downstream) -> None:
+    def __init__(self, servers: Sequence[Supervisor], session: Session, downstream: Downstream) -> None:
         """`session` has the `request_tool` of each server."""
         self._servers = servers
         self._session = session
         self._downstream = downstream
-        self._prompts: dict[str, tuple[McpServer, str]] = {}
-        self._listed: dict[str, dict[str, McpServer]] = {}  # for each list, the server of each item
+        # For each list, by the name that the client knows an item by, its server and its own name.
+        self._listed: dict[str, dict[str, tuple[Supervisor, str]]] = {}
         self._links: dict[str, str] = {}  # the name of the server that last linked each URI
 
     async def handle(self, request: Request) -> Json:
-        method = request.method
         params = {key: value for key, value in request.params.items() if key != "_meta"}
-        match method, params:
-            case _ if method in _LISTS:
-                return await self._join_lists(method, request)
+        match request.method, params:
+            case method, _ if method in _LISTS:
+                return await self._join_lists(request)
             case "prompts/get", {"name": alias}:
                 server, name = await self._find_prompt(alias)
-                return await self._send(server, method, {**params, "name": name}, request)
+                return await self._send(server, request, {**params, "name": name})
             case "completion/complete", {"ref": {"type": "ref/prompt", "name": alias} as ref}:
                 server, name = await self._find_prompt(alias)
-                return await self._send(server, method, {**params, "ref": {**ref, "name": name}}, request)
-            case "logging/setLevel", _:
-                await self._send_to_all(self._having("logging"), method, params, request)
+                return await self._send(server, request, {**params, "ref": {**ref, "name": name}})
+            case "logging/setLevel", {"level": level}:
+                self._downstream.log_level = level
+                await self._send_to_all("logging", request, params)
                 return {}
             case (_, {"uri": str(uri)}) | (_, {"ref": {"uri": str(uri)}}):
-                return await self._send_to_first(await self._find_resource(uri), method, params, request)
-        return await self._send_to_first(self._having(None), method, params, request)
+                return await self._send_to_first(await self._find_resource(uri), request, params)
+        started = [each for each in self._servers if each.has_started]
+        return await self._send_to_first(started, request, params)
 
     async def subscribe(self, uris: Iterable[str]) -> None:
         """For a newer client, which has no request of its own for that."""
@@ -85,8 +85,7 @@ class Relay:
 
     async def notify(self, method: str, params: Json) -> None:
         for server in self._servers:
-            if server._latest is not None:
-                await server._latest.current.notify(method, params)
+            await server.current.notify(method, params)
 
     def note_links(self, server_name: str, blocks: Iterable[object]) -> None:
         """A result may link a resource that is in no list."""
@@ -98,94 +97,87 @@ class Relay:
                     if len(self._links) > _MAX_LINKS:
                         del self._links[next(iter(self._links))]
 
-    def _having(self, capability: str | None) -> list[McpServer]:
-        started = [
-            (each, each._latest) for each in self._servers if each._latest and each._latest.has_started
-        ]
-        return [
-            each for each, latest in started if not capability or getattr(latest.capabilities, capability)
-        ]
+    def _having(self, capability: str) -> list[Supervisor]:
+        return [each for each in self._servers if capability in each.capabilities]
 
-    async def _find_prompt(self, alias: str) -> tuple[McpServer, str]:
-        if alias not in self._prompts:
-            await self._join_lists("prompts/list", Request("prompts/list", {}))
-        if alias not in self._prompts:
-            raise MCPError(types.INVALID_PARAMS, f"There is no prompt named {alias[:200]!r}.")
-        return self._prompts[alias]
+    async def _find_prompt(self, alias: str) -> tuple[Supervisor, str]:
+        if alias not in self._listed.get("prompts/list", {}):
+            await self._join_lists(Request("prompts/list", {}))
+        try:
+            return self._listed["prompts/list"][alias]
+        except KeyError:
+            raise MCPError(types.INVALID_PARAMS, f"There is no prompt named {alias[:200]!r}.") from None
 
-    async def _find_resource(self, uri: str) -> list[McpServer]:
+    async def _find_resource(self, uri: str) -> list[Supervisor]:
         """The servers that may have it. URIs are not changed, so that links in results still work."""
         servers = self._having("resources")
         if len(servers) < 2:
             return servers
         for method in ("resources/list", "resources/templates/list"):
             if method not in self._listed:
-                await self._join_lists(method, Request(method, {}))
+                await self._join_lists(Request(method, {}))
         if linkers := [each for each in servers if each.name == self._links.get(uri)]:
             return linkers
         if owner := self._listed["resources/list"].get(uri):
-            return [owner]
-        templates = self._listed["resources/templates/list"].items()
-        likely = [server for template, server in templates if uri.startswith(template.partition("{")[0])]
+            return [owner[0]]
+        templates = self._listed["resources/templates/list"].values()
+        likely = [server for server, template in templates if uri.startswith(template.partition("{")[0])]
         return list(dict.fromkeys(likely)) or servers
 
-    async def _join_lists(self, method: str, request: Request) -> Json:
-        key, field = _LISTS[method]
-        lists = await self._send_to_all(self._having(method.partition("/")[0]), method, {}, request)
-        owners: dict[str, McpServer] = {}
+    async def _join_lists(self, request: Request) -> Json:
+        key, field = _LISTS[request.method]
+        lists = await self._send_to_all(request.method.partition("/")[0], request, {})
+        owners: dict[str, tuple[Supervisor, str]] = {}
         items = []
         for server, pages in lists.items():
             for item in (item for page in pages for item in page[key]):
                 name = f"{safe_name(server.name)}_{item['name']}" if key == "prompts" else item[field]
-                if owners.setdefault(name, server) is not server:
-                    logger.warning("%s of %r is hidden by that of %r", name, server.name, owners[name].name)
-                    continue
-                if key == "prompts":
-                    self._prompts[name] = server, item["name"]
-                items.append({**item, field: name})
-        self._listed[method] = owners
+                owner, _ = owners.setdefault(name, (server, item[field]))
+                if owner is server:
+                    items.append({**item, field: name})
+                else:
+                    logger.warning("%s of %r is hidden by that of %r", name, server.name, owner.name)
+        self._listed[request.method] = owners
         return {key: items}
 
     async def _send_to_all(
-        self, servers: Sequence[McpServer], method: str, params: Json, request: Request
-    ) -> dict[McpServer, list[Json]]:
-        """The pages of each one's result. A server that fails or is slow does not hold up the rest."""
-        pages: dict[McpServer, list[Json]] = {server: [] for server in servers}
+        self, capability: str, request: Request, params: Json
+    ) -> dict[Supervisor, list[Json]]:
+        """The pages of each server's result. One that fails or is slow does not hold up the rest."""
+        results: dict[Supervisor, list[Json]] = {server: [] for server in self._having(capability)}
 
-        async def read(server: McpServer) -> None:
-            send = partial(self._send, server, method, request=request, timeout=WAIT_FOR_SERVERS)
+        async def read(server: Supervisor, pages: list[Json]) -> None:
+            send = partial(self._send, server, request, timeout=WAIT_FOR_SERVERS)
             try:
-                pages[server].append(await send(params))
-                while (cursor := pages[server][-1].get("nextCursor")) and len(pages[server]) < MAX_PAGES:
-                    pages[server].append(await send({"cursor": cursor}))
+                pages.append(await send(params))
+                while (cursor := pages[-1].get("nextCursor")) and len(pages) < MAX_PAGES:
+                    pages.append(await send({"cursor": cursor}))
             except MCPError as error:
                 if error.code != types.METHOD_NOT_FOUND:
-                    logger.warning("MCP server %r failed at %s: %s", server.name, method, error)
+                    logger.warning("MCP server %r failed at %s: %s", server.name, request.method, error)
 
         async with open_plain_nursery() as nursery:
-            for server in servers:
-                nursery.start_soon(read, server)
-        return pages
+            for server, pages in results.items():
+                nursery.start_soon(read, server, pages)
+        return results
 
-    async def _send_to_first(
-        self, servers: Sequence[McpServer], method: str, params: Json, request: Request
-    ) -> Json:
+    async def _send_to_first(self, servers: Sequence[Supervisor], request: Request, params: Json) -> Json:
         """Try each in turn, until one knows the method and, for a resource, has it."""
-        refusal = MCPError(types.METHOD_NOT_FOUND, "Method not found", method)
+        refusal = MCPError(types.METHOD_NOT_FOUND, "Method not found", request.method)
         for server in servers:
             try:
-                return await self._send(server, method, params, request)
+                return await self._send(server, request, params)
             except MCPError as error:
                 if error.code != types.METHOD_NOT_FOUND:
                     refusal = error
-                    if not method.startswith(("resources/", "completion/")):
+                    if not request.method.startswith(("resources/", "completion/")):
                         break
         raise refusal
 
     async def _send(
-        self, server: McpServer, method: str, params: Json, request: Request, timeout: float | None = None
+        self, server: Supervisor, request: Request, params: Json, timeout: float | None = None
     ) -> Json:
-        arguments = {"method": method, "params": params}
+        arguments = {"method": request.method, "params": params}
         name = f"{server.name}/request"
         result, reply = await self._downstream.call(self._session, name, arguments, request, timeout)
         if isinstance(reply, dict):

@@ -6,8 +6,8 @@ import copy
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -17,14 +17,15 @@ import trio
 from typing_extensions import TypedDict, Unpack
 
 from ..processes import check_environment
+from ..scopes import open_plain_nursery
 from ..settings import check_seconds
 from ..tools import ToolList
-from .connection import ConnectionOptions
 from .downstream import Downstream
 from .http import HttpTransport, check_endpoint
 from .login import Login
+from .settings import Settings
 from .stdio import StdioTransport
-from .supervisor import Settings, Supervisor, open_supervisor, settled
+from .supervisor import Supervisor
 from .transport import Transport
 
 logger = logging.getLogger("trio_tools.mcp")
@@ -64,7 +65,7 @@ class McpServer:
     def __init__(
         self,
         name: str,
-        ways: Sequence[Callable[[], Transport]],
+        transports: Sequence[Callable[[], Transport]],
         *,
         timeout: float | None = None,
         stall_after: float | None = None,
@@ -77,17 +78,17 @@ class McpServer:
             raise ValueError(f"an MCP server's name must be printable text, not {name!r}")
         self._settings = Settings(
             name,
-            ways,
-            ConnectionOptions(
-                _seconds("startup_timeout", startup_timeout), _seconds("probe_timeout", probe_timeout)
-            ),
-            _strings("include", include),
-            _strings("exclude", exclude),
+            transports,
             check_seconds("timeout", timeout),
             check_seconds("stall_after", stall_after),
+            _seconds("startup_timeout", startup_timeout),
+            _seconds("probe_timeout", probe_timeout),
+            _strings("include", include),
+            _strings("exclude", exclude),
         )
         # Sessions may share one description; each gets a server of its own.
-        self._entries: dict[trio.lowlevel.Task, tuple[AsyncExitStack, Supervisor]] = {}
+        self._blocks: dict[trio.lowlevel.Task, AbstractAsyncContextManager[ToolList]] = {}
+        self._supervisors: list[Supervisor] = []
 
     @classmethod
     def stdio(
@@ -124,8 +125,8 @@ class McpServer:
         headers = dict(headers or {})
         check_endpoint(url, headers)
         transport = partial(HttpTransport, url, headers, auth)
-        ways = [partial(transport, sse=each) for each in ([True] if sse else [False, True])]
-        server = cls(name, ways, **options)
+        transports = [partial(transport, sse=each) for each in ([True] if sse else [False, True])]
+        server = cls(name, transports, **options)
         if isinstance(auth, Login):
             server._login = auth
         return server
@@ -159,40 +160,48 @@ class McpServer:
 
         Cancelling stops the wait, not the attempt.
         """
-        if not self._entries:
+        if not self._supervisors:
             raise RuntimeError(f"MCP server {self.name!r} is not open: pass it to open_runtime() first")
-        for _, supervisor in list(self._entries.values()):
+        for supervisor in list(self._supervisors):
             await supervisor.connect()
         return self.state == "ready"
 
     def _behind_gateway(self, downstream: Downstream, wait: float) -> McpServer:
         """A copy that serves this client. It shares the state of the original."""
         server = copy.copy(self)
-        connection = replace(self._settings.connection, downstream=downstream)
-        server._settings = replace(self._settings, connection=connection)
+        server._settings = replace(self._settings, downstream=downstream)
         server._wait_on_entry = wait
         return server
 
     @property
     def _latest(self) -> Supervisor | None:
-        return next((supervisor for _, supervisor in reversed(self._entries.values())), None)
+        return self._supervisors[-1] if self._supervisors else None
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[ToolList]:
+        async with open_plain_nursery() as nursery:
+            supervisor = Supervisor(self._settings, nursery)
+            self._supervisors.append(supervisor)
+            try:
+                with trio.move_on_after(self._wait_on_entry):
+                    await supervisor.settle()
+                yield supervisor.tools
+            finally:
+                self._supervisors.remove(supervisor)
+                supervisor.close()
+                nursery.cancel_scope.cancel()
 
     async def __aenter__(self) -> ToolList:
         task = trio.lowlevel.current_task()
-        if task in self._entries:
+        if task in self._blocks:
             raise RuntimeError(f"MCP server {self.name!r} is already open in this task")
-        async with AsyncExitStack() as stack:
-            supervisor = await stack.enter_async_context(open_supervisor(self._settings))
-            stack.callback(self._entries.pop, task)
-            self._entries[task] = stack, supervisor
-            with trio.move_on_after(self._wait_on_entry):
-                await settled(supervisor.current)
-            self._entries[task] = stack.pop_all(), supervisor
-        return supervisor.tools
+        block = self._open()
+        tools = await block.__aenter__()
+        self._blocks[task] = block
+        return tools
 
     async def __aexit__(self, *exc_info: Any) -> bool | None:
-        stack, _ = self._entries[trio.lowlevel.current_task()]
-        return await stack.__aexit__(*exc_info)
+        return await self._blocks.pop(trio.lowlevel.current_task()).__aexit__(*exc_info)
 
     def __repr__(self) -> str:
         return f"<McpServer {self.name!r}, {self.state}>"
@@ -202,9 +211,9 @@ class MisconfiguredServer(McpServer):
     """Stands for an entry of a settings file that is not understood. It never starts."""
 
     def __init__(self, name: str, problem: str) -> None:
-        self._settings = Settings(name, [], ConnectionOptions(0, 0), [], [], None, None)
+        self._settings = Settings(name, [], None, None, 0, 0, [], [])
         self._problem = problem
-        self._entries = {}
+        self._supervisors = []
 
     @property
     def state(self) -> Literal["failed"]:

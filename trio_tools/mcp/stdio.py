@@ -18,10 +18,11 @@ from functools import partial
 import trio
 from mcp import types
 from mcp.shared.message import SessionMessage
+from trio_util import wait_any
 
 from ..processes import ProcessTree, describe_exit, open_process_tree
 from ..scopes import real_time
-from .transport import MAX_MESSAGE_BYTES, Json, Outbox, Wire
+from .transport import MAX_MESSAGE_BYTES, Inbox, Json, Outbox, Send, Wire
 
 logger = logging.getLogger("trio_tools.mcp")
 
@@ -55,17 +56,15 @@ class StdioTransport:
     @asynccontextmanager
     async def open(self, lost: Callable[[str], None], inherited: Mapping[str, str]) -> AsyncIterator[Wire]:
         self.secrets += [value for value in inherited.values() if not os.path.isabs(value)]
-        inbox, incoming = trio.open_memory_channel[SessionMessage](0)
         async with self._open_tree(env={**inherited, **self._env}) as tree:
             try:
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._read_stdout, tree, inbox, lost)
                     nursery.start_soon(self._read_stderr, tree)
-                    nursery.start_soon(self._notice_exit, tree)
                     nursery.start_soon(self._report_loss, tree, lost)
                     if not self.handshake_first:
                         nursery.start_soon(self._nudge, tree)
-                    yield Wire(incoming, partial(self._send, tree))
+                    yield partial(self._receive, _Messages(tree.stdout), lost), partial(self._send, tree)
+                    nursery.start_soon(_discard, tree.stdout)  # or a server that is writing cannot exit
                     # The protocol's way to ask a server to exit. The connection bounds the wait.
                     tree.stdin.close()
                     await tree.wait()
@@ -80,35 +79,33 @@ class StdioTransport:
         # Some exit on any request before `initialize`, as those on version 1.6 of the Python SDK do.
         return self._leaving.is_set() and not self._has_complied
 
-    def clues(self, *, private: bool) -> str:
-        tail = self._stderr.decode(errors="replace").strip() if private else ""
+    def diagnostics(self, *, private: bool) -> str:
+        tail = self._stderr.decode(errors="replace").strip()
+        if not (private and tail):
+            return ""
         if len(self._stderr) == _STDERR_TAIL:
-            tail = tail.split(maxsplit=1)[-1] if tail else ""  # half of a key could not be masked
-        return tail and f"Its stderr ended with:\n{tail}"
+            tail = tail.split(maxsplit=1)[-1]  # half of a key could not be masked
+        return f"Its stderr ended with:\n{tail}"
 
     async def _send(self, tree: ProcessTree, item: SessionMessage) -> None:
         try:
-            await tree.stdin.send_all(encode(item))
+            await tree.stdin.send_all(_encode(item))
         except trio.BrokenResourceError:
             self._leaving.set()
 
-    async def _read_stdout(
-        self, tree: ProcessTree, inbox: trio.MemorySendChannel[SessionMessage], lost: Callable[[str], None]
-    ) -> None:
-        messages = _Messages(tree.stdout)
+    async def _receive(self, messages: _Messages, lost: Callable[[str], None]) -> SessionMessage:
         try:
-            while True:
-                message = await messages.receive()
-                self._has_spoken = True
-                self._has_complied |= isinstance(message, types.JSONRPCResponse)
-                # Read on after the session has closed, or a server that is still writing cannot exit.
-                with suppress(trio.BrokenResourceError):
-                    await inbox.send(SessionMessage(message))
+            item = await messages.receive()
+        except OverflowError:
+            lost(f"sent a message of more than {MAX_MESSAGE_BYTES // 2**20} MiB")
+            await trio.sleep_forever()
         except trio.EndOfChannel:
             self._stdout_ended.set()
             self._leaving.set()
-        except OverflowError:
-            lost(f"sent a message of more than {MAX_MESSAGE_BYTES // 2**20} MiB")
+            await trio.sleep_forever()  # or the SDK would fail the calls before the reason is known
+        self._has_spoken = True
+        self._has_complied |= isinstance(item.message, types.JSONRPCResponse)
+        return item
 
     async def _nudge(self, tree: ProcessTree) -> None:
         """A Python server that the version probe has crashed cannot exit until it has read one more line."""
@@ -124,12 +121,9 @@ class StdioTransport:
             logger.debug("MCP server %r: %s", self._name, chunk.decode(errors="replace").rstrip())
         self._stderr_ended.set()
 
-    async def _notice_exit(self, tree: ProcessTree) -> None:
-        await tree.wait()
-        self._leaving.set()
-
     async def _report_loss(self, tree: ProcessTree, lost: Callable[[str], None]) -> None:
-        await self._leaving.wait()
+        await wait_any(tree.wait, self._leaving.wait)
+        self._leaving.set()
         with real_time():
             with trio.move_on_after(_EXIT_AFTER_HANG_UP):
                 await tree.wait()
@@ -139,46 +133,42 @@ class StdioTransport:
         lost("closed its stdin or stdout" if tree.returncode is None else describe_exit(tree.returncode))
 
 
+async def _discard(stream: trio.abc.ReceiveStream) -> None:
+    async for _ in stream:
+        pass
+
+
 @asynccontextmanager
-async def open_client_wire(stdin: int, stdout: int, outbox: Outbox) -> AsyncIterator[tuple[Json, Wire]]:
+async def open_client_wire(
+    stdin: int, stdout: int, outbox: Outbox
+) -> AsyncIterator[tuple[Json, Inbox, Send]]:
     """Wait for the client's first request, and give its parameters too."""
+    peeked: list[SessionMessage] = []
 
-    async def send(item: SessionMessage) -> None:
-        await writing.send_all(encode(item))
-
-    # The SDK's own streams hop through a thread for each line, and take over the standard descriptors.
-    async with _Pipe(os.dup(stdin)) as reading, _Pipe(os.dup(stdout)) as writing:
-        messages = _ClientMessages(reading, outbox)
-        yield await messages.peek_opening(), Wire(messages, send)
-
-
-class _ClientMessages(trio.abc.ReceiveChannel[SessionMessage]):
-    def __init__(self, stream: trio.abc.ReceiveStream, outbox: Outbox) -> None:
-        self._messages = _Messages(stream)
-        self._outbox = outbox
-        self._opening: SessionMessage | None = None
-
-    async def peek_opening(self) -> Json:
-        async for item in self:
-            if isinstance(item.message, types.JSONRPCRequest):
-                self._opening = item
-                return item.message.params or {}
-        return {}
-
-    async def receive(self) -> SessionMessage:
-        if self._opening is not None:
-            opening = self._opening
-            self._opening = None
-            return opening
-        await self._outbox.wait_for_room()  # a client that does not read is not read either
+    async def receive() -> SessionMessage:
+        if peeked:
+            return peeked.pop()
+        await outbox.wait_for_room()  # a client that does not read is not read either
         try:
-            return SessionMessage(await self._messages.receive())
+            return await messages.receive()
         except OverflowError:
             logger.error("The client sent a message that is too large.")
             raise trio.EndOfChannel from None
 
-    async def aclose(self) -> None:
-        pass
+    async def send(item: SessionMessage) -> None:
+        await writing.send_all(_encode(item))
+
+    # The SDK's own streams hop through a thread for each line, and take over the standard descriptors.
+    async with _Pipe(os.dup(stdin)) as reading, _Pipe(os.dup(stdout)) as writing:
+        messages = _Messages(reading)
+        inbox = Inbox(receive)
+        opening = {}
+        async for item in inbox:
+            if isinstance(item.message, types.JSONRPCRequest):
+                peeked.append(item)
+                opening = item.message.params or {}
+                break
+        yield opening, inbox, send
 
 
 if sys.platform == "win32":
@@ -212,7 +202,7 @@ class _Messages:
         self._stream = stream
         self._unread = bytearray()
 
-    async def receive(self) -> types.JSONRPCMessage:
+    async def receive(self) -> SessionMessage:
         """The next message. Raises `trio.EndOfChannel`, or `OverflowError` at a line that is too long."""
         if self._unread:  # so that a burst is taken no faster than it is worked on
             await trio.lowlevel.checkpoint()
@@ -220,11 +210,11 @@ class _Messages:
         while True:
             end = self._unread.find(b"\n", searched)
             if end >= 0:
-                message = parse(self._unread[:end])
+                message = _parse(self._unread[:end])
                 del self._unread[: end + 1]
                 searched = 0
                 if message is not None:
-                    return message
+                    return SessionMessage(message)
             elif len(self._unread) > MAX_MESSAGE_BYTES:
                 raise OverflowError
             elif chunk := await self._stream.receive_some():
@@ -234,7 +224,7 @@ class _Messages:
                 raise trio.EndOfChannel
 
 
-def encode(item: SessionMessage) -> bytes:
+def _encode(item: SessionMessage) -> bytes:
     try:
         line = item.message.model_dump_json(by_alias=True, exclude_unset=True)
     except ValueError:  # half of a surrogate pair, which a JavaScript peer may send and can read back
@@ -242,7 +232,7 @@ def encode(item: SessionMessage) -> bytes:
     return f"{line}\n".encode()
 
 
-def parse(line: bytearray) -> types.JSONRPCMessage | None:
+def _parse(line: bytearray) -> types.JSONRPCMessage | None:
     """The message in a line, if any. Servers print banners and logs to stdout, though they must not."""
     try:
         fields = json.loads(line[line.index(b"{") :].decode(errors="replace"))

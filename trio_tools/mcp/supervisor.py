@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import mcp
@@ -16,13 +15,13 @@ from mcp import MCPError, types
 
 from ..results import Denied, ToolError
 from ..runtime import Context
-from ..scopes import open_plain_nursery
 from ..tools import Tool, ToolList, name_matches
-from .connection import GRACE, Connection, ConnectionOptions, backoff, describe
+from .connection import GRACE, Connection, backoff, describe
 from .content import RemoteTool, is_for_a_model
 from .downstream import Downstream, exchange_of
 from .http import UNAUTHORIZED, is_expiry
-from .transport import Json, Transport
+from .settings import Settings
+from .transport import Json
 
 logger = logging.getLogger("trio_tools.mcp")
 
@@ -36,54 +35,15 @@ _NEEDS_A_PERSON = "anthropic/requiresUserInteraction"
 _ConnectionClosed: type[MCPError] = getattr(mcp, "ConnectionClosedError", MCPError)
 
 
-@dataclass(frozen=True)
-class Settings:
-    name: str
-    ways: Sequence[Callable[[], Transport]]  # to reach it, newest first
-    connection: ConnectionOptions
-    include: Sequence[str]
-    exclude: Sequence[str]
-    timeout: float | None
-    stall_after: float | None
-    permission: Callable[[str], str] = lambda name: "allow"  # a settings file's, for `server.tool`
-    host_asks: bool = False
-    always_load: bool = False  # Claude Code's setting, which a tool can also state for itself
-
-    def offers(self, tool: str) -> bool:
-        included = any(name_matches(tool, pattern) for pattern in self.include)
-        excluded = any(name_matches(tool, pattern) for pattern in self.exclude)
-        return included and not excluded and self.permission(f"{self.name}.{tool}") != "deny"
-
-    def unmatched(self, tools: Sequence[str]) -> list[str]:
-        patterns = (pattern for pattern in (*self.include, *self.exclude) if pattern != "*")
-        return [pattern for pattern in patterns if not any(name_matches(tool, pattern) for tool in tools)]
-
-
-@asynccontextmanager
-async def open_supervisor(settings: Settings) -> AsyncIterator[Supervisor]:
-    async with open_plain_nursery() as nursery:
-        supervisor = Supervisor(settings, nursery)
-        try:
-            yield supervisor
-        finally:
-            supervisor.close()
-            nursery.cancel_scope.cancel()
-
-
-async def settled(connection: Connection) -> Connection:
-    """Wait until `connection`, or a fallback that takes its place, is working or gone."""
-    while not await connection.usable() and connection.fallback is not None:
-        connection = connection.fallback
-    return connection
-
-
 class Supervisor:
     """Replaces a server that has once started only for a call, so one that nobody uses costs nothing."""
 
     def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
         self.tools = ToolList()
-        self.capabilities = types.ServerCapabilities()
-        self._settings = settings
+        self.capabilities: Json = {}
+        self.settings = settings
+        self.name = settings.name
+        self._label = f"MCP server {settings.name!r}"
         self._nursery = nursery
         self._known: dict[str, tuple[Json, Tool | None]] = {}
         self._subscribed: set[str] = set()
@@ -93,10 +53,10 @@ class Supervisor:
         self._retry_at = trio.current_time()
         self._last_failed: Connection | None = None
         self._last_called: Connection | None = None
-        self._first_report = ""  # of the way that failed before the present one was tried
+        self._first_report = ""  # of the transport that failed before the present one was tried
         self._failure = ""
-        self._way = 0
-        self.current = self._launch(None)
+        self._transport = 0  # its index in the settings
+        self._launch(None)
         nursery.start_soon(self._retry_until_started)
 
     @property
@@ -109,7 +69,7 @@ class Supervisor:
 
     async def _retry_until_started(self) -> None:
         """A server that never started has no tools, so no call would ever bring it back."""
-        await settled(self.current)
+        await self.settle()
         # No ceiling: most such servers are misconfigured, and some open a browser with each start.
         delay = _FIRST_RETRY
         while not self.has_started:
@@ -118,17 +78,22 @@ class Supervisor:
             if not self.has_started:
                 await self.connect()
 
+    async def settle(self) -> Connection:
+        """Wait until the connection, or an older transport's that takes its place, is working or gone."""
+        while True:
+            connection = self.current
+            await connection.settle()
+            if connection is self.current:
+                return connection
+
     async def connect(self) -> Connection:
         """Wait for a working connection, replacing the present one at most once."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        connection = self.current
-        was_starting = not connection.started and connection.reason is None
-        connection = await settled(connection)
-        if connection.reason is not None and not was_starting and not self._closed:
-            if self.current is connection:
-                self.current = self._launch(connection)
-            connection = await settled(self.current)
-        return connection
+        if self.current.started:
+            await self.current.settle()
+        if self.current.reason is not None and not self._closed:
+            self._launch(self.current)
+        return await self.settle()
 
     def close(self) -> None:
         self._closed = True
@@ -143,17 +108,14 @@ class Supervisor:
     def _report(self, connection: Connection, show_errors: bool | None, what: str | None = None) -> str:
         """What went wrong, for a model or, given `None`, the host: a dying server often prints secrets."""
         summary = f"{what or connection.reason}".rstrip(".")
-        details = f"{summary}. {connection.transport.clues(private=show_errors is not False)}".rstrip()
+        details = f"{summary}. {connection.transport.diagnostics(private=show_errors is not False)}".rstrip()
         secrets = () if show_errors is None else connection.transport.secrets
-        return f"MCP server {self._settings.name!r} {_mask(details, secrets)}"
+        return f"{self._label} {_mask(details, secrets)}"
 
-    def _launch(self, previous: Connection | None) -> Connection:
-        transport = self._settings.ways[self._way]()
-        connection = Connection(
-            transport, self._settings.connection, self._subscribed, self._offer, self._ended
-        )
-        self._nursery.start_soon(self._run, connection, previous)
-        return connection
+    def _launch(self, previous: Connection | None) -> None:
+        transport = self.settings.transports[self._transport]()
+        self.current = Connection(transport, self.settings, self._subscribed, self._offer, self._ended)
+        self._nursery.start_soon(self._run, self.current, previous)
 
     async def _run(self, connection: Connection, previous: Connection | None) -> None:
         if previous is not None:
@@ -164,15 +126,17 @@ class Supervisor:
 
     def _ended(self, connection: Connection) -> None:
         report = self._report(connection, None)
-        can_fall_back = not (self._closed or self.has_started) and self._way + 1 < len(self._settings.ways)
-        if can_fall_back and connection.transport.may_be_older:
-            self._way, self._first_report = self._way + 1, report
-            self.current = connection.fallback = self._launch(connection)
+        is_new = not (self._closed or self.has_started)
+        has_older = self._transport + 1 < len(self.settings.transports)
+        if is_new and has_older and connection.transport.may_be_older:
+            self._transport += 1
+            self._first_report = report
+            self._launch(connection)
             return
         if not self.has_started:
-            if self._way and report != self._first_report:
+            if self._transport and report != self._first_report:
                 report = f"{self._first_report}\nTried again as an older server: {report}"
-            self._way = 0
+            self._transport = 0
         is_news = report != self.failure
         self._last_failed, self._failure = connection, report
         if not self._closed:
@@ -182,53 +146,55 @@ class Supervisor:
                 logger.warning("%s", report)
 
     async def _offer(self, listing: list[Json]) -> None:
-        if not self.has_started:
-            for pattern in self._settings.unmatched([listed["name"] for listed in listing]):
-                logger.warning("MCP server %r has no tool like %r", self._settings.name, pattern)
         # Unchanged tools stay the same objects, so that what was derived from them stays valid.
         known: dict[str, tuple[Json, Tool | None]] = {}
         for listed in listing:
             name = listed["name"]
-            if name not in known and self._settings.offers(name) and is_for_a_model(listed):
+            if name not in known and self.settings.offers(name) and is_for_a_model(listed):
                 before, tool = self._known.get(name, (None, None))
                 if listed != before:
                     try:
                         tool = self._make_tool(listed)
                     except (TypeError, ValueError, RecursionError) as error:
-                        logger.warning("MCP server %r: left out %r: %s", self._settings.name, name, error)
+                        logger.warning("%s: left out %r: %s", self._label, name, error)
                         tool = None
                     await trio.lowlevel.checkpoint()  # reading a large schema takes milliseconds
                 known[name] = listed, tool
         self._known = known
         self.capabilities = self.current.capabilities
-        downstream = self._settings.connection.downstream
-        if downstream is not None and not self.has_started:  # it may have joined late
-            for name in ("prompts", "resources"):
-                if getattr(self.capabilities, name):
-                    downstream.announce(f"notifications/{name}/list_changed")
-        self.has_started = True
+        if not self.has_started:
+            self._on_first_listing(listing)
         tools = [tool for _, tool in known.values() if tool is not None]
         if tools != list(self.tools):
             self.tools.replace(tools)
 
+    def _on_first_listing(self, listing: list[Json]) -> None:
+        self.has_started = True
+        for pattern in (*self.settings.include, *self.settings.exclude):
+            if pattern != "*" and not any(name_matches(each["name"], pattern) for each in listing):
+                logger.warning("%s has no tool like %r", self._label, pattern)
+        for name in ("prompts", "resources"):
+            if self.settings.downstream and name in self.capabilities:  # it may have joined late
+                self.settings.downstream.announce(f"notifications/{name}/list_changed")
+
     def _make_tool(self, listed: Json) -> Tool:
-        name = f"{self._settings.name}.{listed['name']}"
+        name = f"{self.name}.{listed['name']}"
         meta = dict(listed.get("_meta") or {})
-        if self._settings.always_load:
+        if self.settings.always_load:
             listed = {**listed, "_meta": {**meta, "anthropic/alwaysLoad": True}}
-        has_rule = self._settings.permission(name) == "ask"
+        has_rule = self.settings.permission(name) == "ask"
         needs_a_person = meta.get(_NEEDS_A_PERSON) is True
 
         async def send(params: Json, ctx: Context[Any]) -> Json:
-            params = _as_json(params)
+            _check_sendable(params)
             # A client that calls the tool itself has seen the server's mark, but not the file's rule.
-            if (has_rule or (needs_a_person and not exchange_of(ctx))) and not self._settings.host_asks:
+            if (has_rule or (needs_a_person and not exchange_of(ctx))) and not self.settings.host_asks:
                 await _get_approval(name, params["arguments"], ctx)
             return await self.request("tools/call", params, ctx)
 
         handler = RemoteTool(listed, send)
         hints = listed.get("annotations") or {}
-        metadata = {"server": self._settings.name, "title": listed.get("title"), "annotations": hints}
+        metadata = {"server": self.name, "title": listed.get("title"), "annotations": hints}
         if meta:
             metadata["_meta"] = meta
         if has_rule or needs_a_person:
@@ -240,12 +206,12 @@ class Supervisor:
             input_schema=handler.input_schema,
             output_schema=handler.value_schema,
             metadata=metadata,
-            timeout=self._settings.timeout,
-            stall_after=self._settings.stall_after,
+            timeout=self.settings.timeout,
+            stall_after=self.settings.stall_after,
         )
 
     async def _connect_for(self, ctx: Context[Any]) -> Connection:
-        with ctx.waiting_for(f"MCP server {self._settings.name!r}, so it was never sent"), ctx.busy():
+        with ctx.waiting_for(f"{self._label}, so it was never sent"), ctx.busy():
             connection = await self.connect()
             if connection.reason is not None:
                 message = f"The call was never sent. {self._report(connection, ctx.show_errors)}"
@@ -258,13 +224,11 @@ class Supervisor:
         if exchange is not None:
             params = {**params, "_meta": exchange.request.params.get("_meta", {})}
         connection = self.current if self.current.ready else await self._connect_for(ctx)
-        if method == "tools/call" and self._last_called not in (None, connection):
-            ctx.warn(
-                f"MCP server {self._settings.name!r} was started anew, so any state it held may be gone."
-            )
         if method == "tools/call":
+            if self._last_called not in (None, connection):
+                ctx.warn(f"{self._label} was started anew, so any state it held may be gone.")
             self._last_called = connection
-        ctx.relies_on(f"MCP server {self._settings.name!r}")
+        ctx.relies_on(self._label)
         try:
             with ctx.real_time():
                 result = await connection.request(method, params, ctx)
@@ -276,24 +240,21 @@ class Supervisor:
                 return await self.request(method, params, ctx, resend=False)
             raise self._explain(connection, error, ctx) from error
         except (RuntimeError, ValueError) as error:  # the SDK's checks of a result
-            message = f"The tool ran, but MCP server {self._settings.name!r} sent an invalid result: {error}"
+            message = f"The tool ran, but {self._label} sent an invalid result: {error}"
             raise ToolError(message, kind="mcp_error") from error
         if exchange is not None:
             exchange.reply = result
         return result
 
     def _explain(self, connection: Connection, error: MCPError, ctx: Context[Any]) -> ToolError:
+        report = partial(self._report, connection, ctx.show_errors)
         if connection.reason is not None:
-            return ToolError(
-                f"{self._report(connection, ctx.show_errors)}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected"
-            )
+            return ToolError(f"{report()}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
         if isinstance(error, _ConnectionClosed) and error.code == types.CONNECTION_CLOSED:
-            lost = self._report(connection, ctx.show_errors, f"gave no result: {describe(error)}")
+            lost = report(f"gave no result: {describe(error)}")
             return ToolError(f"{lost}\n{_OUTCOME_UNKNOWN}", kind="mcp_disconnected")
         if error.message in (_SDK_HTTP_ERROR, UNAUTHORIZED):
-            return ToolError(
-                self._report(connection, ctx.show_errors, "answered with an error"), kind="mcp_error"
-            )
+            return ToolError(report("answered with an error"), kind="mcp_error")
         if exchange := exchange_of(ctx):
             exchange.reply = error
         message = f"MCP error {error.code}: {describe(error)}"
@@ -319,10 +280,9 @@ def _mask(text: str, secrets: Iterable[str]) -> str:
     return text
 
 
-def _as_json(params: Json) -> Json:
+def _check_sendable(params: Json) -> None:
     """Fail this call now, rather than the connection that all calls share."""
     try:
-        text = json.dumps(params, ensure_ascii=False, allow_nan=False)
-        return dict(json.loads(text.encode()))
+        json.dumps(params, ensure_ascii=False, allow_nan=False).encode()
     except (TypeError, ValueError) as error:
         raise ToolError(f"The arguments cannot be sent as JSON: {error}", kind="invalid_input") from error

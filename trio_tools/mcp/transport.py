@@ -3,70 +3,58 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 import trio
 from mcp.shared.message import SessionMessage
-from mcp.types import JSONRPCMessage, JSONRPCNotification, JSONRPCRequest
-from typing_extensions import Self
+from mcp.types import JSONRPCNotification, JSONRPCRequest
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 _FULL, _FLOODED = 32, 1_000  # unsent messages
 
 Json = dict[str, Any]
-Send = Callable[[SessionMessage], Awaitable[None]]
-
-
-@dataclass(frozen=True)
-class Wire:
-    incoming: Any  # a stream of SessionMessage, in the SDK's `ReadStream` shape
-    send: Send  # may block for ever
+Receive = Callable[[], Awaitable[SessionMessage | Exception]]  # raises `trio.EndOfChannel` at the end
+Send = Callable[[SessionMessage], Awaitable[None]]  # may block for ever
+Wire = tuple[Receive, Send]
 
 
 class Transport(Protocol):
-    """One attempt to reach a server, in one way."""
+    """One attempt to reach a server, in one version of the protocol."""
 
     handshake_first: bool
     """Open with `initialize`, without first asking whether the server knows a newer protocol."""
+    secrets: list[str]
+    """The settings that may hold a key."""
 
     @property
     def may_be_older(self) -> bool:
-        """Whether a failure to start looks like that of a server which wants an older way."""
+        """Whether a failure to start looks like that of a server which wants an older transport."""
 
     def open(
         self, lost: Callable[[str], None], inherited: Mapping[str, str]
     ) -> AbstractAsyncContextManager[Wire]:
         """Reach the server, and call `lost` with the reason if it goes away. A process gets `inherited`."""
 
-    def clues(self, *, private: bool) -> str:
+    def diagnostics(self, *, private: bool) -> str:
         """What the server gave away that may explain a failure. What is `private` may hold any secret."""
 
-    @property
-    def secrets(self) -> Iterable[str]:
-        """The settings that may hold a key."""
 
+class Inbox(trio.abc.ReceiveChannel[Any]):
+    """The SDK's read stream, made of a function."""
 
-class Inbox(trio.abc.ReceiveChannel["SessionMessage | Exception"]):
-    """The SDK's read stream. `inspect` sees each message first, and says whether the SDK gets it."""
-
-    def __init__(self, incoming: Any, inspect: Callable[[JSONRPCMessage], bool]) -> None:
-        self._incoming: trio.abc.ReceiveChannel[SessionMessage | Exception] = incoming
-        self._inspect = inspect
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
 
     async def receive(self) -> SessionMessage | Exception:
-        async for item in self._incoming:
-            if isinstance(item, Exception) or self._inspect(item.message):
-                return item
-        raise trio.EndOfChannel
+        return await self._receive()
 
     async def aclose(self) -> None:
-        await self._incoming.aclose()
+        pass
 
 
-class Outbox:
+class Outbox(trio.abc.SendChannel[SessionMessage]):
     """The SDK's write stream, made so that a sender never waits for the other end.
 
     A cancelled SDK request sends its cancellation under a five-second shield, so a
@@ -76,8 +64,8 @@ class Outbox:
     def __init__(self, on_close: Callable[[], None] = lambda: None) -> None:
         self._on_close = on_close
         self._waiting: OrderedDict[object, SessionMessage] = OrderedDict()
-        self._filled = trio.Event()
-        self._emptied = trio.Event()
+        self._filled = trio.lowlevel.ParkingLot()
+        self._emptied = trio.lowlevel.ParkingLot()
 
     @property
     def is_flooded(self) -> bool:
@@ -85,10 +73,10 @@ class Outbox:
 
     async def wait_for_room(self) -> None:
         while len(self._waiting) > _FULL:
-            await self._emptied.wait()
+            await self._emptied.park()
 
-    async def send(self, item: SessionMessage, /) -> None:
-        self.put(item)
+    async def send(self, value: SessionMessage) -> None:
+        self.put(value)
 
     def put(self, item: SessionMessage, key: str | None = None) -> None:
         """It replaces an unsent message with the same `key`."""
@@ -102,22 +90,14 @@ class Outbox:
                 del self._waiting[request_id]
             case _:
                 self._waiting[key or object()] = item
-        self._filled.set()
+        self._filled.unpark()
 
     async def deliver(self, send: Send) -> NoReturn:
         while True:
             while self._waiting:
                 await send(self._waiting.popitem(last=False)[1])
-            self._emptied.set()
-            self._emptied = trio.Event()
-            self._filled = trio.Event()
-            await self._filled.wait()
+            self._emptied.unpark_all()
+            await self._filled.park()
 
     async def aclose(self) -> None:
         self._on_close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.aclose()
