@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, overload
 
-_DEFAULTS = {"tool": 600.0, "approval": 3600.0, "grace": 1.0}
-
 
 @overload
 def check_seconds(setting: str, value: float, *, zero: float = ...) -> float: ...
@@ -50,7 +48,7 @@ def check_count(setting: str, value: object, least: int) -> int:
 class Timeouts:
     """Limits in seconds. `None` inherits; `0` and `math.inf` are no limit, and `grace=0` is no grace."""
 
-    tool: float | None = _DEFAULTS["tool"]
+    tool: float | None = 600.0
     """Any call."""
     task: float | None = None
     """A sub-agent call; falls back to `tool`."""
@@ -58,16 +56,16 @@ class Timeouts:
     """Any call in a session of the named agent; beats `tool` and `task`."""
     stall_after: float | None = None
     """The stall tracker's window for tools that set none."""
-    approval: float = _DEFAULTS["approval"]
+    approval: float = 3600.0
     """A question, or a `Context.paused()` block."""
-    grace: float = _DEFAULTS["grace"]
+    grace: float = 1.0
     """How long cancelled code may take to unwind before its result goes out without it."""
 
     def __post_init__(self) -> None:
         for name in ("tool", "task", "stall_after", "approval", "grace"):
             zero = 0.0 if name == "grace" else math.inf
             seconds = check_seconds(f"Timeouts.{name}", getattr(self, name), zero=zero)
-            object.__setattr__(self, name, _DEFAULTS.get(name) if seconds is None else seconds)
+            object.__setattr__(self, name, getattr(Timeouts, name) if seconds is None else seconds)
         agents = {
             agent: check_seconds(f"Timeouts.agents[{agent!r}]", seconds)
             for agent, seconds in _table("Timeouts.agents", self.agents).items()
@@ -81,7 +79,8 @@ class Timeouts:
             return override
         if task and self.task is not None:
             return self.task
-        return self.tool or _DEFAULTS["tool"]
+        assert self.tool is not None
+        return self.tool
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Timeouts":

@@ -3,23 +3,21 @@
 import argparse
 import dataclasses
 import logging
-import os
-import signal
 import sys
-from collections.abc import Callable
 from contextlib import AsyncExitStack, redirect_stdout, suppress
 from typing import Any
 
 import trio
 
 from .. import AnswerError, Context, Event, Result, Session, Status, Timeouts, ToolSource, open_runtime
-from ..scopes import open_plain_nursery
 from .loading import UsageError, read_program
 from .options import add_options, load_options
 from .printing import Printer
+from .signals import INTERRUPTED, stop_on_signal
 
-_EXIT_CODES = {Status.OK: 0, Status.INTERRUPTED: 130}
-_FAILED, _BAD_USAGE = 1, 2
+_EXIT_CODES = {Status.OK: 0, Status.INTERRUPTED: INTERRUPTED}
+_FAILED = 1
+_BAD_USAGE = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,9 +69,7 @@ async def _run(source: str, tools: list[ToolSource], timeouts: Timeouts, printer
             await runtime.answer(id, False)
 
     live: dict[str, Any] = {} if printer.as_json else {"on_event": stream, "after": _without_streamed_output}
-    async with open_plain_nursery() as nursery, AsyncExitStack() as exits:
-        await nursery.start(_watch_signals, stop)
-        exits.callback(nursery.cancel_scope.cancel)
+    async with stop_on_signal(stop) as nursery, AsyncExitStack() as exits:
         exits.enter_context(starting)
         try:
             opening = open_runtime(tools, timeouts=timeouts, show_errors=True, **live)
@@ -89,14 +85,3 @@ async def _run(source: str, tools: list[ToolSource], timeouts: Timeouts, printer
 
 async def _without_streamed_output(result: Result, ctx: Context) -> Result | None:
     return dataclasses.replace(result, output="") if ctx.parent_id is None else None
-
-
-async def _watch_signals(stop: Callable[[], None], task_status: trio.TaskStatus[None]) -> None:
-    """A task that refuses cancellation keeps the runtime from closing, so the second signal exits."""
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        task_status.started()
-        await anext(signals)
-        stop()
-        await anext(signals)
-        print("error: exiting on a second signal, without waiting", file=sys.stderr, flush=True)
-        os._exit(_EXIT_CODES[Status.INTERRUPTED])

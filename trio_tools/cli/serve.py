@@ -4,7 +4,6 @@ import argparse
 import gc
 import logging
 import os
-import signal
 import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -14,13 +13,12 @@ from functools import partial
 import trio
 
 from .. import Tool
-from ..scopes import open_plain_nursery
 from .loading import UsageError
 from .options import add_options, load_options
+from .signals import stop_on_signal
 
 _FAILED = 1
 _BAD_USAGE = 2
-_INTERRUPTED = 130
 _LONGEST_EXIT = 10.0
 _DESCRIPTION_TOKENS = 1_000  # Claude Code cuts a description at 4,096 characters
 
@@ -94,16 +92,7 @@ async def _bounded_exit() -> AsyncIterator[list[Tool]]:
 
 
 async def _until_signalled(serve: Callable[[], Awaitable[None]]) -> None:
-    async def stop_at_signal() -> None:
-        await anext(signals)
-        serving.cancel()
-        await anext(signals)
-        os._exit(_INTERRUPTED)
-
     serving = trio.CancelScope()
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with open_plain_nursery() as nursery:
-            nursery.start_soon(stop_at_signal)
-            with serving:
-                await serve()
-            nursery.cancel_scope.cancel()
+    async with stop_on_signal(serving.cancel):
+        with serving:
+            await serve()
