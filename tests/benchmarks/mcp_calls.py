@@ -13,7 +13,8 @@ from tests.mcp.servers import SDK_SERVER
 from trio_tools.mcp import McpServer
 from trio_tools.testing import open_test_session
 
-ROUNDS = 61
+ROUNDS = 21
+ROUNDS_OF_ROWS = 7  # the SDK's check of their schema takes a hundred times as long as a small call
 CALLS = 64
 PEER = "bare SDK client"
 
@@ -29,15 +30,18 @@ async def all_at_once(call):
             nursery.start_soon(call, n)
 
 
-async def race(ours, theirs, calls, rounds=ROUNDS):
-    """The median milliseconds a call of each, over rounds in which they take turns to go first."""
-    times = {ours: [], theirs: []}
+PACES = {"one at a time": one_by_one, f"{CALLS} at once": all_at_once}
+
+
+async def race(entrants, calls, rounds):
+    """The median milliseconds a call of each, over rounds in which their order alternates."""
+    times = {work: [] for work in entrants}
     for round_ in range(rounds):
-        for work in (ours, theirs) if round_ % 2 else (theirs, ours):
+        for work in entrants if round_ % 2 else reversed(entrants):
             start = time.perf_counter()
             await work()
             times[work].append((time.perf_counter() - start) * 1000 / calls)
-    return statistics.median(times[ours]), statistics.median(times[theirs])
+    return [statistics.median(each) for each in times.values()]
 
 
 async def compare():
@@ -62,20 +66,12 @@ async def compare():
                 == 2000
             )
 
-        races = {
-            "MCP call, one at a time": (partial(one_by_one, our_add), partial(one_by_one, their_add), CALLS),
-            f"MCP call, {CALLS} at once": (
-                partial(all_at_once, our_add),
-                partial(all_at_once, their_add),
-                CALLS,
-            ),
-            "MCP call, 2,000-row result": (our_rows, their_rows, 1),
-        }
         figures = []
-        for name, entrants in races.items():
-            ours, theirs = await race(*entrants)
-            figures.append(Figure(name, ours, "ms", PEER, theirs))
-        return figures
+        for pace, work in PACES.items():
+            ours, theirs = await race([partial(work, our_add), partial(work, their_add)], CALLS, ROUNDS)
+            figures.append(Figure(f"MCP call, {pace}", ours, "ms", PEER, theirs))
+        ours, theirs = await race([our_rows, their_rows], 1, ROUNDS_OF_ROWS)
+        return [*figures, Figure("MCP call, 2,000-row result", ours, "ms", PEER, theirs)]
 
 
 def measure():

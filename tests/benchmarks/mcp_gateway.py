@@ -14,7 +14,7 @@ import trio
 from mcp import Client, StdioServerParameters
 
 from tests.benchmarks.figures import Figure
-from tests.benchmarks.mcp_calls import CALLS, all_at_once, one_by_one, race
+from tests.benchmarks.mcp_calls import CALLS, PACES, race
 from tests.mcp.servers import SDK_SERVER
 
 PROXY = """
@@ -64,17 +64,20 @@ async def compare(server, settings):
     async with (
         connect("-m", "trio_tools", "serve", "--mcp", settings) as gateway,
         connect("-c", PROXY, *SERVERS[server]) as proxy,
+        connect(*SERVERS[server]) as direct,
     ):
-        entrants = partial(add, gateway, "s_add"), partial(add, proxy, "add")
+        entrants = partial(add, gateway, "s_add"), partial(add, proxy, "add"), partial(add, direct, "add")
         for entrant in entrants:
             await entrant(0)
-        processes = sorted(psutil.Process().children(), key=lambda each: PROXY in each.cmdline())
+        children = psutil.Process().children()
+        processes = [each for word in ("serve", PROXY) for each in children if word in each.cmdline()]
         figures = []
-        for pace, work in {"one at a time": one_by_one, f"{CALLS} at once": all_at_once}.items():
+        for pace, work in PACES.items():
             name = f"Gateway call to {server}, {pace}"
             before = [cpu_seconds(each) for each in processes]
-            ours, theirs = await race(*(partial(work, each) for each in entrants), CALLS, rounds=ROUNDS)
+            ours, theirs, floor = await race([partial(work, each) for each in entrants], CALLS, ROUNDS)
             figures.append(Figure(name, ours, "ms", "FastMCP's proxy", theirs))
+            figures.append(Figure(f"{name}: with no gateway", floor, "ms", "FastMCP's proxy", theirs))
             ours, theirs = (
                 (cpu_seconds(each) - start) * 1000 / (CALLS * ROUNDS)
                 for each, start in zip(processes, before, strict=True)
