@@ -1,3 +1,4 @@
+import io
 import json
 import signal
 import subprocess
@@ -45,14 +46,31 @@ def run(tmp_path):
     return run
 
 
+@pytest.fixture
+def run_here(tmp_path, monkeypatch, capsys):
+    """As `run`, without the cost of another interpreter."""
+    (tmp_path / "mine.py").write_text(TOOLS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    def run(*arguments, program=""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(program.encode())))
+        status = main(["run", *arguments])
+        return subprocess.CompletedProcess(arguments, status, *capsys.readouterr())
+
+    yield run
+    for name in ("mine", "awkward"):
+        sys.modules.pop(name, None)
+
+
 @pytest.mark.parametrize("spec", ["mine:add", "mine:everything", "mine", "mine.py", "./mine.py:add"])
-def test_prints_then_value(run, spec):
-    done = run("-", "--tools", spec, program='print("hi")\n[await tools.add(1, 2)]')
+def test_prints_then_value(run_here, spec):
+    done = run_here("-", "--tools", spec, program='print("hi")\n[await tools.add(1, 2)]')
     assert (done.returncode, done.stdout) == (0, "hi\n[3]\n")
 
 
-def test_the_value_has_a_line_of_its_own(run):
-    assert run("-", program='print("a", end="")\n5').stdout == "a\n5\n"
+def test_the_value_has_a_line_of_its_own(run_here):
+    assert run_here("-", program='print("a", end="")\n5').stdout == "a\n5\n"
 
 
 def test_a_reader_that_leaves_interrupts_the_program(tmp_path):
@@ -71,13 +89,13 @@ def test_json_is_all_that_reaches_standard_output(run):
     assert [call["name"] for call in result["calls"]] == ["shout"]
 
 
-def test_json_shows_a_decimal_as_text(run):
-    done = run("-", "--json", program='import decimal\n[decimal.Decimal("9.50")]')
+def test_json_shows_a_decimal_as_text(run_here):
+    done = run_here("-", "--json", program='import decimal\n[decimal.Decimal("9.50")]')
     assert json.loads(done.stdout)["value"] == ["9.50"]
 
 
-def test_a_failure_goes_to_standard_error_with_a_non_zero_exit(run):
-    done = run("-", "--tools", "mine", program='print("once".upper())\nawait tools.add(1, 2)\n1/0')
+def test_a_failure_goes_to_standard_error_with_a_non_zero_exit(run_here):
+    done = run_here("-", "--tools", "mine", program='print("once".upper())\nawait tools.add(1, 2)\n1/0')
     assert (done.returncode, done.stdout) == (1, "ONCE\n")
     assert "ONCE" not in done.stderr
     for words in ("Line 3", "ZeroDivisionError", "Traceback", "add("):
@@ -146,8 +164,8 @@ def test_errors_name_flags(tmp_path, monkeypatch, capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-def test_silence_ends_a_call(run):
-    done = run("-", "--tools", "mine", "--stall-after", "0.1", "--json", program="await tools.hang()")
+def test_silence_ends_a_call(run_here):
+    done = run_here("-", "--tools", "mine", "--stall-after", "0.1", "--json", program="await tools.hang()")
     assert json.loads(done.stdout)["calls"][0]["status"] == "stalled"
 
 
@@ -199,13 +217,14 @@ async def immortal():
 """
 
 
-def test_a_question_is_declined(run, tmp_path):
+def test_a_question_is_declined(run_here, tmp_path):
     (tmp_path / "awkward.py").write_text(AWKWARD)
-    done = run("-", "--tools", "awkward", "--json", program="await tools.confirm()")
+    done = run_here("-", "--tools", "awkward", "--json", program="await tools.confirm()")
     assert json.loads(done.stdout)["value"] is False
     assert "answering false to confirm: Sure?" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_gets_past_a_task_that_will_not_stop(tmp_path):
     (tmp_path / "awkward.py").write_text(AWKWARD)
     (tmp_path / "program.py").write_text("await tools.immortal()")

@@ -3,11 +3,13 @@
 import json
 import math
 import os
+import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import pytest
 import trio
 from mcp import Client
 from mcp.shared.message import SessionMessage
@@ -19,6 +21,10 @@ from trio_tools.testing import assert_no_leaks, open_test_session
 
 UNRULY_SERVER = str(Path(__file__).with_name("unruly_server.py"))
 SDK_SERVER = str(Path(__file__).with_name("sdk_server.py"))
+HEADERS = {"Authorization": "Bearer sesame"}
+PATHS = {"current": "/mcp", "sessions": "/old/mcp", "sse": "/sse"}
+# The SDK stops reading an event stream without closing its iterators, and Trio closes them instead.
+over_http = pytest.mark.filterwarnings(r"ignore:Async generator 'http(x|core)2\.:ResourceWarning")
 
 
 class Unruly:
@@ -46,6 +52,28 @@ class Unruly:
 
     def repair(self):
         self.log.with_suffix(".broken").unlink()
+
+
+class Site:
+    """The SDK server on loopback. It owns the port, so that a restarted server has the same address."""
+
+    def __init__(self, listener):
+        self.listener = listener
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.start()
+
+    def start(self):
+        descriptor = self.listener.fileno()
+        command = [sys.executable, SDK_SERVER, "http", str(descriptor)]
+        self.process = subprocess.Popen(command, pass_fds=[descriptor])
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def server(self, dialect="current", *, name=None, headers=HEADERS, **options):
+        url = self.url + PATHS[dialect]
+        return McpServer.http(name or dialect, url, headers=headers, sse=dialect == "sse", **options)
 
 
 @asynccontextmanager
@@ -103,10 +131,6 @@ async def open_pipes_to_gateway(tools, **options):
     finally:
         os.close(stdin)
         os.close(stdout)
-
-
-def sdk_server(name="s", **options):
-    return McpServer.stdio(name, sys.executable, [SDK_SERVER, "stdio"], **options)
 
 
 def text_of(result):

@@ -8,7 +8,7 @@ import pytest
 import trio
 from mcp import types
 
-from tests.mcp.servers import open_gateway, plain, sdk_server, text_of
+from tests.mcp.servers import open_gateway, over_http, plain, text_of
 from tests.support.processes import linux_only
 from tests.support.waiting import until
 from trio_tools import Call, CodeMode, Context, Denied, Timeouts, open_runtime
@@ -64,8 +64,12 @@ async def call_and_answer(runtime, session, name, arguments, answer):
     return question, result
 
 
-async def test_a_host_hears_a_question_from_a_server_of_either_style(unruly):
-    async with open_runtime([unruly.server(), sdk_server()]) as runtime, runtime.open_session() as session:
+@over_http
+async def test_a_host_hears_a_question_from_a_server_of_either_style(unruly, site):
+    async with (
+        open_runtime([unruly.server(), site.server(name="s")]) as runtime,
+        runtime.open_session() as session,
+    ):
         question, result = await call_and_answer(runtime, session, "u.ask", ASK, ACCEPT)
         assert (question.name, question.content, json.loads(result.value)) == ("u.ask", FORM, ACCEPT)
         question, result = await call_and_answer(runtime, session, "s.book", {}, False)
@@ -125,13 +129,19 @@ async def test_a_host_that_asks_in_a_hook_is_not_asked_twice(ruled):
 
 
 @either_style
-async def test_questions_reach_the_client_and_stop_the_clock(unruly, mode):
-    person = Person(ACCEPT, {"action": "cancel"}, delay=1.2)
-    servers = [unruly.server(timeout=1, stall_after=1), sdk_server()]
-    async with open_gateway(servers, mode=mode, elicitation_callback=person) as client:
+@over_http
+async def test_questions_reach_the_client_and_stop_the_clock(unruly, site, mode, mock_clock):
+    async def dawdle(context, params):
+        mock_clock.jump(120)
+        await trio.sleep(0.05)
+        return await person(context, params)
+
+    mock_clock.rate = 1
+    person = Person(ACCEPT, {"action": "cancel"})
+    servers = [unruly.server(timeout=60, stall_after=60), site.server(name="s")]
+    async with open_gateway(servers, mode=mode, elicitation_callback=dawdle) as client:
         await until(lambda: servers[1].state == "ready")
         assert json.loads(text_of(await client.call_tool("u_ask", ASK))) == ACCEPT
-        person.delay = 0
         assert text_of(await client.call_tool("s_book")) == '{"action":"cancel"}'
     assert person[0] == FORM
     assert unruly.calls() == ["ask"]

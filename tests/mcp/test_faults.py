@@ -6,9 +6,12 @@ import random
 import signal
 import subprocess
 import sys
+from contextlib import asynccontextmanager
 
 import pytest
 import trio
+from trio.testing import wait_all_tasks_blocked
+from trio_util import run_and_cancelling
 
 from tests.mcp.servers import names, open_checked_session
 from tests.support.processes import is_alive
@@ -17,6 +20,19 @@ from trio_tools import Call
 from trio_tools.mcp import McpServer
 from trio_tools.mcp.connection import backoff
 from trio_tools.testing import assert_no_leaks
+
+
+@asynccontextmanager
+async def hurried(clock):
+    """Make seconds pass ten times as fast. A rate would not do, as waits for a server reset it."""
+
+    async def hurry():
+        while True:
+            await trio.sleep(0.01)
+            clock.jump(0.09)
+
+    async with run_and_cancelling(hurry):
+        yield
 
 
 @pytest.mark.parametrize("heir", [False, True], ids=["alone", "child holds stdout"])
@@ -63,10 +79,12 @@ async def test_a_reply_written_just_before_exit_arrives(unruly):
             await until(lambda: server.state == "failed")
 
 
-async def test_a_server_that_closes_stdout_and_lives_on_is_replaced(unruly):
+async def test_a_server_that_closes_stdout_and_lives_on_is_replaced(unruly, mock_clock):
+    mock_clock.rate = 1
     async with open_checked_session(unruly.server()) as session:
         first = (await session.call("u.pid")).value
-        assert "closed its stdin or stdout" in (await session.call("u.hang_up")).text
+        async with hurried(mock_clock):
+            assert "closed its stdin or stdout" in (await session.call("u.hang_up")).text
         assert (await session.call("u.echo")).ok
         assert not is_alive(first)
 
@@ -85,14 +103,20 @@ async def test_calls_end_on_time_when_stdin_is_full_and_the_server_is_restarted(
         assert unruly.calls() == ["wedge", "pid"]
 
 
-async def test_a_call_that_timed_out_in_the_queue_never_reaches_the_server(unruly, tmp_path):
+async def test_a_call_that_timed_out_in_the_queue_never_reaches_the_server(unruly, tmp_path, mock_clock):
+    async def jump_once_blocked():
+        await wait_all_tasks_blocked(0.05)
+        mock_clock.jump(30)
+
+    mock_clock.rate = 1
     gate = tmp_path / "gate"
     async with open_checked_session(unruly.server(probe_timeout=60)) as session:
         async with session.turn() as turn:
             turn.start(Call("busy", "u.block", {"until": str(gate)}))
             await until(lambda: unruly.calls() == ["block"])
             pad = {"pad": "x" * 2_000_000}
-            queued = await session.run([Call(f"c{index}", "u.echo", pad, timeout=1) for index in range(4)])
+            async with run_and_cancelling(jump_once_blocked):
+                queued = await session.run([Call(f"c{n}", "u.echo", pad, timeout=30) for n in range(4)])
             held = await session.call("u.pid", timeout=0.1)
             gate.touch()
             await turn.wait()
@@ -102,13 +126,16 @@ async def test_a_call_that_timed_out_in_the_queue_never_reaches_the_server(unrul
         assert unruly.calls() == ["block", "echo", "sleep"]  # the one that was half written
 
 
-async def test_a_busy_server_is_not_taken_for_a_wedged_one(unruly, tmp_path):
+async def test_a_busy_server_is_not_taken_for_a_wedged_one(unruly, tmp_path, mock_clock):
+    mock_clock.rate = 1
     gate = tmp_path / "gate"
-    async with open_checked_session(unruly.server(probe_timeout=0.5)) as session, session.turn() as turn:
+    async with open_checked_session(unruly.server(probe_timeout=60)) as session, session.turn() as turn:
         turn.start(Call("busy", "u.block", {"until": str(gate)}))
         await until(lambda: unruly.calls() == ["block"])
         assert (await session.call("u.echo", timeout=0.1)).status == "timeout"
-        await trio.sleep(1)
+        await wait_all_tasks_blocked()
+        mock_clock.jump(120)
+        await wait_all_tasks_blocked()
         gate.touch()
         await turn.wait()
         assert turn.results[0].unwrap() == "released"
@@ -256,9 +283,15 @@ async def test_progress_is_activity_and_becomes_events(unruly):
     assert reports == [(step, 15, f"step {step}") for step in range(1, 16)]
 
 
-async def test_progress_for_ever_times_out(unruly):
-    async with open_checked_session(unruly.server(stall_after=1, timeout=1.5, probe_timeout=0.1)) as session:
-        assert (await session.call("u.tick", {"count": 10**6, "interval": 0.05})).status == "timeout"
+async def test_progress_for_ever_times_out(unruly, mock_clock):
+    def pass_time(event):
+        if event.kind == "progress":
+            mock_clock.jump(10)
+
+    mock_clock.rate = 1
+    server = unruly.server(stall_after=40, timeout=60, probe_timeout=0.1)
+    async with open_checked_session(server, on_event=pass_time) as session:
+        assert (await session.call("u.tick", {"count": 10**6, "interval": 0.02})).status == "timeout"
         assert (await session.call("u.pid", timeout=60)).ok
 
 

@@ -12,7 +12,7 @@ import pytest
 import trio
 from mcp import Client, MCPError, StdioServerParameters, types
 
-from tests.mcp.servers import SDK_SERVER, Reports, list_tools, text_of
+from tests.mcp.servers import SDK_SERVER, Reports, list_tools, open_gateway, text_of
 from tests.support.processes import is_alive
 from tests.support.waiting import until
 
@@ -185,8 +185,8 @@ async def test_a_hung_call_times_out_and_a_dead_server_is_replaced(settings, unr
     assert len(unruly.received("launched")) == 2
 
 
-async def test_cancellation_reaches_the_server_and_a_broken_schema_loses_nothing(settings, unruly):
-    async with connect(settings()) as client:
+async def test_cancellation_reaches_the_server_and_a_broken_schema_loses_nothing(unruly):
+    async with open_gateway([unruly.server()], mode="auto") as client:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(client.call_tool, "u_park")
             await until(unruly.calls)

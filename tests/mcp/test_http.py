@@ -3,56 +3,18 @@
 import json
 import signal
 import socket
-import subprocess
-import sys
 
 import httpx2
 import pytest
 import trio
 from mcp.client.auth import OAuthTokenError
 
-from tests.mcp.servers import SDK_SERVER, names, open_checked_session
+from tests.mcp.servers import HEADERS, PATHS, names, open_checked_session, over_http
 from tests.support.waiting import until
 from trio_tools import Call
 from trio_tools.mcp import McpServer, load_servers
 
-# The SDK stops reading an event stream without closing its iterators, and Trio closes them instead.
-pytestmark = pytest.mark.filterwarnings(r"ignore:Async generator 'http(x|core)2\.:ResourceWarning")
-
-HEADERS = {"Authorization": "Bearer sesame"}
-PATHS = {"current": "/mcp", "sessions": "/old/mcp", "sse": "/sse"}
-
-
-class Site:
-    """Owns the port, so that a restarted server has the same address and nobody else can take it."""
-
-    def __init__(self, listener):
-        self.listener = listener
-        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self.start()
-
-    def start(self):
-        descriptor = self.listener.fileno()
-        command = [sys.executable, SDK_SERVER, "http", str(descriptor)]
-        self.process = subprocess.Popen(command, pass_fds=[descriptor])
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
-
-    def server(self, dialect, *, headers=HEADERS, **options):
-        url = self.url + PATHS[dialect]
-        return McpServer.http(dialect, url, headers=headers, sse=dialect == "sse", **options)
-
-
-@pytest.fixture(scope="module")
-def site():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        site = Site(listener)
-        yield site
-        site.stop()
-
-
+pytestmark = over_http
 every_dialect = pytest.mark.parametrize("dialect", PATHS)
 
 

@@ -11,13 +11,13 @@ import pytest
 import trio
 
 from tests.mcp.authorization_server import open_site
-from tests.mcp.servers import open_gateway, text_of
+from tests.mcp.servers import open_gateway, over_http, text_of
 from trio_tools.mcp import load_servers
 
 pytest.importorskip("mcp.client.oauth", reason="logins need version 2.4 of the SDK")
 pytestmark = [
     pytest.mark.skipif(sys.platform == "win32", reason="the tests' pipes and modes are POSIX's"),
-    pytest.mark.filterwarnings(r"ignore:Async generator 'http(x|core)2\.:ResourceWarning"),
+    over_http,
 ]
 BROWSER = "import sys, urllib.request; urllib.request.urlopen(sys.argv[1])"
 

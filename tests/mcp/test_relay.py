@@ -13,8 +13,8 @@ from tests.mcp.servers import (
     list_tools,
     open_gateway,
     open_pipes_to_gateway,
+    over_http,
     plain,
-    sdk_server,
     text_of,
 )
 from tests.support.waiting import read_until, until
@@ -157,12 +157,12 @@ async def test_a_relayed_request_has_a_deadline_and_can_be_cancelled(unruly, mod
         await until(lambda: len(unruly.received("notifications/cancelled")) == 2)
 
 
-@pytest.mark.slow
-async def test_an_older_client_hears_of_resources_and_logs_also_after_a_restart(unruly):
+@over_http
+async def test_an_older_client_hears_of_resources_and_logs_also_after_a_restart(unruly, site):
     heard = Reports()
     update = {"method": "notifications/resources/updated", "params": {"uri": "book://A/1"}}
     log = {"method": "notifications/message", "params": {"level": "info", "data": "hello"}}
-    servers = [unruly.server("library A"), sdk_server()]
+    servers = [unruly.server("library A"), site.server(name="s")]
     async with open_gateway(servers, mode="legacy", message_handler=heard) as client:
         await until(lambda: servers[1].state == "ready")
         for uri in ("book://A/1", "note://today"):
@@ -178,6 +178,32 @@ async def test_an_older_client_hears_of_resources_and_logs_also_after_a_restart(
     assert unruly.received("logging/setLevel")
 
 
+async def test_the_log_level_reaches_a_restarted_server_and_one_that_starts_late(unruly):
+    def levels():
+        return {entry["pid"]: entry["params"]["level"] for entry in unruly.received("logging/setLevel")}
+
+    unruly.refuse_to_start()
+    async with open_gateway([unruly.server("library A")], mode="legacy") as client:
+        await client.set_logging_level("debug")
+        unruly.repair()
+        await client.call_tool("gateway_status")
+        first = int(text_of(await client.call_tool("u_pid")))
+        assert levels() == {first: "debug"}
+
+        await client.set_logging_level("error")
+        await client.call_tool("u_crash")
+        await client.call_tool("u_echo")
+    assert levels() == {first: "error", unruly.received("launched")[-1]["pid"]: "error"}
+
+
+async def test_a_result_that_looks_like_a_tool_list_is_unchanged(unruly):
+    sent = {"content": [], "tools": [{"name": "saw", "outputSchema": 1}]}
+    async with open_pipes_to_gateway([unruly.server()]) as (requests, replies):
+        await shake_hands(requests, replies)
+        await send(requests, 1, "tools/call", name="u_reply", arguments={"result": sent})
+        assert json.loads(await read_until(replies, b"\n"))["result"] == sent
+
+
 async def test_a_newer_client_listens_to_an_older_server(unruly):
     async with (
         open_gateway([unruly.server("library A")], mode="auto") as client,
@@ -191,13 +217,14 @@ async def test_a_newer_client_listens_to_an_older_server(unruly):
 
 
 @either_style
-async def test_roots_reach_servers_of_either_style(unruly, mode):
+@over_http
+async def test_roots_reach_servers_of_either_style(unruly, site, mode):
     roots = [{"uri": "file:///project"}]
 
     async def list_roots(_):
         return types.ListRootsResult(roots=roots)
 
-    servers = [unruly.server("library A rooted"), sdk_server()]
+    servers = [unruly.server("library A rooted"), site.server(name="s")]
     async with open_gateway(servers, mode=mode, list_roots_callback=list_roots) as client:
         await until(lambda: servers[1].state == "ready")
         if mode == "legacy":
