@@ -43,13 +43,14 @@ class Ranking:
         scores: dict[str, float] = defaultdict(float)
         for word in words:
             stem = _stem(word)
+            whole = f" {word} "
             matches = [path for path in among if stem in self._texts[path]]
             rarity = math.log(1 + len(among) / (len(matches) or 1))
             for path in matches:
                 name = self._names[path]
                 if stem not in name:
                     scores[path] += rarity * _ELSEWHERE
-                elif f" {word} " in name:
+                elif whole in name:
                     scores[path] += rarity * _WHOLE_NAME_WORD
                 else:
                     scores[path] += rarity * _START_OF_NAME_WORD

@@ -29,6 +29,7 @@ class Pattern:
         self._is_anchored = bool(re.match(r"(\(\?[a-z]+\))?(\^|\\A)", pattern))
         can_repeat = not self._is_anchored or flags & re.M or re.match(r"\(\?[a-z]*m", pattern)
         self._can_be_empty = can_repeat and re.match(re.sub(_ASSERTION, "(?:)", pattern), "", flags)
+        self._corrected: Any = None
 
     def __repr__(self) -> str:
         return repr(self._native)
@@ -67,7 +68,11 @@ class Pattern:
             )
         if "$" not in self.pattern or not string.endswith("\n"):
             return self._native
-        return _with_lenient_end(self.pattern, self._flags)
+        if self._corrected is None:
+            parts = re.split(_IN_PATTERN, self.pattern)
+            pattern = "".join([r"(?:$|(?=\n\Z))" if part == "$" else part for part in parts])
+            self._corrected = re.compile(pattern, self._flags)
+        return self._corrected
 
     def _for_all(self, string: str) -> Any:
         """Monty skips an empty match that directly follows another match."""
@@ -107,12 +112,6 @@ class Pattern:
 
 
 _compiled = functools.lru_cache(512)(Pattern)
-
-
-@functools.lru_cache(512)
-def _with_lenient_end(pattern: str, flags: int) -> Any:
-    parts = re.split(_IN_PATTERN, pattern)
-    return re.compile("".join([r"(?:$|(?=\n\Z))" if part == "$" else part for part in parts]), flags)
 
 
 def compile(pattern: Any, flags: int = 0) -> Any:
