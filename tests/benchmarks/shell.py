@@ -7,13 +7,15 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import psutil
 import trio
 
 from tests.benchmarks.figures import Figure
-from tests.processes.functions import pid
+from tests.processes.functions import pid, repeat
 from tests.support.processes import CAN_CONFINE, running_in
 from tests.support.waiting import until
 from trio_tools import Call, Context, Shell, tool
@@ -44,10 +46,14 @@ async def running_true() -> list[Figure]:
         async def bare():
             await trio.run_process(["true"])
 
-        rounds = [(await milliseconds(ours), await milliseconds(bare)) for _ in range(500)]
-    mine, theirs = map(statistics.median, zip(*rounds, strict=True))
+        async def bare_shell():
+            await trio.run_process(["bash", "-c", "true"], capture_stdout=True)
+
+        rounds = [[await milliseconds(each) for each in (ours, bare, bare_shell)] for _ in range(500)]
+    mine, theirs, their_shell = map(statistics.median, zip(*rounds, strict=True))
     return [
         Figure(f"{SHELL} running `true`", mine, "ms", 'trio.run_process(["true"])', theirs),
+        Figure("the same, beside a bare shell", mine, "ms", "bash under trio.run_process", their_shell),
         Figure("a runtime's first command", rounds[0][0], "ms"),
     ]
 
@@ -115,20 +121,32 @@ async def interrupting(name: str, directory: Path) -> list[Figure]:
     ]
 
 
-async def isolated_call() -> list[Figure]:
-    async with open_test_session(tool(pid, isolation="process")) as session:
+async def isolated_call(name: str, rounds: int, fn, **arguments) -> Figure:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        async with open_test_session(tool(fn, isolation="process")) as session:
 
-        async def call():
-            assert (await session.call("pid")).unwrap() != os.getpid()
+            async def ours():
+                (await session.call(fn.__name__, arguments)).unwrap()
 
-        times = [await milliseconds(call) for _ in range(1000)]
-    return [Figure("an isolated call in a warm worker", statistics.median(times), "ms")]
+            async def executor():
+                await trio.to_thread.run_sync(pool.submit(fn, **arguments).result)
+
+            times = [(await milliseconds(ours), await milliseconds(executor)) for _ in range(rounds)]
+    mine, theirs = map(statistics.median, zip(*times, strict=True))
+    return Figure(name, mine, "ms", "ProcessPoolExecutor", theirs)
+
+
+async def isolated_calls() -> list[Figure]:
+    return [
+        await isolated_call("an isolated call in a warm worker", 1000, pid),
+        await isolated_call("an isolated call that returns 50 MB", 9, repeat, text="x", times=50_000_000),
+    ]
 
 
 def measure() -> Iterable[Figure]:
     yield from trio.run(flood)
     yield from trio.run(running_true)
-    yield from trio.run(isolated_call)
+    yield from trio.run(isolated_calls)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4 * CROWD), hard))  # A command holds two.
     for name in CROWDS:
