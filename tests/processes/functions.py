@@ -10,6 +10,10 @@ import sys
 import threading
 import time
 
+import trio
+
+from trio_tools import ToolError, tool
+
 
 @dataclasses.dataclass
 class Point:
@@ -32,6 +36,14 @@ class Scale:
 
 
 def pid() -> int:
+    return os.getpid()
+
+
+@tool(isolation="process")
+async def decorated(refuse: bool) -> int:
+    await trio.to_thread.run_sync(os.getpid)
+    if refuse:
+        raise ToolError("No such row.", kind="missing")
     return os.getpid()
 
 

@@ -11,21 +11,13 @@ import trio.lowlevel
 from tests.processes import functions
 from tests.support.processes import ROOT, is_alive, linux_only, running_in
 from tests.support.waiting import until
-from trio_tools import Call, Timeouts, ToolError, open_runtime, tool
+from trio_tools import Call, Timeouts, open_runtime, tool
 from trio_tools.processes import isolation
 from trio_tools.testing import assert_no_leaks, open_test_session
 
 
 def isolated(fn, **options):
     return tool(fn, isolation="process", **options)
-
-
-@tool(isolation="process")
-async def decorated(refuse: bool) -> int:
-    await trio.to_thread.run_sync(os.getpid)
-    if refuse:
-        raise ToolError("No such row.", kind="missing")
-    return os.getpid()
 
 
 async def test_values_cross_both_ways_and_the_worker_is_reused():
@@ -39,30 +31,25 @@ async def test_values_cross_both_ways_and_the_worker_is_reused():
     assert large.value == "é" * 3_000_000
 
 
+async def test_partials_and_methods_run_in_the_hosts_directory_with_no_secrets_or_input(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("API_KEY", "secret")
+    twice = functools.partial(functions.repeat, times=2)
+    tools = map(isolated, (twice, functions.Scale(3).apply, functions.surroundings))
+    async with assert_no_leaks(), open_test_session(*tools, worker_env={"MINE": "1"}) as session:
+        assert (await session.call("repeat", {"text": "ab"})).unwrap() == "abab"
+        assert (await session.call("apply", {"n": 2})).unwrap() == 6
+        monkeypatch.chdir(tmp_path)
+        assert (await session.call("surroundings")).value == [os.getcwd(), None, "1", ""]
+
+
 async def test_a_decorated_async_function_and_its_tool_error():
-    async with assert_no_leaks(), open_test_session(decorated) as session:
+    async with assert_no_leaks(), open_test_session(functions.decorated) as session:
         first, second = [await session.call("decorated", {"refuse": False}) for _ in range(2)]
         assert first.unwrap() == second.unwrap() != os.getpid()
         result = await session.call("decorated", {"refuse": True})
     assert (result.status, result.error.kind, result.error.message) == ("failed", "missing", "No such row.")
-
-
-async def test_partials_and_bound_methods():
-    tools = isolated(functools.partial(functions.repeat, times=2)), isolated(functions.Scale(3).apply)
-    async with assert_no_leaks(), open_test_session(*tools) as session:
-        assert (await session.call("repeat", {"text": "ab"})).unwrap() == "abab"
-        assert (await session.call("apply", {"n": 2})).unwrap() == 6
-
-
-async def test_a_worker_follows_the_hosts_directory_and_gets_no_secrets_or_input(tmp_path, monkeypatch):
-    monkeypatch.setenv("API_KEY", "secret")
-    async with (
-        assert_no_leaks(),
-        open_test_session(isolated(functions.surroundings), worker_env={"MINE": "1"}) as session,
-    ):
-        await session.call("surroundings")
-        monkeypatch.chdir(tmp_path)
-        assert (await session.call("surroundings")).value == [os.getcwd(), None, "1", ""]
 
 
 @pytest.mark.slow
@@ -204,6 +191,7 @@ async def test_an_import_that_fails_in_the_worker_fails_the_call(tmp_path, monke
     assert "could not import the function or its arguments (KeyError)" in result.text
 
 
+@pytest.mark.slow
 async def test_an_idle_worker_flushes_its_files_when_the_runtime_closes(tmp_path, monkeypatch):
     log = tmp_path / "log"
     work = load(

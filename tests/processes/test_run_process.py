@@ -48,9 +48,9 @@ async def test_a_failure_fails_the_call_unless_unchecked():
 
 
 async def test_a_quiet_command_neither_stalls_nor_times_out_early(autojump_clock):
-    result = await call(["sleep", "0.3"], timeout=60)
+    result = await call(["sleep", "0.1"], timeout=60)
     assert result.ok
-    assert 0.3 <= result.elapsed < 60
+    assert 0.1 <= result.elapsed < 60
 
 
 async def test_a_filter_that_ends_just_after_the_command_is_heard(monkeypatch):
@@ -93,17 +93,19 @@ async def test_a_survivor_is_named_in_the_result(tmp_path):
     assert f"`sleep` (pid {started[0].pid})" in result.text
 
 
-async def test_the_model_learns_a_leftovers_name_but_not_its_arguments(tmp_path):
+async def test_the_model_learns_a_leftovers_name_but_not_its_arguments(tmp_path, monkeypatch):
+    monkeypatch.setattr(commands, "_DRAIN", 0.01)
+
     async def connect(ctx: Context) -> None:
         done = await ctx.run_process(["sh", "-c", "(sleep 300; : --token hunter2) &"], cwd=tmp_path)
-        commands.extend(process.command for process in done.leftovers)
+        lines.extend(process.command for process in done.leftovers)
 
-    commands = []
+    lines = []
     async with assert_no_leaks(), open_test_session(connect) as session:
         result = await session.call("connect")
     assert "sh` (pid" in result.text
     assert "hunter2" not in result.text
-    assert any("hunter2" in command for command in commands)
+    assert any("hunter2" in line for line in lines)
 
 
 @linux_only

@@ -70,18 +70,18 @@ async def test_term_comes_first_and_its_handler_may_finish(sh):
 async def test_kill_follows_after_the_whole_grace_even_when_cancelled(sh, autojump_clock):
     async with assert_no_leaks():
         with trio.CancelScope() as scope:
-            async with sh("trap '' TERM; echo ready; sleep 300", grace=0.3) as tree:
+            async with sh("trap '' TERM; echo ready; sleep 300", grace=0.1) as tree:
                 await tree.stdout.receive_some()
                 began = time.monotonic()
                 scope.cancel()
                 await tree.wait()
     assert scope.cancelled_caught
-    assert time.monotonic() - began >= 0.3
+    assert time.monotonic() - began >= 0.1
     assert (tree.returncode, tree.survivors) == (-signal.SIGKILL, ())
 
 
 async def test_a_child_in_another_session_is_ended(sh):
-    script = "python3 -c 'import os, time; os.setsid(); print(flush=True); time.sleep(300)' & wait"
+    script = "python3 -Sc 'import os, time; os.setsid(); print(flush=True); time.sleep(300)' & wait"
     async with assert_no_leaks(), sh(script) as tree:
         await read_until(tree.stdout, b"\n")
     assert len(tree.leftovers) == 1
@@ -115,7 +115,7 @@ async def test_launching_needs_no_thread_token(sh):
 async def test_groups_name_what_escaped_them(tmp_path):
     escape = "import os, time; os.fork() and os._exit(0); os.setsid(); os.fork() and os._exit(0)"
     escape += "; print(os.getpid()); time.sleep(60)"
-    async with open_process_tree(["python3", "-uc", escape], launcher=GroupLauncher()) as tree:
+    async with open_process_tree(["python3", "-Suc", escape], launcher=GroupLauncher()) as tree:
         escaped = int(await read_until(tree.stdout, b"\n"))
         await until(lambda: os.getsid(escaped) != psutil.Process(escaped).ppid())
     os.kill(escaped, signal.SIGKILL)

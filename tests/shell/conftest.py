@@ -4,9 +4,16 @@ import pytest
 
 from tests.support.processes import CAN_CONFINE, running_in
 from trio_tools import Shell
-from trio_tools.processes import toolchains
-from trio_tools.shell import confinement
+from trio_tools.processes import commands, toolchains
+from trio_tools.shell import confinement, toolset
 from trio_tools.testing import assert_no_leaks, open_test_session
+
+
+@pytest.fixture
+def short_waits(monkeypatch):
+    """Leftovers get TERM, and then KILL, almost at once. The call keeps its whole grace to report that."""
+    monkeypatch.setattr(commands, "_DRAIN", 0.01)
+    monkeypatch.setattr(toolset, "signal_grace", lambda budget: 0.02)
 
 
 @pytest.fixture
@@ -15,8 +22,8 @@ def open_shell(tmp_path):
 
     @asynccontextmanager
     async def open_session(shell=None, tools=(), **options):
-        toolset = Shell(**{"cwd": tmp_path, "confine": CAN_CONFINE, **(shell or {})})
-        async with assert_no_leaks(), open_test_session(toolset, *tools, **options) as session:
+        shell = Shell(**{"cwd": tmp_path, "confine": CAN_CONFINE, **(shell or {})})
+        async with assert_no_leaks(), open_test_session(shell, *tools, **options) as session:
             yield session
         assert running_in(tmp_path) == []
 

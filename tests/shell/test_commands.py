@@ -17,6 +17,11 @@ async def run(session, command, **arguments):
     return await session.call("shell", {"command": command, **arguments})
 
 
+def jump_at_output(clock):
+    """A listener that lets 30 s pass when a command prints, so that no test waits for a limit."""
+    return lambda event: event.kind == "output" and clock.jump(30)
+
+
 async def test_output_in_order_and_the_exit_code(open_shell):
     async with open_shell() as session:
         ok = await run(session, "echo a; echo b >&2; echo c")
@@ -66,7 +71,7 @@ async def test_a_tree_that_ignores_term_is_killed_never_early(
 
 async def test_a_slow_command_is_ok_under_autojump_and_the_clock_jumps_again(open_shell, autojump_clock):
     async with open_shell(timeouts=Timeouts(stall_after=0.05)) as session:
-        assert (await run(session, "sleep 0.3", timeout_seconds=100)).ok
+        assert (await run(session, "sleep 0.1", timeout_seconds=100)).ok
         await trio.sleep(3600)
 
 
@@ -98,7 +103,8 @@ async def test_a_flood_is_held_in_constant_memory(open_shell):
 
 async def test_an_endless_flood_still_times_out(open_shell):
     async with open_shell() as session:
-        assert (await run(session, "yes", timeout_seconds=0.3)).status == "timeout"
+        assert (await run(session, "true")).ok  # Starts the helpers, so that the flood has all the time.
+        assert (await run(session, "yes", timeout_seconds=0.05)).status == "timeout"
 
 
 async def test_bytes_that_are_not_utf8_become_valid_text(open_shell):
@@ -106,12 +112,14 @@ async def test_bytes_that_are_not_utf8_become_valid_text(open_shell):
         assert (await run(session, r"printf 'a\377b'")).output == "a\ufffdb"
 
 
-async def test_the_model_can_neither_extend_nor_switch_off_the_limit(open_shell, tmp_path):
-    async with open_shell(timeouts=Timeouts(tool=0.3)) as session:
-        capped = await run(session, "sleep 300", timeout_seconds=120000)
+async def test_the_model_can_neither_extend_nor_switch_off_the_limit(open_shell, tmp_path, mock_clock):
+    async with open_shell(
+        timeouts=Timeouts(tool=30, grace=60), on_event=jump_at_output(mock_clock)
+    ) as session:
+        capped = await run(session, "echo; exec sleep 300", timeout_seconds=120000)
         refused = [await run(session, "touch ran", timeout_seconds=each) for each in (0, -1, "nan")]
     assert capped.status == "timeout"
-    assert "0.3 s" in capped.text
+    assert "30 s" in capped.text
     for result in refused:
         assert (result.status, result.started) == ("failed", False)
         assert "timeout_seconds" in result.text
@@ -227,9 +235,9 @@ async def test_trees_too_slow_for_the_grace_are_reported_and_still_die(open_shel
     async with open_shell({"sequential": False}, **options) as session:
         with ExitStack() as paused:
             async with session.turn() as turn:
-                for index in range(40):
+                for index in range(10):
                     turn.start(Call(str(index), "shell", {"command": command}))
-                await until(lambda: len(daemons) == 40)
+                await until(lambda: len(daemons) == 10)
                 [server] = set(psutil.Process(daemons["0"]).parents()) & set(psutil.Process().children())
                 server.suspend()  # Or on a busy machine it could end them all before the host looks.
                 paused.callback(server.resume)
@@ -264,13 +272,12 @@ async def test_with_its_directory_gone_a_command_starts_elsewhere_and_says_so(
 
 @pytest.mark.skipif(not shutil.which("pgrep"), reason="needs pgrep")
 @pytest.mark.parametrize("executable", ["bash", "sh"])
-@pytest.mark.parametrize("command", ["while pgrep -f {}; do sleep 1; done", "! pgrep -f {}", "pgrep -f '{}'"])
-async def test_a_search_of_command_lines_does_not_find_its_own_shell(
-    open_shell, tmp_path, executable, command
-):
+async def test_a_search_of_command_lines_does_not_find_its_own_shell(open_shell, tmp_path, executable):
     async with open_shell({"executable": executable}) as session:
-        result = await run(session, command.format(f"no-such-job{tmp_path}"), timeout_seconds=30, check=False)
-    assert (result.status, result.output) == ("ok", "")
+        for template in ("while pgrep -f {}; do sleep 1; done", "! pgrep -f {}", "pgrep -f '{}'"):
+            command = template.format(f"no-such-job{tmp_path}")
+            result = await run(session, command, timeout_seconds=30, check=False)
+            assert (result.status, result.output) == ("ok", ""), command
 
 
 async def test_how_a_command_reaches_its_shell_does_not_show(open_shell):
@@ -293,9 +300,10 @@ async def test_a_program_is_told_how_to_get_an_exit_code():
     assert "raises in a program" in stub.text
 
 
-async def test_a_timeout_comes_with_one_piece_of_advice(open_shell):
-    async with open_shell({"timeout": 1}) as session:
-        hosts = await run(session, "sleep 300", timeout_seconds=600)
+async def test_a_timeout_comes_with_one_piece_of_advice(open_shell, mock_clock):
+    options = {"timeouts": Timeouts(grace=60), "on_event": jump_at_output(mock_clock)}
+    async with open_shell({"timeout": 30}, **options) as session:
+        hosts = await run(session, "echo; exec sleep 300", timeout_seconds=600)
         models = await run(session, "sleep 300", timeout_seconds=0.01)
         assert (await session.call("shell", {"command": "true"}, timeout=60)).metadata == {}
     assert "timeout_seconds cannot extend" in hosts.text

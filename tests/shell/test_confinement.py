@@ -142,7 +142,7 @@ async def test_a_command_can_signal_only_its_own_sessions_processes(tmp_path, st
 
 
 @needs_landlock
-async def test_killing_the_helpers_within_reach_frees_nothing(open_confined, tmp_path):
+async def test_killing_the_helpers_within_reach_frees_nothing(open_confined, tmp_path, short_waits):
     async with open_confined() as session:
         keeper = psutil.Process(int((await run(session, "echo $PPID")).output))
         helpers = keeper.parent().children()
@@ -165,7 +165,7 @@ async def test_no_command_starts_before_the_server_can_end_it(open_confined, tmp
             try:
                 nursery.start_soon(run, session, "touch ran")
                 await until(lambda: len(server.children()) == 3)
-                await trio.sleep(0.3)
+                await trio.sleep(0.15)
                 assert not (tmp_path / "project/ran").exists()
             finally:
                 server.resume()
@@ -360,18 +360,15 @@ async def test_a_missing_path_is_not_made_and_is_writable_once_it_exists(open_co
 
 
 @needs_landlock
-@pytest.mark.parametrize(
-    "line",
-    [
-        "Permission denied (os error 13)",
-        "java.io.FileNotFoundException: /opt/x (Permission denied)",
-        "java.nio.file.AccessDeniedException: /opt/x",
-        "go: mkdir /opt/x: permission denied",
-    ],
-)
-async def test_a_refusal_is_recognised_in_each_languages_words(open_confined, line):
+async def test_a_refusal_is_recognised_in_each_languages_words(open_confined):
     async with open_confined() as session:
-        assert "writable=[...]" in (await run(session, f"echo '{line}'")).text
+        for line in (
+            "Permission denied (os error 13)",
+            "java.io.FileNotFoundException: /opt/x (Permission denied)",
+            "java.nio.file.AccessDeniedException: /opt/x",
+            "go: mkdir /opt/x: permission denied",
+        ):
+            assert "writable=[...]" in (await run(session, f"echo '{line}'")).text, line
 
 
 @needs_landlock

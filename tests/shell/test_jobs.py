@@ -1,6 +1,7 @@
 import os
 import sys
 
+import pytest
 import trio
 
 from tests.support.processes import CAN_CONFINE, ROOT, linux_only, running_in
@@ -40,7 +41,7 @@ async def test_each_read_gives_what_is_new_and_wait_gives_the_exit_code(open_she
     assert last.status == "failed"
 
 
-async def test_stop_ends_the_whole_tree_and_may_be_repeated(open_shell, tmp_path):
+async def test_stop_ends_the_whole_tree_and_may_be_repeated(open_shell, tmp_path, short_waits):
     async with open_shell() as session:
         job = await start(session, "(trap '' TERM; echo ready; sleep 300) & wait")
         await read_some(session, job)
@@ -72,10 +73,10 @@ async def test_a_job_survives_an_interrupt_and_a_wait_that_ends(open_shell, tmp_
 
 
 @linux_only
-async def test_a_daemon_keeps_its_job_alive(open_shell, tmp_path):
+async def test_a_daemon_keeps_its_job_alive(open_shell, tmp_path, short_waits):
     async with open_shell() as session:
         job = await start(session, "setsid -f sleep 300 >/dev/null 2>&1")
-        while "code 0" not in (result := await manage(session, job, "wait", timeout_seconds=0.4)).text:
+        while "code 0" not in (result := await manage(session, job, "wait", timeout_seconds=0.05)).text:
             pass
         assert "is running" in result.text
         await until(lambda: running_in(tmp_path) == ["sleep 300"])
@@ -104,7 +105,7 @@ async def test_an_idle_job_lets_the_clock_jump_to_its_own_limit(open_shell, auto
 
 async def test_waiting_takes_real_time_under_autojump(open_shell, autojump_clock):
     async with open_shell() as session:
-        job = await start(session, "sleep 0.3; echo done")
+        job = await start(session, "sleep 0.05; echo done")
         assert (await manage(session, job, "wait")).value == {"output": "done\n", "exit_code": 0, "job": job}
 
 
@@ -124,7 +125,7 @@ async def test_the_number_of_running_jobs_is_limited(open_shell):
         assert await start(session, "true") == job + 1
 
 
-async def test_with_no_jobs_allowed_the_model_is_offered_none(open_shell):
+async def test_with_no_jobs_allowed_the_model_is_offered_none(open_shell, short_waits):
     async with open_shell({"max_jobs": 0, "name": "bash"}) as session:
         (offered,) = session.tools
         result = await session.call("bash", {"command": "sleep 300 &"})
@@ -186,6 +187,7 @@ trio.run(main)
 """
 
 
+@pytest.mark.slow
 async def test_numbers_are_not_reused_after_a_crash(tmp_path):
     path = tmp_path / "journal.db"
     crashed = await trio.run_process([sys.executable, "-c", CRASH, path], cwd=ROOT, capture_stdout=True)

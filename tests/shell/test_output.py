@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import trio
 
 from tests.shell.test_commands import run
 from tests.shell.test_jobs import manage, start
@@ -76,15 +75,15 @@ async def test_an_unfinished_line_is_progress_until_the_command_ends(open_shell)
     assert (result.status, result.output) == ("interrupted", "50%")
 
 
-@pytest.mark.parametrize("source", ["random", "zeros", "program"])
-async def test_binary_output_becomes_a_short_notice(open_shell, tmp_path, source):
-    data = {"random": random.Random(1).randbytes(300_000), "zeros": bytes(300_000)}
-    (tmp_path / "data").write_bytes(data.get(source) or await trio.Path("/bin/sh").read_bytes())
+async def test_binary_output_becomes_a_short_notice(open_shell, tmp_path):
+    (tmp_path / "random").write_bytes(random.Random(1).randbytes(300_000))
+    (tmp_path / "zeros").write_bytes(bytes(300_000))
     async with open_shell() as session:
-        result = await run(session, "echo before; cat data; echo after")
-    assert result.output.startswith("before\n[binary output omitted")
-    assert result.output.endswith("after\n")
-    assert len(result.text) < 300
+        for file in ("random", "zeros", "/bin/sh"):
+            result = await run(session, f"echo before; cat {file}; echo after")
+            assert result.output.startswith("before\n[binary output omitted"), file
+            assert result.output.endswith("after\n"), file
+            assert len(result.text) < 300, file
 
 
 def test_the_lines_between_two_damaged_places_are_kept():

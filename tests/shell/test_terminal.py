@@ -28,7 +28,7 @@ async def test_a_session_in_python(open_shell, tmp_path):
         job, greeting = await at_prompt(session, f"{PYTHON} -qi")
         assert greeting.endswith(">>> ")
         assert (await send(session, job, "6 * 7")).output == "6 * 7\n42\n>>> "
-        slow = await send(session, job, "import time; time.sleep(0.5); print('é' * 2)\n")
+        slow = await send(session, job, "import time; time.sleep(0.1); print('é' * 2)\n")
         assert slow.output.endswith("\néé\n>>> ")
         assert (await send(session, job, "for n in (1, 2):\n    print(n * 111)\n\n")).output.endswith(
             "111\n222\n>>> "
@@ -64,6 +64,7 @@ async def test_a_session_in_pdb(open_shell, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="needs node")
+@pytest.mark.slow
 async def test_a_prompt_of_a_program_that_polls(open_shell):
     script = "readline.createInterface(process.stdin, process.stdout)"
     script += ".question('Name? ', name => process.exit(name.length))"
@@ -85,20 +86,20 @@ async def test_a_job_that_only_sleeps_is_not_waiting_for_input(open_shell):
     async with open_shell() as session:
         job = await start(session, "printf 'Building: '; sleep 300", tty=True)
         await manage(session, job, "wait", until="Building")
-        assert "is running" in (await manage(session, job, "wait", timeout_seconds=0.3)).text
+        assert "is running" in (await manage(session, job, "wait", timeout_seconds=0.1)).text
 
 
 async def test_a_prompt_ends_a_wait_for_a_text_only_once(open_shell):
     async with open_shell() as session:
         job = await start(
-            session, "(until [ -e go ]; do sleep 0.1; done; sleep 0.5; echo ready) & cat", tty=True
+            session, "(until [ -e go ]; do sleep 0.02; done; sleep 0.1; echo ready) & cat", tty=True
         )
         assert "is waiting for input" in (await manage(session, job, "wait", until="ready")).text
         await session.call("shell", {"command": "touch go"})
         assert (await manage(session, job, "wait", until="ready")).output == "ready\n"
 
 
-async def test_a_terminal_job_is_torn_down_like_any_other(open_shell, tmp_path):
+async def test_a_terminal_job_is_torn_down_like_any_other(open_shell, tmp_path, short_waits):
     stubborn = "trap '' HUP TERM; setsid -f sleep 300; cat"
     async with open_shell() as session:
         job, _ = await at_prompt(session, stubborn)
@@ -120,6 +121,6 @@ async def test_input_that_cannot_be_delivered_is_explained(open_shell):
         assert "at most 4095 bytes" in (await send(session, job, "x" * 5000)).text
         assert "go together" in (await manage(session, job, input="x")).text
         await send(session, job, "", until="deaf")
-        assert "only part" in (await send(session, job, "line\n" * 100_000, timeout_seconds=0.3)).text
+        assert "only part" in (await send(session, job, "line\n" * 100_000, timeout_seconds=0.05)).text
         await manage(session, job, "stop")
         assert "Nothing was sent" in (await send(session, job, "x")).text

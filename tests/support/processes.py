@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -28,8 +29,10 @@ def is_alive(process):
 
 def running_in(directory):
     """The command line of every live process there. The leak check cannot see an orphan; this can."""
-    return [
-        " ".join(each.info["cmdline"] or ())
-        for each in psutil.process_iter(["cwd", "cmdline"])
-        if each.info["cwd"] == os.path.realpath(directory) and each.pid != os.getpid()
-    ]
+    directory = os.path.realpath(directory)
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.cwd() == directory and process.pid != os.getpid():
+                found.append(" ".join(process.as_dict(["cmdline"])["cmdline"] or ()))
+    return found
