@@ -211,7 +211,18 @@ def medians(contenders, rounds):
     return {name: statistics.median(each[name] for each in times) for name in contenders}
 
 
+def long_runs():
+    for name, hook in (("", None), (", each with a message from the hook", steer)):
+        run = partial(ours, openai_chat, between_steps=hook)
+        sizes = medians({n: partial(trio.run, run, n, 10 * n) for n in (100, 1000)}, ROUNDS)
+        yield Figure(
+            f"A run of 1,000 steps of 10 calls{name}: CPU", sizes[1000], "ms", "100 steps", sizes[100]
+        )
+
+
 def measure():
+    # Before the peers are imported: only a long run sets off a full collection, which would walk their heap.
+    yield from long_runs()
     yield from many_sessions()
     formats = {
         f.NAME: lambda f=f: trio.run(ours, f) for f in (anthropic_messages, openai_chat, openai_responses)
@@ -224,10 +235,3 @@ def measure():
     slowest = max(times[name] for name in formats)
     for peer in peers:
         yield Figure("A 1,000-call turn, in our slowest format: CPU", slowest, "ms", peer, times[peer])
-
-    for name, hook in (("", None), (", each with a message from the hook", steer)):
-        run = partial(ours, openai_chat, between_steps=hook)
-        sizes = medians({n: partial(trio.run, run, n, 10 * n) for n in (100, 1000)}, ROUNDS)
-        yield Figure(
-            f"A run of 1,000 steps of 10 calls{name}: CPU", sizes[1000], "ms", "100 steps", sizes[100]
-        )
