@@ -44,16 +44,16 @@ every_way = pytest.mark.parametrize(
 with_files = pytest.mark.parametrize("options", [{}, WITH_THREADS], ids=["files", "thread"])
 
 
-async def assert_all_refused(attempts, options, errors=("EPERM",), **variables):
+def assert_all_refused(run, attempts, options, errors=("EPERM",), **variables):
     assignments = "".join(f"{name} = {value!r}\n" for name, value in variables.items())
     outcome = "outcome_in_thread" if "packages" in options else "outcome"
     program = f"{ATTEMPT}{assignments}{{a: {outcome}(a) for a in {attempts!r}}}"
-    outcomes = value_of(await run_once(program, **options))
+    outcomes = value_of(run(program, **options))
     assert {attempt: outcome for attempt, outcome in outcomes.items() if outcome not in errors} == {}
     assert list(outcomes) == attempts
 
 
-async def test_no_file_can_be_read_written_or_learnt_of(tmp_path):
+def test_no_file_can_be_read_written_or_learnt_of(run_shared, tmp_path):
     secret = tmp_path / "secret"
     secret.write_text("hidden")
     attempts = [
@@ -67,8 +67,8 @@ async def test_no_file_can_be_read_written_or_learnt_of(tmp_path):
             "c('creat', absent.encode(), 0)",
         ),
     ]
-    await assert_all_refused(
-        attempts, {}, secret=str(secret), absent=str(tmp_path / "absent"), folder=str(tmp_path)
+    assert_all_refused(
+        run_shared, attempts, {}, secret=str(secret), absent=str(tmp_path / "absent"), folder=str(tmp_path)
     )
     assert (os.listdir(tmp_path), secret.read_text()) == (["secret"], "hidden")
 
@@ -94,20 +94,20 @@ async def test_the_host_supplies_no_file_by_path(tmp_path, monkeypatch):
 
 
 @every_way
-async def test_nothing_can_be_connected_to(options):
+def test_nothing_can_be_connected_to(run_shared, options):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         attempts = [
             *("socket.socket().connect(address)", "socket.socket(socket.AF_UNIX)", "socket.socketpair()"),
             *("c('socket', 2, 1, 0)", "c('sendto', 3, b'x', 1, 0, None, 0)"),
         ]
-        await assert_all_refused(attempts, options, address=listener.getsockname())
+        assert_all_refused(run_shared, attempts, options, address=listener.getsockname())
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
 
 
 @every_way
-async def test_no_process_can_be_started_signalled_or_watched(tmp_path, options):
+def test_no_process_can_be_started_signalled_or_watched(run_shared, tmp_path, options):
     touch = [sys.executable, "-c", f"open({str(tmp_path / 'marker')!r}, 'w')"]
     attempts = [
         *("os.fork() or os._exit(0)", "c('fork')", "subprocess.run(touch)", "os.execv(touch[0], touch)"),
@@ -121,24 +121,24 @@ async def test_no_process_can_be_started_signalled_or_watched(tmp_path, options)
         "resource.prlimit(pid, resource.RLIMIT_AS)",
         "c('clock_gettime', (~pid << 3) | 2, ctypes.create_string_buffer(16))",
     ]
-    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:  # noqa: ASYNC220
-        await assert_all_refused(attempts, options, touch=touch, pid=bystander.pid, PIDFD_OPEN=434)
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
+        assert_all_refused(run_shared, attempts, options, touch=touch, pid=bystander.pid, PIDFD_OPEN=434)
         bystander.communicate(b"\n")
     assert (bystander.returncode, os.listdir(tmp_path)) == (0, [])
 
 
 @every_way
-async def test_it_gets_no_shared_memory_which_its_limit_would_not_bound(options):
+def test_it_gets_no_shared_memory_which_its_limit_would_not_bound(run_shared, options):
     flags = (mmap.MAP_SHARED, mmap.MAP_SHARED | mmap.MAP_PRIVATE)
-    await assert_all_refused([f"__import__('mmap').mmap(-1, 4096, {each})" for each in flags], options)
-    assert value_of(await run_once("import mmap\nlen(mmap.mmap(-1, 4096, mmap.MAP_PRIVATE))")) == 4096
+    assert_all_refused(run_shared, [f"__import__('mmap').mmap(-1, 4096, {each})" for each in flags], options)
+    assert value_of(run_shared("import mmap\nlen(mmap.mmap(-1, 4096, mmap.MAP_PRIVATE))")) == 4096
 
 
 @every_way
-async def test_its_own_limits_cannot_be_lifted(options):
+def test_its_own_limits_cannot_be_lifted(run_shared, options):
     lift_memory = "c('setrlimit', resource.RLIMIT_AS, (ctypes.c_long * 2)(-1, -1))"
     attempts = [lift_memory, "c('prctl', 1, 0, 0, 0, 0)", "os.pipe()"]
-    await assert_all_refused(attempts if options else [*attempts, "os.close(3)", "os.dup(3)"], options)
+    assert_all_refused(run_shared, attempts if options else [*attempts, "os.close(3)", "os.dup(3)"], options)
 
 
 def clone(flags):
@@ -150,22 +150,22 @@ A_THREAD = 0x10F00  # CLONE_VM, FS, FILES, SIGHAND and THREAD
 
 
 @pytest.mark.parametrize("options", [{}, pytest.param({"workspace": True}, marks=needs_landlock)])
-async def test_without_packages_there_are_no_threads(options):
+def test_without_packages_there_are_no_threads(run_shared, options):
     attempts = [clone(A_THREAD), "c('eventfd', 0, 0)", "c('epoll_create1', 0)", "c('syscall', 435, None, 0)"]
-    await assert_all_refused(attempts, options)
+    assert_all_refused(run_shared, attempts, options)
 
 
 @needs_landlock
-async def test_with_packages_clone_makes_nothing_but_a_plain_thread():
+def test_with_packages_clone_makes_nothing_but_a_plain_thread(run_shared):
     process, shares_memory, own_files, new_network = 17, 0x100, A_THREAD ^ 0x400, A_THREAD | 0x40000000
     attempts = [clone(flags) for flags in (process, shares_memory, own_files, new_network)]
-    await assert_all_refused([*attempts, "c('unshare', 0x400)"], WITH_THREADS)
-    await assert_all_refused(["c('syscall', 435, None, 0)"], WITH_THREADS, ["ENOSYS"])  # clone3
+    assert_all_refused(run_shared, [*attempts, "c('unshare', 0x400)"], WITH_THREADS)
+    assert_all_refused(run_shared, ["c('syscall', 435, None, 0)"], WITH_THREADS, ["ENOSYS"])  # clone3
 
 
 @needs_landlock
 @with_files
-async def test_with_a_workspace_nothing_else_can_be_read_or_changed(tmp_path, options):
+def test_with_a_workspace_nothing_else_can_be_read_or_changed(run_shared, tmp_path, options):
     work, shelf, outside = (tmp_path / name for name in ("work", "shelf", "outside"))
     for folder in (work, shelf, outside):
         folder.mkdir()
@@ -206,13 +206,13 @@ async def test_with_a_workspace_nothing_else_can_be_read_or_changed(tmp_path, op
         *("os.readlink(f'/proc/{pid}/cwd')", "os.stat(f'/proc/{pid}/cwd/file')"),
     ]
     before = facts()
-    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE, cwd=outside) as bystander:  # noqa: ASYNC220
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE, cwd=outside) as bystander:
         options = {**options, "workspace": work, "read_only": [shelf]}
         places = {"shelf": str(shelf), "outside": str(outside), "pid": bystander.pid}
-        await assert_all_refused(attempts, options, ("EPERM", "EACCES", "EXDEV"), **places)
+        assert_all_refused(run_shared, attempts, options, ("EPERM", "EACCES", "EXDEV"), **places)
         bystander.communicate(b"\n")
     assert (facts(), sorted(os.listdir(work))) == (before, ["file", "link"])
-    allowed = await run_once(f"[open('file', 'r+').read(), open({str(shelf / 'file')!r}).read()]", **options)
+    allowed = run_shared(f"[open('file', 'r+').read(), open({str(shelf / 'file')!r}).read()]", **options)
     assert value_of(allowed) == ["as it was"] * 2
 
 
@@ -267,7 +267,7 @@ async def test_no_trace_of_one_session_is_in_the_memory_of_another():
 FORGE = "import os, struct\ndef send(kind, body): os.write(3, struct.pack('!cQ', kind, len(body)) + body)\n"
 
 
-async def test_a_worker_that_breaks_the_protocol_harms_only_itself():
+def test_a_worker_that_breaks_the_protocol_harms_only_itself(run_shared):
     call = b'[7,"tools.slow",[],{},1]'
     forgeries = [
         "os.write(3, b'junk' * 100)",
@@ -279,17 +279,16 @@ async def test_a_worker_that_breaks_the_protocol_harms_only_itself():
         "send(b'S', b'[[],[],null,null,[]]')",
         f"send(b'S', b'[[%b,%b],[],null,null,[]]' % ({call}, {call}))",
     ]
-    async with open_programs() as run:
-        for forgery in forgeries:
-            result = await run(f"{FORGE}{forgery}\nwhile True: pass")
-            assert (result.error.kind, "protocol" in result.error.message) == ("worker_crash", True), forgery
-        assert value_of(await run("1")) == 1
+    for forgery in forgeries:
+        result = run_shared(f"{FORGE}{forgery}\nwhile True: pass")
+        assert (result.error.kind, "protocol" in result.error.message) == ("worker_crash", True), forgery
+    assert value_of(run_shared("1")) == 1
 
 
 @pytest.mark.parametrize(
     "flood",
     ["send(b'S', b'[[],[],0,null,[]]')", """send(b'N', b'["module","typing"]')""", "os.write(3, b'')"],
 )
-async def test_a_flood_of_frames_is_held_to_the_compute_limit(flood):
-    result = await run_once(f"{FORGE}while True: {flood}", compute_time=0.3)
+def test_a_flood_of_frames_is_held_to_the_compute_limit(run_shared, flood):
+    result = run_shared(f"{FORGE}while True: {flood}", compute_time=0.2)
     assert result.error.kind == "compute_limit"

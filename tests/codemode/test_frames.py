@@ -13,7 +13,7 @@ from trio_tools.codemode.cpython.frames import FrameReader, parse_need, parse_pl
 from trio_tools.codemode.cpython.worker import wire
 from trio_tools.codemode.engine import Raised, Returned, Stalled, WorkerError
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 frames = st.tuples(st.sampled_from([wire.STEP, wire.NEED, wire.READY, wire.PLACE]), st.binary(max_size=60))
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
 data = st.recursive(

@@ -10,7 +10,7 @@ from trio_tools.tools import tool
 MAIN = "import asyncio\nasync def main():\n    return await tools.add(1, 2)\n"
 
 
-async def test_every_usual_way_to_call_main_gives_its_value():
+def test_every_usual_way_to_call_main_gives_its_value(run_shared):
     endings = [
         "asyncio.run(main())",
         "await main()",
@@ -26,9 +26,8 @@ async def test_every_usual_way_to_call_main_gives_its_value():
     ]
     if sys.version_info >= (3, 11):
         endings.append("with asyncio.Runner() as runner:\n    return runner.run(main())")
-    async with open_programs() as run:
-        for ending in endings:
-            assert value_of(await run(MAIN + ending)) == 3, ending
+    for ending in endings:
+        assert value_of(run_shared(MAIN + ending)) == 3, ending
 
 
 async def test_wrappings_run_and_keep_line_numbers():
@@ -76,7 +75,7 @@ async def test_tools_can_be_imported_and_take_any_style_of_argument():
         assert value_of(await run("await tools.echo({'value': 1})")) == {"value": 1}
 
 
-async def test_a_top_level_return_unwinds_as_it_does_in_a_function():
+def test_a_top_level_return_unwinds_as_it_does_in_a_function(run_shared):
     program = """
         {}
         for a in range(3):
@@ -92,13 +91,12 @@ async def test_a_top_level_return_unwinds_as_it_does_in_a_function():
                 print("finally")
         print("after")
     """
-    async with open_programs() as run:
-        for first_line in ("pass", "globals()", "from __future__ import annotations", "'Docstring.'"):
-            result = await run(program.format(first_line))
-            assert (value_of(result), result.output) == ([0, 1], "finally\n")
+    for first_line in ("pass", "globals()", "from __future__ import annotations", "'Docstring.'"):
+        result = run_shared(program.format(first_line))
+        assert (value_of(result), result.output) == ([0, 1], "finally\n")
 
 
-async def test_a_loop_does_not_change_what_names_mean():
+def test_a_loop_does_not_change_what_names_mean(run_shared):
     programs = {
         "def f(): return n\nfor n in range(3): pass\nf()": 2,
         "for n in range(3): last = n\neval('last')": 2,
@@ -113,17 +111,16 @@ async def test_a_loop_does_not_change_what_names_mean():
         "for e in range(2):\n    try: 1/0\n    except Exception as e: pass\n"
         "try: e\nexcept Exception as x: return type(x).__name__": "NameError",
     }
-    async with open_programs() as run:
-        for program, value in programs.items():
-            assert value_of(await run(program)) == value, program
-        assert ending_of(await run("for n in range(3):\n    yield n")) == ("failed", "parse_error", 2)
+    for program, value in programs.items():
+        assert value_of(run_shared(program)) == value, program
+    assert ending_of(run_shared("for n in range(3):\n    yield n")) == ("failed", "parse_error", 2)
 
 
-async def test_recursion_goes_as_deep_as_in_a_script():
-    assert value_of(await run_once("def depth(n): return n and depth(n - 1) + 1\ndepth(995)")) == 995
+def test_recursion_goes_as_deep_as_in_a_script(run_shared):
+    assert value_of(run_shared("def depth(n): return n and depth(n - 1) + 1\ndepth(995)")) == 995
 
 
-async def test_the_standard_library_works():
+def test_the_standard_library_works(run_shared):
     program = """
         import textwrap, io, enum, uuid, urllib.parse, zoneinfo, hashlib, sqlite3, gzip, logging, os.path
         import xml.etree.ElementTree as ET
@@ -143,12 +140,12 @@ async def test_the_standard_library_works():
             os.path.abspath("a"),
         ]
     """
-    result = await run_once(program)
+    result = run_shared(program)
     assert value_of(result) == ["2024-07-01T12:00:00+09:00", True, "a%20b", 4, "d41d", [2], "é", "b", "/a"]
     assert result.output == "WARNING:root:logged\n"
 
 
-async def test_every_module_that_only_computes_can_be_imported():
+def test_every_module_that_only_computes_can_be_imported(run_shared):
     program = """
         import importlib, sys, warnings
         warnings.simplefilter("ignore")
@@ -163,12 +160,11 @@ async def test_every_module_that_only_computes_can_be_imported():
     for_devices = {"tkinter", "turtle", "curses", "readline", "syslog", "nis", "spwd", "ossaudiodev", "crypt"}
     for_windows = {"msilib", "msvcrt", "nt", "winreg", "winsound"}
     for_files = {"ensurepip", "lib2to3", "distutils"}
-    assert set(value_of(await run_once(program))) <= for_devices | for_windows | for_files
+    assert set(value_of(run_shared(program))) <= for_devices | for_windows | for_files
 
 
-async def test_workers_share_a_hash_seed_but_no_random_numbers():
-    async with open_programs() as run:
-        first, second = [value_of(await run("import random\n[hash('a'), random.random()]")) for _ in range(2)]
+def test_workers_share_a_hash_seed_but_no_random_numbers(run_shared):
+    first, second = [value_of(run_shared("import random\n[hash('a'), random.random()]")) for _ in range(2)]
     assert first[0] == second[0]
     assert first[1] != second[1]
 
@@ -179,24 +175,22 @@ async def test_local_time_is_the_hosts(monkeypatch):
     assert value_of(await run_once(program)) == [-9 * 3600, 9]
 
 
-async def test_executors_run_inline_and_threads_are_refused():
-    async with open_programs() as run:
-        pooled = """
-            from concurrent.futures import ThreadPoolExecutor
-            with ThreadPoolExecutor() as pool:
-                squares = list(pool.map(lambda n: n * n, range(3)))
-            squares + [await asyncio.to_thread(abs, -5)]
-        """
-        assert value_of(await run(pooled)) == [0, 1, 4, 5]
-        assert "asyncio.gather" in (await run("import threading\nthreading.Thread().start()")).error.message
+def test_executors_run_inline_and_threads_are_refused(run_shared):
+    pooled = """
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor() as pool:
+            squares = list(pool.map(lambda n: n * n, range(3)))
+        squares + [await asyncio.to_thread(abs, -5)]
+    """
+    assert value_of(run_shared(pooled)) == [0, 1, 4, 5]
+    assert "asyncio.gather" in (run_shared("import threading\nthreading.Thread().start()")).error.message
 
 
-async def test_exit_is_an_ending_like_any_other():
-    async with open_programs() as run:
-        assert (await run("print('a')\nexit()\nprint('b')")).text == "a\n"
-        assert ending_of(await run("import sys\nsys.exit('bad')")) == ("failed", "uncaught_exception", 2)
-        in_a_task = "import sys\nasync def f(): sys.exit(3)\nawait asyncio.gather(f())"
-        assert ending_of(await run(in_a_task)) == ("failed", "uncaught_exception", 2)
+def test_exit_is_an_ending_like_any_other(run_shared):
+    assert (run_shared("print('a')\nexit()\nprint('b')")).text == "a\n"
+    assert ending_of(run_shared("import sys\nsys.exit('bad')")) == ("failed", "uncaught_exception", 2)
+    in_a_task = "import sys\nasync def f(): sys.exit(3)\nawait asyncio.gather(f())"
+    assert ending_of(run_shared(in_a_task)) == ("failed", "uncaught_exception", 2)
 
 
 async def test_asyncio_means_what_it_does_elsewhere(autojump_clock):
@@ -243,14 +237,14 @@ async def test_cancelling_in_the_program_cancels_the_host_call(autojump_clock):
     assert [(call.status, call.elapsed) for call in result.calls] == [("interrupted", 0.1)]
 
 
-async def test_main_can_wait_for_all_other_tasks():
+def test_main_can_wait_for_all_other_tasks(run_shared):
     program = """
         async def main():
             asyncio.create_task(tools.add(1, 2))
             return await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
         asyncio.run(main())
     """
-    assert value_of(await run_once(program)) == [3]
+    assert value_of(run_shared(program)) == [3]
 
 
 async def test_a_busy_program_still_hears_from_its_calls():
@@ -297,5 +291,5 @@ async def test_a_half_read_asynchronous_generator_is_closed():
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="it still takes coroutines")
-async def test_wait_is_explained():
-    assert "create_task" in (await run_once("await asyncio.wait([tools.add(1, 2)])")).error.message
+def test_wait_is_explained(run_shared):
+    assert "create_task" in (run_shared("await asyncio.wait([tools.add(1, 2)])")).error.message

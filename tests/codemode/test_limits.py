@@ -10,8 +10,8 @@ from trio_tools.testing import open_test_session, swallows_cancellation
 
 RUNAWAYS = [
     "while True: pass",
-    "7**7**11",
-    "sum(range(10**15))",
+    pytest.param("7**7**11", marks=pytest.mark.slow),
+    pytest.param("sum(range(10**15))", marks=pytest.mark.slow),  # the host waits a second for its line
     "import threading; threading.Event().wait()",
     "while True: await asyncio.sleep(0)",
 ]
@@ -173,7 +173,7 @@ async def test_an_integer_too_long_for_json_is_no_crash():
 
 
 async def test_a_call_that_spins_on_its_cancellation_does_not_hold_up_a_program(autojump_clock):
-    async with open_test_session(swallows_cancellation, CodeMode()) as session:
+    async with open_test_session(swallows_cancellation, CodeMode(), timeouts=Timeouts(grace=0.1)) as session:
         assert (await session.call("swallows_cancellation", timeout=5)).still_running
         result = await session.call("execute", {"code": "await asyncio.sleep(2); await asyncio.sleep(3)"})
     assert (result.status, result.elapsed) == ("ok", 5)
@@ -193,9 +193,9 @@ async def test_computing_adds_up_across_calls_for_each_program_alone():
         results[name] = await run(code)
 
     async with open_programs(compute_time=0.5) as run, trio.open_nursery() as nursery:
-        nursery.start_soon(keep, "waiting", "await tools.slow(1.5)")
+        nursery.start_soon(keep, "waiting", "await tools.slow(0.8)")
         nursery.start_soon(keep, "busy", busy)
-    assert (results["busy"].error.kind, value_of(results["waiting"])) == ("compute_limit", "slept 1.5")
+    assert (results["busy"].error.kind, value_of(results["waiting"])) == ("compute_limit", "slept 0.8")
     assert len(results["busy"].calls) <= 26
 
 

@@ -64,7 +64,7 @@ async def test_a_folder_that_an_upgrade_left_empty_is_passed_over(tmp_path, monk
 
 
 async def test_limits_stalls_and_kept_state_hold_under_a_virtual_clock(autojump_clock):
-    options = {"keep_state": True, "timeout": 50, "compute_time": 3, "memory": 200 * 2**20}
+    options = {"keep_state": True, "timeout": 50, "memory": 200 * 2**20}
     async with open_programs(packages=["pandas"], **options) as run:
         made = await run("import pandas as pd\ndf = pd.DataFrame({'a': [1, 2]})\nawait tools.slow(7)")
         assert (made.status, made.elapsed) == ("ok", 7)
@@ -73,8 +73,9 @@ async def test_limits_stalls_and_kept_state_hold_under_a_virtual_clock(autojump_
         late = await run("await tools.slow(99)")
         assert (late.status, late.elapsed) == ("timeout", 50)
         assert ending_of(await run("import numpy\nnumpy.ones(10**8)")) == ("failed", "memory_limit", 2)
-        spin = await run("import numpy\nwhile True: numpy.eye(200) @ numpy.eye(200)")
-        assert (*ending_of(spin), spin.elapsed) == ("timeout", "compute_limit", 2, 0)
+    endless = "import numpy\nwhile True: numpy.eye(200) @ numpy.eye(200)"
+    spin = await run_once(endless, packages=["numpy"], compute_time=0.5, **options)
+    assert (*ending_of(spin), spin.elapsed) == ("timeout", "compute_limit", 2, 0)
 
 
 async def test_packages_with_threads_run_under_a_virtual_clock_and_their_tables_cross(autojump_clock):

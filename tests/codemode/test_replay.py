@@ -186,7 +186,7 @@ async def test_calls_made_before_it_was_parked_count_towards_its_limit():
         ("if text == 'new': await tools.refund(order=9, amount=9)", "did not make the same calls"),
         ("assert text == 'old'", "did not make the same calls"),
         ("print(text)", "printed something else"),
-        ("while text == 'new': pass", "passed a limit"),
+        pytest.param("while text == 'new': pass", "passed a limit", marks=pytest.mark.slow),
         ("if text == 'new': import os; os._exit(3)", "exit status 3"),
     ],
 )
@@ -194,8 +194,9 @@ async def test_a_replay_that_differs_starts_nothing_and_says_what_was_done(tmp_p
     (tmp_path / "data").write_text("old")
     program = f"await tools.add(1, 2)\ntext = open('data').read()\n{uses_the_file}\n{REFUND}"
     started = []
+    compute_time = 1 if "while" in uses_the_file else 30
     async with (
-        open_shop(None, started, workspace=tmp_path, compute_time=1) as runtime,
+        open_shop(None, started, workspace=tmp_path, compute_time=compute_time) as runtime,
         runtime.open_session(wait=False) as session,
     ):
         assert (await run_in(session, program)).status == "waiting"

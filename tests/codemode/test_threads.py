@@ -45,19 +45,19 @@ async def test_each_worker_has_its_own_bound_on_threads():
             assert value_of(await run(f"{WITHOUT_END}multiply()")) == MAX_THREADS - 1
 
 
-async def test_threads_that_race_to_start_threads_are_bounded_too():
+def test_threads_that_race_to_start_threads_are_bounded_too(run_shared):
     race = "done = queue.SimpleQueue()\nfor _ in range(4): start(lambda: done.put(multiply()))\n"
-    result = await run_once(f"{WITHOUT_END}{race}sum(done.get() for _ in range(4))", **WITH_THREADS)
+    result = run_shared(f"{WITHOUT_END}{race}sum(done.get() for _ in range(4))", **WITH_THREADS)
     assert MAX_THREADS - 5 <= value_of(result) <= MAX_THREADS + 4
 
 
-async def test_a_thread_that_has_ended_makes_room():
+def test_a_thread_that_has_ended_makes_room(run_shared):
     program = "done = queue.SimpleQueue()\nfor n in range(300): start(lambda: done.put(1)); done.get()\nn"
-    assert value_of(await run_once(PRELUDE + program, **WITH_THREADS)) == 299
+    assert value_of(run_shared(PRELUDE + program, **WITH_THREADS)) == 299
 
 
-async def test_a_program_still_cannot_start_one_itself():
-    result = await run_once("import threading\nthreading.Thread().start()", **WITH_THREADS)
+def test_a_program_still_cannot_start_one_itself(run_shared):
+    result = run_shared("import threading\nthreading.Thread().start()", **WITH_THREADS)
     assert "cannot start threads" in result.error.message
 
 
@@ -82,7 +82,7 @@ async def test_the_threads_of_a_kept_worker_stop_with_it_and_go_on_with_it():
 
 async def test_a_thread_that_computes_while_the_program_waits_is_held_to_the_limit():
     program = f"{PRELUDE}start(spin)\nawait tools.slow(100)"
-    result = await run_once(program, compute_time=0.5, **WITH_THREADS)
+    result = await run_once(program, compute_time=0.3, **WITH_THREADS)
     assert (result.status, result.error.kind) == ("timeout", "compute_limit")
 
 
@@ -100,9 +100,9 @@ def take():
     assert value_of(await run_once(program, memory=100 * 2**20, **WITH_THREADS)) == [1, 2, 2, 2]
 
 
-async def test_the_stacks_of_many_threads_leave_memory_for_the_program():
+def test_the_stacks_of_many_threads_leave_memory_for_the_program(run_shared):
     program = f"{WITHOUT_END}_thread.stack_size(0)\n[multiply(), len(bytes(2**28))]"
-    assert value_of(await run_once(program, **WITH_THREADS)) == [MAX_THREADS - 1, 2**28]
+    assert value_of(run_shared(program, **WITH_THREADS)) == [MAX_THREADS - 1, 2**28]
 
 
 async def test_no_thread_goes_on_while_a_stall_waits_to_be_reported():
@@ -125,7 +125,7 @@ async def test_stalls_and_virtual_time_stay_exact_beside_a_busy_thread(autojump_
         assert (*ending_of(stalled), stalled.elapsed) == ("stalled", "stalled", 7, 0)
 
 
-async def test_a_thread_may_import_while_the_program_makes_calls():
+def test_a_thread_may_import_while_the_program_makes_calls(run_shared):
     program = """import _thread, importlib, queue
 names, done = ["colorsys", "difflib", "fractions", "netrc", "plistlib", "shlex"], queue.SimpleQueue()
 _thread.start_new_thread(lambda: done.put([importlib.import_module(n).__name__ for n in names]), ())
@@ -133,7 +133,7 @@ while done.empty():
     assert await tools.slow(0.002) == "slept 0.002"
 done.get() == names
 """
-    assert value_of(await run_once(program, **WITH_THREADS)) is True
+    assert value_of(run_shared(program, **WITH_THREADS)) is True
 
 
 async def test_a_thread_can_neither_move_the_clock_nor_run_the_loop(autojump_clock):

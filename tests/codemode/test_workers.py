@@ -14,7 +14,7 @@ import trio
 from tests.codemode.harness import open_programs, run_in, slow, value_of, worker_of
 from tests.support.processes import is_alive
 from tests.support.waiting import until
-from trio_tools import Call, Context, open_runtime
+from trio_tools import Call, Context, Timeouts, open_runtime
 from trio_tools.codemode import CodeMode
 from trio_tools.testing import assert_no_leaks, open_test_session
 
@@ -61,14 +61,15 @@ async def test_after_a_kill_the_result_says_that_state_was_reset(autojump_clock)
             assert value_of(await run("'x' in globals()")) is False
 
 
-async def test_a_call_that_uses_up_the_grace_does_not_cost_the_line_or_the_word_of_the_reset():
+async def test_a_call_that_uses_up_the_grace_does_not_cost_the_line_or_the_word_of_the_reset(autojump_clock):
     async def stubborn() -> None:
         run.session.interrupt()
         with trio.CancelScope(shield=True):
             await released.wait()
 
     released = trio.Event()
-    async with open_programs(stubborn, keep_state=True) as run:
+    options = {"timeouts": Timeouts(grace=30)}
+    async with open_programs(stubborn, keep_state=True, session_options=options) as run:
         result = await run("x = 1\nawait tools.stubborn()")
         released.set()
     assert (result.still_running, result.error.line) == (True, 2)
@@ -158,7 +159,7 @@ async def test_sub_agents_count_as_their_session(autojump_clock):
         assert (await run_in(second, "1 + 1")).elapsed == 0
 
 
-@pytest.mark.parametrize("max_workers", [2, 4, 64])
+@pytest.mark.parametrize("max_workers", [2, 4, pytest.param(64, marks=pytest.mark.slow)])
 async def test_programs_that_await_programs_all_run(autojump_clock, max_workers):
     async with open_programs(delegate, max_workers=max_workers) as run:
         results = await run.session.run(programs(*["await tools.delegate('6 * 7')"] * max_workers))
@@ -267,16 +268,16 @@ async def test_nothing_is_left_however_it_closes():
 
 HOST = """
 import trio
-from tests.codemode.harness import open_programs
+from trio_tools import CodeMode, open_runtime
 
 def announce(event):
     if event.kind == "output":
         print("running", flush=True)
 
 async def main():
-    async with open_programs(session_options={"on_event": [announce]}) as run:
-        await run("1")
-        await run("print(1)\\nwhile True: pass")
+    async with open_runtime([CodeMode()], on_event=announce) as runtime, runtime.open_session() as session:
+        for code in ("1", "print(1)\\nwhile True: pass"):
+            await session.call("execute", {"code": code})
 
 trio.run(main)
 """
@@ -295,8 +296,17 @@ def test_the_server_and_its_workers_end_when_the_host_is_killed():
 
 
 def test_a_host_needs_no_standard_error():
-    host = "import os, trio\nfrom tests.codemode.harness import run_once\nos.close(2)\n"
-    command = [sys.executable, "-c", f"{host}print(trio.run(run_once, '6 * 7').text)"]
+    host = """import os, trio
+from trio_tools import CodeMode, open_runtime
+
+async def main():
+    async with open_runtime([CodeMode()]) as runtime, runtime.open_session() as session:
+        print((await session.call("execute", {"code": "6 * 7"})).text)
+
+os.close(2)
+trio.run(main)
+"""
+    command = [sys.executable, "-c", host]
     assert subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=60) == b"42\n"
 
 

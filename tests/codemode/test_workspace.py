@@ -302,11 +302,12 @@ async def test_files_outlast_the_fork_server():
 
 HOST = """
 import os, psutil, sys, trio
-from tests.codemode.harness import open_programs
+from trio_tools import CodeMode, open_runtime
 
 async def main():
-    async with open_programs(workspace=True) as run:
-        print((await run("import os; open('a', 'w'); os.getcwd()")).value, flush=True)
+    async with open_runtime([CodeMode(workspace=True)]) as runtime, runtime.open_session() as session:
+        result = await session.call("execute", {"code": "import os; open('a', 'w'); os.getcwd()"})
+        print(result.value, flush=True)
         if sys.argv[1:] == ["with its server"]:
             (server,) = psutil.Process().children()
             server.kill()
@@ -365,18 +366,16 @@ async def test_opening_names_a_missing_folder_and_a_missing_landlock(tmp_path, m
     assert value_of(await run_once("1")) == 1
 
 
-@pytest.mark.parametrize(
-    "search",
-    [
+async def test_without_a_workspace_a_search_for_files_says_that_there_are_none():
+    searches = [
         "list(os.walk('.'))",
         "glob.glob('*')",
         "list(Path().rglob('*'))",
         "os.path.exists('a')",
         "Path('a').is_file()",
-    ],
-)
-async def test_without_a_workspace_a_search_for_files_says_that_there_are_none(search):
-    result = await run_once(f"import glob, os\nfrom pathlib import Path\n{search}")
-    (warning,) = result.warnings
-    assert warning.startswith("Line 3: ")
-    assert "programs have no files here" in warning
+    ]
+    async with open_programs() as run:
+        for search in searches:
+            (warning,) = (await run(f"import glob, os\nfrom pathlib import Path\n{search}")).warnings
+            assert warning.startswith("Line 3: "), search
+            assert "programs have no files here" in warning, search
