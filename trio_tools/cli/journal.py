@@ -3,15 +3,18 @@
 import argparse
 import json
 import math
+import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
+from itertools import chain
 
 import trio
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from rich.segment import Segment, Segments
+from rich.style import Style
 
 from ..journal import Journal, JournalError, JournalView, StoredCall, StoredSession, read_journal
 from ..results import AnswerError, Question, printable, render_value
@@ -19,6 +22,10 @@ from ..results import AnswerError, Question, printable, render_value
 _OVERVIEW_SESSIONS, _OVERVIEW_CALLS = 5, 10
 _BRIEF = 200
 _STYLES = {"ok": "green", "running": "cyan", "queued": "cyan", "waiting": "cyan", "interrupted": "yellow"}
+_COLUMNS = ("session", "agent", "created", "open in", "messages", "calls", "children")
+
+Line = list[Segment]
+"""Not Rich's `Text` or `Table`, which take many seconds over a large journal."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +50,7 @@ def main(args: argparse.Namespace) -> int:
         else:
             _show(args)
     except (JournalError, AnswerError, ValueError) as error:
-        Console(stderr=True, soft_wrap=True).print(_text(f"error: {error}"))
+        _print(Console(stderr=True), [_text(f"error: {error}")])
         return 1
     return 0
 
@@ -62,7 +69,7 @@ def _answer(location: str, id: str, value: str) -> None:
     with read_journal(location) as view:  # First, so that a mistake neither makes nor upgrades a journal.
         question = view.question(id)
     trio.run(store)
-    Console(soft_wrap=True).print(_text(f"Answered {question.name} in session {question.session_id}."))
+    _print(Console(), [_text(f"Answered {question.name} in session {question.session_id}.")])
 
 
 def _show(args: argparse.Namespace) -> None:
@@ -72,32 +79,28 @@ def _show(args: argparse.Namespace) -> None:
         sessions = [] if args.questions or args.session else view.sessions()
         trees = {} if args.questions else _read_trees(view, sessions, args.session, args.last)
     console = Console()
+    width = console.width if console.is_terminal and not args.full else sys.maxsize
     if args.session is None and not args.questions:
-        console.print(_table(sessions) if sessions else "The journal has no sessions.")
+        _print(console, _table(sessions) if sessions else [_text("The journal has no sessions.")])
     for heading, calls in trees.items():
-        console.print(Text("\n") + _text(heading, "bold"), soft_wrap=True)
-        for line in _tree(calls, "", full=args.full):
-            if console.is_terminal and not args.full:
-                line.truncate(console.width, overflow="ellipsis")
-            console.print(line, soft_wrap=True)
-    for question in questions:
-        console.print(_question(question), soft_wrap=True)
+        _print(console, [[], _text(heading, "bold")])
+        _print(console, (_cut(line, width) for line in _tree(calls, "", full=args.full)))
+    _print(console, chain(*map(_question, questions)))
     if args.questions and not questions:
         console.print("There are no open questions.")
 
 
-def _question(question: Question) -> Text:
+def _question(question: Question) -> list[Line]:
     """Never shortened, since a person approves what they read here."""
     heading = f"question {question.id} in session {question.session_id}"
     if question.expires != math.inf:
         heading += f", open for {timedelta(seconds=round(question.expires - time.time()))}"
-    lines = [
-        Text(),
+    return [
+        [],
         _text(heading, "bold"),
         _text(f"  call: {question.name} {render_value(question.arguments)}"),
         _text(f"  asks: {render_value(question.content)}"),
     ]
-    return Text("\n").join(lines)
 
 
 def _count(text: str) -> int:
@@ -124,13 +127,9 @@ def _read_trees(
     return trees
 
 
-def _table(sessions: Sequence[StoredSession]) -> Table:
+def _table(sessions: Sequence[StoredSession]) -> Iterator[Line]:
     """Child sessions are only counted: each is named in the tree, by the call that opened it."""
-    table = Table(box=None, pad_edge=False)
-    for heading in ("session", "agent", "created", "open in"):
-        table.add_column(heading, overflow="fold")
-    for heading in ("messages", "calls", "children"):
-        table.add_column(heading, justify="right")
+    rows: list[Sequence[str]] = [_COLUMNS]
     children = Counter(each.parent_id for each in sessions)
     for each in sessions:
         if each.parent_id is None:
@@ -139,25 +138,29 @@ def _table(sessions: Sequence[StoredSession]) -> Table:
                 holder += f" on {each.host}"
             created = f"{datetime.fromtimestamp(each.created):%Y-%m-%d %H:%M}"
             cells = (each.id, each.agent or "", created, holder, each.messages, each.calls, children[each.id])
-            table.add_row(*[_text(str(cell)) for cell in cells])
-    return table
+            rows.append([printable(str(cell), keep="") for cell in cells])
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        words = map(set_cell_size, row[:4], widths)
+        numbers = map(str.rjust, row[4:], widths[4:])
+        yield _text("  ".join([*words, *numbers]), "bold" if row is _COLUMNS else "none")
 
 
-def _tree(calls: Sequence[StoredCall], indent: str, *, full: bool) -> Iterator[Text]:
+def _tree(calls: Sequence[StoredCall], indent: str, *, full: bool) -> Iterator[Line]:
     for call in calls:
         branch, below = ("`- ", "   ") if call is calls[-1] else ("|- ", "|  ")
-        line = Text(indent + branch) + _summary(call)
+        line = _text(indent + branch) + _summary(call)
         arguments, text = render_value(call.arguments), call.result.text if call.result else ""
         if full:
             yield line + _text(f" {arguments}")
             for each in text.splitlines():
-                yield Text(f"{indent}{below}  ") + _text(each.expandtabs(), "dim")
+                yield _text(f"{indent}{below}  ") + _text(each.expandtabs(), "dim")
         else:
             yield line + _text(f" {_brief(arguments)}") + _text(text and f" -> {_brief(text)}", "dim")
         yield from _tree(call.calls, indent + below, full=full)
 
 
-def _summary(call: StoredCall) -> Text:
+def _summary(call: StoredCall) -> Line:
     result = call.result
     if result is None:
         status, detail = "waiting" if call.paused else "queued" if call.started is None else "running", ""
@@ -174,11 +177,11 @@ def _summary(call: StoredCall) -> Text:
     elif result is not None and result.still_running:
         detail += " (left running)"
     detail += "".join(f" [session {session}]" for session in call.sessions)
-    return Text.assemble(
-        _text(f"{datetime.fromtimestamp(call.queued):%H:%M:%S} ", "dim"),
-        _text(f"{_brief(call.name)} ", "bold"),
-        _text(status, _STYLES.get(status, "red")),
-        _text(detail),
+    return (
+        _text(f"{datetime.fromtimestamp(call.queued):%H:%M:%S} ", "dim")
+        + _text(f"{_brief(call.name)} ", "bold")
+        + _text(status, _STYLES.get(status, "red"))
+        + _text(detail)
     )
 
 
@@ -186,6 +189,16 @@ def _brief(text: str) -> str:
     return " ".join(text[:_BRIEF].splitlines()) + ("..." if len(text) > _BRIEF else "")
 
 
-def _text(stored: str, style: str = "") -> Text:
-    """Never markup, and with whatever could steer a terminal spelled out."""
-    return Text.assemble((printable(stored, keep=""), style))
+def _text(stored: str, style: str = "none") -> Line:
+    """With whatever could steer a terminal spelled out."""
+    return [Segment(printable(stored, keep=""), Style.parse(style))]
+
+
+def _cut(line: Line, width: int) -> Line:
+    if Segment.get_line_length(line) <= width:
+        return line
+    return Segment.adjust_line_length(line, width - 1) + _text("…", "dim")
+
+
+def _print(console: Console, lines: Iterable[Line]) -> None:
+    console.print(Segments(each for line in lines for each in (*line, Segment.line())), crop=False)
