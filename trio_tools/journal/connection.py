@@ -13,7 +13,7 @@ from typing import Any
 
 import psycopg
 
-from .database import Cursor
+from .database import Cursor, text_size
 from .errors import BusyError, JournalError
 
 TIMEOUT = 30.0  # for a statement
@@ -25,7 +25,7 @@ class Connection:
     """A server that hangs still acknowledges packets, so neither TCP nor libpq would ever give up on it."""
 
     def __init__(self, name: str, parameters: Mapping[str, Any]) -> None:
-        self._name = name
+        self.name = name
         try:
             # Nothing is prepared: a plan made while the tables were small would be kept as they grew.
             self._db = psycopg.connect(
@@ -46,8 +46,7 @@ class Connection:
         return self._db.closed
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> Cursor:
-        size = sum([len(each) for each in parameters if type(each) is str])
-        with self._waiting(TIMEOUT + size / _SLOWEST_UPLOAD):
+        with self._waiting(TIMEOUT + text_size(parameters) / _SLOWEST_UPLOAD):
             return self._db.execute(_numbered(sql), parameters)
 
     def was_notified(self) -> bool:
@@ -67,10 +66,9 @@ class Connection:
             yield
         except psycopg.Error as error:
             if time.monotonic() > self._deadline:
-                raise BusyError(f"{self._name} did not answer for {seconds:.0f} s") from error
-            if self.is_lost or isinstance(error, _WORTH_RETRYING):
-                raise BusyError(f"{self._name} cannot be used: {error}") from error
-            raise JournalError(f"{self._name} cannot be used: {error}") from error
+                raise BusyError(f"{self.name} did not answer for {seconds:.0f} s") from error
+            kind = BusyError if self.is_lost or isinstance(error, _WORTH_RETRYING) else JournalError
+            raise kind(f"{self.name} cannot be used: {error}") from error
         finally:
             self._deadline = math.inf
 

@@ -1,6 +1,6 @@
 """What the journal needs of a database. All of it blocks. The SQL is common to SQLite and PostgreSQL."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain
 from pathlib import Path
@@ -93,12 +93,16 @@ def insert(db: Reader, table: str, rows: Sequence[Sequence[object]], on_conflict
     # Not executemany: it gives up the GIL for each row, and a busy event loop is slow to give it back.
     for chunk in chunks(rows):
         parameters = [*chain(*chunk)]
-        if len(chunk) > 1 and sum([len(each) for each in parameters if type(each) is str]) > _STATEMENT_SIZE:
+        if len(chunk) > 1 and text_size(parameters) > _STATEMENT_SIZE:
             for row in chunk:
                 insert(db, table, [row], on_conflict)
         else:
             values = ",".join([marks(chunk[0])] * len(chunk))
             db.execute(f"INSERT INTO {table} VALUES {values} ON CONFLICT {on_conflict}", parameters)
+
+
+def text_size(values: Iterable[object]) -> int:
+    return sum([len(each) for each in values if type(each) is str])
 
 
 def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:

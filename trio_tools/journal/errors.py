@@ -14,19 +14,15 @@ class SessionInUseError(JournalError):
 
 
 class BusyError(JournalError):
-    """Nothing was changed, and it is worth trying again: a lock is held, or the server is restarting."""
+    """It is worth trying again: a lock is held, or the server is restarting."""
 
 
-class UnconfirmedError(JournalError):
-    """The connection was lost during a commit, which may or may not have taken effect."""
+class UnconfirmedError(BusyError):
+    """The connection was lost during a commit. Try again only what does no harm if it is done twice."""
 
 
 class DamageError(Exception):
     """The database holds something that no journal would have written."""
-
-
-def is_locked(error: Exception) -> bool:
-    return isinstance(error, sqlite3.OperationalError) and str(error) == "database is locked"
 
 
 @contextmanager
@@ -35,21 +31,12 @@ def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, OSError, DamageError, UnicodeDecodeError) as error:
-        if is_locked(error):
+        if str(error) == "database is locked":
             raise BusyError(f"{name} cannot be used: another process holds its write lock") from error
         # Before Python 3.11 the class is the only sign of SQLITE_CORRUPT. SQLite's message may quote the
         # damaged bytes, and then Python fails to decode it.
         damaged = type(error) in (sqlite3.DatabaseError, DamageError, UnicodeDecodeError)
         raise JournalError(f"{name} {'is damaged' if damaged else 'cannot be used'}: {error}") from error
-
-
-@contextmanager
-def repeatable() -> Iterator[None]:
-    """Around a commit that does no harm if it is made twice."""
-    try:
-        yield
-    except UnconfirmedError as error:
-        raise BusyError(*error.args) from error
 
 
 @contextmanager

@@ -9,15 +9,24 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from . import holders, schema
 from .database import BUSY_TIMEOUT, FORMAT_VERSION, check_version
-from .errors import DamageError, JournalError, blaming, is_locked
+from .errors import DamageError, JournalError, blaming
 
 LOG_SIZE = 4 * 2**20  # past this, the write-ahead log is checkpointed
 _LARGE_WRITE = 2**20
 _LOCK_WAIT_MS = 50  # The writer tries again, having told those who wait.
 _ERASE_INTERVAL = 1.0
+# macOS's plain fsync stops at the drive's cache. For checkpoints, see `_checkpoint`.
+_FOR_WRITING = f"""
+PRAGMA synchronous = FULL;
+PRAGMA fullfsync = ON;
+PRAGMA secure_delete = ON;
+PRAGMA wal_autocheckpoint = 0;
+PRAGMA journal_size_limit = {LOG_SIZE}
+"""
 
 
 class File:
@@ -61,9 +70,12 @@ class FileDatabase(FileReader):
         self.needs_tending = _has_log(path)  # A process may have died before it could erase.
         self._next_erasure = 0.0
         self._data_version: object = None
+        _create_or_check(path)
         with ExitStack() as stack:
-            db = stack.enter_context(closing(_open_for_writing(path)))
+            db = stack.enter_context(closing(_connect(path, "mode=rw")))
             super().__init__(db, path)
+            db.execute("PRAGMA journal_mode = WAL")
+            db.executescript(_FOR_WRITING)
             with _transaction(db):
                 check_version(self.name, schema.version_of(db) or FORMAT_VERSION)
                 schema.upgrade(db, FORMAT_VERSION)
@@ -90,7 +102,7 @@ class FileDatabase(FileReader):
     def has_news(self) -> bool:
         before = self._data_version
         self._data_version = _pragma(self._db, "data_version")
-        return self._data_version != before
+        return bool(self._data_version != before)
 
     def erase_soon(self) -> None:
         self.needs_tending = True
@@ -118,8 +130,7 @@ class FileDatabase(FileReader):
         finally:
             self._db.execute(f"PRAGMA journal_size_limit = {LOG_SIZE}")
         # A reader, or another's commit, may have come between.
-        (page_size,) = self._db.execute("PRAGMA page_size").fetchone()
-        self.needs_tending = os.path.getsize(self._log) > 2 * page_size
+        self.needs_tending = os.path.getsize(self._log) > 2 * _pragma(self._db, "page_size")
 
     def _check_files(self) -> None:
         """SQLite would go on committing to a file that a tool's `git clean` has removed."""
@@ -128,25 +139,23 @@ class FileDatabase(FileReader):
                 raise JournalError(f"{name} was replaced while the journal was open")
 
 
-def _open_for_writing(path: Path) -> sqlite3.Connection:
-    """Open the journal at `path`, creating a blank file if there is none."""
+def _create_or_check(path: Path) -> None:
+    """Leave at `path` a sound journal or a blank file, which only its owner can read."""
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
     with _reading(path) as db:
-        _check_structure(db)
+        schema.check_tables(db)
+        verdict = _pragma(db, "quick_check(1)")
+        if verdict != "ok":
+            raise DamageError(verdict.splitlines()[-1])
     # SQLite would open it to read, and leave side files that stay read-only once it has been put right.
     if not os.access(path, os.W_OK):
         raise JournalError(f"{path} cannot be used: it is read-only")
-    _make_private(path)
-    with ExitStack() as on_error:
-        db = on_error.enter_context(closing(_connect(path, "mode=rw")))
-        _use_write_ahead_log(db)
-        _sync_fully(db)
-        db.execute("PRAGMA secure_delete = ON")
-        db.execute("PRAGMA wal_autocheckpoint = 0")  # See `_checkpoint`.
-        db.execute(f"PRAGMA journal_size_limit = {LOG_SIZE}")
-        on_error.pop_all()
-    return db
+    # SQLite gives the side files that it creates later the mode of the main one.
+    for suffix in ("", "-wal", "-shm"):
+        with suppress(FileNotFoundError):
+            if os.stat(f"{path}{suffix}").st_mode & 0o077:
+                os.chmod(f"{path}{suffix}", 0o600)
 
 
 @contextmanager
@@ -177,22 +186,12 @@ def _checkpoint(db: sqlite3.Connection, path: Path) -> None:
     may not checkpoint, so this takes a second one.
     """
     with _transaction(db), closing(_connect(path, "mode=rw")) as other:
-        _sync_fully(other)
+        other.executescript(_FOR_WRITING)
         other.execute("PRAGMA wal_checkpoint(PASSIVE)")
-
-
-def _is_blank(db: sqlite3.Connection) -> bool:
-    """Whether nothing was ever stored: an empty file, or one whose creator was killed."""
-    return not any(_pragma(db, name) for name in ("application_id", "user_version", "schema_version"))
 
 
 def _connect(path: Path, mode: str) -> sqlite3.Connection:
     return sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True, timeout=BUSY_TIMEOUT, isolation_level=None)
-
-
-def _sync_fully(db: sqlite3.Connection) -> None:
-    db.execute("PRAGMA synchronous = FULL")
-    db.execute("PRAGMA fullfsync = ON")  # macOS's plain fsync stops at the drive's cache.
 
 
 def _harmless_mode(path: Path) -> str:
@@ -208,13 +207,14 @@ def _harmless_mode(path: Path) -> str:
     return "immutable=1"
 
 
-def _pragma(db: sqlite3.Connection, name: str) -> object:
+def _pragma(db: sqlite3.Connection, name: str) -> Any:
     return db.execute(f"PRAGMA {name}").fetchone()[0]
 
 
 def _check_identity(db: sqlite3.Connection, path: Path) -> None:
     try:
-        blank = _is_blank(db)
+        # Nothing was ever stored in an empty file, or in one whose creator was killed.
+        blank = not any(_pragma(db, name) for name in ("application_id", "user_version", "schema_version"))
     except sqlite3.DatabaseError as error:
         if "not a database" in str(error):
             raise JournalError(f"{path} is not a journal: it is not an SQLite database") from error
@@ -234,31 +234,3 @@ def _has_log(path: Path) -> bool:
         return os.path.getsize(f"{path}-wal") > 0
     except FileNotFoundError:
         return False
-
-
-def _check_structure(db: sqlite3.Connection) -> None:
-    schema.check_tables(db)
-    verdict = _pragma(db, "quick_check(1)")
-    if verdict != "ok":
-        raise DamageError(str(verdict).splitlines()[-1])
-
-
-def _make_private(path: Path) -> None:
-    # SQLite gives the side files that it creates later the mode of the main one.
-    for suffix in ("", "-wal", "-shm"):
-        with suppress(FileNotFoundError):
-            if os.stat(f"{path}{suffix}").st_mode & 0o077:
-                os.chmod(f"{path}{suffix}", 0o600)
-
-
-def _use_write_ahead_log(db: sqlite3.Connection) -> None:
-    # SQLite does not wait for this lock, and a service's workers all create the file at once.
-    deadline = time.monotonic() + BUSY_TIMEOUT
-    while True:
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if not is_locked(error) or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)

@@ -1,10 +1,9 @@
 """The object that a host passes to `open_runtime`."""
 
 import json
-import logging
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from datetime import timedelta
 from functools import partial
@@ -18,13 +17,12 @@ from ..scopes import frozen_time, wall_time
 from . import questions
 from .database import BUSY_TIMEOUT, chunks
 from .errors import JournalError, SessionInUseError, decoding
-from .log import CallInFlight, JournalLog
-from .rows import decode_messages
-from .store import Store
+from .log import JournalLog
+from .rows import Release, decode_messages
+from .store import Store, logger
 from .view import JournalView, StoredSession, locate
 from .writer import Writer
 
-logger = logging.getLogger("trio_tools.journal")
 _RELEASE_PATIENCE = 1.0
 
 
@@ -43,7 +41,6 @@ class Journal:
         self._location = locate(path)
         self._writer: Writer | None = None
         self._open: set[str] = set()
-        self._in_flight: dict[int, CallInFlight] = {}
 
     def __repr__(self) -> str:
         return f"Journal({self._location.name!r})"
@@ -73,7 +70,6 @@ class Journal:
             logger.error("The last records were not stored: %s", error)
         finally:
             self._writer = None
-            self._in_flight.clear()
 
     async def sessions(self) -> list[StoredSession]:
         """Every stored session, oldest first. Cancelling it changes nothing."""
@@ -84,7 +80,7 @@ class Journal:
 
         Raises `SessionInUseError` if any of them is open. If cancelled, the removal still goes ahead.
         """
-        return await self._running().run(lambda store: store.delete(id), after=[id])
+        return await self._running().run(lambda store: store.delete(id), after=id)
 
     async def delete_sessions(self, *, older_than: float | timedelta) -> list[str]:
         """Remove the sessions that have not been used for so many seconds, and return their ids.
@@ -136,37 +132,33 @@ class Journal:
         self._open.add(id)
         try:
             claim = await writer.claim(id, lambda store: store.claim(id, agent, parent_id, text_limit))
-            self._note_child(writer, parent_key, id)
-            log = JournalLog(writer, id, claim, await self._decode(claim.messages), self._in_flight)
+            if parent_key is not None:
+                writer.note_child(parent_key, id)
+            log = JournalLog(writer, id, claim, await self._decode(claim.messages))
             del claim  # or the session would hold its messages twice
             with closing(log):
                 yield log
         finally:
             await self._release(writer, id)
 
-    async def _decode(self, bodies: list[str]) -> list[dict[str, Any]]:
+    async def _decode(self, bodies: Sequence[str]) -> list[dict[str, Any]]:
         """Not in the writer's thread, where a long session would hold up every other session's commits."""
         if not bodies:
             return []
         with decoding(self._location.name), frozen_time():
             return await trio.to_thread.run_sync(decode_messages, bodies, limiter=trio.CapacityLimiter(1))
 
-    def _note_child(self, writer: Writer, parent_key: int | None, id: str) -> None:
-        call = None if parent_key is None else self._in_flight.get(parent_key)
-        if call is not None and id not in call.sessions:
-            with writer.lock:
-                call.sessions += (id,)
-                writer.change_call(call.session_id, call.snapshot)
-
     async def _release(self, writer: Writer, id: str) -> None:
         # A new claim may be made at once: it will come after the release.
         self._open.discard(id)
         try:
-            release = writer.release(id)
+            writer.add(id, Release())
+            release = writer.next_batch()
             with trio.move_on_after(BUSY_TIMEOUT, shield=True):
                 await release.wait_for_disk()
             with trio.move_on_after(_RELEASE_PATIENCE):
-                await writer.stored(id, release)
+                await release.wait()
+                release.check(id)
         except JournalError as error:
             logger.warning("Session %r stays held until its records can be stored: %s", id, error)
 

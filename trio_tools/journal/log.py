@@ -1,7 +1,7 @@
 """One open session's side of the journal."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 from ..results import Event, OutputBuffer, ParkedCall, Question, Result
@@ -9,6 +9,7 @@ from ..scopes import wall_time
 from . import questions
 from .errors import JournalError
 from .rows import (
+    CallInFlight,
     CallRow,
     EndingRow,
     FinishedWaiting,
@@ -24,44 +25,21 @@ from .rows import (
     encode_result,
 )
 from .store import Claim
-from .trees import CallTrees, Review
+from .trees import Review
 from .writer import Writer
 
 _OUTPUT_KEPT = 48 * 1024
 
 
-class CallInFlight:
-    """A call's row while it can still change. Change it only under the writer's lock."""
-
-    def __init__(self, session_id: str, row: CallRow) -> None:
-        self.session_id = session_id
-        self.row = row
-        self.paused = False
-        self.has_waited = False
-        """Whether it may have a question or a state."""
-        self.output: OutputBuffer | None = None
-        self.notes: list[str] = []
-        self.sessions: tuple[str, ...] = ()
-
-    def snapshot(self) -> CallRow:
-        return self.row._replace(progress=self._progress())
-
-    def _progress(self) -> str | None:
-        if not (self.output or self.notes or self.sessions or self.paused):
-            return None
-        output = self.output.getvalue() if self.output else ""
-        return encode(
-            {"output": output, "notes": self.notes, "sessions": self.sessions, "paused": self.paused}
-        )
-
-
 class RecoveredResults(Sequence[Result]):
-    def __init__(self, trees: CallTrees) -> None:
-        self.trees = trees
-        self.reviewed: dict[int, Result] = {}
+    """Each is decoded when it is asked for."""
+
+    def __init__(self, rows: list[CallRow], result_of: Callable[[CallRow], Result]) -> None:
+        self.rows = rows
+        self._result_of = result_of
 
     def __len__(self) -> int:
-        return len(self.trees)
+        return len(self.rows)
 
     @overload
     def __getitem__(self, index: int) -> Result: ...
@@ -69,10 +47,8 @@ class RecoveredResults(Sequence[Result]):
     def __getitem__(self, index: slice) -> list[Result]: ...
     def __getitem__(self, index: int | slice) -> Result | list[Result]:
         if isinstance(index, slice):
-            return [self[each] for each in range(len(self))[index]]
-        result = self.reviewed.get(range(len(self))[index]) or self.trees[index].result
-        assert result is not None
-        return result
+            return list(map(self._result_of, self.rows[index]))
+        return self._result_of(self.rows[index])
 
     def __repr__(self) -> str:
         return f"<{len(self)} recovered results>"
@@ -81,47 +57,42 @@ class RecoveredResults(Sequence[Result]):
 class JournalLog:
     """The `SessionLog` that a `Journal` gives a session."""
 
-    def __init__(
-        self,
-        writer: Writer,
-        id: str,
-        claim: Claim,
-        messages: list[dict[str, Any]],
-        in_flight: dict[int, CallInFlight],
-    ) -> None:
+    def __init__(self, writer: Writer, id: str, claim: Claim, messages: Sequence[Mapping[str, Any]]) -> None:
         self._writer = writer
         self._id = id
         self._session = claim.key
         self._next_call = claim.next_call
-        self._messages: list[Mapping[str, Any]] = list(messages)
-        self._in_flight = in_flight  # Shared by all sessions, since a call's parent may be in another.
+        self.messages = list(messages)
+        self._in_flight = writer.in_flight
         self._closed = False
         self._lingering: dict[int, tuple[int, float, tuple[str, ...]]] = {}  # number, queued, sessions
         self._resuming: dict[int, CallRow] = {}
-        self._refused = claim.refused
+        self._trees = claim.trees
         self.parked = claim.parked
-        self.recovered = RecoveredResults(claim.recovered)
+        ended = [row for row in claim.trees.top if row.status is not None]
+        self.recovered = RecoveredResults(ended, claim.trees.result)
+        self._refused = [row for row in ended if row.result is None and row.place in claim.refused]
         self.earlier_calls = claim.next_call
 
     async def review_recovered(self, review: Review) -> None:
-        self.recovered.reviewed = await self.recovered.trees.review(review)
-
-    @property
-    def messages(self) -> Sequence[Mapping[str, Any]]:
-        return self._messages
+        for row in self.recovered.rows:
+            if row.result is None:
+                self._trees.reviewed[row.place] = await self._trees.review(row, review)
 
     @property
     def refused(self) -> Sequence[Result]:
-        return [self.recovered[index] for index in self._refused]
+        return list(map(self._trees.result, self._refused))
 
     def add_message(self, message: Mapping[str, Any]) -> None:
         self._check_open()
-        self._writer.add(self._id, MessageRow(self._session, len(self._messages), encode_message(message)))
-        self._messages.append(message)
+        self._writer.add(self._id, MessageRow(self._session, len(self.messages), encode_message(message)))
+        self.messages.append(message)
 
     async def flush(self) -> None:
         self._check_open()
-        await self._writer.flush(self._id)
+        commit = self._writer.next_batch()
+        await commit.wait()
+        commit.check(self._id)
 
     def record(self, event: Event) -> None:
         if event.kind == "ended":
@@ -134,10 +105,10 @@ class JournalLog:
         else:
             call = self._in_flight.get(event.key)
         # Once closed, the session may be another process's to write.
-        if call is not None and not self._closed and event.kind != "progress":
+        if call is not None and not self._closed and event.kind not in ("progress", "parked"):
             with self._writer.lock:
                 self._apply(event, call)
-                self._writer.change_call(self._id, call.snapshot)
+                self._writer.change_call(call)
 
     def ask(self, key: int, question: Question) -> None:
         self._check_open()
@@ -156,7 +127,7 @@ class JournalLog:
 
     async def read_answer(self, id: str) -> str | None:
         now = wall_time()
-        return await self._writer.run(lambda store: questions.read_answer(store.db, id, now), [self._id])
+        return await self._writer.run(lambda store: questions.read_answer(store.db, id, now), self._id)
 
     async def wait_for_answer(self, id: str) -> str:
         return await self._writer.wait_for_answer(id)
@@ -169,7 +140,7 @@ class JournalLog:
             stored = None if state is None else encode_message(state)
             call.has_waited = True
             self._writer.add(self._id, StateRow(*call.row.place, stored))
-        return call.snapshot()
+        return call.snapshot() if call.sessions else call.row  # Only they are kept of its progress.
 
     def resume(self, key: int, call: ParkedCall) -> None:
         self._resuming[key] = call.place
@@ -191,13 +162,12 @@ class JournalLog:
                 "result": encode_result(event.result),
             }
             progress = encode({"sessions": sessions, "ended": ended})
-            self._writer.add(self._id, EndingRow(self._session, number, queued, progress))
+            self._writer.add(self._id, EndingRow(progress, self._session, number, queued))
 
     def _new_call(self, event: Event) -> CallInFlight:
         if event.key in self._resuming:
             row = self._resuming.pop(event.key)
-            call = CallInFlight(self._id, row)
-            call.has_waited = True
+            call = CallInFlight(self._id, row._replace(progress=None), has_waited=True)
             if row.progress:  # Its output and notes are the tool's to say again.
                 call.sessions = tuple(decode(row.progress)["sessions"])
             return call
@@ -209,7 +179,7 @@ class JournalLog:
             self._next_call,
             parent_session,
             parent_number,
-            len(self._messages),
+            len(self.messages),
             time.time(),
             stored,
         )
@@ -218,14 +188,13 @@ class JournalLog:
 
     def _apply(self, event: Event, call: CallInFlight) -> None:
         if event.kind == "started":
-            if (
-                call.row.started is None and call.has_waited
-            ):  # With a state, a crash would let it start again.
+            # With a state, a crash would let it start again.
+            if call.row.started is None and call.has_waited:
                 self._writer.add(self._id, StateRow(*call.row.place, None))
             call.row = call.row._replace(started=call.row.started or time.time())
         elif event.kind == "finished" and event.result is not None:
             call.row = call.row._replace(
-                messages=len(self._messages),
+                messages=len(self.messages),
                 status=event.result.status.value,
                 result=encode_result(event.result),
             )

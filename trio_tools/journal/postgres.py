@@ -9,8 +9,8 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -67,6 +67,8 @@ SELECT set_config(name, 'trio_tools', false) FROM pg_settings
     WHERE name = 'search_path' AND source != 'client';
 SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
 """
+_FORMAT_TABLE = """SELECT 1 FROM pg_tables
+    WHERE tablename = 'trio_tools_format' AND schemaname = current_schema()"""
 _SERVER_START = "(extract(epoch FROM pg_postmaster_start_time()) * 1000)::bigint"
 _IS_ALIVE = f"""SELECT
     ? IN (SELECT classid::bigint << 32 | objid::bigint FROM pg_locks WHERE locktype = 'advisory')
@@ -96,100 +98,87 @@ class Server:
 
     @contextmanager
     def read(self) -> Iterator["ServerReader"]:
-        with closing(self.connect()) as connection:
-            db = ServerReader(self.name, connection)
-            db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        with closing(ServerReader(self.name, self._parameters)) as db:
             with blaming(self.name):
+                db.set_up()
+                db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
                 if not db.has_tables():
                     raise JournalError(f"{self.name} has no journal")
             yield db
 
     def open(self) -> "ServerDatabase":
-        return ServerDatabase(self)
-
-    def connect(self, **defaults: str) -> Connection:
-        with ExitStack() as on_error:
-            connection = on_error.enter_context(closing(Connection(self.name, defaults | self._parameters)))
-            # A pooler gives each client a made-up process id.
-            if connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,):
-                raise JournalError(
-                    f"{self.name} is a connection pooler, which could keep a dead host's locks: "
-                    "give the server's own address. A journal needs only one connection."
-                )
-            if connection.info.server_version < 140000:
-                raise JournalError(f"{self.name} cannot be used: a journal needs PostgreSQL 14 or later")
-            if connection.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
-                raise JournalError(f"{self.name} cannot be used: a journal needs a database in UTF8")
-            connection.execute(_SETTINGS)
-            on_error.pop_all()
-        return connection
+        return ServerDatabase(self.name, {"target_session_attrs": "read-write"} | self._parameters)
 
 
-class ServerReader:
-    def __init__(self, name: str, connection: Connection) -> None:
-        self.name = name
-        self._connection = connection
-
-    def execute(self, sql: str, parameters: Sequence[object] = ()) -> Cursor:
-        return self._connection.execute(sql, parameters)
+class ServerReader(Connection):
+    def set_up(self) -> None:
+        # A pooler gives each client a made-up process id.
+        if self.execute("SELECT pg_backend_pid()").fetchone() != (self.info.backend_pid,):
+            raise JournalError(
+                f"{self.name} is a connection pooler, which could keep a dead host's locks: "
+                "give the server's own address. A journal needs only one connection."
+            )
+        if self.info.server_version < 140000:
+            raise JournalError(f"{self.name} cannot be used: a journal needs PostgreSQL 14 or later")
+        if self.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
+            raise JournalError(f"{self.name} cannot be used: a journal needs a database in UTF8")
+        self.execute(_SETTINGS)
 
     def is_alive(self, holder: str) -> bool:
         _, lock, server_start = holder.partition("@")[0].split("-")
         return bool(self.execute(_IS_ALIVE, (int(lock), int(server_start), RESTART_GRACE)).fetchone()[0])
 
     def has_tables(self) -> bool:
-        query = (
-            "SELECT 1 FROM pg_tables WHERE tablename = 'trio_tools_format' AND schemaname = current_schema()"
-        )
-        if not self.execute(query).fetchone():
+        if not self.execute(_FORMAT_TABLE).fetchone():
             return False
-        check_version(
-            self.name, self.execute("SELECT coalesce(max(version), 0) FROM trio_tools_format").fetchone()[0]
-        )
+        (version,) = self.execute("SELECT coalesce(max(version), 0) FROM trio_tools_format").fetchone()
+        check_version(self.name, version)
         return True
 
 
-class ServerDatabase(ServerReader):
+class ServerDatabase:
+    """It outlasts its connections."""
+
     needs_tending = True
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, name: str, parameters: Mapping[str, Any]) -> None:
+        self.name = name
+        self._parameters = parameters
         self._lock = secrets.randbits(63)
         self._next_heartbeat = self._next_reconnection = 0.0
         self._last_failure = ""
         self._was_away = False
-        super().__init__(server.name, self._connect())
-        with ExitStack() as on_error:
-            on_error.callback(self.close)
+        self._connect()
+        try:
             self._make_tables()
             (server_start,) = self.execute(f"SELECT {_SERVER_START}").fetchone()
-            on_error.pop_all()
+        except BaseException:
+            self.close()
+            raise
         self.holder = f"{os.getpid()}-{self._lock}-{server_start}@{socket.gethostname()}"
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> Cursor:
-        # Never in mid-transaction: the statement that finds the connection lost raises, and so ends that.
-        with self._connected():
-            return self._connection.execute(sql, parameters)
+        return self._connected().execute(sql, parameters)
+
+    def is_alive(self, holder: str) -> bool:
+        return self._connected().is_alive(holder)
 
     @contextmanager
     def transaction(self, size: int = 0) -> Iterator[None]:
         self.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
-        connection = self._connection
         try:
             yield
         except BaseException:
             with suppress(JournalError):
-                connection.execute("ROLLBACK")
+                self._connection.execute("ROLLBACK")
             raise
         try:
-            with self._connected():
-                connection.execute("COMMIT")
+            self._connection.execute("COMMIT")
         except BusyError as error:
-            if not connection.is_lost:
+            if not self._connection.is_lost:
                 raise
-            raise UnconfirmedError(
-                f"{self.name} was lost during a commit, which may have taken effect"
-            ) from error
+            message = f"{self.name} was lost during a commit, which may have taken effect"
+            raise UnconfirmedError(message) from error
 
     def tend(self) -> None:
         if time.monotonic() >= self._next_heartbeat:
@@ -200,8 +189,7 @@ class ServerDatabase(ServerReader):
         self.execute(f"NOTIFY {_CHANNEL}")
 
     def has_news(self) -> bool:
-        with self._connected():
-            news = self._connection.was_notified() or self._was_away
+        news = self._connected().was_notified() or self._was_away
         self._was_away = False
         return news
 
@@ -213,13 +201,14 @@ class ServerDatabase(ServerReader):
             self._connection.execute("SELECT pg_advisory_unlock_all()")
         self._connection.close()
 
-    def _connect(self) -> Connection:
-        connection = self._server.connect(target_session_attrs="read-write")
+    def _connect(self) -> None:
         lease = int(LEASE * 1000)
-        with ExitStack() as on_error:
-            on_error.callback(connection.close)
+        self._connection = ServerReader(self.name, self._parameters)
+        self._was_away = True
+        try:
+            self._connection.set_up()
             # The lock is shared, since the server may not yet have noticed that our last connection was lost.
-            connection.execute(f"""
+            self._connection.execute(f"""
                 SET idle_session_timeout = {lease};
                 SET idle_in_transaction_session_timeout = {lease};
                 SET tcp_user_timeout = {lease};
@@ -229,32 +218,31 @@ class ServerDatabase(ServerReader):
                 LISTEN {_CHANNEL};
                 SELECT pg_advisory_lock_shared({self._lock})
             """)
-            on_error.pop_all()
-        self._was_away = True
-        return connection
+        except BaseException:
+            self._connection.close()
+            raise
 
-    @contextmanager
-    def _connected(self) -> Iterator[None]:
-        """After a failure there is a pause, in which all the work that is overdue fails without waiting."""
-        if self._connection.is_lost and time.monotonic() < self._next_reconnection:
+    def _connected(self) -> ServerReader:
+        """Never a new one in mid-transaction: the statement that finds it lost raises, and so ends that.
+
+        After a failure there is a pause, in which all the work that is overdue fails without waiting.
+        """
+        if self._connection.is_lost and time.monotonic() >= self._next_reconnection:
+            self._connection.close()
+            try:
+                self._connect()
+            except JournalError as error:
+                self._last_failure = str(error)
+                self._next_reconnection = time.monotonic() + _RECONNECT_PAUSE
+        if self._connection.is_lost:
             raise BusyError(self._last_failure)
-        try:
-            if self._connection.is_lost:
-                self._connection.close()
-                self._connection = self._connect()
-            yield
-        except JournalError as error:
-            if not self._connection.is_lost:
-                raise
-            self._last_failure = str(error)
-            self._next_reconnection = time.monotonic() + _RECONNECT_PAUSE
-            raise BusyError(self._last_failure) from error
+        return self._connection
 
     def _make_tables(self) -> None:
         with self.transaction():
             self.execute(f"SET LOCAL lock_timeout = {int(BUSY_TIMEOUT * 1000)}")
             self.execute(f"SELECT pg_advisory_xact_lock({_SETUP_LOCK})")
-            if not self.has_tables():
+            if not self._connection.has_tables():
                 query = "SELECT current_schema() IS NULL AND current_setting('search_path') = 'trio_tools'"
                 if self.execute(query).fetchone()[0]:
                     self.execute("CREATE SCHEMA trio_tools")

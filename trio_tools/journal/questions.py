@@ -60,7 +60,7 @@ class Listeners:
     """The tasks that wait for answers. They come and go on the loop, and the writer's thread tells them."""
 
     def __init__(self) -> None:
-        self._by_id: dict[str, tuple[Callable[[str], None], ...]] = {}
+        self._by_id: dict[str, Callable[[str], None]] = {}
         self.behind = False  # whether there may be an answer that they have not been told
 
     def __bool__(self) -> bool:
@@ -68,31 +68,29 @@ class Listeners:
 
     @contextmanager
     def listening(self, id: str, listener: Callable[[str], None]) -> Iterator[None]:
-        self._by_id[id] = (*self._by_id.get(id, ()), listener)
+        """A question has one asker. A resumed call may take over before the parked one has left."""
+        self._by_id[id] = listener
         try:
             yield
         finally:
-            self._by_id[id] = tuple(each for each in self._by_id[id] if each is not listener)
-            if not self._by_id[id]:
+            if self._by_id.get(id) is listener:
                 del self._by_id[id]
 
-    def tell(self, id: str, answer: str) -> None:
-        for listener in self._by_id.get(id, ()):
+    def tell(self, id: str, answer: str | None) -> None:
+        listener = self._by_id.get(id)
+        if listener is not None and answer is not None:
             listener(answer)
 
     def look_up(self, db: Reader, id: str) -> None:
         stored, _ = _fetch(db, id)
-        if stored is not None:
-            self.tell(id, stored)
+        self.tell(id, stored)
 
     def hear_others(self, db: Database) -> None:
         """The cost is the same however many listen."""
-        if (db.has_news() or self.behind) and self._by_id:
-            self.behind = False
-            try:
-                for (id,) in db.execute("SELECT id FROM questions WHERE answer IS NOT NULL").fetchall():
-                    if id in self._by_id:
-                        self.look_up(db, id)
-            except BaseException:
-                self.behind = True
-                raise
+        if db.has_news():
+            self.behind = True
+        if self.behind and self._by_id:
+            for (id,) in db.execute("SELECT id FROM questions WHERE answer IS NOT NULL").fetchall():
+                if id in self._by_id:
+                    self.look_up(db, id)
+        self.behind = False

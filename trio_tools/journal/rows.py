@@ -2,7 +2,8 @@
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from ..results import (
     Data,
     ErrorInfo,
     Image,
+    OutputBuffer,
     Question,
     Result,
     Status,
@@ -27,7 +29,7 @@ from .errors import DamageError
 # Far below SQLite's limit for a row: one that it refused would hold up every later commit.
 MAX_FIELD = 64 * 1024 * 1024
 _LEFT_OUT = json.dumps(f"<over {MAX_FIELD // 2**20} MiB: not stored>")
-_BATCH_SIZE = 512 * 1024
+_MAY_SPELL = {"arguments", "content", "value"}
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 Place = tuple[int, int]
@@ -60,13 +62,34 @@ class CallRow(NamedTuple):
         return self.session, self.number
 
 
+@dataclass(eq=False)
+class CallInFlight:
+    """A call's row while it can still change. Change it only under the writer's lock."""
+
+    session_id: str
+    row: CallRow
+    has_waited: bool = False
+    """Whether it may have a question or a state."""
+    paused: bool = False
+    output: OutputBuffer | None = None
+    notes: list[str] = field(default_factory=list)
+    sessions: tuple[str, ...] = ()
+
+    def snapshot(self) -> CallRow:
+        if not (self.output or self.notes or self.sessions or self.paused):
+            return self.row
+        output = self.output.getvalue() if self.output else ""
+        progress = {"output": output, "notes": self.notes, "sessions": self.sessions, "paused": self.paused}
+        return self.row._replace(progress=encode(progress))
+
+
 class EndingRow(NamedTuple):
     """The `progress` of a finished call whose lingering code has ended."""
 
+    progress: str
     session: int
     number: int
     queued: float
-    progress: str
 
 
 class QuestionRow(NamedTuple):
@@ -99,6 +122,14 @@ class FinishedWaiting(NamedTuple):
     number: int
 
 
+class Release(NamedTuple):
+    """A session has closed, so other processes may open it once its other rows are stored."""
+
+
+Row = MessageRow | CallRow | EndingRow | QuestionRow | Withdrawal | StateRow | FinishedWaiting | Release
+"""A row replaces an earlier one of its type that has the same first two fields."""
+
+
 def encode_message(message: Mapping[str, Any]) -> str:
     body = _ENCODER.encode({**message})
     if len(body) > 8 * MAX_FIELD:
@@ -111,72 +142,34 @@ def fetch_messages(db: Reader, session: int) -> list[str]:
     return [body for (body,) in rows.fetchall()]
 
 
-def decode_messages(bodies: list[str]) -> list[dict[str, Any]]:
-    """In batches: three times as fast as one by one, and none holds the GIL for long."""
-    messages: list[Any] = []
-    start = size = 0
-    for end, body in enumerate(bodies, 1):
-        size += len(body)
-        if size > _BATCH_SIZE or end == len(bodies):
-            batch = f"[{','.join(bodies[start:end])}]"
-            try:
-                messages += pydantic_core.from_json(batch)
-            except ValueError:  # it is the faster, but refuses lone surrogates and deep nesting
-                messages += json.loads(batch)
-            start, size = end, 0
-    if len(messages) != len(bodies) or not all(type(message) is dict for message in messages):
-        raise DamageError("a message is not a JSON object")
-    return messages
+def decode_messages(bodies: Sequence[str]) -> list[dict[str, Any]]:
+    return [_parse(body) for body in bodies]
 
 
 def encode_call(id: str, name: str, kind: str, arguments: object) -> str:
-    return _join(
-        {
-            "id": encode(id),
-            "name": encode(name),
-            "kind": f'"{kind}"',
-            **_spelled("arguments", peek(arguments)),
-        }
-    )
-
-
-def decode_call(stored: str) -> dict[str, Any]:
-    call = decode(stored)
-    return {**call, "arguments": _restored(call, "arguments")}
+    return _join(_encode_each(id=id, name=name, kind=kind, arguments=arguments))
 
 
 def encode_question(question: Question) -> str:
-    return _join(
-        {
-            "session_id": encode(question.session_id),
-            "call_id": encode(question.call_id),
-            "name": encode(question.name),
-            **_spelled("arguments", peek(question.arguments)),
-            **_spelled("content", peek(question.content)),
-        }
+    fields = _encode_each(
+        session_id=question.session_id,
+        call_id=question.call_id,
+        name=question.name,
+        arguments=question.arguments,
+        content=question.content,
     )
+    return _join(fields)
 
 
 def decode_question(id: str, expires: float, body: str) -> Question:
     fields = decode(body)
-    return Question(
-        id,
-        fields["session_id"],
-        fields["call_id"],
-        fields["name"],
-        _restored(fields, "arguments"),
-        _restored(fields, "content"),
-        expires,
-    )
+    fields.pop("bytes", None)
+    return Question(id=id, expires=expires, **fields)
 
 
 def encode_result(result: Result) -> str:
     """What `result` holds, but for its nested calls, which have rows of their own."""
-    fields = {
-        "text": encode(result.text),
-        **_spelled("value", result.data),
-        "elapsed": encode(result.elapsed),
-    }
+    fields = _encode_each(text=result.text, value=result.data, elapsed=result.elapsed)
     if result.output:
         fields["output"] = encode(result.output)
     if result.images:
@@ -198,7 +191,7 @@ def decode_result(
     id: str, name: str, status: str, stored: str, calls: tuple[Result, ...], text_limit: TextLimit
 ) -> Result:
     fields = decode(stored)
-    value = _restored(fields, "value")
+    value = fields["value"]
     return Result(
         id,
         name,
@@ -221,21 +214,16 @@ def decode_result(
 
 def encode(value: object) -> str:
     """`value` as JSON, whatever it is."""
-    return _bounded(peek(value).json)
+    written = peek(value).json
+    return written.decode() if len(written) <= MAX_FIELD else _LEFT_OUT
 
 
-def _bounded(json: bytes) -> str:
-    return json.decode() if len(json) <= MAX_FIELD else _LEFT_OUT
-
-
-def _spelled(name: str, data: Data) -> dict[str, str]:
-    """A field, and a flag if it spells bytes: in a record without the flag, `$bytes` is a key like any."""
-    text = _bounded(data.json)
-    return {name: text, "bytes": "true"} if "$" in text and BYTES_MARK in text else {name: text}
-
-
-def _restored(record: dict[str, Any], name: str) -> Any:
-    return restore_bytes(record[name]) if "bytes" in record else record[name]
+def _encode_each(**values: object) -> dict[str, str]:
+    """With a flag if they spell bytes: in a record without the flag, `$bytes` is a key like any."""
+    fields = {name: encode(value) for name, value in values.items()}
+    if any("$" in fields[name] and BYTES_MARK in fields[name] for name in _MAY_SPELL & fields.keys()):
+        fields["bytes"] = "true"
+    return fields
 
 
 def _encode_images(images: tuple[Image, ...]) -> str:
@@ -254,8 +242,19 @@ def _join(fields: Mapping[str, str]) -> str:
 _DECODER = json.JSONDecoder(parse_int=lambda digits: int(Decimal(digits)))
 
 
-def decode(text: str) -> dict[str, Any]:
-    fields = _DECODER.decode(text)
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        fields = pydantic_core.from_json(text)
+    except ValueError:  # it is the faster, but refuses lone surrogates, deep nesting and long numbers
+        fields = _DECODER.decode(text)
     if not isinstance(fields, dict):
         raise DamageError("a record is not a JSON object")
+    return fields
+
+
+def decode(text: str) -> dict[str, Any]:
+    fields = _parse(text)
+    if "bytes" in fields:
+        for name in _MAY_SPELL & fields.keys():
+            fields[name] = restore_bytes(fields[name])
     return fields

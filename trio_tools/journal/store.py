@@ -1,21 +1,26 @@
 """Every change to sessions and their records. All of it blocks, and runs in the writer's thread."""
 
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ..results import ParkedCall, TextLimit
 from . import unfinished
-from .database import Database, chunks, insert, marks
-from .errors import BusyError, JournalError, SessionInUseError
+from .database import Database, chunks, insert, marks, text_size
+from .errors import BusyError, JournalError, SessionInUseError, blaming
 from .rows import (
     CallRow,
     EndingRow,
     FinishedWaiting,
     MessageRow,
+    Place,
     QuestionRow,
+    Release,
+    Row,
     StateRow,
     Withdrawal,
     fetch_messages,
@@ -23,12 +28,14 @@ from .rows import (
 from .trees import CallTrees
 from .view import live_process
 
-Row = MessageRow | EndingRow | QuestionRow | Withdrawal | StateRow | FinishedWaiting
+logger = logging.getLogger("trio_tools.journal")
 
+_RELEASE = (Release, ())
 _CALLS = f"calls ({', '.join(CallRow._fields)})"
 _QUESTIONS = f"questions ({', '.join(QuestionRow._fields)})"
 _UPDATE_CALL = """(session, number) DO UPDATE SET messages = excluded.messages, started = excluded.started,
     status = excluded.status, progress = excluded.progress, result = excluded.result"""
+_UPDATE_STATE = "(session, number) DO UPDATE SET state = excluded.state"
 # The session may have been closed and deleted since, and its key given to another.
 _ADD_ENDING = (
     "UPDATE calls SET progress = ? WHERE session = ? AND number = ? AND queued = ? AND result IS NOT NULL"
@@ -59,52 +66,35 @@ class Claim:
     """A session as it stood when this process took it."""
 
     key: int
-    next_call: int
-    messages: list[str]
-    recovered: CallTrees
-    parked: Sequence[ParkedCall]
-    refused: Sequence[int]
-    """Indices of `recovered`."""
-
-
-@dataclass
-class Changes:
-    """What one session has yet to store."""
-
-    calls: dict[int, CallRow] = field(default_factory=dict)
-    rows: list[Row] = field(default_factory=list)
-    release: bool = False
-    """Whether the session has closed, so that other processes may open it once the rest is stored."""
-    error: JournalError | None = None
-    """Why the last attempt failed."""
+    trees: CallTrees
+    next_call: int = 0
+    messages: Sequence[str] = ()
+    parked: Sequence[ParkedCall] = ()
+    refused: Container[Place] = ()
 
 
 class Store:
+    """Rows go by their session's id, so that a session whose rows cannot be stored holds up no other."""
+
     def __init__(self, db: Database) -> None:
         self.db = db
+        self.unwritten: defaultdict[str, dict[object, Row]] = defaultdict(dict)
+        """They outlast a failed commit, so nothing is lost once there is room again."""
         self._claimed: set[str] = set()  # and not released since
+        self._failed: dict[str, Exception] = {}  # why the last attempt did not store a session's rows
+        self._lost: dict[str, Exception] = {}  # the sessions that another host took, until they close
 
-    def write(self, changes: Mapping[str, Changes]) -> list[str]:
-        """Store the changes of these sessions, by their ids, in one commit. Return those that we have lost.
+    def add(self, id: str, row: Row) -> None:
+        self.unwritten[id][type(row), row[:2]] = row
 
-        It can be repeated, since a commit that reported an error may have reached the disk all the same.
-        """
-        size = sum(_size(each) for each in changes.values())
-        claimed = [id for id in changes if id in self._claimed]
-        with self.db.transaction(size):
-            lost = self._mark_used(claimed)
-            calls: list[CallRow] = []
-            rows: defaultdict[type, list[Any]] = defaultdict(list)
-            for id, each in changes.items():
-                if id not in lost:
-                    calls += each.calls.values()
-                    for row in each.rows:
-                        rows[type(row)].append(row)
-            self._write_rows(calls, rows)
-            released = [id for id in claimed if changes[id].release]
-            self._release([id for id in released if id not in lost])
-        self._claimed.difference_update(released)
-        return lost
+    def commit(self) -> dict[str, Exception]:
+        """Store all that can be stored, and return the errors of the sessions that failed."""
+        together = [id for id in self.unwritten if id not in self._failed]
+        if len(together) > 1:
+            self._try_to_write(together)
+        for id in list(self.unwritten):
+            self._try_to_write([id])
+        return self._failed | self._lost
 
     def claim(self, id: str, agent: str | None, parent_id: str | None, text_limit: TextLimit) -> Claim:
         """Take a session, new or stored, and interrupt the calls in it that cannot go on.
@@ -116,9 +106,7 @@ class Store:
             raise SessionInUseError(f"session {parent_id!r} was taken over by another host")
         self._claimed.add(id)
         if session is None:
-            return Claim(
-                self._create(id, agent, parent_id), 0, [], CallTrees(self.db.name, text_limit), [], []
-            )
+            return Claim(self._create(id, agent, parent_id), CallTrees(self.db.name, text_limit))
         key = self._take(session, agent, parent_id)
         found = unfinished.survey(self.db, key)
         if found.states and session.parent_id != parent_id:
@@ -127,11 +115,9 @@ class Store:
         query = "SELECT coalesce(max(number) + 1, 0) FROM calls WHERE session = ?"
         (next_call,) = self.db.execute(query, (key,)).fetchone()
         messages = fetch_messages(self.db, key)
-        trees = CallTrees(self.db.name, text_limit)
-        trees.load(self.db, key, found.states, since=len(messages))
-        parked = trees.take_parked()
-        refused = [index for index, place in enumerate(trees.places()) if place in found.refused]
-        return Claim(key, next_call, messages, trees, parked, refused)
+        trees = CallTrees(self.db.name, text_limit, found.states)
+        trees.load(self.db, key, since=len(messages))
+        return Claim(key, trees, next_call, messages, trees.parked(), found.refused)
 
     def delete(self, id: str) -> bool:
         with self.db.transaction():
@@ -162,36 +148,62 @@ class Store:
         query = "SELECT 1 FROM questions WHERE session = ? AND (answer IS NOT NULL OR expires > ?) LIMIT 1"
         return self.db.execute(query, (session.key, now)).fetchone() is not None
 
-    def _mark_used(self, ids: Sequence[str]) -> list[str]:
+    def _try_to_write(self, ids: list[str]) -> None:
+        try:
+            with blaming(self.db.name):
+                self._write(ids)
+        except BusyError:
+            raise
+        except Exception as error:
+            self._failed.update(dict.fromkeys(ids, error))
+
+    def _write(self, ids: list[str]) -> None:
+        """It can be repeated, since a commit that reported an error may have reached the disk."""
+        changes = {id: self.unwritten[id].values() for id in ids}
+        released = {id for id in ids if _RELEASE in self.unwritten[id]} & self._claimed
+        with self.db.transaction(text_size(chain(*chain(*changes.values())))):
+            lost = self._mark_used([id for id in ids if id in self._claimed])
+            self._write_rows([row for id in ids if id not in lost for row in changes[id]])
+            self._release(list(released - lost))
+        for id in lost:
+            message = f"session {id!r} was taken over by another host, which took this one for dead"
+            if self.unwritten[id].keys() != {_RELEASE}:
+                logger.warning("Records may have been dropped: %s", message)
+            self._lost[id] = SessionInUseError(message)
+        for id in released:
+            self._claimed.remove(id)
+            self._lost.pop(id, None)
+        for id in ids:
+            del self.unwritten[id]
+            self._failed.pop(id, None)
+
+    def _mark_used(self, ids: Sequence[str]) -> set[str]:
         """Return those that are no longer ours. Until the commit, nobody can take the others."""
-        lost: list[str] = []
+        lost: set[str] = set()
         for chunk in chunks(ids):
             ours = f"holder = ? AND id IN {marks(chunk)}"
             update = f"UPDATE sessions SET used = ? WHERE {ours}"
             if self.db.execute(update, (time.time(), self.db.holder, *chunk)).rowcount < len(chunk):
                 kept = self.db.execute(f"SELECT id FROM sessions WHERE {ours}", (self.db.holder, *chunk))
-                lost += set(chunk) - {id for (id,) in kept.fetchall()}
+                lost |= set(chunk) - {id for (id,) in kept.fetchall()}
         return lost
 
-    def _write_rows(self, calls: list[CallRow], rows: Mapping[type, list[Any]]) -> None:
+    def _write_rows(self, mixed: list[Row]) -> None:
+        rows: defaultdict[type, list[Any]] = defaultdict(list)
+        for row in mixed:
+            rows[type(row)].append(row)
         insert(self.db, _QUESTIONS, rows[QuestionRow], "(id) DO NOTHING")
         for withdrawal in rows[Withdrawal]:
             self.db.execute("DELETE FROM questions WHERE id = ?", withdrawal)
             self.db.erase_soon()
-        self._write_states(rows[StateRow])
+        insert(self.db, "parked", [row for row in rows[StateRow] if row.state], _UPDATE_STATE)
+        unfinished.delete(self.db, "parked", [row[:2] for row in rows[StateRow] if not row.state])
         unfinished.forget(self.db, rows[FinishedWaiting])
-        insert(self.db, _CALLS, calls, _UPDATE_CALL)
+        insert(self.db, _CALLS, rows[CallRow], _UPDATE_CALL)
         insert(self.db, "messages", rows[MessageRow], "(session, number) DO NOTHING")
-        for place in rows[FinishedWaiting]:
-            unfinished.interrupt(self.db, unfinished.below(self.db, place))
-        for row in rows[EndingRow]:
-            self.db.execute(_ADD_ENDING, (row.progress, row.session, row.number, row.queued))
-
-    def _write_states(self, rows: list[StateRow]) -> None:
-        latest = {(row.session, row.number): row for row in rows}
-        kept = [row for row in latest.values() if row.state is not None]
-        insert(self.db, "parked", kept, "(session, number) DO UPDATE SET state = excluded.state")
-        unfinished.delete(self.db, "parked", [place for place, row in latest.items() if row.state is None])
+        unfinished.interrupt_below(self.db, rows[FinishedWaiting])
+        for ending in rows[EndingRow]:
+            self.db.execute(_ADD_ENDING, ending)
 
     def _release(self, ids: Sequence[str]) -> None:
         for chunk in chunks(ids):
@@ -248,8 +260,3 @@ class Store:
         if process is not None:
             where = f" on {host}" if host else ""
             raise SessionInUseError(f"session {session.id!r} is open in process {process}{where}")
-
-
-def _size(changes: Changes) -> int:
-    calls = sum(len(row.call) + len(row.result or "") for row in changes.calls.values())
-    return calls + sum(len(row[-1]) for row in changes.rows if isinstance(row[-1], str))

@@ -2,15 +2,14 @@
 
 import json
 import sys
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..results import Draft, ParkedCall, Result, Status, TextLimit, as_data, failure
 from .database import Reader
 from .errors import decoding
-from .rows import CallRow, Place, decode, decode_call, decode_result
+from .rows import CallRow, Place, decode, decode_result
 
 Review = Callable[[Result, Draft], Awaitable[Result]]
 
@@ -51,110 +50,89 @@ class StoredCall:
     """How that code ended."""
 
 
+@dataclass
 class CallTrees:
     """A session's top-level calls, with those below them.
 
     The rows are read at once and decoded on demand: few callers look at all of a long session.
     """
 
-    def __init__(self, name: str, text_limit: TextLimit, *, live: bool = False) -> None:
-        self._name = name
-        self._text_limit = text_limit
-        self._live = live
-        self._states: Mapping[Place, str] = {}
-        self._top: list[Any] = []
-        self._nested: defaultdict[Place, list[Any]] = defaultdict(list)
+    name: str
+    text_limit: TextLimit
+    states: Mapping[Place, str] = field(default_factory=dict)
+    """Of the calls that can go on."""
+    live: bool = False
+    top: list[CallRow] = field(default_factory=list)
+    reviewed: dict[Place, Result] = field(default_factory=dict)
+    _nested: dict[object, list[CallRow]] = field(default_factory=dict)
 
-    def load(
-        self,
-        db: Reader,
-        session: int,
-        states: Mapping[Place, str],
-        *,
-        since: int = 0,
-        last: int = sys.maxsize,
-    ) -> None:
+    def load(self, db: Reader, session: int, *, since: int = 0, last: int = sys.maxsize) -> None:
         """Read those that ended, if at all, once the session had `since` messages; or the `last` few."""
-        self._states = states
-        self._top = db.execute(_TOP, (session, since, last)).fetchall()[::-1]
-        if self._top:
-            first = CallRow(*self._top[0]).number
-            for row in db.execute(_BELOW, (session, first, since)).fetchall():
-                self._nested[row[2:4]].append(row)
+        top = db.execute(_TOP, (session, since, last)).fetchall()
+        self.top = list(map(CallRow._make, reversed(top)))
+        if self.top:
+            below = db.execute(_BELOW, (session, self.top[0].number, since)).fetchall()
+            for row in map(CallRow._make, below):
+                self._nested.setdefault((row.parent_session, row.parent_number), []).append(row)
 
-    def take_parked(self) -> list[ParkedCall]:
-        """Remove the calls that can go on, and return them. The `place` of each is its row."""
-        parked = [CallRow(*row) for row in self._top if row[:2] in self._states]
-        self._top = [row for row in self._top if row[:2] not in self._states]
-        with decoding(self._name):
-            return [self._parked(row) for row in parked]
+    def call(self, row: CallRow) -> StoredCall:
+        with decoding(self.name):
+            return self._build(row)
 
-    def places(self) -> list[Place]:
-        return [row[:2] for row in self._top]
+    def result(self, row: CallRow) -> Result:
+        """Of a call that has ended."""
+        result = self.reviewed.get(row.place) or self.call(row).result
+        assert result is not None
+        return result
 
-    def __len__(self) -> int:
-        return len(self._top)
+    def parked(self) -> list[ParkedCall]:
+        """Once those that cannot go on have been interrupted. The `place` of each is its row."""
+        with decoding(self.name):
+            return [self._parked(row) for row in self.top if row.status is None]
 
-    def __getitem__(self, index: int) -> StoredCall:
-        row = self._top[index]
-        with decoding(self._name):
-            return self._build(CallRow(*row))
-
-    async def review(self, review: Review) -> dict[int, Result]:
-        """By index, what `review` makes of each call that has no stored result."""
-        rows = map(CallRow._make, self._top)
-        return {
-            index: await self._review(row, review) for index, row in enumerate(rows) if row.result is None
-        }
-
-    async def _review(self, row: CallRow, review: Review) -> Result:
-        with decoding(self._name):
-            stored = self._build(row)
-        assert stored.result is not None
+    async def review(self, row: CallRow, review: Review) -> Result:
         if row.result is not None:  # It passed the hooks before it was stored.
-            return stored.result
-        draft = _draft(row, stored.calls, self._text_limit)
-        draft.calls = [await self._review(each, review) for each in self._below(row)]
+            return self.result(row)
+        draft = _draft(row, self.call(row).calls, self.text_limit)
+        draft.calls = [await self.review(each, review) for each in self._below(row)]
         return await review(_cut_short(row, draft), draft)
 
     def _below(self, row: CallRow) -> list[CallRow]:
-        return [CallRow(*each) for each in self._nested.get(row.place, ())]
+        return self._nested.get(row.place, [])
 
     def _parked(self, row: CallRow) -> ParkedCall:
         calls: list[Result | ParkedCall] = []
         arguments = []
         for each in self._below(row):
-            if each.place in self._states:
+            if each.place in self.states:
                 calls.append(self._parked(each))
             else:
-                calls.extend(_results((self._build(each),)))
-            arguments.append(decode_call(each.call)["arguments"])
+                calls.extend(_results([self._build(each)]))
+            arguments.append(decode(each.call)["arguments"])
         call = decode(row.call)
-        return ParkedCall(
-            call["id"], call["name"], json.loads(self._states[row.place]), calls, arguments, row
-        )
+        return ParkedCall(call["id"], call["name"], json.loads(self.states[row.place]), calls, arguments, row)
 
     def _build(self, row: CallRow) -> StoredCall:
         nested = tuple([self._build(each) for each in self._below(row)])
-        call = decode_call(row.call)
+        call = decode(row.call)
         progress = _progress(row)
         sessions = tuple(progress.get("sessions", ()))
         result = None
         if row.status is not None and row.result is not None:
             result = decode_result(
-                call["id"], call["name"], row.status, row.result, _results(nested), self._text_limit
+                call["id"], call["name"], row.status, row.result, _results(nested), self.text_limit
             )
-        elif row.status is not None or not (self._live or row.place in self._states):
-            result = _cut_short(row, _draft(row, nested, self._text_limit))
+        elif row.status is not None or not (self.live or row.place in self.states):
+            result = _cut_short(row, _draft(row, nested, self.text_limit))
         stored = StoredCall(
             call["id"], call["name"], call["arguments"], row.queued, row.started, result, nested, sessions
         )
         if ended := progress.get("ended"):
             late = decode_result(
-                call["id"], call["name"], ended["status"], ended["result"], (), self._text_limit
+                call["id"], call["name"], ended["status"], ended["result"], (), self.text_limit
             )
             return replace(stored, ended=ended["time"], late_result=late)
-        if result is None and (progress.get("paused") or row.place in self._states):
+        if result is None and (progress.get("paused") or row.place in self.states):
             return replace(stored, paused=True)
         return stored
 
@@ -163,7 +141,7 @@ def _progress(row: CallRow) -> dict[str, Any]:
     return decode(row.progress) if row.progress else {}
 
 
-def _results(calls: tuple[StoredCall, ...]) -> tuple[Result, ...]:
+def _results(calls: Sequence[StoredCall]) -> tuple[Result, ...]:
     return tuple([call.result for call in calls if call.result is not None])
 
 

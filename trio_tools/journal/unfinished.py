@@ -1,8 +1,7 @@
 """Calls that have no result: which of them can go on, and interrupting the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .database import Database, Reader, chunks, marks
@@ -21,13 +20,13 @@ _INTERRUPT = """UPDATE calls SET status = 'interrupted',
 
 class _Call(NamedTuple):
     place: Place
+    root: Place
     parent_session: int | None
     state: str | None
     has_question: bool
 
 
-@dataclass
-class Survey:
+class Survey(NamedTuple):
     states: dict[Place, str]
     """The calls that can go on."""
     cut_short: list[Place]
@@ -37,23 +36,21 @@ class Survey:
 
 
 def survey(db: Reader, session: int) -> Survey:
-    """Sort what is unfinished in a session, or beneath its calls."""
-    found = Survey({}, [], set())
-    for calls in _trees(db, "session = ? AND status IS NULL", (session,)):
-        top = calls[0]
-        states = {call.place: call.state for call in calls if call.state is not None}
-        if len(states) == len(calls) and top.parent_session != session:
-            found.states.update(states)
-        else:
-            found.cut_short += [call.place for call in calls]
-            if any(call.has_question for call in calls):
-                found.refused.add(top.place)
-    return found
+    """Sort what is unfinished in a session, or beneath its calls. A tree goes on whole, or not at all."""
+    calls = list(_unfinished(db, "session = ? AND status IS NULL", (session,)))
+    stuck = {call.root for call in calls if call.state is None}
+    orphans = {call.root for call in calls if call.place == call.root and call.parent_session == session}
+    stuck |= orphans
+    return Survey(
+        {call.place: call.state for call in calls if call.state and call.root not in stuck},
+        [call.place for call in calls if call.root in stuck],
+        {call.root for call in calls if call.has_question} & stuck,
+    )
 
 
-def below(db: Reader, place: Place) -> list[Place]:
-    trees = _trees(db, "parent_session = ? AND parent_number = ?", place)
-    return [call.place for tree in trees for call in tree]
+def interrupt_below(db: Database, places: Sequence[Place]) -> None:
+    for condition, parameters in _matching(places, "parent_"):
+        interrupt(db, [call.place for call in _unfinished(db, condition, parameters)])
 
 
 def interrupt(db: Database, places: Sequence[Place]) -> None:
@@ -74,24 +71,22 @@ def delete(db: Database, table: str, places: Sequence[Place]) -> None:
             db.erase_soon()
 
 
-def _trees(db: Reader, condition: str, parameters: Sequence[object]) -> Iterable[list[_Call]]:
-    """The unfinished calls among and below those that meet the condition, a list for each topmost one."""
+def _unfinished(db: Reader, condition: str, parameters: Sequence[object]) -> Iterator[_Call]:
+    """Among and below the calls that meet the condition. The topmost of those is each one's `root`."""
     roots: dict[Place, Place] = {}
-    trees: defaultdict[Place, list[_Call]] = defaultdict(list)
     for row in db.execute(_TREES.format(condition), parameters).fetchall():
         session, number, parent_session, parent_number, status, state, has_question = row
         place = session, number
         roots[place] = roots.get((parent_session, parent_number), place)
         if status is None:
-            trees[roots[place]].append(_Call(place, parent_session, state, has_question))
-    return trees.values()
+            yield _Call(place, roots[place], parent_session, state, has_question)
 
 
-def _matching(places: Sequence[Place]) -> Iterator[tuple[str, Sequence[int]]]:
+def _matching(places: Sequence[Place], prefix: str = "") -> Iterator[tuple[str, Sequence[int]]]:
     """Conditions, with their parameters, that together select these calls."""
     numbers = defaultdict(list)
     for session, number in places:
         numbers[session].append(number)
     for session in numbers:
         for chunk in chunks(numbers[session]):
-            yield f"session = ? AND number IN {marks(chunk)}", (session, *chunk)
+            yield f"{prefix}session = ? AND {prefix}number IN {marks(chunk)}", (session, *chunk)

@@ -73,9 +73,9 @@ class JournalView:
         with decoding(self._db.name):
             live = holder is not None and self._db.is_alive(holder)
             states = unfinished.survey(self._db, key).states
-            trees = CallTrees(self._db.name, _WHOLE, live=live)
-            trees.load(self._db, key, states, last=count)
-        return [trees[index] for index in range(len(trees))]
+            trees = CallTrees(self._db.name, _WHOLE, states, live)
+            trees.load(self._db, key, last=count)
+        return [trees.call(row) for row in trees.top]
 
     def questions(self) -> list[Question]:
         """The questions that have no answer and have not expired, oldest first."""
