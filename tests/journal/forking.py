@@ -1,5 +1,6 @@
 """Real host processes that cost little: each is forked from one parent, which has imported everything."""
 
+import gc
 import importlib
 import json
 import os
@@ -14,6 +15,8 @@ import trio
 
 from tests.support.processes import ROOT, is_alive
 from tests.support.waiting import block_until
+
+IMPORTED_LATE = ("jsonschema_rs", "trio_tools.codemode.cpython.engine", "trio_tools.journal.postgres")
 
 
 class Hosts:
@@ -73,8 +76,10 @@ def run_host(scenario, folder, *arguments):
 
 def serve():
     scenarios = importlib.import_module("tests.journal.hosts")
-    with suppress(ImportError):
-        importlib.import_module("trio_tools.journal.postgres")
+    for module in IMPORTED_LATE:
+        with suppress(ImportError):
+            importlib.import_module(module)
+    gc.freeze()  # or each host would copy the whole heap at its first collection
     children = set()
     try:
         for line in sys.stdin:

@@ -1,14 +1,17 @@
 """Hosts for tests to kill. `forking.py` runs them."""
 
 import dataclasses
+import importlib
 import os
+import signal
+import sqlite3
 import sys
 from pathlib import Path
 
 import trio
 
 from tests.journal import tickets, workload
-from tests.journal.helpers import lines
+from tests.journal.helpers import enter, lines
 from tests.support.waiting import until
 from trio_tools import Call, Context, open_runtime
 from trio_tools.agent import Agent, Subagents, run_agent
@@ -122,9 +125,9 @@ async def at_work(folder: Path, place) -> None:
     await workload.work(folder, place, rounds=100_000)
 
 
-async def to_be_frozen(folder: Path, place) -> None:
+async def to_be_frozen(folder: Path, place, lease: float) -> None:
     """Once woken, it tries each way of going on, and logs how that failed."""
-    sys.modules["trio_tools.journal.postgres"].LEASE = 2
+    sys.modules["trio_tools.journal.postgres"].LEASE = lease
 
     def log(line: str) -> None:
         workload.witness(folder / "log", line)
@@ -151,6 +154,25 @@ async def to_be_frozen(folder: Path, place) -> None:
         log((await session.call("append", {"line": "after"})).error.kind)
     log("closed")
     await trio.sleep_forever()
+
+
+async def on_a_full_disk(folder: Path, place, case: str) -> None:
+    await getattr(importlib.import_module("tests.journal.test_full_disk"), case)(Path(place))
+
+
+async def killed_in_the_upgrade(folder: Path, place, statement: str) -> None:
+    def connect(database, connect=sqlite3.connect, **options):
+        def trace(sql):
+            if sql.startswith(statement) and "mode=rw" in database:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        db = connect(database, **options)
+        db.execute("PRAGMA cache_size = 1")  # so that uncommitted pages reach the disk
+        db.set_trace_callback(trace)
+        return db
+
+    sqlite3.connect = connect
+    await enter(place)
 
 
 at_the_tickets = tickets.work

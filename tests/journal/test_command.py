@@ -8,6 +8,7 @@ import time
 
 import pytest
 import trio
+from rich.text import Text
 
 from tests.journal.helpers import contents, journalled, opened, wait_until_free
 from tests.support.processes import ROOT
@@ -125,6 +126,20 @@ async def test_it_lists_questions_and_answers_one(place, show):
     assert "q1" not in await run("--questions")
     async with opened(place) as calls:
         assert await calls.log.read_answer("q1") == "false"
+
+
+async def test_a_terminal_gets_styled_lines_that_are_cut_to_its_width(tmp_path, show, monkeypatch):
+    async with journalled(tmp_path / "journal.db") as session:
+        await session.call("add", {"a": "語" * 100, "b": 2})
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "60"}.items():
+        monkeypatch.setenv(name, value)
+    styled = show(tmp_path / "journal.db", "s").splitlines()[-1]
+    plain = Text.from_ansi(styled)
+    assert "\x1b[31mfailed" in styled
+    assert plain.plain.endswith("…")
+    assert 40 < plain.cell_len <= 60
+    assert "語" * 100 in show(tmp_path / "journal.db", "s", "--full")
 
 
 async def test_errors_name_their_cause(tmp_path, show):

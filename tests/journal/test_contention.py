@@ -10,7 +10,7 @@ import trio
 
 from tests.journal.helpers import add, journalled, stored_calls, write_lock
 from tests.support.waiting import until
-from trio_tools import Context, open_runtime
+from trio_tools import Context, Timeouts, open_runtime
 from trio_tools.journal import Journal, JournalError, file, read_journal, rows
 
 
@@ -19,13 +19,18 @@ def path(tmp_path):
     return tmp_path / "journal.db"
 
 
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("trio_tools.journal.writer._RETRY", 0.02)
+
+
 def messages(path):
     with read_journal(path) as view:
         return view.messages("s")
 
 
 async def test_a_deadline_falls_under_a_held_lock_and_the_rows_are_stored_later(place, autojump_clock):
-    async with journalled(place) as session:
+    async with journalled(place, timeouts=Timeouts(grace=0.05)) as session:
         with write_lock(place):
             session.log.add_message({"n": 1})
             with trio.move_on_after(0.1) as scope:
@@ -69,6 +74,7 @@ async def test_rows_are_stored_unasked_after_a_lock_that_outlasted_all_patience(
 
 async def test_a_held_lock_holds_neither_a_cancelled_opening_nor_a_closing(place, monkeypatch):
     monkeypatch.setattr("trio_tools.journal.jobs.BUSY_TIMEOUT", 3600)
+    monkeypatch.setattr("trio_tools.journal.journal._RELEASE_PATIENCE", 0.05)
     async with open_runtime(journal=(journal := Journal(place))) as runtime:
         session = await runtime.start_session("s")
         with write_lock(place):

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from tests.journal.helpers import add, contents, journalled, stored_calls
-from trio_tools import open_runtime
+from trio_tools import Call, open_runtime
 from trio_tools.journal import Journal, JournalError, read_journal
 
 
@@ -36,8 +36,7 @@ def path(tmp_path):
 
 async def fill(path):
     async with journalled(path) as session:
-        for a in range(100):
-            await session.call("add", {"a": a, "b": 1})
+        await session.run([Call(str(a), "add", {"a": a, "b": 1}) for a in range(100)])
 
 
 async def assert_refused_untouched(path, reason):

@@ -1,8 +1,6 @@
 """Journals of format 1 open whole, and are brought to the present format."""
 
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -10,7 +8,6 @@ import pytest
 import trio
 
 from tests.journal.helpers import contents, enter, journalled, opened, walk
-from tests.support.processes import ROOT
 from trio_tools import Call
 from trio_tools.agent import Agent, Subagents, run_agent
 from trio_tools.journal import read_journal
@@ -18,25 +15,6 @@ from trio_tools.results import ErrorInfo, Image, Result
 from trio_tools.testing.scripted import ScriptedModel
 
 TASK_ID = "helper-dfce4bc1dffe"
-
-
-KILLED_IN_THE_UPGRADE = """
-import os, signal, sqlite3, sys, trio
-from trio_tools.journal import Journal
-
-def connect(database, connect=sqlite3.connect, **options):
-    def trace(sql):
-        if sql.startswith(sys.argv[2]) and "mode=rw" in database:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    db = connect(database, **options)
-    db.execute("PRAGMA cache_size = 1")  # so that uncommitted pages reach the disk
-    db.set_trace_callback(trace)
-    return db
-
-sqlite3.connect = connect
-trio.run(Journal(sys.argv[1]).__aenter__)
-"""
 
 
 def restore(dump, path):
@@ -86,10 +64,9 @@ def test_what_0_2_0_added_to_format_1_is_read(tmp_path):
 
 
 @pytest.mark.parametrize("statement", ["CREATE TABLE questions", "COMMIT"])
-def test_a_kill_in_the_upgrade_leaves_format_1_whole(path, statement):
+def test_a_kill_in_the_upgrade_leaves_format_1_whole(path, statement, hosts):
     before = everything(path)
-    killed = subprocess.run([sys.executable, "-c", KILLED_IN_THE_UPGRADE, path, statement], cwd=ROOT)
-    assert killed.returncode == -9
+    assert hosts.wait(hosts.start("killed_in_the_upgrade", path.parent, path, statement)) == -9
     assert (everything(path), version(path)) == (before, 1)
     trio.run(enter, path)
     assert (everything(path), version(path)) == (before, 2)

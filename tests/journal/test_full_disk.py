@@ -2,16 +2,11 @@
 
 import os
 import resource
-import subprocess
-import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
-import trio
 
 from tests.journal.helpers import add, journalled, stored_calls
-from tests.support.processes import ROOT
 from trio_tools import open_runtime
 from trio_tools.agent import run_agent
 from trio_tools.journal import Journal, JournalError, SessionInUseError
@@ -120,11 +115,5 @@ async def a_journal_that_could_not_be_created_can_be_later(path):
         a_journal_that_could_not_be_created_can_be_later,
     ],
 )
-def test_when_the_disk_is_full(case, tmp_path):
-    command = [sys.executable, "-B", "-m", "tests.journal.test_full_disk", case.__name__, tmp_path / "j.db"]
-    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr[-3000:]
-
-
-if __name__ == "__main__":
-    trio.run(globals()[sys.argv[1]], Path(sys.argv[2]))
+def test_when_the_disk_is_full(case, tmp_path, hosts):
+    assert hosts.wait(hosts.start("on_a_full_disk", tmp_path, tmp_path / "j.db", case.__name__)) == 0

@@ -14,6 +14,7 @@ import trio
 
 from tests.journal.helpers import (
     add,
+    connect,
     enter,
     journalled,
     lines,
@@ -23,7 +24,7 @@ from tests.journal.helpers import (
     wait_until_free,
 )
 from tests.support.waiting import block_until, until
-from trio_tools import Call, open_runtime
+from trio_tools import Call, Timeouts, open_runtime
 from trio_tools.journal import Journal, JournalError, SessionInUseError, read_journal
 
 pytest.importorskip("psycopg")
@@ -56,6 +57,21 @@ async def test_commits_are_synced_though_the_url_says_otherwise(postgres_url):
     async with journalled(f"{postgres_url}%20-csynchronous_commit%3Doff") as session:
         await session.call("add", {"a": 1, "b": 2})
     assert run_sql(postgres_url, "SELECT synced FROM calls") == [("on",)]
+
+
+async def test_an_opening_that_waits_for_a_lock_holds_up_no_other_session(postgres_url, monkeypatch):
+    monkeypatch.setattr("trio_tools.journal.jobs.BUSY_TIMEOUT", 3600)
+    waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+    async with opened(postgres_url, "locked"):
+        pass
+    async with open_runtime([add], journal=Journal(postgres_url)) as runtime, trio.open_nursery() as nursery:
+        session = await runtime.start_session()
+        with connect(postgres_url) as other, other.transaction():
+            other.execute("SELECT 1 FROM sessions WHERE id = 'locked' FOR UPDATE")
+            nursery.start_soon(runtime.start_session, "locked")
+            await until(lambda: run_sql(postgres_url, waiting))
+            result = await session.call("add", {"a": 1, "b": 2}, timeout=20)
+    assert (result.value, result.warnings) == (3, ())
 
 
 async def test_an_id_that_the_server_cannot_hold_refuses_its_session_alone(postgres_url):
@@ -124,7 +140,10 @@ async def test_deadlines_and_interrupts_hold_while_the_server_is_down(postgres, 
         heard.append(await calls.log.wait_for_answer("q"))
 
     heard = []
-    async with journalled(postgres_url) as session, opened(postgres_url, "t") as calls:
+    async with (
+        journalled(postgres_url, timeouts=Timeouts(grace=0.05)) as session,
+        opened(postgres_url, "t") as calls,
+    ):
         calls.ask(calls.queue("refund"), "q")
         await calls.log.flush()
         async with trio.open_nursery() as nursery:
@@ -300,9 +319,16 @@ async def test_an_answer_whose_commit_was_cut_off_says_so(postgres, postgres_url
         assert await calls.log.read_answer("q") == ("1" if stall is stall_after_the_disk else None)
 
 
-async def test_a_frozen_host_is_replaced_and_does_nothing_more_when_it_wakes(postgres_url, hosts, tmp_path):
-    with hosts.running("to_be_frozen", tmp_path, postgres_url) as pid:
+@pytest.mark.parametrize("lease", ["is cut short", pytest.param("runs out", marks=pytest.mark.slow)])
+async def test_a_frozen_host_is_replaced_and_does_nothing_more_when_it_wakes(
+    postgres_url, hosts, tmp_path, lease
+):
+    with hosts.running("to_be_frozen", tmp_path, postgres_url, 2 if lease == "runs out" else 30) as pid:
         os.kill(pid, signal.SIGSTOP)
+        if lease == "is cut short":
+            run_sql(
+                postgres_url, "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory'"
+            )
         wait_until_free(postgres_url)
         async with journalled(postgres_url) as session:
             assert session.log.recovered[0].status == "interrupted"
