@@ -82,8 +82,10 @@ def test_a_reader_that_leaves_interrupts_the_program(tmp_path):
     assert process.returncode == 130
 
 
-def test_json_is_all_that_reaches_standard_output(run):
-    done = run("-", "--tools", "mine:everything", "--json", program='print("hi")\nawait tools.shout("a")')
+def test_json_is_all_that_reaches_standard_output(run_here):
+    done = run_here(
+        "-", "--tools", "mine:everything", "--json", program='print("hi")\nawait tools.shout("a")'
+    )
     result = json.loads(done.stdout)
     assert (result["status"], result["value"], result["output"]) == ("ok", "A", "hi\n")
     assert [call["name"] for call in result["calls"]] == ["shout"]
