@@ -95,10 +95,10 @@ def passed_limit(kind: str, options: Options, line: int | None = None, traceback
     return _failed(kind, line, what.format(options), hint, traceback, status=status)
 
 
-def worker_lost(error: WorkerError, options: Options, line: int | None = None) -> Reply:
+def worker_lost(error: WorkerError, options: Options) -> Reply:
     if error.kind in _LIMITS:
         return passed_limit(error.kind, options)
-    return _failed(error.kind, line, str(error), _HINTS_BY_KIND.get(error.kind, ""))
+    return _failed(error.kind, error.line, str(error), _HINTS_BY_KIND.get(error.kind, ""))
 
 
 def not_resumed(reason: str) -> Reply:

@@ -142,11 +142,12 @@ class Step:
 
 
 class WorkerError(Exception):
-    """The worker is lost, or could not be had. The message is for the model."""
+    """The worker is lost or given up, or could not be had. The message is for the model."""
 
-    def __init__(self, message: str, *, kind: str = "worker_crash") -> None:
+    def __init__(self, message: str, *, kind: str = "worker_crash", line: int | None = None) -> None:
         super().__init__(message)
         self.kind = kind
+        self.line = line
 
 
 def unavailable(reason: str) -> WorkerError:

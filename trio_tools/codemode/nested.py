@@ -24,12 +24,6 @@ _BY_STATUS = {Status.TIMEOUT: "timeout", Status.DENIED: "denied"}
 _KEPT_KINDS = ("unknown_tool", "invalid_input", "invalid_output")
 
 
-class CallLimitError(WorkerError):
-    def __init__(self, limit: str, line: int | None) -> None:
-        super().__init__(f"The program was stopped at its limit of {limit}.", kind="call_limit")
-        self.line = line
-
-
 @dataclass(slots=True)
 class _Flight:
     request: Request
@@ -43,7 +37,7 @@ class NestedCalls:
         self._limits = {TOOL_CALLS: max_calls, SEARCHES: MAX_SEARCHES, FUNCTION_CALLS: MAX_EXTENSION_CALLS}
         self._left = self._limits.copy()
         self._arguments_size = self._results_size = self._unknown = 0
-        self._passed_limit: CallLimitError | None = None
+        self._passed_limit: WorkerError | None = None
         self._waiter = trio.lowlevel.ParkingLot()
         self._responses: dict[int, Response] = {}
         self._warnings: list[str] = []
@@ -129,7 +123,7 @@ class NestedCalls:
             raise WorkerError("The sandbox broke its protocol: it waited for nothing.")
 
     def take_responses(self) -> list[Response]:
-        """The responses for the program's next step; or raise `CallLimitError`."""
+        """The responses for the program's next step; or raise, if it has passed a limit."""
         if self._passed_limit is not None:
             raise self._passed_limit
         responses = []
@@ -145,13 +139,13 @@ class NestedCalls:
     def _admit(self, step: Step) -> list[tuple[Request, Callee | None]]:
         self._arguments_size += step.size
         if self._arguments_size > MAX_ARGUMENTS:
-            raise CallLimitError(f"{MAX_ARGUMENTS // 2**20} MiB of arguments", step.calls[0].line)
+            raise _call_limit(f"{MAX_ARGUMENTS // 2**20} MiB of arguments", step.calls[0].line)
         admitted = []
         for request in step.calls:
             callee = self._callees.find(request.name)
             sort = TOOL_CALLS if callee is None else callee.counts_as
             if not self._left[sort]:
-                raise CallLimitError(f"{self._limits[sort]:,} {sort}", request.line)
+                raise _call_limit(f"{self._limits[sort]:,} {sort}", request.line)
             self._left[sort] -= 1
             admitted.append((request, callee))
         return admitted
@@ -180,7 +174,7 @@ class NestedCalls:
         self._results_size += data.size + (0 if isinstance(data.value, str) else len(data.json))
         self._respond(flight, _response_for(flight.request.id, result))
         if self._results_size > MAX_RESULTS and self._passed_limit is None:
-            self._passed_limit = CallLimitError(f"{MAX_RESULTS // 2**20} MiB of results", flight.request.line)
+            self._passed_limit = _call_limit(f"{MAX_RESULTS // 2**20} MiB of results", flight.request.line)
             self.cancel(self.in_flight)
             self._waiter.unpark()
 
@@ -190,6 +184,10 @@ class NestedCalls:
             del self.in_flight[response.id]
             self._responses[response.id] = response
             self._waiter.unpark()  # only with news: a program that wakes is no longer fit to be parked
+
+
+def _call_limit(limit: str, line: int | None) -> WorkerError:
+    return WorkerError(f"The program was stopped at its limit of {limit}.", kind="call_limit", line=line)
 
 
 def _response_for(id: int, result: Result) -> Response:

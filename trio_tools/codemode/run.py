@@ -13,7 +13,7 @@ from . import diagnostics
 from .callees import Callees
 from .engine import Ending, Program, Remark, Step, Worker, WorkerError
 from .limits import MAX_OUTPUT, MAX_OUTPUT_LINES, Options
-from .nested import CallLimitError, NestedCalls
+from .nested import NestedCalls
 from .real_clock import Stopwatch, move_on_after_really, wait_until_used
 from .tape import ReplayError, Tape
 from .watch import Watch
@@ -72,11 +72,10 @@ class Run:
                 self.ending = await self._drive(program)
         except ReplayError as error:
             return diagnostics.not_resumed(str(error))
-        except CallLimitError as error:
-            return diagnostics.worker_lost(error, self._options, error.line)
         except WorkerError as error:
-            line = await self._locate() if error.kind == "unusable_value" else None
-            return diagnostics.worker_lost(error, self._options, line)
+            if error.kind == "unusable_value":
+                error.line = await self._locate()
+            return diagnostics.worker_lost(error, self._options)
         except trio.Cancelled:
             # The runtime is ending the calls in flight. To cancel them here would withdraw their questions.
             line = await self._ask_line(min(_LOCATE_SECONDS, self._ctx.grace / 4))

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable
 from types import CodeType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from .fast_locals import SCOPES, compile_with_fast_locals
 
@@ -12,7 +12,7 @@ _RETURNED = "__returned__"
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
-NodeT = TypeVar("NodeT", bound=ast.AST)
+_at = ast.copy_location
 
 
 class Compiled(NamedTuple):
@@ -35,7 +35,8 @@ def compile_program(
     assigned = _last_assigned(tree.body)
     uncalled = _uncalled_functions(tree)
     if not keep_globals and any(isinstance(statement, _LOOPS) for statement in statements):
-        _return_last_expression(tree.body)
+        if block := _block_ending_in_expression(tree.body):
+            block[-1] = _at(ast.Return(block[-1].value), block[-1])
         if code := compile_with_fast_locals(tree, filename):
             return Compiled(code, value_line, assigned, uncalled)
         tree = ast.parse(source, filename)  # the attempt rewrote it
@@ -97,11 +98,6 @@ def _preamble_length(tree: ast.Module) -> int:
     return futures + (ast.get_docstring(tree, clean=False) is not None)
 
 
-def _return_last_expression(body: list[ast.stmt]) -> None:
-    if block := _block_ending_in_expression(body):
-        block[-1] = _at(ast.Return(block[-1].value), block[-1])
-
-
 def _block_ending_in_expression(body: list[ast.stmt]) -> list[Any]:
     block = _final_block(body)
     return block if block and isinstance(block[-1], ast.Expr) else []
@@ -156,7 +152,3 @@ def _blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
 
 def _assign(name: str, value: ast.expr, anchor: ast.stmt) -> ast.stmt:
     return _at(ast.Assign([_at(ast.Name(name, ast.Store()), anchor)], value), anchor)
-
-
-def _at(node: NodeT, anchor: ast.AST) -> NodeT:
-    return ast.copy_location(node, anchor)
