@@ -248,3 +248,16 @@ def test_bad_input_names_the_cause(make, cause):
 async def test_it_refuses_to_block_an_event_loop():
     with pytest.raises(RuntimeError, match=r"outside trio\.run"):
         compare()
+
+
+async def term_only(trial, work):
+    with trio.move_on_after(trial.limit_of(work)):
+        return Answer("ok", await Env(trial, hard_kill=False).perform(work))
+    return Answer("timeout")
+
+
+@pytest.mark.slow
+def test_without_a_hard_kill_a_command_that_ignores_term_runs_to_its_end():
+    [scenario] = [each for each in SCENARIOS if each.name == "TERM ignored"]
+    seen = compare([scenario], [Strategy("TERM only", term_only)])
+    assert seen["TERM ignored", "TERM only"].verdict == "late"

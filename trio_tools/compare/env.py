@@ -29,6 +29,7 @@ class Env:
     Args:
         nursery: Where spawned tasks run; by default, `trial.background`.
         on_progress: Called on the event loop whenever the tool reports progress.
+        hard_kill: Whether a command that outlasts TERM gets KILL.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Env:
         *,
         nursery: trio.Nursery | None = None,
         on_progress: Callable[[], object] = lambda: None,
+        hard_kill: bool = True,
     ) -> None:
         self.trial = trial
         self.limit = trial.timing.limit
@@ -48,6 +50,7 @@ class Env:
         """Whether it gave up a thread, an asyncio task or a command's child that had not ended."""
         self._nursery = nursery or trial.background
         self._on_progress = on_progress
+        self._kill_after = trial.timing.grace / 2 if hard_kill else math.inf
 
     # For scenarios
 
@@ -170,7 +173,7 @@ class Env:
                 # The leader is reaped last, so until then the group's id cannot be anyone else's.
                 with trio.CancelScope(shield=True), suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGTERM)
-                    await self._allow(read_to_end, self.trial.timing.grace / 2)
+                    await self._allow(read_to_end, self._kill_after)
                     os.killpg(process.pid, signal.SIGKILL)
                     await self._allow(read_to_end, self.trial.timing.grace / 4)
                     await process.wait()
