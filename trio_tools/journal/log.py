@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
+import trio
+
 from ..results import Event, OutputBuffer, ParkedCall, Question, Result
 from ..scopes import wall_time
 from . import questions
@@ -67,6 +69,7 @@ class JournalLog:
         self._closed = False
         self._lingering: dict[int, tuple[int, float, tuple[str, ...]]] = {}  # number, queued, sessions
         self._resuming: dict[int, CallRow] = {}
+        self._answers = dict(claim.answers)
         self._trees = claim.trees
         self.parked = claim.parked
         ended = [row for row in claim.trees.top if row.status is not None]
@@ -126,6 +129,11 @@ class JournalLog:
             self._writer.add(self._id, Withdrawal(id))
 
     async def read_answer(self, id: str) -> str | None:
+        """An answer never changes, so one that came before the opening needs no query."""
+        answer = self._answers.pop(id, None)
+        if answer is not None:
+            await trio.lowlevel.checkpoint()
+            return answer
         now = wall_time()
         return await self._writer.run(lambda store: questions.read_answer(store.db, id, now), self._id)
 

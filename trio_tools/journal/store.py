@@ -44,6 +44,7 @@ _SESSION = "SELECT key, id, parent_id, holder, used FROM sessions"
 _FAMILY = f"""WITH RECURSIVE family (member) AS (
     SELECT id FROM sessions WHERE id = ? UNION SELECT id FROM family JOIN sessions ON parent_id = member
 ) {_SESSION} JOIN family ON id = member"""
+_ANSWERS = "SELECT id, answer FROM questions WHERE session = ? AND answer IS NOT NULL"
 _UNUSED = "SELECT id FROM sessions WHERE parent_id IS NULL AND coalesce(used, created) < ? ORDER BY key"
 _UNCHANGED = "key = ? AND coalesce(holder, '') = ? AND coalesce(used, 0) = ?"
 # A model can make up any number of children to resume.
@@ -71,6 +72,8 @@ class Claim:
     messages: Sequence[str] = ()
     parked: Sequence[ParkedCall] = ()
     refused: Container[Place] = ()
+    answers: Sequence[tuple[str, str]] = ()
+    """By their questions' ids."""
 
 
 class Store:
@@ -117,7 +120,8 @@ class Store:
         messages = fetch_messages(self.db, key)
         trees = CallTrees(self.db.name, text_limit, found.states)
         trees.load(self.db, key, since=len(messages))
-        return Claim(key, trees, next_call, messages, trees.parked(), found.refused)
+        answers = self.db.execute(_ANSWERS, (key,)).fetchall()
+        return Claim(key, trees, next_call, messages, trees.parked(), found.refused, answers)
 
     def delete(self, id: str) -> bool:
         with self.db.transaction():
