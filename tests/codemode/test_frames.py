@@ -1,6 +1,7 @@
 """Whatever bytes a worker sends, the host gets a frame or a clear error, in bounded memory."""
 
 import contextlib
+import functools
 import json
 import math
 import tracemalloc
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from trio_tools.codemode.cpython.frames import FrameReader, parse_need, parse_place, parse_step
 from trio_tools.codemode.cpython.worker import wire
+from trio_tools.codemode.cpython.worker.polling import Polling
 from trio_tools.codemode.engine import Raised, Returned, Stalled, WorkerError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -87,6 +89,13 @@ def test_a_step_with_any_part_replaced_is_well_typed_or_refused(ending, where, r
         assert isinstance(step.ending.message, str)
         assert isinstance(step.ending.line, int | None)
     assert all(isinstance(remark.text, str) for remark in step.warnings)
+
+
+def test_a_peer_that_is_always_slow_is_seldom_polled():
+    polling, polled_in = Polling(), set()
+    for turn in range(1000):
+        polling.wait_briefly(functools.partial(polled_in.add, turn))
+    assert 0 < len(polled_in) < 10
 
 
 def test_a_long_frame_is_refused_from_its_header():

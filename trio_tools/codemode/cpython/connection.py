@@ -13,6 +13,7 @@ import trio
 
 from .frames import FrameReader
 from .worker import wire
+from .worker.polling import Polling
 
 assert sys.platform == "linux"
 
@@ -36,6 +37,7 @@ class Connection:
         self._poller = select.poll()
         self._poller.register(self._channel, select.POLLIN)
         self._poller.register(self._output, select.POLLIN)
+        self._polling = Polling()
         self._frames = FrameReader()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.write: Callable[[str], None] | None = None
@@ -68,6 +70,11 @@ class Connection:
                 await trio.lowlevel.wait_writable(self._channel)
             except ConnectionError:
                 return
+
+    def expect_answer(self) -> None:
+        """Poll for a moment, unless other tasks have work to do."""
+        if not trio.lowlevel.current_statistics().tasks_runnable:
+            self._polling.wait_briefly(lambda: self._poller.poll(0))
 
     async def receive(self) -> tuple[bytes, bytearray]:
         """Return the next frame, having passed on all that was printed before it; or raise `EOFError`."""

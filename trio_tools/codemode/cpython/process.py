@@ -129,6 +129,7 @@ class WorkerProcess:
     async def _take_turn(self, news: bytes, now: float) -> Step:
         turn = b"[%a,%a,%b,%b," % (now, wall_time(), self._frozen, news)
         await self.connection.send(wire.TURNS, b"[%b[]]]" % turn)
+        self.connection.expect_answer()
         readings, asked = await self._receive_step()
         if self._tape is not None:
             self._tape.add_step(b"%b%b]" % (turn, readings), asked)
