@@ -52,6 +52,7 @@ class HelperSocket:
         self.socket.shutdown(socket.SHUT_WR)
 
     def is_closed(self) -> bool:
+        """Whether our end is closed."""
         return self.socket.fileno() == -1
 
     def close(self) -> None:
