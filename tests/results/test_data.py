@@ -664,6 +664,15 @@ def test_a_decimal_does_not_uncover_a_secret_in_a_model_of_any_class():
     assert round_trip(value) == {"rows": [Decimal(1), {"password": "***"}, "**********"]}
 
 
+def test_a_set_of_models_in_a_field_of_any_type_is_data_beside_a_number():
+    class Login(pydantic.BaseModel, frozen=True):
+        password: Annotated[str, pydantic.PlainSerializer(lambda _: "***", when_used="json")]
+
+    for number, data in [(Decimal("1.5"), Decimal("1.5")), (Fraction(1, 4), 0.25)]:
+        value = Model(rows=[number, {Login(password="hunter2")}])
+        assert repr(round_trip(value)) == repr({"rows": [data, [{"password": "***"}]]})
+
+
 def test_a_sandbox_cannot_send_a_decimal_that_would_hold_the_host():
     assert type(restore_bytes({"$bytes": "1e999999999", "as": "decimal"})) is dict
 

@@ -41,12 +41,16 @@ def dump_models(models: list[Any], kinds: Collection[type], fallback: Callable[[
     serializer = _Serializer(kind)
     as_json = functools.partial(serializer.dump, models, mode="json", fallback=fallback)
     # Only Python's mode tells bytes from text, and only JSON's runs a serializer that hides a secret.
-    if serializer.has_fractions or any(issubclass(each, Fraction) for each in kinds):
-        written = _restore(as_json(), serializer.dump(models), serializer.spelled)
-        return _restore(written, models, Fraction)  # both modes write one as text
-    if not any(map(_may_need_spelling, kinds)):
+    has_fractions = serializer.has_fractions or any(issubclass(each, Fraction) for each in kinds)
+    if not has_fractions and not any(map(_may_need_spelling, kinds)):
         return as_json()
-    as_python = serializer.dump(models)
+    try:
+        as_python = serializer.dump(models)
+    except TypeError:  # in a field of any type, a set of models would become a set of dicts
+        return _restore(as_json(), models, (*serializer.spelled, Fraction))
+    if has_fractions:
+        written = _restore(as_json(), as_python, serializer.spelled)
+        return _restore(written, models, Fraction)  # both modes write one as text
     if serializer.is_plain and all(map(_needs_no_json_mode, kinds)):
         return as_python
     written = as_json()
