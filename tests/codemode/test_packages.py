@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -55,6 +56,17 @@ async def test_a_packages_own_generator_is_seeded_for_each_program_unless_it_has
     async with open_programs(packages=["dice"]) as run:
         fair, loaded = zip(*[value_of(await run(program)) for _ in range(3)], strict=True)
     assert (len(set(fair)), set(loaded)) == (3, {random.Random(7).random()})
+
+
+async def test_a_replay_draws_the_same_bytes_whatever_generators_packages_have(tmp_path, monkeypatch):
+    await trio.Path(tmp_path / "dice.py").write_text("import random\nfair = random.Random()")
+    await trio.Path(tmp_path / "cards.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    one_seed = SimpleNamespace(token_hex=lambda size: "00" * size)
+    monkeypatch.setattr("trio_tools.codemode.cpython.process.secrets", one_seed)
+    program = "import random, uuid\n[random.random(), uuid.uuid4()]"
+    first, second = [value_of(await run_once(program, packages=[name])) for name in ("dice", "cards")]
+    assert first == second
 
 
 async def test_a_folder_that_an_upgrade_left_empty_is_passed_over(tmp_path, monkeypatch):

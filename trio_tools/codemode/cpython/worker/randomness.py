@@ -35,14 +35,17 @@ class Randomness:
         vars(random)["seed"] = vars(random)["_inst"].seed
 
     def seed(self, seed: str) -> None:
-        self._seed = seed.encode()
-        self._draws = itertools.count()
+        self._restart(f"{seed} generators")  # apart, so that their number changes no other draw of a replay
+        for generator in list(self._unseeded.values()):
+            random.Random.seed(generator)
+        self._restart(seed)
         random.seed()
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()
-        for generator in list(self._unseeded.values()):
-            if generator is not vars(random)["_inst"]:
-                random.Random.seed(generator)
+
+    def _restart(self, seed: str) -> None:
+        self._seed = seed.encode()
+        self._draws = itertools.count()
 
     def _urandom(self, size: int, /) -> bytes:
         if size < 0:
