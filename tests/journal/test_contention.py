@@ -4,14 +4,18 @@ import shutil
 import sqlite3
 import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import trio
 
-from tests.journal.helpers import add, journalled, stored_calls, write_lock
+from tests.journal.helpers import add, journalled, opened, stored_calls, write_lock
 from tests.support.waiting import until
 from trio_tools import Context, Timeouts, open_runtime
-from trio_tools.journal import Journal, JournalError, file, read_journal, rows
+from trio_tools.journal import Journal, JournalError, file, log, read_journal, rows
+from trio_tools.journal.errors import BusyError
+from trio_tools.journal.store import Store
+from trio_tools.results import Result, Status
 
 
 @pytest.fixture
@@ -85,6 +89,36 @@ async def test_a_held_lock_holds_neither_a_cancelled_opening_nor_a_closing(place
             await session.aclose()
         assert {each.held_by for each in await journal.sessions()} == {None}
         assert messages(place) == [{"n": 1}]
+
+
+async def test_an_opening_does_not_overtake_a_cancelled_deletion_that_found_a_lock(path, monkeypatch):
+    attempts, delete = [], Store.delete
+
+    def busy_at_first(store, id):
+        attempts.append(id)
+        if len(attempts) < 10:
+            raise BusyError("locked")
+        return delete(store, id)
+
+    async with opened(path) as calls:
+        calls.log.add_message({"n": 1})
+    monkeypatch.setattr(Store, "delete", busy_at_first)
+    async with Journal(path) as journal:
+        with trio.move_on_after(0):
+            await journal.delete_session("s")
+        async with journal.open_session("s") as reopened:
+            assert reopened.messages == []
+
+
+async def test_calls_that_end_alike_in_one_tick_of_the_clock_each_keep_their_ending(path, monkeypatch):
+    monkeypatch.setattr(log, "time", SimpleNamespace(time=lambda: 1e9))
+    async with opened(path) as calls:
+        keys = [calls.start("stubborn"), calls.start("stubborn")]
+        for key in keys:
+            calls._record("finished", key, result=Result("c", "", Status.TIMEOUT, still_running=True))
+        for key in keys:
+            calls._record("ended", key, result=Result("c", "", Status.OK))
+    assert [call.ended for call in stored_calls(path)] == [1e9, 1e9]
 
 
 async def test_every_checkpoint_runs_under_the_write_lock(path, monkeypatch):

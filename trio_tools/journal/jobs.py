@@ -92,12 +92,8 @@ class Batch:
     def run(self, store: Store, errors: Mapping[str, Exception]) -> None:
         self.errors = errors
         due = [job for job in self.jobs if not (job.outcome or job.is_withdrawn or job.session in errors)]
-        try:
-            self._runner(store, due)
-        except BusyError as error:
-            self.put_off(error)
-        else:
-            self.end()
+        self._runner(store, due)
+        self.end()
 
     def put_off(self, error: BusyError) -> None:
         if time.monotonic() >= self._give_up:

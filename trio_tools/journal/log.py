@@ -170,7 +170,7 @@ class JournalLog:
                 "result": encode_result(event.result),
             }
             progress = encode({"sessions": sessions, "ended": ended})
-            self._writer.add(self._id, EndingRow(progress, self._session, number, queued))
+            self._writer.add(self._id, EndingRow(self._session, number, queued, progress))
 
     def _new_call(self, event: Event) -> CallInFlight:
         if event.key in self._resuming:

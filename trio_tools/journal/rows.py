@@ -86,10 +86,10 @@ class CallInFlight:
 class EndingRow(NamedTuple):
     """The `progress` of a finished call whose lingering code has ended."""
 
-    progress: str
     session: int
     number: int
     queued: float
+    progress: str
 
 
 class QuestionRow(NamedTuple):

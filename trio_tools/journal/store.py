@@ -207,7 +207,7 @@ class Store:
         insert(self.db, "messages", rows[MessageRow], "(session, number) DO NOTHING")
         unfinished.interrupt_below(self.db, rows[FinishedWaiting])
         for ending in rows[EndingRow]:
-            self.db.execute(_ADD_ENDING, ending)
+            self.db.execute(_ADD_ENDING, (ending.progress, ending.session, ending.number, ending.queued))
 
     def _release(self, ids: Sequence[str]) -> None:
         for chunk in chunks(ids):

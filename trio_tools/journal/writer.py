@@ -187,15 +187,26 @@ class Writer:
                 time.sleep(_RETRY_SOON)
 
     def _commit_and_run(self, store: Store) -> None:
-        """A batch that finds the database busy is kept for the next turn, and holds up no other."""
+        """A batch that finds the database busy is kept for the next turn, and holds up no commit.
+
+        Later jobs wait for it, or an opening could overtake a deletion whose caller was cancelled.
+        """
         try:
             errors = store.commit()
         except BusyError as error:
             for batch in self._taken:
                 batch.put_off(error)
         else:
+            busy = None
             for batch in self._taken:
-                batch.run(store, errors)
+                if busy and batch.jobs:
+                    batch.put_off(busy)
+                    continue
+                try:
+                    batch.run(store, errors)
+                except BusyError as error:
+                    batch.put_off(error)
+                    busy = None if batch.is_over else error
         self._taken = [batch for batch in self._taken if not batch.is_over]
 
     def _tend(self, db: Database) -> None:
