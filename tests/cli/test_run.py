@@ -227,7 +227,8 @@ def test_a_question_is_declined(run_here, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_second_ctrl_c_gets_past_a_task_that_will_not_stop(tmp_path):
+@pytest.mark.parametrize("reader_leaves", [False, True])
+def test_a_second_ctrl_c_gets_past_a_task_that_will_not_stop(tmp_path, reader_leaves):
     (tmp_path / "awkward.py").write_text(AWKWARD)
     (tmp_path / "program.py").write_text("await tools.immortal()")
     command = [*COMMAND, "run", "program.py", "--tools", "awkward"]
@@ -237,6 +238,8 @@ def test_a_second_ctrl_c_gets_past_a_task_that_will_not_stop(tmp_path):
             assert host.stderr.readline() == "ready\n"
             host.send_signal(signal.SIGINT)
             assert any("closing waits for immortal" in line for line in host.stderr)
+            if reader_leaves:
+                host.stderr.close()
             host.send_signal(signal.SIGINT)
             assert host.wait(60) == 130
         finally:

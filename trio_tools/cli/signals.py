@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import trio
 
@@ -21,7 +21,8 @@ async def stop_on_signal(stop: Callable[[], None]) -> AsyncIterator[trio.Nursery
         await anext(signals)
         stop()
         await anext(signals)
-        print("error: exiting on a second signal, without waiting", file=sys.stderr, flush=True)
+        with suppress(OSError):  # The client that read it may be gone.
+            print("error: exiting on a second signal, without waiting", file=sys.stderr, flush=True)
         os._exit(INTERRUPTED)
 
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
