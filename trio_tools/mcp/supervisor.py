@@ -186,7 +186,7 @@ class Supervisor:
         needs_a_person = meta.get(_NEEDS_A_PERSON) is True
 
         async def send(params: Json, ctx: Context[Any]) -> Json:
-            _check_sendable(params)
+            params = _as_json(params)  # a copy, so that what a person approves is what is sent
             # A client that calls the tool itself has seen the server's mark, but not the file's rule.
             if (has_rule or (needs_a_person and not exchange_of(ctx))) and not self.settings.host_asks:
                 await _get_approval(name, params["arguments"], ctx)
@@ -280,9 +280,10 @@ def _mask(text: str, secrets: Iterable[str]) -> str:
     return text
 
 
-def _check_sendable(params: Json) -> None:
+def _as_json(params: Json) -> Json:
     """Fail this call now, rather than the connection that all calls share."""
     try:
-        json.dumps(params, ensure_ascii=False, allow_nan=False).encode()
+        text = json.dumps(params, ensure_ascii=False, allow_nan=False)
+        return dict(json.loads(text.encode()))
     except (TypeError, ValueError) as error:
         raise ToolError(f"The arguments cannot be sent as JSON: {error}", kind="invalid_input") from error
