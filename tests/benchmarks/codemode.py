@@ -128,7 +128,7 @@ async def time_monty(samples, stream_async_calls, workloads=WORKLOADS):
 
 def time_floors(samples):
     sequential, gathered, *_, three_calls = WORKLOADS
-    for name, code, value, _, repeats in (sequential, three_calls):
+    for name, code, value, repeats in (sequential, three_calls):
         samples[name] += [floor.time_program(code, add, value, REST) for _ in range(repeats)]
     samples[gathered.name] += [trio.run(floor.time_tasks, add, 1000) for _ in range(gathered.repeats)]
 
