@@ -179,6 +179,11 @@ class Stage:
         self.shielded = True
         self.nursery.cancel_scope.shield = True
 
+    def unshield(self) -> None:
+        if self.shielded:
+            self.shielded = False
+            self.nursery.cancel_scope.shield = False
+
     def track_stalls(self, window: float, outside: trio.Nursery) -> None:
         def on_stall(tracker: StallScope) -> None:
             self.check_deadline()
@@ -202,9 +207,7 @@ class Stage:
         if self._tracker is not None:
             self._tracker.close()
             self._tracker = None
-        if self.shielded:
-            self.shielded = False
-            nursery.cancel_scope.shield = False
+        self.unshield()
         now = trio.current_time()
         # The deadline counts only if it has cancelled the code. Code that blocked the loop keeps its value.
         if now >= self.deadline.at and trio.current_effective_deadline() == -math.inf:

@@ -124,6 +124,7 @@ class RuntimeState:
         for stage in list(self.lingering):
             if stage.thread is not None:
                 stage.thread.abandon()
+                stage.unshield()
                 del self.lingering[stage]
         if self._from_thread is not None:
             trio.lowlevel.remove_instrument(self._from_thread)

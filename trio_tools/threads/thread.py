@@ -31,7 +31,7 @@ class ToolThread(Generic[T]):
         self._ident: int | None = None
         self._outcome: outcome.Outcome[T] | None = None
         self._ended = trio.Event()
-        self._waiting = trio.CancelScope()
+        self._waiting = trio.CancelScope(shield=True)
         self._cancelled = False
         self._scopes: set[trio.CancelScope] = set()
         self.started = True
@@ -41,17 +41,16 @@ class ToolThread(Generic[T]):
     async def run(self) -> T:
         """Return or raise what `work` does. Even if cancelled, this waits for that, or for `abandon`."""
         limiter = cast(trio.CapacityLimiter, self)
-        with self._waiting:
-            try:
-                await trio.to_thread.run_sync(
-                    self._main, abandon_on_cancel=True, limiter=limiter, thread_name=self._name
-                )
-            except BaseException:
-                if self._claim.acquire(blocking=False):
-                    self.started = False
-                    raise
-                self.cancel()
-                self._waiting.shield = True
+        try:
+            await trio.to_thread.run_sync(
+                self._main, abandon_on_cancel=True, limiter=limiter, thread_name=self._name
+            )
+        except BaseException:
+            if self._claim.acquire(blocking=False):
+                self.started = False
+                raise
+            self.cancel()
+            with self._waiting:
                 await self._ended.wait()
         if self._outcome is None:
             raise trio.ClosedResourceError(f"{self._name} was abandoned")
@@ -64,7 +63,7 @@ class ToolThread(Generic[T]):
             scope.cancel()
 
     def abandon(self) -> None:
-        """End the wait in `run`. The thread goes on."""
+        """End the wait in a `run` that is cancelled. The thread goes on."""
         self._waiting.cancel()
 
     def where(self) -> str:
