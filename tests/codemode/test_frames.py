@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trio_tools.codemode.cpython.frames import FrameReader, parse_need, parse_place, parse_step
+from trio_tools.codemode.cpython.polling import Polling
 from trio_tools.codemode.cpython.worker import wire
-from trio_tools.codemode.cpython.worker.polling import Polling
 from trio_tools.codemode.engine import Raised, Returned, Stalled, WorkerError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -91,7 +91,7 @@ def test_a_step_with_any_part_replaced_is_well_typed_or_refused(ending, where, r
     assert all(isinstance(remark.text, str) for remark in step.warnings)
 
 
-def test_a_peer_that_is_always_slow_is_seldom_polled():
+def test_a_worker_that_is_always_slow_is_seldom_polled():
     polling, polled_in = Polling(), set()
     for turn in range(1000):
         polling.wait_briefly(functools.partial(polled_in.add, turn))

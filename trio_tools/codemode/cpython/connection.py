@@ -12,8 +12,8 @@ from collections.abc import Callable
 import trio
 
 from .frames import FrameReader
+from .polling import Polling
 from .worker import wire
-from .worker.polling import Polling
 
 assert sys.platform == "linux"
 

@@ -8,7 +8,6 @@ import threading
 from typing import Any
 
 from . import wire
-from .polling import Polling
 from .values import decode
 
 assert sys.platform == "linux"
@@ -21,7 +20,6 @@ class Channel:
         # Held from a frame to its answer. A package's thread may import a module at any moment.
         self._lock = threading.RLock()
         self._turns: list[Any] = []  # the next comes last
-        self._polling = Polling()
 
     def send(self, kind: bytes, payload: bytes) -> None:
         frame = wire.HEADER.pack(kind, len(payload)) + payload
@@ -47,7 +45,6 @@ class Channel:
 
     def receive(self) -> bytes:
         """Wait for the host's one outstanding frame. Exit if the host has gone."""
-        self._polling.wait_briefly(self._has_news)
         _, size = wire.HEADER.unpack(self._exactly(wire.HEADER.size))
         try:
             return self._exactly(size)
@@ -55,13 +52,6 @@ class Channel:
             os._exit(wire.OUT_OF_MEMORY)  # the rest of the frame can never be read
         finally:
             self._lock.release()
-
-    def _has_news(self) -> bool:
-        try:
-            self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return False
-        return True
 
     def _exactly(self, size: int) -> bytes:
         data = b""
