@@ -22,9 +22,10 @@ WORK = {
     "pip": f"""{PYTHON} -m venv env && ({WHEEL} {PYTHON} -m zipfile -c ../tiny-1-py3-none-any.whl *)
         env/bin/pip install -q --no-index tiny-1-py3-none-any.whl &&
         env/bin/python -c 'import tiny; print(tiny.ANSWER)'""",
+    # Not a fork server, whose socket's path would be too long in the test's temporary folder.
     "pytest": f"""echo 'def test(tmp_path): (tmp_path / "x").touch()' > test_it.py
         {PYTHON} -m pytest -q &&
-        {PYTHON} -c 'import multiprocessing as m; print(m.Pool(1).apply(abs, [-42]))'""",
+        {PYTHON} -c 'import multiprocessing as m; print(m.get_context("spawn").Pool(1).apply(abs, [-42]))'""",
     "npm": """mkdir tiny && echo '{"name": "tiny", "version": "1.0.0"}' > tiny/package.json
         echo 'console.log(42)' > tiny/index.js
         echo '{"scripts": {"test": "node -r tiny -e 0"}}' > package.json
