@@ -73,7 +73,7 @@ class Context(Injected, Generic[Deps]):
     def __init__(self, session: Session, call: LiveCall, stage: Stage) -> None:
         self._call = call
         self._stage = stage
-        self._inbox = call.session.runtime.inbox
+        self._loop_queue = call.session.runtime.loop_queue
         self.session = session
         self.session_id = session.id
         self.call_id = call.id
@@ -373,7 +373,7 @@ class Context(Injected, Generic[Deps]):
                 change()
 
         self._on_loop(apply)
-        self._inbox.flush()
+        self._loop_queue.flush()
 
     @enable_ki_protection
     def _on_loop(self, function: Callable[..., None], *args: object) -> None:
@@ -384,7 +384,7 @@ class Context(Injected, Generic[Deps]):
                 function(*args)
 
         if self._call.result is None:
-            self._inbox.put(apply)
+            self._loop_queue.put(apply)
 
     # State that outlives the call
 

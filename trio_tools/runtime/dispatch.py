@@ -41,7 +41,7 @@ async def _supervise(call: LiveCall, role: Role, code: Code) -> Stage:
         if not stage.done or call.has_nested_in_flight:
             await _tear_down(call, stage)
     finally:
-        runtime.inbox.drain()  # its threads may have said more
+        runtime.loop_queue.drain()  # its threads may have said more
         call.end_stage(stage)
     return stage
 

@@ -17,7 +17,7 @@ from ..processes import check_importable
 from ..results import ParkedCall, Recorder, Result, SessionLog, TextLimit
 from ..scopes import SpinBreaker
 from ..settings import Timeouts
-from ..threads import FromThreadScopes, Inbox
+from ..threads import FromThreadScopes, LoopQueue
 from ..tools import Resources, ToolList, Toolsets, ToolSource
 from .limits import Limit
 from .policy import Policy
@@ -72,7 +72,7 @@ class RuntimeState:
 
     def __post_init__(self) -> None:
         self.token = trio.lowlevel.current_trio_token()
-        self.inbox = Inbox()
+        self.loop_queue = LoopQueue()
         self.key_base = secrets.randbits(62)  # so that one listener can serve several runtimes
         self.next_key = itertools.count(self.key_base + 1).__next__
         self.resources = Resources(self.nursery)

@@ -20,7 +20,7 @@ _MOST_QUEUED = 100
 _BLOCKED_FOR = 1.0
 
 
-class Inbox:
+class LoopQueue:
     """Work that other threads leave for this Trio run, which does it in order unless it has ended.
 
     Unlike `trio.from_thread`, it serves a thread that has a `trio.run` of its own, and need not wait.
