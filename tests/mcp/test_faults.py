@@ -4,7 +4,6 @@ import json
 import os
 import random
 import signal
-import subprocess
 import sys
 from contextlib import asynccontextmanager
 
@@ -14,8 +13,8 @@ from trio.testing import wait_all_tasks_blocked
 from trio_util import run_and_cancelling
 
 from tests.mcp.servers import names, open_checked_session
-from tests.support.processes import is_alive
-from tests.support.waiting import until
+from tests.support.processes import is_alive, open_host
+from tests.support.waiting import read_until, until
 from trio_tools import Call
 from trio_tools.mcp import McpServer
 from trio_tools.mcp.connection import backoff
@@ -405,13 +404,9 @@ trio.run(main)
 @pytest.mark.slow
 async def test_servers_end_when_the_host_is_killed(unruly):
     command = [sys.executable, "-c", HOST, *unruly.arguments()]
-    async with assert_no_leaks():
-        host = await trio.lowlevel.open_process(command, stdout=subprocess.PIPE)
-        try:
-            pids = json.loads(await host.stdout.receive_some())
-            assert [is_alive(pid) for pid in pids] == [True, True]
-        finally:
-            host.kill()
-            await host.wait()
-            await host.stdout.aclose()
+    async with assert_no_leaks(), open_host(command) as host:
+        pids = json.loads(await read_until(host.stdout, b"\n"))
+        assert [is_alive(pid) for pid in pids] == [True, True]
+        host.kill()
+        await host.wait()
         await until(lambda: not any(map(is_alive, pids)))

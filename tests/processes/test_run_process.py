@@ -1,7 +1,9 @@
+import os
+
 import psutil
 import trio
 
-from tests.support.processes import linux_only, running_in
+from tests.support.processes import descendants_named, linux_only, running_in
 from tests.support.waiting import until
 from trio_tools import Context, Timeouts
 from trio_tools.processes import commands
@@ -78,7 +80,9 @@ async def test_a_survivor_is_named_in_the_result(tmp_path):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(lambda: ctx.run_process(["sleep", "60"], cwd=tmp_path, check=False))
             await until(lambda: running_in(tmp_path) == ["sleep 60"])
-            server, keeper, command = psutil.Process().children(recursive=True)
+            [command] = descendants_named("sleep", os.getpid())
+            keeper, server, host = command.parents()[:3]
+            assert host == psutil.Process()
             started.append(command)
             await until(lambda: keeper.status() == psutil.STATUS_SLEEPING)
             server.suspend()

@@ -14,7 +14,15 @@ import psutil
 import pytest
 import trio
 
-from tests.support.processes import ROOT, is_alive, linux_only, needs_landlock, running_in
+from tests.support.processes import (
+    ROOT,
+    descendants_named,
+    is_alive,
+    linux_only,
+    needs_landlock,
+    open_host,
+    running_in,
+)
 from tests.support.waiting import read_until, until
 from trio_tools.processes import open_launcher, open_process_tree
 from trio_tools.testing import assert_no_leaks
@@ -240,39 +248,29 @@ trio.run(main)
 """
 
 
-async def start_host(then, script, directory, prefix=()):
-    return await trio.lowlevel.open_process(
-        [*prefix, sys.executable, "-c", HOST.format(then=then), script, directory],
-        cwd=ROOT,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-    )
+def host_command(then, script, directory):
+    return [sys.executable, "-c", HOST.format(then=then), script, directory]
 
 
 async def test_the_tree_ends_with_a_killed_host_whose_fork_holds_its_sockets(tmp_path):
     then = "os.fork() and print(flush=True); sys.stdin.read(); os._exit(0)"
-    async with assert_no_leaks():
-        host = await start_host(then, DAEMON, tmp_path)
-        async with host.stdio:
-            await read_until(host.stdout, b"\n")
-            helpers = [
-                each.pid for each in psutil.Process(host.pid).children(True) if each.name() == "trio-tools"
-            ]
-            assert len(helpers) == 2
-            assert running_in(tmp_path)
-            host.kill()
-            await host.wait()
-            await until(lambda: not running_in(tmp_path) and not any(map(is_alive, helpers)))
+    async with assert_no_leaks(), open_host(host_command(then, DAEMON, tmp_path), cwd=ROOT) as host:
+        await read_until(host.stdout, b"\n")
+        helpers = descendants_named("trio-tools", host.pid)
+        assert len(helpers) == 2
+        assert running_in(tmp_path)
+        host.kill()
+        await host.wait()
+        await until(lambda: not running_in(tmp_path) and not any(map(is_alive, helpers)))
 
 
 @pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs to change user")
 @pytest.mark.slow
 async def test_a_process_that_we_may_not_signal_is_named(tmp_path):
     script = "exec setpriv --reuid 65534 sh -c 'echo; exec sleep 60'"
-    async with assert_no_leaks():
-        host = await start_host("pass", script, tmp_path, prefix=["setpriv", "--bounding-set", "-kill"])
-        async with host.stdio:
-            survivor = psutil.Process(int(await read_until(host.stdout, b"\n")))
-            assert await host.wait() == 0
-        assert survivor.name() == "sleep"
+    command = ["setpriv", "--bounding-set", "-kill", *host_command("pass", script, tmp_path)]
+    async with assert_no_leaks(), open_host(command, cwd=ROOT) as host:
+        survivor = psutil.Process(int(await read_until(host.stdout, b"\n")))
+        assert await host.wait() == 0
+        await until(lambda: survivor.name() == "sleep")
         survivor.kill()

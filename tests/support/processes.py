@@ -2,11 +2,13 @@
 
 import os
 import sys
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from subprocess import PIPE
 
 import psutil
 import pytest
+import trio
 
 from trio_tools.processes import landlock
 
@@ -36,3 +38,26 @@ def running_in(directory):
             if process.cwd() == directory and process.pid != os.getpid():
                 found.append(" ".join(process.as_dict(["cmdline"])["cmdline"] or ()))
     return found
+
+
+def descendants_named(name, pid):
+    """One that ends while we look is left out."""
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.name() == name:
+                found.append(process)
+    return found
+
+
+@asynccontextmanager
+async def open_host(command, **options):
+    """A process with no supervisor of ours above it, killed on leaving so that it can fail no later test."""
+    host = await trio.lowlevel.open_process(command, stdin=PIPE, stdout=PIPE, **options)
+    try:
+        async with host.stdio:
+            yield host
+    finally:
+        host.kill()
+        with trio.CancelScope(shield=True):
+            await host.wait()
