@@ -62,7 +62,7 @@ async def sqlite(waiting):
 
 @pytest.mark.parametrize("ending", ["timeout", "interrupted"])
 @pytest.mark.parametrize("toolset", [http, sqlite])
-async def test_a_client_outlives_a_cancelled_call(toolset, ending):
+async def test_a_client_outlives_a_cancelled_call(toolset, ending, mock_clock):
     waiting = threading.Event()
     async with (
         assert_no_leaks(),
@@ -70,10 +70,13 @@ async def test_a_client_outlives_a_cancelled_call(toolset, ending):
         runtime.open_session() as session,
     ):
         async with session.turn() as turn:
-            turn.start(Call("c1", "use", {"hang": True}, timeout=1 if ending == "timeout" else None))
+            turn.start(Call("c1", "use", {"hang": True}, timeout=60 if ending == "timeout" else None))
             assert await trio.to_thread.run_sync(waiting.wait, 30)
             if ending == "interrupted":
                 session.interrupt()
+            else:
+                mock_clock.jump(60)
+            mock_clock.rate = 1  # only now, so that the whole grace is left
             await turn.wait()
         assert [(result.status, result.still_running) for result in turn.results] == [(ending, False)]
         result = await session.call("use", {"hang": False}, timeout=30)

@@ -128,14 +128,19 @@ async def test_the_context_and_context_variables_cross_both_ways():
     assert (result.output, len(result.calls), user.get()) == ("hello", 3, "ann")
 
 
-async def test_a_timeout_arrives_as_cancelled_error_and_clean_up_may_await():
-    steps = []
+async def test_a_timeout_arrives_as_cancelled_error_and_clean_up_may_await(mock_clock):
+    steps, token = [], trio.lowlevel.current_trio_token()
+
+    def reach_the_deadline():
+        mock_clock.jump(60)
+        mock_clock.rate = 1
 
     async def rollback() -> None:
         steps.append("rolled back")
 
     async def hang(ctx: Context) -> None:
         try:
+            token.run_sync_soon(reach_the_deadline)
             await asyncio.Event().wait()
         except asyncio.CancelledError:
             await asyncio.sleep(0.01)
@@ -143,7 +148,7 @@ async def test_a_timeout_arrives_as_cancelled_error_and_clean_up_may_await():
             raise
 
     async with session_of(hang, rollback) as session:
-        result = await session.call("hang", timeout=0.5)
+        result = await session.call("hang", timeout=60)
         assert (result.status, result.still_running, steps) == ("timeout", False, ["rolled back"])
 
 

@@ -158,11 +158,12 @@ async def test_the_end_of_a_lingering_call_is_told_once(autojump_clock, ending, 
     assert events[-1].result is late
 
 
-async def test_a_lingering_thread_names_its_line_and_its_late_result_passes_the_hooks():
+async def test_a_lingering_thread_names_its_line_and_its_late_result_passes_the_hooks(mock_clock):
+    mock_clock.rate = 1
     release, ended = threading.Event(), trio.Event()
 
     def write():
-        release.wait(60)
+        trio.from_thread.run_sync(mock_clock.jump, 60) or release.wait(60)  # one line, wherever it is seen
         return "token hunter2"
 
     async def redact(result, ctx):
@@ -173,7 +174,7 @@ async def test_a_lingering_thread_names_its_line_and_its_late_result_passes_the_
             ended.set()
 
     async with assert_no_leaks(), open_test_session(write, after=redact, on_event=listen) as session:
-        result = await session.call("write", timeout=1)
+        result = await session.call("write", timeout=60)
         release.set()
         await ended.wait()
         [late] = session.take_late_results()

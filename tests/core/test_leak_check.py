@@ -24,11 +24,15 @@ async def test_it_names_each_kind_of_leak(nursery, tmp_path):
 
 
 async def test_an_abandoned_trio_thread_is_a_leak_and_an_idle_one_is_not():
+    def linger():
+        trio.from_thread.run_sync(scope.cancel)
+        stop.wait(60)
+
     stop = threading.Event()
     async with assert_no_leaks():
         await trio.to_thread.run_sync(int)
     with pytest.raises(AssertionError, match="thread"):
         async with assert_no_leaks(settle=0.05):
-            with trio.move_on_after(0.2):
-                await trio.to_thread.run_sync(stop.wait, abandon_on_cancel=True)
+            with trio.CancelScope() as scope:
+                await trio.to_thread.run_sync(linger, abandon_on_cancel=True)
     stop.set()

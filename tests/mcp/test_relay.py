@@ -7,6 +7,7 @@ import sys
 import pytest
 import trio
 from mcp import MCPError, types
+from trio_util import run_and_cancelling
 
 from tests.mcp.servers import (
     Reports,
@@ -145,9 +146,17 @@ async def test_methods_and_notifications_that_we_do_not_know_pass(unruly):
 
 
 @either_style
-async def test_a_relayed_request_has_a_deadline_and_can_be_cancelled(unruly, mode):
-    async with open_gateway([unruly.server("library A", timeout=0.3)], mode=mode) as client:
-        with pytest.raises(MCPError, match=r"0\.3 s"):
+async def test_a_relayed_request_has_a_deadline_and_can_be_cancelled(unruly, mode, mock_clock):
+    async def jump_once_received():
+        await until(lambda: unruly.received("resources/read"))
+        mock_clock.jump(30)
+
+    mock_clock.rate = 1
+    async with (
+        open_gateway([unruly.server("library A", timeout=30)], mode=mode) as client,
+        run_and_cancelling(jump_once_received),
+    ):
+        with pytest.raises(MCPError, match="30 s"):
             await client.read_resource("loan://A/hang")
     async with open_gateway([unruly.server("library A")], mode=mode, list_roots_callback=Reports()) as client:
         async with trio.open_nursery() as nursery:
