@@ -37,8 +37,9 @@ async def test_output_in_order_and_the_exit_code(open_shell):
 
 
 async def test_it_returns_on_exit_and_says_what_it_stopped(open_shell, tmp_path):
+    until_exec = "while grep -qsvx sleep /proc/$!/comm; do :; done"  # Until then it has the shell's name.
     async with open_shell() as session:
-        result = await run(session, "sleep 300 & echo hi")
+        result = await run(session, f"sleep 300 & {until_exec}; echo hi")
         assert running_in(tmp_path) == []
     assert (result.status, result.output, result.still_running) == ("ok", "hi\n", False)
     assert "Stopped" in result.text
