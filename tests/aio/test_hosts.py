@@ -449,9 +449,10 @@ def test_ctrl_c_closes_the_runtime_in_good_order(tmp_path):
     with start([sys.executable, "-c", CTRL_C, HANG]) as host:
         try:
             asyncio.run(sleeper.started())
-        finally:
             host.send_signal(signal.SIGINT)
-        errors = host.communicate(timeout=60)[1]
+            errors = host.communicate(timeout=60)[1]
+        finally:
+            host.kill()
     assert errors.endswith("KeyboardInterrupt\n")
     assert sleeper.is_gone()
 
