@@ -109,7 +109,9 @@ async def _read_request(stream):
     head, _, body = data.partition(b"\r\n\r\n")
     length = int(head.lower().split(b"content-length:")[1].split()[0])
     while len(body) < length:
-        body += await stream.receive_some()
+        if not (more := await stream.receive_some()):
+            return None
+        body += more
     return head.split()[1].decode(), json.loads(body)
 
 
