@@ -63,6 +63,7 @@ async def sqlite(waiting):
 @pytest.mark.parametrize("ending", ["timeout", "interrupted"])
 @pytest.mark.parametrize("toolset", [http, sqlite])
 async def test_a_client_outlives_a_cancelled_call(toolset, ending, mock_clock):
+    mock_clock.rate = 1
     waiting = threading.Event()
     async with (
         assert_no_leaks(),
@@ -70,13 +71,13 @@ async def test_a_client_outlives_a_cancelled_call(toolset, ending, mock_clock):
         runtime.open_session() as session,
     ):
         async with session.turn() as turn:
+            began = trio.current_time()
             turn.start(Call("c1", "use", {"hang": True}, timeout=60 if ending == "timeout" else None))
             assert await trio.to_thread.run_sync(waiting.wait, 30)
             if ending == "interrupted":
                 session.interrupt()
             else:
-                mock_clock.jump(60)
-            mock_clock.rate = 1  # only now, so that the whole grace is left
+                mock_clock.jump(began + 60 - trio.current_time())  # any further would use up the grace
             await turn.wait()
         assert [(result.status, result.still_running) for result in turn.results] == [(ending, False)]
         result = await session.call("use", {"hang": False}, timeout=30)

@@ -129,11 +129,11 @@ async def test_the_context_and_context_variables_cross_both_ways():
 
 
 async def test_a_timeout_arrives_as_cancelled_error_and_clean_up_may_await(mock_clock):
+    mock_clock.rate = 1
     steps, token = [], trio.lowlevel.current_trio_token()
 
     def reach_the_deadline():
-        mock_clock.jump(60)
-        mock_clock.rate = 1
+        mock_clock.jump(began + 60 - trio.current_time())  # any further would use up the grace
 
     async def rollback() -> None:
         steps.append("rolled back")
@@ -148,6 +148,7 @@ async def test_a_timeout_arrives_as_cancelled_error_and_clean_up_may_await(mock_
             raise
 
     async with session_of(hang, rollback) as session:
+        began = trio.current_time()
         result = await session.call("hang", timeout=60)
         assert (result.status, result.still_running, steps) == ("timeout", False, ["rolled back"])
 
