@@ -1,6 +1,7 @@
 """One program that combines two published MCP servers: when was each commit made, in Tokyo?
 
 Needs git and, in a checkout: pip install '.[mcp]' mcp-server-time mcp-server-git
+With a Git older than 2.52, add 'gitpython<3.3'.
 """
 
 import os
