@@ -5,7 +5,7 @@ import threading
 import trio
 
 from tests.support.waiting import until
-from trio_tools import Context, Timeouts
+from trio_tools import Call, Context, Timeouts
 from trio_tools.testing import open_test_session
 
 
@@ -41,6 +41,21 @@ async def test_a_write_does_not_wait_for_the_loop_and_is_not_lost_to_a_quick_ret
         for _ in range(30):
             result = await session.call("delegate")
             assert (result.value, result.output) == (False, "said")
+
+
+async def test_a_task_does_not_overtake_its_threads_write_while_other_calls_write():
+    def work(ctx):
+        sum(range(20_000))  # so that threads queue for the GIL
+        ctx.write("thread,")
+
+    async def alternate(ctx: Context):
+        for _ in range(50):
+            await trio.to_thread.run_sync(work, ctx)
+            ctx.write("task,")
+
+    async with open_test_session(alternate) as session:
+        results = await session.run([Call(f"c{n}", "alternate", {}) for n in range(16)])
+    assert {result.output for result in results} == {"thread,task," * 50}
 
 
 async def test_a_thread_cannot_get_far_ahead_of_the_loop():

@@ -31,6 +31,7 @@ class LoopQueue:
         self._thread = threading.get_ident()
         self._queue: deque[Callable[[], None]] = deque()
         self._drain_is_due = False
+        self._lock = threading.Lock()
 
     def put(self, function: Callable[[], None]) -> None:
         """Have the loop call `function`. This waits only if the loop has fallen behind."""
@@ -40,9 +41,11 @@ class LoopQueue:
         self._queue.append(partial(contextvars.copy_context().run, function))
         if len(self._queue) > _MOST_QUEUED:
             self.flush()
-        elif not self._drain_is_due:
-            self._drain_is_due = True
-            with suppress(trio.RunFinishedError):
+            return
+        # A thread that finds a drain due must know that it comes before its own next message to the loop.
+        with self._lock, suppress(trio.RunFinishedError):
+            if not self._drain_is_due:
+                self._drain_is_due = True
                 self._token.run_sync_soon(self.drain)
 
     def flush(self) -> None:
