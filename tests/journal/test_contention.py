@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import trio
+from trio.testing import wait_all_tasks_blocked
 
 from tests.journal.helpers import add, journalled, opened, stored_calls, write_lock
 from tests.support.waiting import until
@@ -108,6 +109,26 @@ async def test_an_opening_does_not_overtake_a_cancelled_deletion_that_found_a_lo
             await journal.delete_session("s")
         async with journal.open_session("s") as reopened:
             assert reopened.messages == []
+
+
+async def test_an_opening_does_not_overtake_a_cancelled_deletion_by_joining_an_earlier_opening(path):
+    found = {}
+
+    async def visit(id):
+        async with journal.open_session(id) as session:
+            found[id] = session.messages
+
+    async with opened(path) as calls:
+        calls.log.add_message({"n": 1})
+    async with Journal(path) as journal, trio.open_nursery() as nursery:
+        with journal._writer.lock:  # so that all three fall in one turn of the writer's thread
+            nursery.start_soon(visit, "other")
+            await wait_all_tasks_blocked()
+            with trio.move_on_after(0):
+                await journal.delete_session("s")
+            nursery.start_soon(visit, "s")
+            await wait_all_tasks_blocked()
+    assert found == {"other": [], "s": []}
 
 
 async def test_calls_that_end_alike_in_one_tick_of_the_clock_each_keep_their_ending(path, monkeypatch):

@@ -78,11 +78,11 @@ class Batch:
     """
 
     def __init__(self, runner: Runner) -> None:
+        self.runner = runner
         self.jobs: list[Job] = []
         self.is_over = False
         self.errors: Mapping[Any, Exception] = {}
         """Of the sessions whose rows the commit did not store."""
-        self._runner = runner
         self._error: Exception | None = None
         self._give_up = time.monotonic() + BUSY_TIMEOUT
         self._call_soon, event = current_loop()
@@ -92,7 +92,7 @@ class Batch:
     def run(self, store: Store, errors: Mapping[str, Exception]) -> None:
         self.errors = errors
         due = [job for job in self.jobs if not (job.outcome or job.is_withdrawn or job.session in errors)]
-        self._runner(store, due)
+        self.runner(store, due)
         self.end()
 
     def put_off(self, error: BusyError) -> None:

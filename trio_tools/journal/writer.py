@@ -226,7 +226,8 @@ class Writer:
                 store.add(call.session_id, call.snapshot())
             for session, row in self._added:
                 store.add(session, row)
-            self._taken += self._batches.values()
+            # Openings go last, or one could overtake a deletion by joining an earlier opening's batch.
+            self._taken += sorted(self._batches.values(), key=lambda batch: batch.runner is run_in_one_commit)
             self._changed.clear()
             self._added.clear()
             self._batches.clear()
