@@ -62,7 +62,8 @@ async def approve(call, ctx):
         return
     question = f"{call.name} {call.arguments}"
     if call.name == "shell":
-        details = {key: value for key, value in call.arguments.items() if value and key != "command"}
+        hidden = {"command", "check"}  # `check` only decides how an exit code is reported
+        details = {key: value for key, value in call.arguments.items() if value and key not in hidden}
         question = f"$ {call.arguments['command']}  {details or ''}"
     if not await ctx.ask(question):
         raise Denied("The user said no.")

@@ -93,7 +93,7 @@ class _Demo:
         try:
             tools.append(CodeMode(engine=engine))
         except (ImportError, RuntimeError) as error:
-            self._missing["execute"] = str(error)
+            self._missing["execute"] = str(error).replace('engine="monty"', "--engine monty")
             return tools
         if engine == "monty":
             self._console.print("Monty's own event loop lasts as long as the process, and is not counted.")
