@@ -58,6 +58,38 @@ async def test_a_task_does_not_overtake_its_threads_write_while_other_calls_writ
     assert {result.output for result in results} == {"thread,task," * 50}
 
 
+async def test_a_task_does_not_overtake_the_write_of_a_thread_that_it_has_joined():
+    async def delegate(ctx: Context):
+        thread = threading.Thread(target=ctx.write, args=["thread,"], daemon=True)
+        thread.start()
+        thread.join(30)  # The loop gets no turn.
+        ctx.write("task")
+
+    async with open_test_session(delegate) as session:
+        assert (await session.call("delegate")).output == "thread,task"
+
+
+async def test_a_listener_that_writes_is_heard_after_each_of_a_threads_writes():
+    contexts = []
+
+    def count(ctx):
+        for n in range(100):
+            ctx.write(str(n))
+
+    async def delegate(ctx: Context):
+        contexts.append(ctx)
+        thread = threading.Thread(target=count, args=[ctx], daemon=True)
+        thread.start()
+        thread.join(30)
+
+    def add_comma(event):
+        if event.kind == "output" and event.text != ",":
+            contexts[0].write(",")
+
+    async with open_test_session(delegate, on_event=add_comma) as session:
+        assert (await session.call("delegate")).output == "".join(f"{n}," for n in range(100))
+
+
 async def test_a_thread_cannot_get_far_ahead_of_the_loop():
     heard = []
     leads = []

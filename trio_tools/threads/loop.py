@@ -31,11 +31,14 @@ class LoopQueue:
         self._thread = threading.get_ident()
         self._queue: deque[Callable[[], None]] = deque()
         self._drain_is_due = False
+        self._is_draining = False
         self._lock = threading.Lock()
 
     def put(self, function: Callable[[], None]) -> None:
         """Have the loop call `function`. This waits only if the loop has fallen behind."""
         if threading.get_ident() == self._thread:
+            if self._queue:  # A task may know that a thread has finished before the loop does.
+                self.drain()
             function()
             return
         self._queue.append(partial(contextvars.copy_context().run, function))
@@ -60,12 +63,18 @@ class LoopQueue:
     @trio.lowlevel.enable_ki_protection
     def drain(self) -> None:
         """On the loop: do all that has been put so far."""
+        if self._is_draining:  # A listener is writing.
+            return
+        self._is_draining = True
         self._drain_is_due = False
-        for _ in range(len(self._queue)):
-            try:
-                self._queue.popleft()()
-            except Exception:
-                _log.exception("what a thread asked of its Context failed")
+        try:
+            for _ in range(len(self._queue)):
+                try:
+                    self._queue.popleft()()
+                except Exception:
+                    _log.exception("what a thread asked of its Context failed")
+        finally:
+            self._is_draining = False
 
 
 @contextmanager
