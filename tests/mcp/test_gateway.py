@@ -14,7 +14,7 @@ from mcp import Client, MCPError, StdioServerParameters, types
 
 from tests.mcp.servers import SDK_SERVER, Reports, list_tools, open_gateway, text_of
 from tests.support.processes import is_alive
-from tests.support.waiting import until
+from tests.support.waiting import read_until, until
 
 SERVE = ["-m", "trio_tools", "serve"]
 TOOLS = """
@@ -107,9 +107,11 @@ class Pipe:
 
 
 @asynccontextmanager
-async def open_pipe(arguments):
+async def open_pipe(arguments, stderr=None):
     command = [sys.executable, *arguments]
-    process = await trio.lowlevel.open_process(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    process = await trio.lowlevel.open_process(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr
+    )
     try:
         async with process.stdin, process.stdout:
             pipe = Pipe(process)
@@ -312,6 +314,23 @@ async def test_a_second_signal_ends_it_at_once(tmp_path):
         pipe.process.send_signal(signal.SIGINT)
         pipe.process.send_signal(signal.SIGTERM)
         assert await pipe.process.wait() == 130
+
+
+@pytest.mark.slow
+async def test_a_second_signal_ends_it_though_its_standard_error_is_full(tmp_path):
+    (tmp_path / "noisy.py").write_text(
+        "from trio_tools import tool\n@tool\ndef shout(): print('x' * 10_000_000)"
+    )
+    async with (
+        open_pipe([*SERVE, "--tools", str(tmp_path / "noisy.py")], stderr=subprocess.PIPE) as pipe,
+        pipe.process.stderr as errors,
+    ):
+        await pipe.send("tools/call", 2, name="shout")
+        await read_until(errors, b"xxx")
+        pipe.process.send_signal(signal.SIGINT)
+        pipe.process.send_signal(signal.SIGTERM)
+        with trio.fail_after(30):
+            assert await pipe.process.wait() == 130
 
 
 @pytest.mark.slow

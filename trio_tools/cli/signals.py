@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
@@ -21,6 +22,7 @@ async def stop_on_signal(stop: Callable[[], None]) -> AsyncIterator[trio.Nursery
         await anext(signals)
         stop()
         await anext(signals)
+        threading.Timer(0.2, os._exit, [INTERRUPTED]).start()  # A full pipe would block the message.
         with suppress(OSError):  # The client that read it may be gone.
             print("error: exiting on a second signal, without waiting", file=sys.stderr, flush=True)
         os._exit(INTERRUPTED)
