@@ -344,6 +344,35 @@ async def test_one_servers_malformed_list_does_not_hide_the_others(unruly):
         assert [each.name for each in (await client.list_prompts()).prompts] == ["a_review"]
 
 
+async def test_a_prompt_stays_known_while_its_server_is_too_busy_to_list_it(unruly, tmp_path, monkeypatch):
+    async def release_later():
+        await trio.sleep(0.3)
+        (tmp_path / "released").touch()
+
+    async with open_gateway([unruly.server("library A")], mode="legacy") as client:
+        assert len((await client.list_prompts()).prompts) == 1
+        monkeypatch.setattr("trio_tools.mcp.relay.WAIT_FOR_SERVERS", 0.05)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(client.call_tool, "u_block", {"until": str(tmp_path / "released")})
+            await until(unruly.calls)
+            assert (await client.list_prompts()).prompts == []
+            nursery.start_soon(release_later)
+            assert (await client.get_prompt("u_review")).messages
+
+
+async def test_gateways_that_share_a_description_each_relay_to_their_own_server(unruly):
+    async def get_prompt():
+        async with open_gateway([server], mode="legacy") as client:
+            await client.get_prompt("u_review")
+            await until(lambda: len(unruly.received("prompts/get")) == 2)
+
+    server = unruly.server("library A")
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(get_prompt)
+        nursery.start_soon(get_prompt)
+    assert len({entry["pid"] for entry in unruly.received("prompts/get")}) == 2
+
+
 async def test_a_null_meta_is_none_and_a_call_without_an_id_is_not_relayed(unruly):
     async with open_pipes_to_gateway([unruly.server()]) as (requests, replies):
         await shake_hands(requests, replies)

@@ -137,6 +137,8 @@ class Relay:
                     items.append({**item, field: name})
                 else:
                     logger.warning("%s of %r is hidden by that of %r", name, server.name, owner.name)
+        if key == "prompts":  # A server that was too slow for this list still has its own.
+            owners = self._listed.get(request.method, {}) | owners
         self._listed[request.method] = owners
         return {key: items}
 

@@ -175,7 +175,9 @@ class McpServer:
 
     @property
     def _latest(self) -> Supervisor | None:
-        return self._supervisors[-1] if self._supervisors else None
+        """Gateways' copies share the list, so each prefers the one that it opened."""
+        own = [each for each in self._supervisors if each.settings is self._settings]
+        return next(reversed(own or self._supervisors), None)
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[ToolList]:
