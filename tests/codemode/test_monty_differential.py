@@ -90,6 +90,7 @@ UNCHANGED = [
     "    try: make(**{'x': 1, 'y': 2})\n    except TypeError: print('skipped')",
     "try: assert 0, 'EUR is not supported'\nexcept Exception as error: print(error)",
     "import re\nre.findall('(?m)^.*$', 'a\\n\\nb'), re.findall('^.*\\n?', 'a\\nb', re.M)",
+    "import re\nre.findall('^(?:a|b)*', 'abc'), re.findall(r'^[|(]*\\|?', '|(c')",
 ]
 # The last line of each is at fault.
 REFUSED = {
@@ -100,6 +101,8 @@ REFUSED = {
     "import re\nre.findall('a*', 'baac')": "can match nothing",
     "import re\nre.split('(?<=[.!]) *', 'a. b')": "can match nothing",
     "import re\nre.sub(r'^\\s*', '>', 'a\\n\\nb', flags=re.M)": "can match nothing",
+    "import re\nre.sub('(?m)^ *| *$', '-', 'a ')": "can match nothing",
+    "import re\nre.sub('^ *| *$', '-', 'a ')": "can match nothing",
     "import re\nre.findall(r'\\w', 'é', re.ASCII)": "re.ASCII",
     "class A:\n    __bool__ = lambda self: False": "__bool__",
     "import re\nre.search(b'a', b'a')": "decode the text",

@@ -20,13 +20,25 @@ _IN_PATTERN = r"(?s)(\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\$)"
 _ASSERTION = r"(?<!\\)\(\?<?[=!][^()\\]*\)"
 
 
+def _is_anchored(pattern: str) -> bool:
+    """In `^a|b`, only the first branch is."""
+    if not re.match(r"(\(\?[a-z]+\))?(\^|\\A)", pattern):
+        return False
+    depth = 0
+    for char in re.sub(_IN_PATTERN, "", pattern):
+        depth += {"(": 1, ")": -1}.get(char, 0)
+        if char == "|" and depth == 0:
+            return False
+    return True
+
+
 class Pattern:
     def __init__(self, pattern: str, flags: int) -> None:
         self.pattern, self._flags = pattern, flags
         self._native = re.compile(pattern, flags)
         self._is_ascii = bool(flags & re.A or re.search(r"\(\?[imsx]*a", pattern))
         self.flags = flags | (re.A if self._is_ascii else _UNICODE)
-        self._is_anchored = bool(re.match(r"(\(\?[a-z]+\))?(\^|\\A)", pattern))
+        self._is_anchored = _is_anchored(pattern)
         can_repeat = not self._is_anchored or flags & re.M or re.match(r"\(\?[a-z]*m", pattern)
         self._can_be_empty = can_repeat and re.match(re.sub(_ASSERTION, "(?:)", pattern), "", flags)
         self._corrected: Any = None
