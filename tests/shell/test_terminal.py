@@ -99,6 +99,14 @@ async def test_a_prompt_ends_a_wait_for_a_text_only_once(open_shell):
         assert (await manage(session, job, "wait", until="ready")).output == "ready\n"
 
 
+async def test_the_prompt_that_ended_a_wait_is_reported_though_the_job_then_stirs(open_shell, monkeypatch):
+    looks = iter([True])
+    monkeypatch.setattr("trio_tools.shell.terminal.Terminal.is_waiting", lambda self: next(looks, False))
+    async with open_shell() as session:
+        job, _ = await at_prompt(session, "cat")
+        assert "is running" in (await manage(session, job, "read")).text
+
+
 async def test_a_terminal_job_is_torn_down_like_any_other(open_shell, tmp_path, short_waits):
     stubborn = "trap '' HUP TERM; setsid -f sleep 300; cat"
     async with open_shell() as session:

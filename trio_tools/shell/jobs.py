@@ -70,13 +70,15 @@ class Job:
         self._changed = RepeatedEvent()
         self._searches: set[_Search] = set()
         self._told_of_prompt = False
+        self._prompt_ended_wait = False
 
     def __str__(self) -> str:
         return f"{self.name} {self._state()}."
 
     def _state(self) -> str:
         """Only ever asked for in order to tell the model."""
-        if self.terminal is not None and self.terminal.is_waiting():
+        if self._prompt_ended_wait or (self.terminal is not None and self.terminal.is_waiting()):
+            self._prompt_ended_wait = False
             self._told_of_prompt = True
             return "is waiting for input"
         if not self.finished:
@@ -115,6 +117,7 @@ class Job:
                     interval = _FIRST_INTERVAL
                     continue
                 if self.terminal is not None and self.terminal.is_waiting():
+                    self._prompt_ended_wait = True  # A second look could find one of its processes awake.
                     return search is not None and search.is_found(self.transcript.unfinished)
                 interval = min(2 * interval, _LONGEST_INTERVAL)
             return True
