@@ -326,11 +326,25 @@ async def spin_until(engine, stop):
 
 async def test_an_interrupt_kills_the_worker_and_keeps_what_was_done():
     await run("monty", "1")  # Monty's own threads and descriptors start with its first use, and stay
-    async with assert_no_leaks(settle=20):
+    async with assert_no_leaks():
         result, after = await spin_until("monty", lambda session: session.interrupt())
     assert (result.status, result.output, result.still_running) == (Status.INTERRUPTED, "3\n", False)
     assert [call.value for call in result.calls] == [3]
     assert after.value == 1
+
+
+async def test_no_process_is_left_between_programs():
+    earlier = set(psutil.Process().children())
+    async with open_test_session(CodeMode(engine="monty")) as session:
+        assert (await session.call("execute", {"code": "1"})).value == 1
+        assert set(psutil.Process().children()) <= earlier
+
+
+async def test_a_worker_that_cannot_start(monkeypatch, tmp_path):
+    (tmp_path / "monty").touch()
+    monkeypatch.setenv("MONTY_BIN", str(tmp_path / "monty"))
+    with pytest.raises(RuntimeError, match="No Monty worker could be started"):
+        await run("monty", "1")
 
 
 async def test_a_worker_that_dies():

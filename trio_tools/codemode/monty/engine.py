@@ -13,7 +13,6 @@ from pydantic_monty import Monty, MontyError, MontySession
 from ..engine import EngineOptions, WorkerError
 from .worker import MontyWorker, in_thread
 
-_ATTEMPTS = 3  # a spare may have died while it waited
 _CHECKOUT_TIMEOUT = 30
 _BACKSTOP_MARGIN = 5
 
@@ -50,8 +49,9 @@ class MontyEngine:
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
         self._pool = Monty(
-            max_processes=options.max_workers + 1,
-            pre_warm=1,
+            # No spares: closing the pool does not wait for one that is starting, which can stay a zombie.
+            min_processes=0,
+            max_processes=options.max_workers + 1,  # one that is being killed still counts
             checkout_timeout=_CHECKOUT_TIMEOUT,
             max_checkouts_per_worker=1,
         )
@@ -66,12 +66,11 @@ class MontyEngine:
 
     async def new_worker(self, folder: object = None) -> MontyWorker:
         token = trio.lowlevel.current_trio_token()
-        for _ in range(_ATTEMPTS):
-            try:
-                return await in_thread(lambda: MontyWorker(self._checkout(), token))
-            except (MontyError, OSError, RuntimeError, psutil.Error) as error:
-                failure = error
-        raise WorkerError(f"No Monty worker could be started: {failure}", kind="sandbox_unavailable")
+        try:
+            return await in_thread(lambda: MontyWorker(self._checkout(), token))
+        except (MontyError, OSError, RuntimeError, psutil.Error) as error:
+            message = f"No Monty worker could be started: {error}"
+            raise WorkerError(message, kind="sandbox_unavailable") from error
 
     def _checkout(self) -> MontySession:
         backstop = self._options.compute_time + _BACKSTOP_MARGIN
